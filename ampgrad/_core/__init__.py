@@ -1,0 +1,1 @@
+"""What the wrappers share. Nothing here imports the rest of the package."""

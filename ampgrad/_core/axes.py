@@ -1,0 +1,60 @@
+"""Named axes, and what `shard_map` records about them in an array's type."""
+
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax
+from jax import lax
+
+Axes = tuple[Hashable, ...]
+
+
+def size(axes: Axes) -> int:
+    try:
+        return math.prod(lax.axis_size(axis) for axis in axes)
+    except NameError as error:
+        names = axes[0] if len(axes) == 1 else axes
+        raise NameError(
+            f"Unbound axis name: the optimizer communicates over {names!r}. Run the step under "
+            f"ampgrad.per_replica(step, mesh, {names!r}), or under jax.pmap, jax.vmap or "
+            "jax.shard_map with that name."
+        ) from error
+
+
+def varying(x: Any) -> frozenset[Hashable]:
+    """The axes over which `x` may differ; empty wherever JAX does not track them."""
+    return jax.typeof(x).mat.varying
+
+
+def vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
+    missing = tuple(axis for axis in axes if axis not in varying(x))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def tracked(axes: Axes) -> frozenset[Hashable]:
+    """Those of `axes` for which JAX tracks what varies."""
+    size(axes)
+    return frozenset().union(*(varying(lax.axis_index(axis)) for axis in axes))
+
+
+def total(tree: Any, axes: Axes) -> Any:
+    """The sum over `axes`, in which a value that is equal on all replicas counts once for each."""
+    required = tracked(axes)
+    return lax.psum(jax.tree.map(lambda x: vary(x, required), tree), axes)
+
+
+def require_local(grads: Any, axes: frozenset[Hashable]) -> None:
+    """Refuses a gradient that JAX may have summed over `axes`: its type also fits a mean."""
+    if not axes:
+        return
+    for path, grad in jax.tree.leaves_with_path(grads):
+        summed = axes - varying(grad)
+        if summed and grad.size:
+            names = ", ".join(sorted(map(repr, summed)))
+            raise ValueError(
+                f"grads{jax.tree_util.keystr(path)} does not vary over axis {names}. In "
+                "jax.shard_map, JAX has already summed the gradient of replicated params, so "
+                "each replica would be counted many times. Use ampgrad.per_replica, or "
+                "differentiate with respect to jax.lax.pcast(params, axis_name, to='varying')."
+            )

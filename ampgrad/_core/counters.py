@@ -1,0 +1,36 @@
+"""Step counters, and lengths measured in steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+LARGEST_COUNT = 2**31 - 1
+
+
+def zero() -> jax.Array:
+    """A new buffer each time: one buffer in two fields could not be donated."""
+    return jnp.zeros((), jnp.int32)
+
+
+def incremented(counter: jax.Array, when: Any = True) -> jax.Array:
+    return jnp.where(when & (counter < LARGEST_COUNT), counter + 1, counter)
+
+
+def whole_steps(length: Any) -> jax.Array:
+    """Rounds a length up to an int32 of at least 1."""
+    length = jnp.asarray(length)
+    if length.shape != ():
+        raise ValueError(f"A schedule returned shape {length.shape}. Make it return one number.")
+    if jnp.issubdtype(length.dtype, jnp.floating):
+        # 4.0000005 is 4 with a rounding error, not 5. Casting NaN or inf is undefined.
+        length = length.astype(jnp.float32)
+        nearest = jnp.round(length)
+        length = jnp.where(jnp.abs(length - nearest) <= 1e-6 * nearest, nearest, jnp.ceil(length))
+        length = jnp.where(jnp.isnan(length), 1, jnp.clip(length, 1, 2.0**30))
+    return jnp.maximum(length.astype(jnp.int32), 1)
+
+
+def length_at(length: Any, completed: jax.Array) -> jax.Array:
+    """Reads a window length or period that may be a schedule."""
+    return whole_steps(length(completed) if callable(length) else length)

@@ -1,0 +1,51 @@
+"""Widening to fp32, and rounding back."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def dtype_of(leaf: Any) -> Any:
+    """The dtype of an array or number; `None` for any other leaf."""
+    if isinstance(leaf, int | float | complex):
+        return jnp.result_type(leaf)
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
+        return leaf.dtype
+    return None
+
+
+def is_of(leaf: Any, kind: type) -> bool:
+    dtype = dtype_of(leaf)
+    return dtype is not None and jnp.issubdtype(dtype, kind)
+
+
+def is_inexact(leaf: Any) -> bool:
+    return is_of(leaf, jnp.inexact)
+
+
+def is_narrow(leaf: Any) -> bool:
+    """Whether `leaf` is a float of fewer than 32 bits."""
+    return is_of(leaf, jnp.floating) and dtype_of(leaf).itemsize < 4
+
+
+def widened(leaf: Any) -> Any:
+    return jnp.asarray(leaf).astype(jnp.float32) if is_narrow(leaf) else leaf
+
+
+def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """The nearest finite value of the narrow `dtype`, still in fp32.
+
+    XLA may delete a cast down and up again as "excess precision". It keeps `reduce_precision`,
+    which however flushes the narrow type's subnormals, so those are rounded by hand.
+    """
+    info = jnp.finfo(dtype)
+    x = jnp.clip(x, float(info.min), float(info.max))
+    normal = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
+    if info.nexp == 8:
+        return normal
+    spacing = float(info.smallest_subnormal)
+    subnormal = jnp.round(x * (1 / spacing)) * spacing
+    return jnp.where(jnp.abs(x) < float(info.smallest_normal), subnormal, normal)

@@ -1,0 +1,70 @@
+"""Turns the signs of a failing run into errors, on the host."""
+
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+
+from ampgrad._core import arguments
+from ampgrad._core.state import (
+    LocalSGDState,
+    LossScaleState,
+    all_states,
+    optimizer_state,
+    unboxed,
+)
+
+
+def check_health(opt_state: Any, *, patience: int = 5) -> None:
+    """Raises if the run can no longer make progress. Call it now and then, outside `jit`.
+
+    It waits for the device, so do not call it on every step. Replicated states are fine.
+
+    Args:
+        opt_state: The optimizer state, or the `nnx.Optimizer` or `TrainState` that holds it.
+        patience: How many skips in a row at the minimum scale count as stuck.
+
+    Raises:
+        RuntimeError: Steps keep being skipped at the minimum scale, or a replica was left out of
+            the last sync.
+
+    Warns:
+        RuntimeWarning: A dynamic loss scale is at its maximum.
+    """
+    patience = arguments.integer("patience", patience, minimum=1)
+    for state in all_states(optimizer_state(opt_state)):
+        if isinstance(state, LossScaleState):
+            _check_scale(state, patience)
+        elif isinstance(state, LocalSGDState) and (lost := _worst(state.lost_replicas)):
+            raise RuntimeError(
+                f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last "
+                "sync and were left out. No update can heal such a replica: restore a checkpoint. "
+                "Likely causes: non-finite gradients with no loss scale to skip them (add "
+                "mixed_precision or static_loss_scale), or too high a learning rate."
+            )
+
+
+def _check_scale(state: LossScaleState, patience: int) -> None:
+    if _worst(state.skips_at_minimum) >= patience:
+        raise RuntimeError(
+            f"The last {_worst(state.consecutive_skips)} steps were skipped, and the loss scale "
+            "is at its minimum, so scaling is not what overflows. Likely causes: NaN or inf in "
+            "the data or params, a forward pass that overflows fp16 (compute the loss in fp32, or "
+            "use bf16), or too high a learning rate."
+        )
+    if _worst(state.at_maximum):
+        warnings.warn(
+            f"The loss scale is at its maximum, {_worst(state.loss_scale):g}. In fp16 that "
+            "usually means that the loss is never scaled: use ampgrad.value_and_grad in place of "
+            "jax.value_and_grad. bf16 and fp32 need no dynamic scale: pass loss_scale=1.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _worst(field: Any) -> Any:
+    """The largest value over all replicas."""
+    array = unboxed(field)
+    if arguments.is_traced(array):
+        raise TypeError("check_health runs on the host. Call it outside jit, or log metrics().")
+    return jnp.max(array).item()

@@ -1,0 +1,59 @@
+"""How one wrapper calls the next."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+
+from ampgrad._core import dtypes, trees
+from ampgrad._core.trees import Tree
+
+
+class Call(NamedTuple):
+    """What one call of `update` hands inward, besides the state."""
+
+    grads: Tree  # At least fp32. Leaves that are not trained are absent.
+    params: Tree
+    extra_args: dict[str, Any]
+    # False when the optimizer must not run. It may differ between replicas, so it is passed to the
+    # innermost stage and gates no collective on the way.
+    active: Any = True
+
+
+class Proposal(NamedTuple):
+    """A stage's answer, shaped like the gradients.
+
+    A sync proposes new params rather than updates: `p + (mean - p)` is not always `mean`, and
+    masters must end a sync identical.
+    """
+
+    values: Tree
+    is_target: Tree = None  # Per leaf, whether `values` holds the new param; None if none does.
+
+    def updates(self, params: Tree) -> Tree:
+        if self.is_target is None:
+            return self.values
+        return trees.map_present(
+            lambda value, is_target, param: jnp.where(
+                is_target, value - dtypes.widened(param), value
+            ),
+            self.values,
+            self.is_target,
+            params,
+        )
+
+    def targets(self, params: Tree) -> Tree:
+        moved = trees.map_present(lambda u, param: dtypes.widened(param) + u, self.values, params)
+        if self.is_target is None:
+            return moved
+        return trees.map_present(
+            lambda value, is_target, moved: jnp.where(is_target, value, moved),
+            self.values,
+            self.is_target,
+            moved,
+        )
+
+
+class Stage(Protocol):
+    def initial_state(self, params: Tree) -> Tree: ...
+
+    def step(self, call: Call, state: Any) -> tuple[Proposal, Any]: ...

@@ -1,0 +1,83 @@
+"""Maps and reductions over trees in which some leaves have no gradient."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampgrad._core import dtypes
+
+Tree = Any
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Untrained:
+    """Stands for the gradient of an integer leaf. Like `None`, it holds no array."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def is_absent(node: Any) -> bool:
+    return node is None or isinstance(node, Untrained)
+
+
+def map_all(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """`jax.tree.map` that also visits the absent leaves of `tree`."""
+    return jax.tree.map(fn, tree, *rest, is_leaf=is_absent)
+
+
+def map_present(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """`jax.tree.map` that keeps the absent leaves of `tree`, whatever `rest` has there."""
+    return map_all(
+        lambda leaf, *others: leaf if is_absent(leaf) else fn(leaf, *others), tree, *rest
+    )
+
+
+def zero_unless(condition: Any, tree: Tree) -> Tree:
+    """Selects rather than multiplies, since 0 * inf is NaN.
+
+    The zero is negative because only `x + -0.0` is `x` for every float. The compiler knows that,
+    and on the CPU drops the whole of `apply_updates` from a step that is not applied.
+    """
+    if condition is True:
+        return tree
+    return jax.tree.map(
+        lambda x: jnp.where(condition, x, complex(-0.0, -0.0) if jnp.iscomplexobj(x) else -0.0),
+        tree,
+    )
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    # x - x is 0 or NaN. Unlike `isfinite(x).all()`, its sum needs no temporary on the CPU.
+    sums = [jnp.isfinite(jnp.sum(x - x)) for x in jax.tree.leaves(tree)]
+    return jnp.all(jnp.stack(sums)) if sums else jnp.array(True)
+
+
+def typed_like(new: Tree, old: Tree) -> Tree:
+    """Gives `new` the dtypes and explicit shardings of `old`; where it is `None`, `old` stays."""
+
+    def leaf_like(new: Any, old: Any) -> Any:
+        if new is None:
+            return old
+        if dtypes.dtype_of(old) is None:
+            return new
+        have, want = jax.typeof(new), jax.typeof(old)
+        if have.dtype != want.dtype or have.weak_type:
+            new = lax.convert_element_type(new, want.dtype)
+        if have.sharding.spec != want.sharding.spec and have.shape == want.shape:
+            new = jax.reshard(new, want.sharding.spec)
+        return new
+
+    return jax.tree.map(leaf_like, new, old, is_leaf=lambda node: node is None)
+
+
+def leaf_name(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """A leaf's path, the same whether or not Flax has boxed the leaf in a variable."""
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

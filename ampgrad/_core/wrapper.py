@@ -1,0 +1,146 @@
+"""The base of every wrapper: its Optax interface, and its place in the running order."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import optax
+
+from ampgrad._core import axes, boundary, trees
+from ampgrad._core.optimizer import RELAY_ARGUMENT, Optimizer
+from ampgrad._core.stage import Call, Proposal, Stage
+from ampgrad._core.state import (
+    WRAPPER_NAMES,
+    AccumulateState,
+    LocalSGDState,
+    LossScaleState,
+    MasterWeightsState,
+    all_states,
+)
+from ampgrad._core.trees import Tree
+
+# (outer, inner): what would go wrong. Other orders give the right numbers.
+_HARMFUL_ORDERS = {
+    (LocalSGDState, AccumulateState): "the period would count micro-batches",
+    (LocalSGDState, MasterWeightsState): "a sync would discard the masters' precision",
+    (LossScaleState, AccumulateState): "an overflow would drop a micro-batch, not its window",
+    (LossScaleState, LocalSGDState): "a replica that overflows would miss a sync and hang the rest",
+}
+_ONLY_ONCE = (MasterWeightsState, LossScaleState)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wrapper(abc.ABC):
+    """Subclasses add their settings as fields, and implement `Stage`."""
+
+    inner: Stage
+    state_type: ClassVar[type]
+
+    @abc.abstractmethod
+    def initial_state(self, params: Tree) -> Tree: ...
+
+    @abc.abstractmethod
+    def step(self, call: Call, state: Any) -> tuple[Proposal, Any]: ...
+
+    def replica_axes(self) -> axes.Axes:
+        """The axes over which this wrapper expects gradients to differ."""
+        return ()
+
+    def around_own_kind(self, inner: Any) -> "Wrapper":
+        raise _duplicate_error(self.state_type)
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        ordered = self._in_order()
+        return optax.GradientTransformationExtraArgs(ordered.init, ordered.update)
+
+    def _in_order(self) -> "Wrapper":
+        """Slides this wrapper inward, past those that must run before it."""
+        inner = self.inner
+        if not isinstance(inner, Wrapper):
+            return self
+        if inner.state_type is self.state_type:
+            return self.around_own_kind(inner)
+        order = list(WRAPPER_NAMES)
+        if order.index(self.state_type) < order.index(inner.state_type):
+            return self
+        slid = dataclasses.replace(self, inner=inner.inner)._in_order()
+        return dataclasses.replace(inner, inner=slid)
+
+    def init(self, params: Tree) -> Tree:
+        params = boundary.concrete_params(params)
+        state = self.initial_state(params)
+        _refuse_hidden_harm(state)
+        return boundary.placed_with(params, state)
+
+    def update(
+        self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Tree]:
+        grads = boundary.wide_gradients(updates, params)
+        self._check(grads, state, params)
+        call = Call(grads, params, extra_args)
+        if (relay := extra_args.pop(RELAY_ARGUMENT, None)) is not None:
+            relay.reached |= {trees.leaf_name(path) for path, _ in jax.tree.leaves_with_path(grads)}
+            call = call._replace(active=relay.active)
+        proposal, state = self.step(call, state)
+        return boundary.complete_updates(proposal.updates(params), params), state
+
+    def _check(self, grads: Tree, state: Tree, params: Tree) -> None:
+        name = WRAPPER_NAMES[self.state_type]
+        if not isinstance(state, self.state_type):
+            raise TypeError(
+                f"The state for {name} is a {type(state).__name__}, not the "
+                f"{self.state_type.__name__} that init() returned. Call update(grads, opt_state, "
+                "params), and restore checkpoints with that state as the target."
+            )
+        if state_shape := _leading_shape(state):
+            raise ValueError(
+                f"The state for {name} still has a replica axis {state_shape}. Call update() "
+                "inside ampgrad.per_replica, or take one replica with ampgrad.unreplicate."
+            )
+        if params is None and self.state_type in (MasterWeightsState, LocalSGDState):
+            raise ValueError(f"{name} needs the params. Call update(grads, opt_state, params).")
+        axes.require_local(grads, axes.tracked(self.replica_axes()))
+        if isinstance(self.inner, Wrapper):
+            self.inner._check(grads, state.inner_state, params)
+
+
+def as_stage(inner: Any) -> Stage:
+    """Recognises one of our wrappers by its bound methods, and adapts anything else."""
+    init, update = getattr(inner, "init", None), getattr(inner, "update", None)
+    if not (callable(init) and callable(update)):
+        fix = "Call it first, as in" if callable(inner) else "Pass one, such as"
+        raise TypeError(f"inner={inner!r} is not an Optax transformation. {fix} optax.sgd(0.1).")
+    owner = getattr(update, "__self__", None)
+    if isinstance(owner, Wrapper) and init == owner.init:
+        return owner
+    return Optimizer(optax.with_extra_args_support(inner))
+
+
+def _leading_shape(state: Any) -> tuple[int, ...]:
+    """Every state but that of the masters starts with a scalar."""
+    return () if isinstance(state, MasterWeightsState) else getattr(state[0], "shape", ())
+
+
+def _refuse_hidden_harm(state: Tree) -> None:
+    """Constructors cannot see through a foreign transformation, but its state shows the order."""
+    for outer in all_states(state):
+        for inner in all_states(outer.inner_state):
+            kinds = type(outer), type(inner)
+            if kinds[0] is kinds[1] and kinds[0] in _ONLY_ONCE:
+                raise _duplicate_error(kinds[0])
+            if kinds in _HARMFUL_ORDERS:
+                outer_name, inner_name = (WRAPPER_NAMES[kind] for kind in kinds)
+                raise ValueError(
+                    f"{inner_name} is hidden inside {outer_name} by another transformation, so "
+                    f"{_HARMFUL_ORDERS[kinds]}. The right order, from the outside, is accumulate, "
+                    "master_weights, local_sgd, loss scale. Nest them directly, and put "
+                    "optax.chain and the like innermost."
+                )
+
+
+def _duplicate_error(kind: type) -> ValueError:
+    return ValueError(
+        f"`inner` already contains {WRAPPER_NAMES[kind]}, and only one may apply. Remove one; "
+        "mixed_precision includes both master weights and a loss scale."
+    )

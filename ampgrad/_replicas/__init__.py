@@ -1,0 +1,1 @@
+"""Arrays with a leading replica axis: making them, and mapping over them."""

@@ -1,0 +1,150 @@
+"""Adding and removing the replica axis."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ampgrad._core import arguments, dtypes
+from ampgrad._core.arguments import AxisName
+from ampgrad._core.trees import Tree
+from ampgrad._replicas.layout import Layout, spec_of
+from ampgrad._replicas.packing import pack, unpack
+
+
+def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool = True) -> Tree:
+    """Returns a copy of `tree` in which every array has a leading axis with one entry per replica.
+
+    Each array keeps its sharding over the mesh's other axes. Python ints and floats become arrays,
+    except in Equinox modules; other leaves that are not arrays stay as they are. Replicate an NNX
+    model and its optimizer together, as a tuple.
+
+    Args:
+        tree: Arrays, `jax.ShapeDtypeStruct`s, NNX objects or Equinox modules.
+        mesh: The device mesh.
+        axis_name: The replica axis or axes of `mesh`.
+        split_keys: Whether each replica gets its own stream from every typed PRNG key.
+
+    Example:
+        >>> import ampgrad, jax, jax.numpy as jnp
+        >>> mesh = jax.make_mesh((4,), ("replica",))
+        >>> params = ampgrad.replicate({"w": jnp.ones(3)}, mesh, "replica")
+        >>> params["w"].shape, ampgrad.unreplicate(params)["w"].shape
+        ((4, 3), (3,))
+    """
+    layout = Layout.checked(mesh, axis_name)
+    split_keys = arguments.boolean("split_keys", split_keys)
+
+    def replicated(_: Any, leaf: Any) -> Any:
+        within = layout.spec_within_replica(leaf)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            sharding = layout.sharding(layout.axes, *within)
+            return jax.ShapeDtypeStruct(
+                (layout.replicas, *leaf.shape), leaf.dtype, sharding=sharding
+            )
+        stack = _stacker(layout, within, split_keys and dtypes.is_of(leaf, jax.dtypes.prng_key))
+        return stack(layout.placed(leaf, *within))
+
+    return _map_arrays(replicated, tree)
+
+
+@functools.lru_cache(maxsize=64)
+def _stacker(layout: Layout, within: tuple[Any, ...], is_key: bool) -> Callable[..., jax.Array]:
+    """Compiled, so that no device ever holds more than its own replica."""
+
+    def stack(leaf: jax.Array) -> jax.Array:
+        if is_key:
+            fold_in = jnp.vectorize(jax.random.fold_in)
+            stacked = jax.vmap(lambda index: fold_in(leaf, index))(jnp.arange(layout.replicas))
+        else:
+            stacked = jnp.broadcast_to(leaf, (layout.replicas, *leaf.shape))
+            stacked = stacked.astype(leaf.dtype) if jax.typeof(leaf).weak_type else stacked
+        return layout.placed(stacked, layout.axes, *within)
+
+    return jax.jit(stack)
+
+
+def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
+    """Returns a copy of `tree` without the replica axis.
+
+    Args:
+        tree: A replicated tree.
+        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype.
+            Otherwise, and for all other arrays, the first replica is taken.
+    """
+    mean = arguments.boolean("mean", mean)
+    sizes: dict[int, str] = {}
+
+    def single(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        sizes.setdefault(leaf.shape[0] if leaf.shape else 0, jax.tree_util.keystr(path))
+        if 0 in sizes or len(sizes) > 1:
+            raise ValueError(
+                f"tree{jax.tree_util.keystr(path)} has shape {leaf.shape}, so the tree has no "
+                "common leading replica axis. Pass what replicate or per_replica returned."
+            )
+        sharding = None if arguments.is_traced(leaf) else getattr(leaf, "sharding", None)
+        if isinstance(sharding, NamedSharding):
+            sharding = NamedSharding(sharding.mesh, PartitionSpec(*spec_of(leaf)[1:]))
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
+        return _mean(leaf) if mean and dtypes.is_inexact(leaf) else _first(leaf)
+
+    return _map_arrays(single, tree)
+
+
+@jax.jit
+def _mean(leaf: jax.Array) -> jax.Array:
+    return jnp.mean(dtypes.widened(leaf), axis=0).astype(leaf.dtype)
+
+
+@jax.jit
+def _first(leaf: jax.Array) -> jax.Array:
+    sharding, spec = jax.typeof(leaf).sharding, spec_of(leaf)
+    if spec[0] is None:
+        return leaf[0]
+    # An explicitly sharded axis cannot be sliced, only gathered from.
+    result = NamedSharding(sharding.mesh, PartitionSpec(None, *spec[1:]))
+    return leaf.at[jnp.zeros(1, jnp.int32)].get(out_sharding=result)[0]
+
+
+def split_batch(batch: Tree, mesh: Mesh, axis_name: AxisName) -> Tree:
+    """Reshapes each array from `[B, ...]` to `[R, B/R, ...]`, with one slice on each replica.
+
+    Example:
+        >>> import ampgrad, jax, numpy as np
+        >>> mesh = jax.make_mesh((4,), ("replica",))
+        >>> ampgrad.split_batch(np.zeros((32, 5)), mesh, "replica").shape
+        (4, 8, 5)
+    """
+    layout = Layout.checked(mesh, axis_name)
+
+    def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+        shape = np.shape(leaf)
+        if not shape or shape[0] % layout.replicas:
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} has shape {shape}, which cannot be split over "
+                f"{layout.replicas} replicas. Pad or trim its rows to a multiple of "
+                f"{layout.replicas}."
+            )
+        within = layout.spec_within_replica(leaf)[1:]
+        if isinstance(leaf, jax.Array):
+            leaf = layout.placed(leaf, layout.axes, *within)
+        rows = leaf.reshape(layout.replicas, shape[0] // layout.replicas, *shape[1:])
+        return layout.placed(rows, layout.axes, None, *within)
+
+    return jax.tree.map_with_path(split, batch)
+
+
+def _map_arrays(fn: Callable[[jax.tree_util.KeyPath, Any], Any], tree: Tree) -> Tree:
+    with nnx.split_context() as splitter:
+        packed = pack(tree, splitter)
+    packed = jax.tree.map_with_path(fn, packed)
+    with nnx.merge_context() as merger:
+        return unpack(packed, merger)

@@ -1,0 +1,156 @@
+"""Mapping a function over the replica axis."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AxisType, Mesh, PartitionSpec
+
+from ampgrad._core.arguments import AxisName
+from ampgrad._core.trees import Tree
+from ampgrad._replicas.layout import Layout, spec_of
+from ampgrad._replicas.packing import nnx_objects, pack, unpack
+
+InAxes = int | None | tuple[int | None, ...]
+Arguments = dict[str, Tree]
+
+
+def per_replica(
+    fn: Callable[..., Any], mesh: Mesh, axis_name: AxisName, *, in_axes: InAxes = 0
+) -> Callable[..., Any]:
+    """Maps `fn` over the leading axis of its arguments and results, with `axis_name` bound.
+
+    As under `pmap`, `fn` is compiled, sees one replica's values, and its gradients are that
+    replica's own. The mesh's other axes stay with the compiler, so each replica may itself be
+    sharded. Changes that `fn` makes to NNX arguments are kept. To donate buffers, wrap the result
+    in `jax.jit`, or in `nnx.jit` if it takes NNX objects.
+
+    Args:
+        fn: The step of one replica.
+        mesh: The device mesh.
+        axis_name: The replica axis or axes of `mesh`.
+        in_axes: 0 for an argument with a replica axis, `None` for one that all replicas share, or
+            a tuple with either for each positional argument. With a tuple, keyword arguments have
+            a replica axis.
+
+    Example:
+        >>> import ampgrad, jax, jax.numpy as jnp
+        >>> mesh = jax.make_mesh((4,), ("replica",))
+        >>> batch = ampgrad.split_batch(jnp.arange(8), mesh, "replica")
+        >>> total = lambda rows, factor: factor * rows.sum()
+        >>> print(ampgrad.per_replica(total, mesh, "replica", in_axes=(0, None))(batch, 10))
+        [ 10  50  90 130]
+    """
+    layout = Layout.checked(mesh, axis_name)
+    entries = in_axes if isinstance(in_axes, tuple | list) else (in_axes,)
+    if not all(
+        axis is None or (isinstance(axis, int | np.integer) and axis == 0) for axis in entries
+    ):
+        raise ValueError(
+            f"in_axes={in_axes!r} is not supported. Pass 0, None, or a tuple of those with one "
+            "entry for each positional argument."
+        )
+    tag = object()  # Ties the NNX objects inside to the caller's.
+
+    def one_replica(mapped: Arguments, shared: Arguments) -> Tree:
+        mapped = jax.tree.map(lambda x: jnp.squeeze(x, 0), mapped)
+        with nnx.merge_context(tag, True) as merger:
+            mapped, shared = unpack((mapped, shared), merger)
+        result = _call(fn, mapped, shared)
+        with nnx.split_context(tag) as splitter:
+            packed = pack((nnx_objects(mapped), result), splitter)
+        return jax.tree.map(lambda x: jnp.expand_dims(x, 0), packed)
+
+    @jax.jit
+    def all_replicas(mapped: Arguments, shared: Arguments) -> Tree:
+        return jax.shard_map(
+            one_replica,
+            mesh=mesh,
+            in_specs=(PartitionSpec(layout.axes), PartitionSpec()),
+            out_specs=PartitionSpec(layout.axes),
+            axis_names=set(layout.axes),
+            # Otherwise JAX would sum the gradients of shared params, and refuse a scan whose carry
+            # starts as zeros.
+            check_vma=False,
+        )(*_explicitly_placed(layout, mapped, shared))
+
+    @functools.wraps(fn)
+    def mapped_fn(*args: Any, **kwargs: Any) -> Any:
+        with nnx.update_context(tag):
+            with nnx.split_context(tag) as splitter:
+                mapped, shared = pack(_sorted_arguments(in_axes, args, kwargs), splitter)
+            _require_replica_axis(layout, mapped)
+            packed = all_replicas(mapped, shared)
+            with nnx.merge_context(tag, False) as merger:
+                return unpack(packed, merger)[1]
+
+    return mapped_fn
+
+
+def _sorted_arguments(
+    in_axes: Any, args: tuple[Any, ...], kwargs: Arguments
+) -> tuple[Arguments, Arguments]:
+    """The mapped and the shared arguments, by name. A positional one is named by its index."""
+    axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
+    if len(axes) != len(args):
+        raise ValueError(
+            f"in_axes={in_axes!r} has {len(axes)} entries, but the call has {len(args)} positional "
+            "arguments. Give one entry for each."
+        )
+    mapped, shared = ({}, dict(kwargs)) if in_axes is None else (dict(kwargs), {})
+    for index, (axis, arg) in enumerate(zip(axes, args, strict=True)):
+        (shared if axis is None else mapped)[str(index)] = arg
+    return mapped, shared
+
+
+def _call(fn: Callable[..., Any], mapped: Arguments, shared: Arguments) -> Any:
+    def contents() -> tuple[list[Any], Any]:
+        return jax.tree.flatten(nnx.split(nnx_objects(shared)))
+
+    kwargs = mapped | shared
+    args = [kwargs.pop(str(index)) for index in range(sum(map(str.isdigit, kwargs)))]
+    leaves, structure = contents()
+    result = fn(*args, **kwargs)
+    new_leaves, new_structure = contents()
+    if new_structure != structure or not all(map(operator.is_, new_leaves, leaves)):
+        raise ValueError(
+            "The function changed an NNX object that in_axes marks as shared, and each replica's "
+            "change may differ. Pass it through ampgrad.replicate, with in_axes=0."
+        )
+    return result
+
+
+def _require_replica_axis(layout: Layout, mapped: Arguments) -> None:
+    for name, argument in mapped.items():
+        for path, leaf in jax.tree.leaves_with_path(argument):
+            if np.shape(leaf)[:1] != (layout.replicas,):
+                label = f"args[{name}]" if name.isdigit() else name
+                raise ValueError(
+                    f"{label}{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, but needs a "
+                    f"leading axis of {layout.replicas} replicas. Pass a batch through "
+                    "ampgrad.split_batch and a model or state through ampgrad.replicate, or mark "
+                    "a shared argument with in_axes=None."
+                )
+
+
+def _explicitly_placed(
+    layout: Layout, mapped: Arguments, shared: Arguments
+) -> tuple[Arguments, Arguments]:
+    """On Explicit axes, `shard_map` does not move its arguments by itself."""
+    if AxisType.Explicit not in layout.mesh.axis_types:
+        return mapped, shared
+
+    def over_replicas(leaf: jax.Array) -> jax.Array:
+        return layout.placed(leaf, layout.axes, *layout.spec_within_replica(leaf)[1:])
+
+    def on_each_replica(leaf: jax.Array) -> jax.Array:
+        return (
+            layout.placed(leaf, *layout.spec_within_replica(leaf)) if any(spec_of(leaf)) else leaf
+        )
+
+    return jax.tree.map(over_replicas, mapped), jax.tree.map(on_each_replica, shared)

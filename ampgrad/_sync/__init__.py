@@ -1,0 +1,1 @@
+"""Local SGD: the skeleton, and the rules for when it syncs."""

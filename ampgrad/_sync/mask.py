@@ -1,0 +1,51 @@
+"""Which params the replicas share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ampgrad._core import trees
+from ampgrad._core.trees import Tree
+
+_EXPECTED = "Pass a tree of Python booleans, a prefix of one, or a function that makes one."
+
+
+def checked_mask(mask: Any) -> Any:
+    if mask is None:
+        return True
+    if not _is_function(mask):
+        _entries(mask)
+    return mask
+
+
+def shared_leaves(mask: Any, params: Tree, like: Tree) -> Tree:
+    """A Python boolean for each leaf of `like`. Leaves match by name, boxed by Flax or not."""
+    entries = _entries(mask(params) if _is_function(mask) else mask)
+
+    def is_shared(path: jax.tree_util.KeyPath, _: Any) -> bool:
+        name = trees.leaf_name(path)
+        for length in range(len(name) + 1):
+            if name[:length] in entries:
+                return entries[name[:length]]
+        raise ValueError(
+            f"mask has no entry for params{jax.tree_util.keystr(path)}. Give it the structure of "
+            "the params, or of a prefix of them."
+        )
+
+    return jax.tree.map_with_path(is_shared, like)
+
+
+def _is_function(mask: Any) -> bool:
+    """An Equinox module of booleans is callable too."""
+    return callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+
+
+def _entries(mask: Tree) -> dict[tuple[str, ...], bool]:
+    entries = {}
+    for path, entry in jax.tree.leaves_with_path(mask):
+        if not isinstance(entry, bool | np.bool_):
+            name = f"mask{jax.tree_util.keystr(path)}"
+            raise TypeError(f"{name}={entry!r} is not a boolean. {_EXPECTED}")
+        entries[trees.leaf_name(path)] = bool(entry)
+    return entries
