@@ -58,7 +58,9 @@ def _at_most_once(
     run: Callable[[Arrays, Arrays], Arrays], is_open: jax.Array, captured: Arrays, carry: Arrays
 ) -> Arrays:
     return lax.while_loop(
-        lambda loop: loop[0],
+        lambda loop: _not_small(loop[0]),
+        # A constant False proves that there is one trip at most. Without that proof, XLA hoists
+        # work on the params, such as weight decay, out of the loop and into every call.
         lambda loop: (jnp.zeros_like(loop[0]), run(captured, loop[1])),
         (is_open, carry),
     )[1]
@@ -74,3 +76,14 @@ def _differentiate_as_cond(
         return lax.cond(primals[0], run, lambda _, carry: carry, captured, carry)
 
     return jax.jvp(branch, primals[1:], tangents[1:])
+
+
+def _not_small(flag: jax.Array) -> jax.Array:
+    """`flag`, in a form that keeps XLA from treating the loop as a small one.
+
+    The CPU backend of JAX 0.12 compiles such a loop, whatever its real size, into one kernel that
+    runs on one thread and takes minutes to compile for large models. It spares loops that sort.
+    """
+    return lax.platform_dependent(
+        flag, cpu=lambda flag: jnp.sort(jnp.stack([flag, flag]))[0], default=lambda flag: flag
+    )
