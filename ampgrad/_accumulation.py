@@ -219,9 +219,8 @@ def _cleared(old: Tree, micro_step: jax.Array) -> Tree:
 
 
 def _divided(tree: Tree, weight: jax.Array, when: Any = True) -> Tree:
-    divides = when & (weight != 0)
-    divisor = jnp.where(divides, weight, 1)
-    return jax.tree.map(lambda x: jnp.where(divides, x / divisor.astype(x.dtype), x), tree)
+    divisor = jnp.where(when & (weight != 0), weight, 1)
+    return jax.tree.map(lambda x: x / divisor.astype(x.dtype), tree)
 
 
 def _zero_sum(param: Any) -> jax.Array | None:

@@ -1,0 +1,84 @@
+"""What the demo prints."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+import ampgrad
+from ampgrad.demo.text import printable
+from ampgrad.demo.training import State, Trainer
+
+_LINES_PER_LOG = 10
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """File names and samples may hold anything, so none of it is read as markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _counters(state: State) -> dict[str, np.ndarray]:
+    return jax.device_get(ampgrad.metrics(state["opt_state"]))
+
+
+def _values_per_replica(state: State) -> int:
+    return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(state["params"]))
+
+
+def show_start(console: Console, trainer: Trainer, state: State, source: str) -> None:
+    settings = trainer.settings
+    console.print(f"Text: {printable(source)}, {trainer.corpus.size:,} bytes")
+    console.print(
+        f"Model: {_values_per_replica(state):,} {settings.precision} params on {trainer.mesh.size} "
+        f"{jax.default_backend()} devices; window {settings.window}, sync {settings.sync}"
+    )
+
+
+@contextlib.contextmanager
+def progress_bar(
+    console: Console, completed: int, total: int
+) -> Iterator[Callable[[int, float, State], None]]:
+    """Yields a function to call after each step. A log file gets a few lines in place of a bar."""
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns, TimeRemainingColumn(), console=console, disable=not console.is_interactive
+    ) as progress:
+        task = progress.add_task("compiling", completed=completed, total=total)
+
+        def show(step: int, loss: float, state: State) -> None:
+            counters = _counters(state)
+            status = (
+                f"loss {loss:.3f}  scale {counters['loss_scale'].min():.0f}  "
+                f"skips {counters['skipped_steps'].max()}  "
+                f"period {np.max(counters.get('period', 1))}"
+            )
+            progress.update(task, completed=step, description=status)
+            if progress.disable and (step == total or step % max(total // _LINES_PER_LOG, 1) == 0):
+                console.print(f"step {step}/{total}  {status}")
+
+        yield show
+
+
+def show_result(console: Console, trainer: Trainer, state: State, loss_before: float) -> None:
+    loss_after = trainer.held_out_loss(state)
+    console.print(f"Held-out loss: {loss_before:.3f} before, {loss_after:.3f} after (nats/byte)")
+    console.print(f"Communication saved: {_communication_saved(trainer, state)}")
+    console.print("Sample:", style="bold")
+    console.print(printable(trainer.sample(state), keep="\n\t"))
+
+
+def _communication_saved(trainer: Trainer, state: State) -> str:
+    if trainer.mesh.size == 1:
+        return "none to save, with one device"
+    counters = _counters(state)
+    windows = int(counters["windows"][0])
+    exchanges = int(counters["syncs"][0]) if "syncs" in counters else windows
+    micro_batches = windows * trainer.settings.window
+    megabytes = 4 * _values_per_replica(state) / 1e6
+    return (
+        f"{1 - exchanges / micro_batches:.1%} ({exchanges} all-reduces of {megabytes:.1f} MB for "
+        f"{micro_batches} micro-batches)"
+    )

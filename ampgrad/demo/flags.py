@@ -1,0 +1,72 @@
+"""The demo's command-line flags."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ampgrad.demo import DemoError
+from ampgrad.demo.text import MAX_BYTES, MIN_BYTES
+from ampgrad.demo.training import DTYPES, SYNC_METHODS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DemoError(f"{message}. See --help.")
+
+
+def _integer_from(minimum: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) <= 10 and minimum <= int(text) < 2**31):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a whole number from {minimum} to {2**31 - 1}"
+            )
+        return int(text)
+
+    return parse
+
+
+def _path(text: str) -> Path:
+    if not text:  # An unset shell variable would otherwise mean the current folder.
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text)
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="python -m ampgrad.demo",
+        description="Train a small transformer with mixed precision, accumulation and local SGD.",
+        allow_abbrev=False,
+    )
+
+    def count(flag: str, default: int, meaning: str, minimum: int = 1) -> None:
+        text = f"{meaning} (default: {default})"
+        parser.add_argument(
+            flag, type=_integer_from(minimum), default=default, metavar="N", help=text
+        )
+
+    parser.add_argument(
+        "--text",
+        type=_path,
+        metavar="FILE",
+        help=f"UTF-8 or UTF-16 text, from {MIN_BYTES:,} bytes to {MAX_BYTES // 10**6} MB "
+        "(default: Python's language reference)",
+    )
+    parser.add_argument(
+        "--precision", choices=DTYPES, default="fp16", help="dtype of the params (default: fp16)"
+    )
+    count("--window", 4, "micro-batches per step")
+    parser.add_argument(
+        "--sync",
+        choices=SYNC_METHODS,
+        default="adaptive",
+        help="adaptive or fixed-period local SGD, or an all-reduce per step (default: adaptive)",
+    )
+    count("--period", 8, "steps between syncs; with adaptive, the first and longest period")
+    count("--steps", 500, "steps in all, those in a checkpoint included")
+    count("--seed", 0, "seed of the weights, batches and sample", minimum=0)
+    parser.add_argument(
+        "--checkpoint", type=_path, metavar="DIR", help="save the run here, and resume it from here"
+    )
+    count("--save-every", 25, "steps between checkpoints")
+    return parser.parse_args(argv)

@@ -1,0 +1,113 @@
+"""A run's folder: `run.json` with its settings, and one Orbax checkpoint per saved step."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from ampgrad.demo import DemoError
+
+FORMAT = 1
+_RECORD = "run.json"
+_DRAFT = "run.json.draft"
+_ELSEWHERE = "Pass --checkpoint a new folder."
+
+
+class RunFolder:
+    def __init__(self, path: Path, manager: ocp.CheckpointManager) -> None:
+        self._path, self._manager = path, manager
+
+    def restore(self, initial: Any) -> tuple[Any, int]:
+        """The last saved state and its step, or `initial` and 0."""
+        step = self._manager.latest_step()
+        if step is None:
+            return initial, 0
+        try:
+            return self._manager.restore(step, args=ocp.args.StandardRestore(initial)), step
+        except Exception as error:  # Orbax reports damage with many types.
+            raise DemoError(
+                f"Checkpoint {self._path / str(step)} is damaged ({type(error).__name__}). Move it "
+                "away to resume from the one before."
+            ) from error
+
+    def save(self, state: Any, step: int) -> None:
+        """Orbax writes to a temporary folder and renames it, so a kill loses only this save."""
+        try:
+            self._manager.save(step, args=ocp.args.StandardSave(state))
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            raise DemoError(
+                f"Cannot save step {step} in {self._path} ({type(error).__name__}). Check its free "
+                "space and permissions; earlier checkpoints are intact."
+            ) from error
+
+
+@contextlib.contextmanager
+def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]:
+    """Writes nothing unless the folder is new, or holds a run with the same `settings`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(path))
+            if (path / _RECORD).exists():
+                _require_same(path, settings)
+            else:
+                _start(path, settings)
+            options = ocp.CheckpointManagerOptions(
+                max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
+            )
+            manager = stack.enter_context(ocp.CheckpointManager(path.resolve(), options=options))
+        except OSError as error:
+            raise DemoError(f"Cannot use {path}: {error.strerror}. {_ELSEWHERE}") from None
+        yield RunFolder(path, manager)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """A second run would delete the first one's saves. The lock ends with its process."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DemoError(f"Another run is using {path}. {_ELSEWHERE}") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _start(path: Path, settings: dict[str, Any]) -> None:
+    if any(entry.name != _DRAFT for entry in path.iterdir()):
+        raise DemoError(f"{path} holds other files, and no {_RECORD}. {_ELSEWHERE}")
+    draft = path / _DRAFT
+    draft.write_text(json.dumps({"format": FORMAT, "settings": settings}, indent=2) + "\n")
+    draft.replace(path / _RECORD)
+
+
+def _require_same(path: Path, settings: dict[str, Any]) -> None:
+    try:
+        record = json.loads((path / _RECORD).read_bytes())
+        version, saved = record["format"], dict(record["settings"])
+    except (ValueError, KeyError, TypeError):
+        raise DemoError(f"{path / _RECORD} is damaged, or not the demo's. {_ELSEWHERE}") from None
+    if version != FORMAT:
+        raise DemoError(f"{path} has format {version}, not {FORMAT}. Upgrade ampgrad to open it.")
+    differences = [
+        f"{name} {saved.get(name)}, not {value}"
+        for name, value in settings.items()
+        if saved.get(name) != value
+    ]
+    if differences:
+        raise DemoError(
+            f"{path} was made with other settings: {'; '.join(differences)}. Use the same ones, or "
+            "pass --checkpoint a new folder."
+        )
