@@ -1,0 +1,104 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import ampgrad
+from tests.support import AXIS, INF, NAN, SGD, assert_same_bits, run, run_replicas
+
+SCALE_KEYS = {"loss_scale", "skipped_steps", "consecutive_skips", "finite", "applied"}
+
+
+@pytest.mark.parametrize(
+    ("tx", "keys"),
+    [
+        (SGD, set()),
+        (ampgrad.master_weights(SGD), set()),
+        (optax.chain(optax.clip(1), ampgrad.static_loss_scale(SGD, 2)), SCALE_KEYS),
+        (ampgrad.accumulate(SGD, 2), {"micro_step", "windows", "applied"}),
+        (ampgrad.local_sgd(SGD, AXIS, 2), {"period", "syncs", "live_replicas", "synced"}),
+    ],
+)
+def test_each_wrapper_contributes_its_keys(tx, keys):
+    report = ampgrad.metrics(tx.init(1.0))
+    assert set(report) == keys
+    assert not report.get("applied")
+    assert not report.get("synced")
+
+
+def test_flags_describe_the_last_call():
+    tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2, initial_scale=8), AXIS, 2)
+    grads = [[1.0, 1.0, INF, 1.0, 1.0, 1.0, 1.0, 1.0]] * 2
+    report = run_replicas(tx, [0.0, 0.0], grads, weight=[[1, 1, 1, 1, 0, 0, 1, 1]] * 2).metrics
+    assert {key: values[0].tolist() for key, values in report.items()} == {
+        "applied": [0, 1, 0, 0, 0, 0, 0, 1],
+        "finite": [1, 1, 1, 0, 1, 1, 1, 1],
+        "synced": [0, 0, 0, 1, 0, 0, 0, 1],
+        "micro_step": [1, 0, 1, 0, 1, 0, 1, 0],
+        "windows": [0, 1, 1, 2, 2, 3, 3, 4],
+        "loss_scale": [8, 8, 8, 4, 4, 4, 4, 4],
+        "skipped_steps": [0, 0, 0, 1, 1, 1, 1, 1],
+        "consecutive_skips": [0, 0, 0, 1, 1, 1, 1, 0],
+        "period": [2] * 8,
+        "syncs": [0, 0, 0, 1, 1, 1, 1, 2],
+        "live_replicas": [0, 2, 2, 2, 2, 2, 2, 2],
+    }
+
+
+def test_of_two_alike_the_outer_is_reported():
+    tx = ampgrad.local_sgd(ampgrad.local_sgd(SGD, "fast", 2), "slow", 6)
+    assert ampgrad.metrics(tx.init(1.0))["period"] == 6
+
+
+def test_inner_state_removes_wrappers_wherever_they_sit():
+    adam, params = optax.adam(0.1), jnp.ones(2)
+    wrapped = optax.chain(optax.clip(1), ampgrad.mixed_precision(adam, every=2)).init(params)
+    assert_same_bits(ampgrad.inner_state(wrapped), optax.chain(optax.clip(1), adam).init(params))
+
+
+def test_counters_saturate_and_the_run_goes_on():
+    tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2, initial_scale=8), AXIS, 1)
+    names = "windows", "steps", "syncs", "skipped_steps", "consecutive_skips"
+    largest = dict.fromkeys(names, jnp.full(2, 2**31 - 1))
+    state = optax.tree.set(jax.vmap(tx.init)(jnp.zeros(2)), **largest)
+    result = run_replicas(tx, [0.0, 0.0], [[INF, 1.0, 1.0, 1.0], [INF, 1.0, 3.0, 3.0]], state)
+    assert result.params[:, -1].tolist() == [-2, -2]
+    assert result.metrics["loss_scale"][0, -1] == 4
+    for key in "windows", "syncs", "skipped_steps", "consecutive_skips":
+        assert result.metrics[key][0, 1] == 2**31 - 1
+
+
+@pytest.mark.parametrize(
+    ("tx", "healthy_skips"),
+    [
+        (ampgrad.mixed_precision(SGD, initial_scale=2**10), 10 + 4),
+        (ampgrad.static_loss_scale(SGD, 128), 4),
+    ],
+)
+def test_health_fails_only_once_lower_scales_have_been_tried(tx, healthy_skips):
+    ampgrad.check_health(run(tx, 0.0, [NAN] * healthy_skips).state)
+    stuck = run(tx, 0.0, [NAN] * (healthy_skips + 1)).state
+    with pytest.raises(RuntimeError, match=r"at its minimum.*Likely causes"):
+        ampgrad.check_health(stuck)
+    ampgrad.check_health(stuck, patience=6)
+    ampgrad.check_health(run(tx, 0.0, [1.0], stuck).state)
+
+
+def test_health_warns_at_the_maximum_scale():
+    tx = ampgrad.dynamic_loss_scale(SGD, growth_interval=1)
+    ampgrad.check_health(run(tx, 0.0, [1.0] * 16).state)
+    with pytest.warns(RuntimeWarning, match="ampgrad.value_and_grad"):
+        ampgrad.check_health(run(tx, 0.0, [1.0] * 17).state)
+
+
+def test_health_sees_one_stuck_replica():
+    state = run_replicas(
+        ampgrad.static_loss_scale(SGD, 1), [0.0, 0.0], [[1.0] * 5, [NAN] * 5]
+    ).state
+    with pytest.raises(RuntimeError, match="last 5 steps"):
+        ampgrad.check_health(state)
+
+
+def test_health_is_for_the_host():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(ampgrad.check_health)(ampgrad.mixed_precision(SGD).init(1.0))

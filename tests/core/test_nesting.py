@@ -1,0 +1,147 @@
+"""Wrappers run in one order, however they are written."""
+
+import functools
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ampgrad
+from tests.support import (
+    AXIS,
+    INF,
+    NAN,
+    SGD,
+    assert_close,
+    assert_same_bits,
+    normal,
+    run,
+    run_replicas,
+)
+
+KINDS = {
+    "accumulate": lambda tx: ampgrad.accumulate(tx, 2),
+    "master_weights": ampgrad.master_weights,
+    "local_sgd": lambda tx: ampgrad.local_sgd(tx, AXIS, 2),
+    "loss_scale": lambda tx: ampgrad.dynamic_loss_scale(tx, initial_scale=8),
+}
+PARAMS = normal(0, 2, 5).astype(jnp.bfloat16)
+GRADS = normal(1, 2, 12, 5)
+GRADS[0, 2, 1] = INF  # In a window that syncs.
+WEIGHTS = np.array([[1, 9, 1, 1, 2, 0, 1, 1, 3, 1, 1, 1], [1, 1, 4, 1, 1, 1, 0, 0, 1, 1, 2, 5]])
+
+
+def nested(order, inner):
+    return functools.reduce(lambda tx, kind: KINDS[kind](tx), reversed(order), inner)
+
+
+def hidden(tx):
+    return optax.chain(optax.identity(), tx)
+
+
+@functools.cache
+def outcome(order):
+    return run_replicas(nested(order, optax.sgd(0.1, momentum=0.9)), PARAMS, GRADS, weight=WEIGHTS)
+
+
+def test_the_stack_matches_numpy():
+    masters, momentum = PARAMS.astype(np.float64), np.zeros((2, 5))
+    for window in range(6):
+        calls = slice(2 * window, 2 * window + 2)
+        for replica in range(2):
+            weights, grads = WEIGHTS[replica, calls], GRADS[replica, calls]
+            if weights.sum() and np.isfinite(grads).all():
+                momentum[replica] = 0.9 * momentum[replica] + weights @ grads / weights.sum()
+                masters[replica] -= 0.1 * momentum[replica]
+        if window % 2:
+            masters[:] = masters.mean(0)
+    result = outcome(tuple(KINDS))
+    assert_close(ampgrad.master_params(result.state, result.params[:, -1]), masters)
+    assert result.metrics["loss_scale"][:, -1].tolist() == [4, 8]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(KINDS))[1:], ids="-".join)
+def test_every_order_gives_the_same_bits(order):
+    assert_same_bits(outcome(order), outcome(tuple(KINDS)))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ampgrad.accumulate(ampgrad.mixed_precision(SGD), 2),
+        ampgrad.mixed_precision(ampgrad.accumulate(SGD, 2)),
+        ampgrad.accumulate(hidden(ampgrad.mixed_precision(SGD)), 2),
+        ampgrad.accumulate(hidden(ampgrad.accumulate(SGD, 2)), 1),
+        ampgrad.master_weights(hidden(ampgrad.accumulate(SGD, 2))),
+    ],
+)
+def test_no_layer_swallows_weight(tx):
+    result = run(tx, 0.0, [1.0, 3.0, NAN, NAN], weight=[1, 9, 0, 0])
+    assert_close(result.params, [0, -2.8, -2.8, -2.8])
+    assert result.metrics["applied"].tolist() == [False, True, False, False]
+
+
+def test_merged_windows_keep_the_sum_and_the_axis():
+    summing = functools.partial(ampgrad.accumulate, every=2, average=False)
+    reducing = functools.partial(ampgrad.mixed_precision, axis_name=AXIS)
+    for tx in summing(reducing(SGD)), reducing(summing(SGD)):
+        assert run_replicas(tx, [0.0, 0.0], [[1.0, 2.0], [3.0, 4.0]]).params[0, -1] == -10
+
+
+@pytest.mark.parametrize("kind", ["accumulate", "master_weights", "loss_scale"])
+def test_duplicates_are_refused(kind):
+    with pytest.raises(ValueError, match=kind):
+        nested((kind, "local_sgd", kind), SGD)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ("local_sgd", "accumulate"),
+        ("local_sgd", "master_weights"),
+        ("loss_scale", "accumulate"),
+        ("loss_scale", "local_sgd"),
+    ],
+)
+def test_a_hidden_harmful_order_is_refused(outer, inner):
+    tx = KINDS[outer](hidden(KINDS[inner](SGD)))
+    with pytest.raises(ValueError, match=f"{inner} is hidden inside .*{outer}.*right order"):
+        tx.init(jnp.ones(2))
+
+
+def test_a_hidden_second_scale_is_refused():
+    with pytest.raises(ValueError, match="only one"):
+        ampgrad.static_loss_scale(hidden(ampgrad.dynamic_loss_scale(SGD)), 1).init(1.0)
+
+
+@pytest.mark.parametrize("outer", ["accumulate", "loss_scale"])
+def test_hidden_masters_see_the_16_bit_params(outer):
+    tx = KINDS[outer](hidden(ampgrad.master_weights(SGD)))
+    result = run(tx, jnp.bfloat16(1), [2.0**-12] * 2)
+    steps = 1 if outer == "accumulate" else 2
+    assert ampgrad.master_params(result.state, result.params[-1]) == 1 - steps * 2.0**-12
+
+
+def test_an_empty_window_joins_a_hidden_sync_and_moves_nothing_else():
+    momentum = optax.sgd(1.0, momentum=0.5)
+    parts = {"shared": ampgrad.local_sgd(momentum, AXIS, 2), "own": momentum}
+    tx = ampgrad.accumulate(optax.partition(parts, {"shared": "shared", "own": "own"}), 1)
+    grads = [[1.0, NAN], [1.0, 1.0]]
+    result = run_replicas(
+        tx, dict.fromkeys(parts, jnp.zeros(2)), dict.fromkeys(parts, grads), weight=[[1, 0], [1, 1]]
+    )
+    assert result.params["own"][:, -1].tolist() == [-1, -2.5]
+    assert result.params["shared"][:, -1].tolist() == [-1.75, -1.75]
+    for _, trace in optax.tree.get_all_with_path(result.state, "trace"):
+        assert optax.tree.sum(trace) == 1 + 1.5
+
+
+def test_a_transformation_that_drops_the_empty_window_signal_is_refused():
+    synced = ampgrad.local_sgd(SGD, AXIS, 2)
+    tx = ampgrad.accumulate(
+        optax.GradientTransformation(synced.init, lambda *a: synced.update(*a)), 1
+    )
+    with pytest.raises(ValueError, match="drops extra arguments"):
+        run_replicas(tx, [0.0, 0.0], [[1.0], [1.0]], weight=[[1], [0]])

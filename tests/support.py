@@ -1,0 +1,180 @@
+"""Training loops and comparisons that the tests share."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, PartitionSpec
+
+import ampgrad
+
+AXIS = "replica"
+SGD = optax.sgd(1.0)
+LAUNCHERS = ["per_replica", "per_replica_explicit", "pmap", "vmap", "shard_map"]
+NAN, INF = float("nan"), float("inf")
+
+
+class Run(NamedTuple):
+    """`params` and `metrics` have one entry per call, after the replica axis if there is one."""
+
+    params: Any
+    metrics: dict
+    state: Any
+
+
+def make_step(tx):
+    def step(params, state, grads, **extra_args):
+        updates, state = tx.update(grads, state, params, **extra_args)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def arrays(tree):
+    return jax.tree.map(jnp.asarray, tree, is_leaf=lambda node: isinstance(node, list))
+
+
+def _scan(tx, params, state, grads, extra_args):
+    def body(carry, inputs):
+        params, state = make_step(tx)(*carry, inputs[0], **inputs[1])
+        return (params, state), (params, ampgrad.metrics(state))
+
+    (_, state), history = jax.lax.scan(body, (params, state), (grads, extra_args))
+    return Run(*history, state)
+
+
+def run(tx, params, grads, state=None, **extra_args):
+    """Calls `tx` once for each entry of `grads` and of the extra arguments, under `lax.scan`."""
+    params = jax.tree.map(lambda p: jnp.asarray(p, jnp.result_type(p)), params)
+    state = tx.init(params) if state is None else state
+    scan = jax.jit(lambda *args: _scan(tx, *args))
+    return jax.device_get(scan(params, state, arrays(grads), arrays(extra_args)))
+
+
+def make_mesh(shape=(4,), names=(AXIS,), axis_type=AxisType.Auto):
+    devices = jax.devices()[: math.prod(shape)]
+    return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=devices)
+
+
+def launch(fn, replicas=4, launcher="per_replica"):
+    if launcher in ("pmap", "vmap"):
+        return getattr(jax, launcher)(jax.jit(fn), axis_name=AXIS)
+    axis_type = AxisType.Explicit if launcher.endswith("explicit") else AxisType.Auto
+    mesh = make_mesh((replicas,), axis_type=axis_type)
+    if launcher != "shard_map":
+        return ampgrad.per_replica(fn, mesh, AXIS)
+
+    def on_block(*args):
+        return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], args)))
+
+    spec = PartitionSpec(AXIS)
+    return jax.jit(jax.shard_map(on_block, mesh=mesh, in_specs=spec, out_specs=spec))
+
+
+def stacked(tree, replicas=4):
+    return jax.tree.map(lambda x: jnp.stack([jnp.asarray(x, jnp.result_type(x))] * replicas), tree)
+
+
+def run_replicas(tx, params, grads, state=None, launcher="per_replica", **extra_args):
+    """`run` with a leading replica axis on every argument."""
+    params = arrays(params)
+    state = jax.vmap(tx.init)(params) if state is None else state
+    scan = launch(lambda *args: _scan(tx, *args), len(jax.tree.leaves(params)[0]), launcher)
+    return jax.device_get(scan(params, state, arrays(grads), arrays(extra_args)))
+
+
+def at(tree, *index):
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def normal(seed, *shape, dtype=np.float32):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def assert_close(actual, expected, rtol=1e-6, atol=1e-6):
+    def compare(actual, expected):
+        wide = np.result_type(np.asarray(actual).dtype, np.float32)
+        np.testing.assert_allclose(np.asarray(actual, wide), expected, rtol, atol, equal_nan=False)
+
+    jax.tree.map(compare, actual, expected)
+
+
+def assert_same_bits(actual, expected):
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    chex.assert_trees_all_equal(actual, expected)
+
+
+def recorder(*names):
+    """An optimizer that counts its runs, and keeps the last value of the named extra arguments."""
+
+    def update(updates, state, params=None, **extra_args):
+        seen = {name: jnp.float32(extra_args[name]) for name in names}
+        return updates, {"runs": state["runs"] + 1, **seen}
+
+    initial = {"runs": 0, **dict.fromkeys(names, 0.0)}
+    return optax.GradientTransformationExtraArgs(lambda _: initial, update)
+
+
+def trace_cases(name, keep=lambda case: True):
+    """Parametrises a test with the cases of a recorded trace."""
+    trace = json.loads((Path(__file__).parent / "traces" / f"{name}.json").read_text())
+    cases = [pytest.param(trace, case, id=case["name"]) for case in trace["cases"] if keep(case)]
+    return pytest.mark.parametrize(("trace", "case"), cases)
+
+
+def replay_regression(tx, params, x, y, loss_offset=0.0):
+    """Trains the traces' linear model, whose last param is its bias."""
+
+    def body(carry, inputs):
+        x, y, offset = inputs
+        loss, grads = jax.value_and_grad(lambda p: jnp.mean((x @ p[:3] + p[3] - y) ** 2))(carry[0])
+        params, state = make_step(tx)(*carry, grads, value=loss + offset)
+        return (params, state), (params, ampgrad.metrics(state))
+
+    inputs = x, y, jnp.broadcast_to(jnp.asarray(loss_offset), len(x))
+    (_, state), history = jax.lax.scan(body, (params, tx.init(params)), inputs)
+    return Run(*history, state)
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    results: list[tuple[str, int]]  # The dtype and size of each.
+    gated: bool
+
+
+def instructions(compiled):
+    """What a compiled program runs, leaving out the insides of fused kernels."""
+    found, computation = [], ""
+    for line in compiled.as_text().splitlines():
+        if not line.startswith(" "):
+            computation = line
+        elif not re.match(r"%?(fused|wrapped)", computation) and (
+            match := re.search(r" = (.*?) ([a-z-]+)\(", line)
+        ):
+            results = [
+                (dtype, math.prod(map(int, filter(None, dims.split(",")))))
+                for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", match[1])
+            ]
+            found.append(Instruction(match[2], results, not computation.startswith("ENTRY")))
+    return found
+
+
+def collectives(compiled):
+    kinds = "all-", "collective-", "reduce-scatter"
+    return [op for op in instructions(compiled) if op.opcode.startswith(kinds)]
+
+
+def compile_replicated_step(tx, params, **extra_args):
+    grads = jax.tree.map(lambda p: jnp.ones(p.shape), params)
+    mesh = make_mesh()
+    args, extra_args = ampgrad.replicate(((params, tx.init(params), grads), extra_args), mesh, AXIS)
+    step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, AXIS), donate_argnums=(0, 1))
+    return step.lower(*args, **extra_args).compile()
