@@ -47,6 +47,8 @@ def mixed_precision(
         1.0
         0.75
     """
+    # optax.inject_hyperparams passes these on as one argument with this name.
+    scale_settings |= scale_settings.pop("scale_settings", {})
     if isinstance(loss_scale, str):
         if loss_scale != "dynamic":
             raise ValueError(f"loss_scale={loss_scale!r} is unknown. Pass 'dynamic' or a number.")

@@ -209,7 +209,7 @@ def test_step_exports_without_host_callbacks(wrap, window, platform):
     step = jax.jit(ampgrad.per_replica(step, mesh, AXIS))
     exported = jax.export.export(step, platforms=[platform])(*args)
     assert exported.platforms == (platform,)
-    assert "callback" not in exported.mlir_module()
+    assert not exported.ordered_effects + exported.unordered_effects
     assert "stablehlo.sort" not in exported.mlir_module()  # The gate's CPU workaround.
 
 

@@ -64,18 +64,17 @@ def wide_gradients(grads: Tree, params: Tree) -> Tree:
         dtype = jnp.float32 if dtypes.is_narrow(param) else jnp.result_type(dtype)
         return grad.astype(jnp.promote_types(grad.dtype, dtype))
 
-    others = () if params is None else (params,)
-    return jax.tree.map_with_path(wide, grads, *others, is_leaf=trees.is_absent)
+    return trees.map_with_params(wide, grads, params)
 
 
 def complete_updates(updates: Tree, params: Tree) -> Tree:
     """Gives zeros to arrays without a gradient, which `optax.apply_updates` cannot skip."""
 
-    def complete(update: Any, param: Any = None) -> Any:
+    def complete(_: Any, update: Any, param: Any = None) -> Any:
         if not trees.is_absent(update):
             return update
         if isinstance(param, jax.Array | np.ndarray):
             return None if dtypes.is_of(param, jax.dtypes.prng_key) else jnp.zeros_like(param)
         return None if update is None else jnp.zeros(update.shape, update.dtype)
 
-    return trees.map_all(complete, updates, *(() if params is None else (params,)))
+    return trees.map_with_params(complete, updates, params)

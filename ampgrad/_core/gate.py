@@ -32,8 +32,7 @@ def gate(is_open: Any, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
     @jax.jit  # One equation, so the body is traced once however deeply gates nest.
     def gated(*leaves: jax.Array) -> Arrays:
         before = structure.unflatten(leaves)
-        after = jax.tree.leaves(trees.typed_like(body(before), before))
-        return [axes.vary(new, axes.varying(old)) for new, old in zip(after, leaves, strict=True)]
+        return jax.tree.leaves(trees.typed_like(body(before), before))
 
     # Inside shard_map, a loop's carry must enter as varying as it can leave.
     leaves = [axes.vary(jnp.asarray(leaf), axes.varying(is_open)) for leaf in leaves]

@@ -66,10 +66,7 @@ class Optimizer:
         params = call.params
         if not outermost_states(state):
             params = jax.tree.map(dtypes.widened, params)
-        grads = trees.map_all(
-            lambda g: jnp.zeros(g.shape, jnp.float32) if isinstance(g, trees.Untrained) else g,
-            call.grads,
-        )
+        grads = _with_stand_ins(call, state)
         with jax.named_scope("inner_optimizer"):
             updates, state = self.tx.update(grads, state, params, **call.extra_args)
         return trees.map_present(lambda _, update: update, call.grads, updates), state
@@ -93,6 +90,23 @@ class Optimizer:
             trees.typed_like(updates, call.grads),
         )
         return Proposal(updates), _keep_unless(call.active, trees.typed_like(stepped, state), state)
+
+
+def _with_stand_ins(call: Call, state: Tree) -> Tree:
+    """Optax needs a gradient wherever it keeps state, so absent ones become zeros there."""
+    if not any(map(trees.is_absent, jax.tree.leaves(call.grads, is_leaf=trees.is_absent))):
+        return call.grads
+    names = [trees.leaf_name(path) for path, _ in jax.tree.leaves_with_path(state)]
+    endings = {name[start:] for name in names for start in range(len(name))}
+
+    def stand_in(path: jax.tree_util.KeyPath, grad: Any, param: Any = None) -> Any:
+        if isinstance(grad, trees.Untrained):
+            return jnp.zeros(grad.shape, jnp.float32)
+        if grad is None and hasattr(param, "shape") and trees.leaf_name(path) in endings:
+            return jnp.zeros_like(param, jnp.float32)
+        return grad
+
+    return trees.map_with_params(stand_in, call.grads, call.params)
 
 
 def _keep_unless(active: Any, new: Tree, old: Tree) -> Tree:

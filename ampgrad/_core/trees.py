@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampgrad._core import dtypes
+from ampgrad._core import axes, dtypes
 
 Tree = Any
 
@@ -38,6 +38,13 @@ def map_present(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     )
 
 
+def map_with_params(fn: Callable[..., Any], tree: Tree, params: Tree) -> Tree:
+    """Calls `fn(path, leaf, param)` on all leaves, or `fn(path, leaf)` if there are no params."""
+    return jax.tree.map_with_path(
+        fn, tree, *([] if params is None else [params]), is_leaf=is_absent
+    )
+
+
 def zero_unless(condition: Any, tree: Tree) -> Tree:
     """Selects rather than multiplies, since 0 * inf is NaN.
 
@@ -60,7 +67,7 @@ def all_finite(tree: Tree) -> jax.Array:
 
 
 def typed_like(new: Tree, old: Tree) -> Tree:
-    """Gives `new` the dtypes and explicit shardings of `old`; where it is `None`, `old` stays."""
+    """Gives `new` the dtypes, shardings and varying axes of `old`, or `old` where it is `None`."""
 
     def leaf_like(new: Any, old: Any) -> Any:
         if new is None:
@@ -72,7 +79,7 @@ def typed_like(new: Tree, old: Tree) -> Tree:
             new = lax.convert_element_type(new, want.dtype)
         if have.sharding.spec != want.sharding.spec and have.shape == want.shape:
             new = jax.reshard(new, want.sharding.spec)
-        return new
+        return axes.vary(new, want.mat.varying)
 
     return jax.tree.map(leaf_like, new, old, is_leaf=lambda node: node is None)
 

@@ -82,8 +82,9 @@ class Wrapper(abc.ABC):
         if (relay := extra_args.pop(RELAY_ARGUMENT, None)) is not None:
             relay.reached |= {trees.leaf_name(path) for path, _ in jax.tree.leaves_with_path(grads)}
             call = call._replace(active=relay.active)
-        proposal, state = self.step(call, state)
-        return boundary.complete_updates(proposal.updates(params), params), state
+        proposal, stepped = self.step(call, state)
+        updates = boundary.complete_updates(proposal.updates(params), params)
+        return updates, trees.typed_like(stepped, state)
 
     def _check(self, grads: Tree, state: Tree, params: Tree) -> None:
         name = WRAPPER_NAMES[self.state_type]

@@ -47,10 +47,8 @@ class Layout(NamedTuple):
 
     def placed(self, leaf: Any, *spec: Any) -> jax.Array:
         """Gives `leaf` this sharding, inside or outside `jit`."""
-        if not arguments.is_traced(leaf):
+        if not arguments.is_traced(leaf) or AxisType.Explicit in self.mesh.axis_types:
             return jax.device_put(leaf, self.sharding(*spec))
-        if AxisType.Explicit in self.mesh.axis_types:
-            return jax.reshard(leaf, self.sharding(*spec))
         # A tracer does not show its sharding on an Auto mesh, so leave the rest to the compiler.
         free = PartitionSpec.UNCONSTRAINED
         spec = tuple(free if entry is None else entry for entry in spec)

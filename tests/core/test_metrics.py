@@ -59,8 +59,9 @@ def test_inner_state_removes_wrappers_wherever_they_sit():
 def test_counters_saturate_and_the_run_goes_on():
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2, initial_scale=8), AXIS, 1)
     names = "windows", "steps", "syncs", "skipped_steps", "consecutive_skips"
-    largest = dict.fromkeys(names, jnp.full(2, 2**31 - 1))
-    state = optax.tree.set(jax.vmap(tx.init)(jnp.zeros(2)), **largest)
+    state = jax.vmap(tx.init)(jnp.zeros(2))
+    for name in names:
+        state = optax.tree.set(state, **{name: jnp.full(2, 2**31 - 1)})
     result = run_replicas(tx, [0.0, 0.0], [[INF, 1.0, 1.0, 1.0], [INF, 1.0, 3.0, 3.0]], state)
     assert result.params[:, -1].tolist() == [-2, -2]
     assert result.metrics["loss_scale"][0, -1] == 4

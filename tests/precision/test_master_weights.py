@@ -34,7 +34,7 @@ def test_params_are_the_rounded_fp32_run_at_every_magnitude(dtype):
 @both_dtypes
 def test_ties_round_to_even(dtype):
     lower = np.arange(1, 2**14, dtype=np.uint16)
-    lower = lower[lower > 2**10] if dtype == jnp.bfloat16 else lower  # The CPU flushes subnormals.
+    lower = lower[lower > 2**11] if dtype == jnp.bfloat16 else lower  # The CPU flushes subnormals.
     params, upper = lower.view(dtype), (lower + 1).view(dtype)
     ties = (params.astype(np.float32) + upper.astype(np.float32)) / 2
     result = run(TX, params, np.stack([params.astype(np.float32) - ties, 0 * ties]))

@@ -1,0 +1,59 @@
+"""Whole training steps of the demo's transformer, made larger, computing in fp16."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ampgrad.demo.data import Corpus
+from ampgrad.demo.model import LanguageModel
+from ampgrad.demo.text import bundled_text
+from benchmarks import steps
+from benchmarks.measure import Contender, fastest, race, ratio
+from benchmarks.report import Result, print_times
+from benchmarks.steps import WINDOW
+
+ROWS = 4
+# A low rate keeps the contenders' fp16 rounding errors from growing into different runs.
+INNER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
+
+
+def whole_step(rounds: int, width: int = 512, layers: int = 5) -> list[Result]:
+    model = LanguageModel(width, layers)
+    half = jax.jit(lambda: model.init(0, jnp.float16))()
+    params = optax.tree.cast(half, jnp.float32)
+    batch = jnp.asarray(Corpus(bundled_text(), model.context).batch(ROWS, seed=0, index=0))
+    size, results = optax.tree.size(params), []
+
+    def loss(params: Any, rows: jax.Array) -> jax.Array:
+        return model.loss(optax.tree.cast(params, jnp.float16), rows)
+
+    single = steps.scaling_contenders(INNER, loss, params)
+    windowed = {"ampgrad, fp32 params": steps.with_ampgrad(INNER, WINDOW, loss, params)}
+    for name, tx in (
+        ("MultiSteps", steps.multi_steps(INNER)),
+        ("aggregating", steps.aggregated(INNER)),
+    ):
+        windowed[f"{name} + DynamicScale"] = steps.with_dynamic_scale(tx, loss, params, branch=True)
+        windowed[f"{name} + jmp"] = steps.with_jmp(tx, loss, params)
+
+    for every, written, peers in (
+        (WINDOW, windowed, ("MultiSteps", "aggregating")),
+        (1, single, ("DynamicScale", "jmp")),
+    ):
+        masters = {
+            "ampgrad, fp16 params with masters": steps.with_ampgrad(INNER, every, loss, half)
+        }
+        contenders = {
+            name: Contender.compiled([step] * every, state, batch)
+            for name, (step, state) in (masters | written).items()
+        }
+        race(contenders, rounds if every > 1 else 3 * rounds)
+        steps.require_same_params({name: c.state for name, c in contenders.items()}, params, 0.05)
+        title = f"Transformer, every={every}, {size:,} params, {ROWS * model.context} tokens a call"
+        print_times(title, contenders, size)
+        for peer in peers:
+            speedup = ratio(fastest(contenders, peer), fastest(contenders, "ampgrad"))
+            results.append(Result(f"Transformer, every={every}: times faster than {peer}", speedup))
+    return results
