@@ -93,7 +93,9 @@ def window(rounds: int, side: int = 1024) -> list[Result]:
         Result(
             "Window: time over the floor's", ratio(ours, fastest(contenders, "floor")), at_most=1.2
         ),
-        Result("Window: temporaries, bytes/param", ours.temporary_bytes / size, at_most=4),
+        Result(
+            "Window: temporaries, bytes/param", ours.temporary_bytes / size, at_most=4, decimals=4
+        ),
     ]
 
 

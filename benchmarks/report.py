@@ -12,13 +12,12 @@ class Result(NamedTuple):
     measured: float
     at_least: float | None = None
     at_most: float | None = None
+    decimals: int = 2
 
     @property
     def missed(self) -> bool:
-        """Judged as printed, to two decimals."""
-        value = round(self.measured, 2)
-        too_low = self.at_least is not None and value < self.at_least
-        return too_low or (self.at_most is not None and value > self.at_most)
+        too_low = self.at_least is not None and self.measured < self.at_least
+        return too_low or (self.at_most is not None and self.measured > self.at_most)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -42,6 +41,6 @@ def print_results(results: Sequence[Result]) -> None:
         bounds = ("at least", result.at_least), ("at most", result.at_most)
         target = "".join(f"{word} {bound:g}" for word, bound in bounds if bound is not None)
         verdict = "MISSED" if result.missed else "met" if target else ""
-        return [result.name, f"{result.measured:.2f}", target, verdict]
+        return [result.name, f"{result.measured:.{result.decimals}f}", target, verdict]
 
     print_table("Summary", ("Figure", "Measured", "Target", "Verdict"), map(row, results))

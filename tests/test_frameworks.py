@@ -21,7 +21,7 @@ def test_nnx_optimizer_as_it_is():
     model.gain = nnx.Param(jnp.float32(1))  # A leaf with no master.
     tx = ampgrad.mixed_precision(optax.chain(recorder("value"), SGD), every=2, initial_scale=4)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    kernel, losses = model.kernel[...].astype(jnp.float32), []
+    kernel = model.kernel[...].astype(jnp.float32)
 
     @nnx.jit
     def step(model, optimizer, x):

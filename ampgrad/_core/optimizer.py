@@ -10,6 +10,7 @@ from jax import lax
 
 from ampgrad._core import dtypes, trees
 from ampgrad._core.gate import gate
+from ampgrad._core.in_place import overwriting_gradients
 from ampgrad._core.stage import Call, Proposal
 from ampgrad._core.state import (
     AccumulateState,
@@ -68,7 +69,9 @@ class Optimizer:
             params = jax.tree.map(dtypes.widened, params)
         grads = _with_stand_ins(call, state)
         with jax.named_scope("inner_optimizer"):
-            updates, state = self.tx.update(grads, state, params, **call.extra_args)
+            updates, state = overwriting_gradients(
+                lambda g: self.tx.update(g, state, params, **call.extra_args), grads
+            )
         return trees.map_present(lambda _, update: update, call.grads, updates), state
 
     def _step_without_gate(self, call: Call, state: Tree) -> tuple[Proposal, Tree]:

@@ -1,0 +1,204 @@
+"""The demo as its users run it."""
+
+import io
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+import ampgrad
+from ampgrad.demo import display, training
+from ampgrad.demo.cli import main
+from ampgrad.demo.run_folder import open_run_folder
+from ampgrad.demo.text import bundled_text
+
+STEPS = 40
+FLAGS = ["--steps", str(STEPS), "--window", "2", "--save-every", "10"]
+# The tests that share the `finished` run stay in one worker.
+pytestmark = pytest.mark.xdist_group("demo")
+
+
+def start(*flags, program=("-m", "ampgrad.demo")):
+    command = [sys.executable, "-u", *program, *map(str, flags)]
+    root = Path(ampgrad.__file__).parents[1]
+    return subprocess.Popen(
+        command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8"
+    )
+
+
+def finish(process, status=0):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def ending(output):
+    return output[output.index(f"step {STEPS}/{STEPS}") :]
+
+
+def losses(output):
+    return tuple(map(float, re.search(r"loss: (\S+) before, (\S+) after", output).groups()))
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    output, errors = finish(start(*FLAGS, "--checkpoint", folder))
+    assert errors == ""
+    return folder, output
+
+
+def test_it_learns_and_reports(finished):
+    output = finished[1]
+    before, after = losses(output)
+    assert after < 0.55 * before
+    assert "fp16 params on 4 cpu devices" in output
+    scale, skips, period = re.search(
+        r"scale (\d+)  skips (\d+)  period (\d+)", ending(output)
+    ).groups()
+    assert int(scale) < 2**19
+    assert int(skips) > 0
+    assert int(period) < 8
+    saved, syncs = re.search(r"saved: (\S+)% \((\d+) all-reduces .* for 80 micro", output).groups()
+    assert float(saved) == pytest.approx(100 * (1 - int(syncs) / 80), abs=0.06)
+    assert len(output.split("Sample:\n")[1]) > 100
+
+
+# Dies where Orbax would rename the second save into place.
+KILLED_IN_MID_SAVE = """
+import os, signal, sys
+from ampgrad.demo.cli import main
+
+def die_before_commit(event, args):
+    if event == "os.rename" and os.path.basename(args[1]) == "30":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(die_before_commit)
+main()
+"""
+
+
+def test_ctrl_c_and_a_kill_in_mid_save_lose_nothing(finished, tmp_path):
+    flags = [*FLAGS, "--checkpoint", tmp_path]
+    process = start(*flags)
+    next(line for line in process.stdout if line.startswith("step"))
+    process.send_signal(signal.SIGINT)
+    step = re.fullmatch(r"Interrupted at step (\d+)\. Run .*\n", finish(process, 130)[1])[1]
+
+    output, _ = finish(start(*flags, program=("-c", KILLED_IN_MID_SAVE)), -signal.SIGKILL)
+    assert f"Resumed at step {step}\n" in output
+    assert list(tmp_path.glob("30.*tmp*"))
+
+    output, errors = finish(start(*flags))
+    assert "Resumed at step 20\n" in output
+    assert (ending(output), errors) == (ending(finished[1]), "")
+
+
+@pytest.fixture
+def error_of(capsys):
+    def run(*flags):
+        assert main(list(map(str, flags))) == 2
+        output, errors = capsys.readouterr()
+        assert (output, errors.count("\n"), errors[:7]) == ("", 1, "error: ")
+        return errors
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--steps", "0"], "--steps: '0'"),
+        (["--window", "2.5"], "--window: '2.5'"),
+        (["--seed", "9" * 30], "--seed"),
+        (["--precision", "fp8"], "fp16"),
+        (["--stpes", "3"], "--stpes"),
+        (["--text", ""], "empty"),
+        (["--text", "."], "Is a directory"),
+        (["--text", "[red]no\nfile\x1b"], "[red]no�file�: No such file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_creates_nothing(error_of, tmp_path, flags, message):
+    assert message in error_of(*flags, "--checkpoint", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_other_settings_overwrite_nothing(finished, error_of, tmp_path):
+    folder, saved = finished[0], files(finished[0])
+    message = error_of("--window", 3, "--seed", 1, "--checkpoint", folder)
+    assert "window 2, not 3; seed 0, not 1" in message
+    (tmp_path / "other.txt").write_text("other text " * 100)
+    assert "text sha256:" in error_of(
+        *FLAGS, "--text", tmp_path / "other.txt", "--checkpoint", folder
+    )
+    assert files(folder) == saved
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("notes.txt", "mine", "holds other files"),
+        ("run.json", "[1", "damaged"),
+        ("run.json", json.dumps({"format": 2, "settings": {}}), "Upgrade"),
+    ],
+)
+def test_a_foreign_folder_is_left_alone(error_of, tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    assert message in error_of("--checkpoint", tmp_path)
+    assert "Cannot use" in error_of("--checkpoint", tmp_path / name)
+    assert files(tmp_path) == {tmp_path / name: content.encode()}
+
+
+def test_a_folder_in_use_is_refused(error_of, tmp_path):
+    with open_run_folder(tmp_path, {}):
+        assert "Another run" in error_of("--checkpoint", tmp_path)
+
+
+def test_a_damaged_checkpoint_is_named(finished, tmp_path):
+    folder = shutil.copytree(finished[0], tmp_path / "run")
+    for path in files(folder / str(STEPS) / "default"):
+        path.write_bytes(b"damaged")
+    saved = files(folder)
+    _, errors = finish(start(*FLAGS, "--checkpoint", folder), 2)
+    assert re.fullmatch(rf"error: Checkpoint \S+{STEPS} is damaged.*\n", errors)
+    assert files(folder) == saved
+
+
+@pytest.mark.parametrize(
+    ("precision", "sync", "exchanges"), [("bf16", "local", 3), ("fp32", "allreduce", 12)]
+)
+def test_other_precisions_and_sync_methods(
+    capsys, monkeypatch, tmp_path, precision, sync, exchanges
+):
+    path = tmp_path / "[bold]text.txt"
+    path.write_text(bundled_text()[:5000], encoding="utf-16", newline="\r\n")
+    monkeypatch.setattr(training.Trainer, "sample", lambda *_: "[/bold]\x1b[2J :smile:")
+    flags = f"--precision {precision} --sync {sync} --period 4 --window 1 --steps 12"
+    assert main([*flags.split(), "--text", str(path)]) == 0
+    output = capsys.readouterr().out
+    before, after = losses(output)
+    assert after < 0.7 * before
+    for expected in str(path), f"{precision} params", f"({exchanges} all-reduces":
+        assert expected in output
+    assert output.endswith("[/bold]�[2J :smile:\n")
+
+
+def test_a_terminal_gets_a_bar():
+    settings = training.Settings("fp16", window=2, sync="local", period=8, seed=0)
+    state = {"opt_state": training.make_optimizer(settings).init(1.0)}
+    console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100)
+    with display.progress_bar(console, 0, 10) as show:
+        show(5, 2.5, state)
+    assert re.search(
+        "━.*5/10.*loss 2.500  scale 524288  skips 0  period 8", console.file.getvalue()
+    )

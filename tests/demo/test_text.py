@@ -1,0 +1,66 @@
+import codecs
+import unicodedata
+
+import numpy as np
+import pytest
+
+from ampgrad.demo import DemoError, text
+from ampgrad.demo.data import Corpus
+
+CLEAN = "Größe, 大小 and размер 🙂\nsecond line\n" * 40
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        pytest.param(CLEAN.encode(), id="utf-8"),
+        pytest.param(CLEAN.encode("utf-8-sig"), id="utf-8 with a mark"),
+        pytest.param(CLEAN.encode("utf-16"), id="utf-16"),
+        pytest.param(codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"), id="utf-16 big-endian"),
+        pytest.param(CLEAN.encode("utf-16-le"), id="utf-16 without a mark"),
+        pytest.param(CLEAN.encode("utf-16-be"), id="utf-16 big-endian without a mark"),
+        pytest.param(CLEAN.encode("utf-32"), id="utf-32"),
+        pytest.param(CLEAN.replace("\n", "\r\n").encode("utf-16"), id="Windows"),
+        pytest.param(CLEAN.replace("\n", "\r").encode(), id="classic Mac"),
+        pytest.param(CLEAN.encode() + b"\x1a", id="DOS end of file"),
+        pytest.param(unicodedata.normalize("NFD", CLEAN).encode(), id="decomposed accents"),
+    ],
+)
+def test_saved_forms_read_like_clean_text(tmp_path, raw):
+    (tmp_path / "text").write_bytes(raw)
+    assert text.read_text(tmp_path / "text") == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        pytest.param(b"", "empty", id="empty"),
+        pytest.param(codecs.BOM_UTF8 + b" \r\n" * 1000, "empty", id="blank"),
+        pytest.param(b"a" * 999, "too short: 999 bytes", id="short"),
+        pytest.param("café ".encode("cp1252") * 300, "not valid UTF-8 at byte 3", id="cp1252"),
+        pytest.param(CLEAN.encode("utf-16")[:-1], "not valid UTF-16", id="cut off"),
+        pytest.param(bytes(2000), "not text", id="zeros"),
+        pytest.param(np.random.default_rng(0).bytes(5000), "not valid", id="binary"),
+    ],
+)
+def test_unusable_text_is_refused(tmp_path, raw, message):
+    (tmp_path / "text").write_bytes(raw)
+    with pytest.raises(DemoError, match=message):
+        text.read_text(tmp_path / "text")
+
+
+def test_the_size_limit(tmp_path):
+    with (tmp_path / "text").open("wb") as file:
+        file.truncate(text.MAX_BYTES + 1)
+    with pytest.raises(DemoError, match="limit of 50 MB"):
+        text.read_text(tmp_path / "text")
+
+
+def test_control_codes_are_not_printed():
+    assert text.printable("a\x1b[2J\x9b\r\u202e\né", keep="\n") == "a�[2J���\né"
+
+
+def test_the_shortest_text_gives_rows_and_held_out_bytes_are_never_trained_on():
+    corpus = Corpus("a" * (text.MIN_BYTES * 9 // 10) + "b" * (text.MIN_BYTES // 10), context=32)
+    assert set(corpus.batch(20_000, seed=0, index=0).flat) == {ord("a")}
+    assert set(corpus.held_out(256).flat) == {ord("b")}

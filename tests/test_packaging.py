@@ -1,0 +1,53 @@
+"""The package works outside its checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def check(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def as_wheel(source):
+    check(*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "dist", source)
+    return next(source.glob("dist/*.whl"))
+
+
+def as_git_url(source):
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"
+    for command in ("init",), ("add", "."), (*identity, "commit", "-m", "Test"):
+        check("git", *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_the_installed_demo_runs(tmp_path, package):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "ampgrad", source / "ampgrad")
+    for name in "pyproject.toml", "README.md", "LICENSE", ".gitignore":
+        shutil.copy(ROOT / name, source)
+    check(*PIP, "install", *OFFLINE, "--target", site, package(source))
+    assert (site / "ampgrad" / "py.typed").exists()
+    assert list(site.glob("ampgrad-*/licenses/LICENSE"))
+
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in check(sys.executable, "-c", "import ampgrad; print(ampgrad)", **options)
+    output = check(sys.executable, "-m", "ampgrad.demo", "--steps", "1", **options)
+    assert "Held-out loss" in output
+
+
+def test_importing_starts_no_backend():
+    broken_backend = os.environ | {"JAX_PLATFORMS": "no_such_platform"}
+    code = "import ampgrad, ampgrad.demo.cli; print(ampgrad.mixed_precision.__name__)"
+    assert check(sys.executable, "-c", code, cwd=ROOT, env=broken_backend) == "mixed_precision\n"
