@@ -27,7 +27,7 @@ def whole_step(rounds: int, width: int = 512, layers: int = 5) -> list[Result]:
     size, results = optax.tree.size(params), []
 
     def loss(params: Any, rows: jax.Array) -> jax.Array:
-        return model.loss(optax.tree.cast(params, jnp.float16), rows)
+        return model.loss(jax.tree.map(lambda p: p.astype(jnp.float16), params), rows)
 
     single = steps.scaling_contenders(INNER, loss, params)
     windowed = {"ampgrad, fp32 params": steps.with_ampgrad(INNER, WINDOW, loss, params)}

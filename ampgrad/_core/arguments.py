@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 from jax import lax
 from jax.extend.core import Var
 
