@@ -110,7 +110,10 @@ class Accumulate(Wrapper):
             sums = sums._replace(gradient_sum=grads)
         updates, applied, inner_state = self._close(call, sums, weighted, state.inner_state)
         return Proposal(updates), state._replace(
-            windows=counters.incremented(state.windows), applied=applied, inner_state=inner_state
+            micro_step=counters.zero(),
+            windows=counters.incremented(state.windows),
+            applied=applied,
+            inner_state=inner_state,
         )
 
     def _step_in_window(
@@ -138,11 +141,7 @@ class Accumulate(Wrapper):
             ),
             (sums.gradient_sum, jnp.array(False), state.inner_state),
         )
-        kept = trees.map_all(
-            lambda new, old: _cleared(old, state.micro_step) if trees.is_absent(new) else new,
-            buffer,
-            stored.gradient_sum,
-        )
+        kept = trees.map_all(lambda leaf: None if trees.is_absent(leaf) else leaf, buffer)
         return Proposal(trees.zero_unless(closes, buffer)), AccumulateState(
             micro_step=jnp.where(closes, 0, micro_step),
             windows=counters.incremented(state.windows, closes),
@@ -168,9 +167,16 @@ class Accumulate(Wrapper):
             mean = _divided(sums.value_sum, sums.value_weight_sum)
             extra_args["value"] = jnp.where(sums.value_weight_sum != 0, mean, jnp.nan)
         active = sums.weight_sum != 0 if weighted else True
-        proposal, inner_state = self.inner.step(
-            Call(sums.gradient_sum, call.params, extra_args, active), inner_state
+        # A leaf that the whole window left without a gradient is frozen, and must not decay.
+        has_gradient = trees.map_present(
+            lambda total, grad: jnp.any(total != 0) if trees.is_absent(grad) else True,
+            sums.gradient_sum,
+            call.grads,
         )
+        window = Call(
+            sums.gradient_sum, call.params, extra_args, active, self.axis_names, has_gradient
+        )
+        proposal, inner_state = self.inner.step(window, inner_state)
         return proposal.updates(call.params), jnp.asarray(active), inner_state
 
 
@@ -201,7 +207,9 @@ def _micro_batch(call: Call) -> tuple[WindowSums, bool]:
 def _added(addend: WindowSums, stored: WindowSums, in_window: jax.Array) -> WindowSums:
     """The first micro-batch overwrites the sums, which saves a pass to clear them."""
 
-    def add(new: jax.Array, old: jax.Array | None) -> jax.Array:
+    def add(new: Any, old: jax.Array | None) -> Any:
+        if trees.is_absent(new):  # An earlier call of the window may have had a gradient here.
+            return new if old is None else trees.zero_unless(in_window, old)
         if old is None or old.shape != new.shape:
             raise ValueError(
                 f"A gradient of shape {new.shape} has no accumulator of that shape. Call init() "
@@ -210,12 +218,7 @@ def _added(addend: WindowSums, stored: WindowSums, in_window: jax.Array) -> Wind
         new = trees.typed_like(new, old)
         return jnp.where(in_window, old + new, new)
 
-    return trees.map_present(add, addend, stored)
-
-
-def _cleared(old: Tree, micro_step: jax.Array) -> Tree:
-    """For a leaf with no gradient in this call, which may have one later in the window."""
-    return trees.zero_unless(micro_step > 0, old)
+    return trees.map_all(add, addend, stored)
 
 
 def _divided(tree: Tree, weight: jax.Array, when: Any = True) -> Tree:

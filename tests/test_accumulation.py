@@ -138,11 +138,18 @@ def test_value_is_averaged_over_the_calls_that_gave_one():
 
 
 def test_a_leaf_may_lack_a_gradient_in_some_calls():
-    tx, params = ampgrad.accumulate(SGD, 2), {"w": jnp.float32(0)}
-    state = tx.init(params)
-    for grad in 1.0, 1.0, None, 4.0:
-        params, state = make_step(tx)(params, state, {"w": grad})
-    assert params["w"] == -3
+    tx = ampgrad.mixed_precision(optax.chain(optax.add_decayed_weights(0.5), SGD), every=2)
+    params = {"w": jnp.float16(0)}
+    state, step = tx.init(params), jax.jit(make_step(tx))
+    for window, expected in (
+        ((2.0, 2.0), -2),
+        ((None, 4.0), -3),
+        ((8.0, None), -5.5),
+        ((None, None), -5.5),
+    ):
+        for grad in window:
+            params, state = step(params, state, {"w": grad})
+        assert params["w"] == ampgrad.master_params(state, params)["w"] == expected
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,9 @@ def test_donated_step_compiles_once_and_keeps_its_types(wrap, window):
 
 @every_wrapper
 def test_fresh_state_shares_no_buffer(wrap, window):
-    keeps_params = optax.GradientTransformation(lambda params: params, optax.identity().update)
+    keeps_params = optax.GradientTransformation(
+        lambda params: (params, params), optax.identity().update
+    )
     params = {"half": jnp.ones(3, jnp.float16), "single": jnp.ones(3)}
     leaves = jax.tree.leaves((params, wrap(keeps_params).init(params)))
     assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)
@@ -271,3 +273,29 @@ def test_fresh_state_is_placed_as_a_step_leaves_it():
     _, stepped = jax.jit(make_step(tx))(params, state, params)
     for before, after in zip(jax.tree.leaves(state), jax.tree.leaves(stepped), strict=True):
         assert before.sharding.is_equivalent_to(after.sharding, before.ndim)
+
+
+@pytest.mark.parametrize("inner", ["clip_chain", "adafactor"])
+def test_a_step_on_an_explicit_mesh_needs_no_mesh_context(inner):
+    mesh = make_mesh(axis_type=jax.sharding.AxisType.Explicit)
+    tx = ampgrad.mixed_precision(INNERS[inner], every=2)
+    params = jax.device_put(PARAMS["matrix"], jax.NamedSharding(mesh, jax.P(AXIS)))
+    grads = jax.device_put(GRADS["matrix"][0], jax.NamedSharding(mesh, jax.P()))
+    with jax.set_mesh(mesh):  # On JAX 0.10, Adafactor's own init needs one.
+        state = tx.init(params)
+    stepped, _ = jax.jit(make_step(tx))(params, state, grads, flush=True)
+    assert_close(stepped, run(INNERS[inner], PARAMS["matrix"], GRADS["matrix"]).params[0])
+
+
+def test_optax_map_params_finds_the_param_shaped_state():
+    tx = ampgrad.mixed_precision(optax.adam(0.1), every=2)
+    state = tx.init({"half": jnp.ones(2, jnp.float16), "single": jnp.ones(2)})
+    labels = optax.tree.map_params(
+        tx,
+        lambda leaf, label: None if leaf is None else label,
+        state,
+        {"half": "h", "single": "s"},
+        is_leaf=lambda x: x is None,
+    )
+    # The sum, both moments and one master.
+    assert sorted(x for x in jax.tree.leaves(labels) if isinstance(x, str)) == list("hhhhsss")

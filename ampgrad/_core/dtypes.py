@@ -49,3 +49,9 @@ def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     spacing = float(info.smallest_subnormal)
     subnormal = jnp.round(x * (1 / spacing)) * spacing
     return jnp.where(jnp.abs(x) < float(info.smallest_normal), subnormal, normal)
+
+
+def step_to(target: jax.Array, param: Any) -> jax.Array:
+    """The update that takes `param` to `target`. An infinite param stays, rather than turn NaN."""
+    param = widened(param)
+    return jnp.where(jnp.isinf(param), 0, target - param)

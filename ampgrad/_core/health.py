@@ -40,7 +40,8 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
                 f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last "
                 "sync and were left out. No update can heal such a replica: restore a checkpoint. "
                 "Likely causes: non-finite gradients with no loss scale to skip them (add "
-                "mixed_precision or static_loss_scale), or too high a learning rate."
+                "mixed_precision or static_loss_scale), too high a learning rate, or a constant "
+                "infinite leaf (keep it local with `mask`)."
             )
 
 

@@ -1,6 +1,7 @@
 """The innermost stage: the user's own Optax transformation, behind a gate."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from ampgrad._core.stage import Call, Proposal
 from ampgrad._core.state import (
     AccumulateState,
     LocalSGDState,
+    MasterWeightsState,
     all_states,
     is_wrapper_state,
     outermost_states,
@@ -34,54 +36,49 @@ class Relay:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
-    """Runs `tx` on params of at least fp32, unless it hides a wrapper, which needs the real ones.
-
-    On fp16 params, Adam would keep fp16 moments, and the second would underflow to zero.
-    """
-
     tx: optax.GradientTransformationExtraArgs
 
     def initial_state(self, params: Tree) -> Tree:
-        hides_wrapper = any(map(dtypes.is_narrow, jax.tree.leaves(params))) and outermost_states(
-            jax.eval_shape(lambda: self.tx.init(params))
-        )
-        if not hides_wrapper:
-            params = jax.tree.map(dtypes.widened, params)
+        if any(map(dtypes.is_narrow, jax.tree.leaves(params))):
+            params = _widened(params, jax.eval_shape(functools.partial(self.tx.init, params)))
         # Some optimizers keep the params they are given, and a shared buffer cannot be donated.
         params = jax.tree.map(lambda p: jnp.copy(p) if isinstance(p, jax.Array) else p, params)
-        return jax.tree.map(_strongly_typed, self.tx.init(params))
+        return _unaliased(jax.tree.map(_strongly_typed, self.tx.init(params)))
 
     def step(self, call: Call, state: Tree) -> tuple[Proposal, Tree]:
-        if call.active is not True and any(
-            isinstance(hidden, AccumulateState | LocalSGDState) for hidden in all_states(state)
-        ):
-            return self._step_without_gate(call, state)
-        updates, state = gate(
-            call.active,
-            lambda carry: self._run(call._replace(grads=carry[0]), carry[1]),
-            (call.grads, state),
-        )
-        return Proposal(trees.zero_unless(call.active, updates)), state
+        if call.active is not True and _may_communicate(call, state):
+            updates, state = self._run_and_undo(call, state)
+        else:
+            updates, state = gate(
+                call.active,
+                lambda carry: self._run(call._replace(grads=carry[0]), carry[1]),
+                (call.grads, state),
+            )
+            updates = trees.zero_unless(call.active, updates)
+        if call.has_gradient is not None:
+            updates = jax.tree.map(trees.zero_unless, call.has_gradient, updates)
+        return Proposal(updates), state
 
     def _run(self, call: Call, state: Tree) -> tuple[Tree, Tree]:
-        params = call.params
-        if not outermost_states(state):
-            params = jax.tree.map(dtypes.widened, params)
-        grads = _with_stand_ins(call, state)
+        params = _widened(call.params, state)
         with jax.named_scope("inner_optimizer"):
-            updates, state = overwriting_gradients(
-                lambda g: self.tx.update(g, state, params, **call.extra_args), grads
+            updates, stepped = overwriting_gradients(
+                lambda grads: self.tx.update(grads, state, params, **call.extra_args),
+                _with_stand_ins(call, state),
             )
-        return trees.map_present(lambda _, update: update, call.grads, updates), state
+        return trees.map_present(lambda _, update: update, call.grads, updates), stepped
 
-    def _step_without_gate(self, call: Call, state: Tree) -> tuple[Proposal, Tree]:
-        """A hidden wrapper may communicate, so `tx` always runs, and the rest of it is undone."""
-        relay = Relay(call.active)
-        extra_args = call.extra_args | {RELAY_ARGUMENT: relay}
-        updates, stepped = self._run(call._replace(extra_args=extra_args), state)
-        if not relay.reached:
+    def _run_and_undo(self, call: Call, state: Tree) -> tuple[Tree, Tree]:
+        """Always runs `tx`. Hidden wrappers are told of a skip, and the rest is undone."""
+        relay, hides_wrapper = Relay(call.active), bool(outermost_states(state))
+        extra_args = call.extra_args | ({RELAY_ARGUMENT: relay} if hides_wrapper else {})
+        grads = trees.zero_unless(call.active, call.grads)  # A line search might not end on NaN.
+        updates, stepped = trees.typed_like(
+            self._run(call._replace(grads=grads, extra_args=extra_args), state), (grads, state)
+        )
+        if hides_wrapper and not relay.reached:
             raise ValueError(
-                "`weight` cannot reach an inner accumulate or local_sgd, because a transformation "
+                "A skipped step cannot reach an inner ampgrad wrapper, because a transformation "
                 "around it drops extra arguments. Move that transformation inside the wrapper."
             )
         updates = jax.tree.map_with_path(
@@ -90,9 +87,42 @@ class Optimizer:
                 if trees.leaf_name(path) in relay.reached
                 else trees.zero_unless(call.active, update)
             ),
-            trees.typed_like(updates, call.grads),
+            updates,
         )
-        return Proposal(updates), _keep_unless(call.active, trees.typed_like(stepped, state), state)
+        return updates, _keep_unless(call.active, stepped, state)
+
+
+def _may_communicate(call: Call, state: Tree) -> bool:
+    """Whether a gate that only some replicas open could leave the others waiting in a collective.
+
+    Besides a hidden wrapper's, there are those that the compiler adds within a sharded replica. Its
+    collective-permute waits for every device of the mesh.
+    """
+    if any(isinstance(hidden, AccumulateState | LocalSGDState) for hidden in all_states(state)):
+        return True
+    mesh = jax.sharding.get_abstract_mesh()
+    split = {axis for axis, size in mesh.shape.items() if size > 1}
+    replica_axes = split & set(mesh.manual_axes)
+    return bool(split - replica_axes and replica_axes - set(call.reduced_over))
+
+
+def _widened(params: Tree, state: Tree) -> Tree:
+    """On fp16 params Adam would keep fp16 moments, and the second would underflow to zero.
+
+    Only the leaves of hidden master weights stay narrow, because those must see the real dtype.
+    """
+    mastered = {
+        trees.leaf_name(path)
+        for hidden in all_states(state)
+        if isinstance(hidden, MasterWeightsState)
+        for path, _ in jax.tree.leaves_with_path(hidden.masters)
+    }
+    if mastered - {trees.leaf_name(path) for path, _ in jax.tree.leaves_with_path(params)}:
+        return params  # Restructured on the way, as by optax.flatten, so any leaf may be one.
+    return jax.tree.map_with_path(
+        lambda path, param: param if trees.leaf_name(path) in mastered else dtypes.widened(param),
+        params,
+    )
 
 
 def _with_stand_ins(call: Call, state: Tree) -> Tree:
@@ -126,3 +156,15 @@ def _strongly_typed(leaf: Any) -> Any:
     if dtypes.dtype_of(leaf) is None or not jax.typeof(leaf).weak_type:
         return leaf
     return lax.convert_element_type(leaf, dtypes.dtype_of(leaf))
+
+
+def _unaliased(state: Tree) -> Tree:
+    """Copies an array that stands in two places, and keys, which the user may hold as well."""
+    seen: set[int] = set()
+
+    def own(leaf: Any) -> Any:
+        is_shared = id(leaf) in seen or dtypes.is_of(leaf, jax.dtypes.prng_key)
+        seen.add(id(leaf))
+        return leaf.copy() if is_shared and isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(own, state)

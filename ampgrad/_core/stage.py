@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 
 from ampgrad._core import dtypes, trees
+from ampgrad._core.axes import Axes
 from ampgrad._core.trees import Tree
 
 
@@ -17,6 +18,8 @@ class Call(NamedTuple):
     # False when the optimizer must not run. It may differ between replicas, so it is passed to the
     # innermost stage and gates no collective on the way.
     active: Any = True
+    reduced_over: Axes = ()  # The gradients, and so `active`, are equal along these axes.
+    has_gradient: Tree = None  # Per leaf, False to hold it still; None if all have one.
 
 
 class Proposal(NamedTuple):
@@ -34,7 +37,7 @@ class Proposal(NamedTuple):
             return self.values
         return trees.map_present(
             lambda value, is_target, param: jnp.where(
-                is_target, value - dtypes.widened(param), value
+                is_target, dtypes.step_to(value, param), value
             ),
             self.values,
             self.is_target,

@@ -78,7 +78,8 @@ def typed_like(new: Tree, old: Tree) -> Tree:
         if have.dtype != want.dtype or have.weak_type:
             new = lax.convert_element_type(new, want.dtype)
         if have.sharding.spec != want.sharding.spec and have.shape == want.shape:
-            new = jax.reshard(new, want.sharding.spec)
+            mesh = have.sharding.mesh if want.sharding.mesh.empty else want.sharding.mesh
+            new = jax.reshard(new, jax.NamedSharding(mesh, want.sharding.spec))
         return axes.vary(new, want.mat.varying)
 
     return jax.tree.map(leaf_like, new, old, is_leaf=lambda node: node is None)

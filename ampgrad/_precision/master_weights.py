@@ -127,6 +127,4 @@ def _current(path: jax.tree_util.KeyPath, master: jax.Array, param: Any) -> jax.
 
 
 def _reach(master: jax.Array, param: jax.Array) -> jax.Array:
-    """The update that takes `param` to its rounded master. An infinite param stays as it is."""
-    wide = dtypes.widened(param)
-    return jnp.where(jnp.isinf(wide), 0, dtypes.rounded(master, param.dtype) - wide)
+    return dtypes.step_to(dtypes.rounded(master, param.dtype), param)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ampgrad._core import arguments, dtypes
 from ampgrad._core.arguments import AxisName
+from ampgrad._core.state import LocalSGDState, all_states, outermost_states
 from ampgrad._core.trees import Tree
 from ampgrad._replicas.layout import Layout, spec_of
 from ampgrad._replicas.packing import pack, unpack
@@ -28,7 +29,9 @@ def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool =
         tree: Arrays, `jax.ShapeDtypeStruct`s, NNX objects or Equinox modules.
         mesh: The device mesh.
         axis_name: The replica axis or axes of `mesh`.
-        split_keys: Whether each replica gets its own stream from every typed PRNG key.
+        split_keys: Whether each replica gets its own stream from every typed PRNG key. Keys in
+            the state of a wrapped optimizer without local SGD are never split: its replicas must
+            take the same step.
 
     Example:
         >>> import ampgrad, jax, jax.numpy as jnp
@@ -39,6 +42,12 @@ def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool =
     """
     layout = Layout.checked(mesh, axis_name)
     split_keys = arguments.boolean("split_keys", split_keys)
+    in_lockstep = {
+        id(leaf)
+        for state in outermost_states(tree)
+        if not any(isinstance(inner, LocalSGDState) for inner in all_states(state))
+        for leaf in jax.tree.leaves(state)
+    }
 
     def replicated(_: Any, leaf: Any) -> Any:
         within = layout.spec_within_replica(leaf)
@@ -47,18 +56,19 @@ def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool =
             return jax.ShapeDtypeStruct(
                 (layout.replicas, *leaf.shape), leaf.dtype, sharding=sharding
             )
-        stack = _stacker(layout, within, split_keys and dtypes.is_of(leaf, jax.dtypes.prng_key))
+        is_stream = dtypes.is_of(leaf, jax.dtypes.prng_key) and id(leaf) not in in_lockstep
+        stack = _stacker(layout, within, split_keys and is_stream)
         return stack(layout.placed(leaf, *within))
 
     return _map_arrays(replicated, tree)
 
 
 @functools.lru_cache(maxsize=64)
-def _stacker(layout: Layout, within: tuple[Any, ...], is_key: bool) -> Callable[..., jax.Array]:
+def _stacker(layout: Layout, within: tuple[Any, ...], splits: bool) -> Callable[..., jax.Array]:
     """Compiled, so that no device ever holds more than its own replica."""
 
     def stack(leaf: jax.Array) -> jax.Array:
-        if is_key:
+        if splits:
             fold_in = jnp.vectorize(jax.random.fold_in)
             stacked = jax.vmap(lambda index: fold_in(leaf, index))(jnp.arange(layout.replicas))
         else:

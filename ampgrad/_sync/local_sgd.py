@@ -189,7 +189,7 @@ class LocalSGD(Wrapper):
         def sync(carry: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
             values = carry[0]
             targets = local._replace(values=values).targets(params)
-            is_live = trees.all_finite(targets)
+            is_live = trees.all_finite(jax.tree.map(_checked_part, targets, shared))
             sent = jax.tree.map(lambda target, flag: target if flag else None, targets, shared)
             sums, live = axes.total(
                 (trees.zero_unless(is_live, sent), is_live.astype(jnp.float32)), self.axis_names
@@ -212,3 +212,8 @@ class LocalSGD(Wrapper):
         if local.is_target is not None:
             is_target = jax.tree.map(jnp.logical_or, is_target, local.is_target)
         return Proposal(values, is_target), lost_replicas
+
+
+def _checked_part(param: jax.Array, is_shared: bool) -> jax.Array:
+    """A local leaf may hold inf on purpose, as an attention mask does, but not NaN."""
+    return param if is_shared else jnp.where(jnp.isinf(param), 0, param)

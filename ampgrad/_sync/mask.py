@@ -25,7 +25,8 @@ def shared_leaves(mask: Any, params: Tree, like: Tree) -> Tree:
 
     def is_shared(path: jax.tree_util.KeyPath, _: Any) -> bool:
         name = trees.leaf_name(path)
-        for length in range(len(name) + 1):
+        # Longest first: the entry for a field called `value` goes by its parent's name.
+        for length in range(len(name), -1, -1):
             if name[:length] in entries:
                 return entries[name[:length]]
         raise ValueError(

@@ -42,7 +42,7 @@ def progress_bar(
     console: Console, completed: int, total: int
 ) -> Iterator[Callable[[int, float, State], None]]:
     """Yields a function to call after each step. A log file gets a few lines in place of a bar."""
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    columns = BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}")
     with Progress(
         *columns, TimeRemainingColumn(), console=console, disable=not console.is_interactive
     ) as progress:

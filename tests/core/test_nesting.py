@@ -145,3 +145,27 @@ def test_a_transformation_that_drops_the_empty_window_signal_is_refused():
     )
     with pytest.raises(ValueError, match="drops extra arguments"):
         run_replicas(tx, [0.0, 0.0], [[1.0], [1.0]], weight=[[1], [0]])
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.partition(
+            {"a": ampgrad.master_weights(SGD), "b": optax.scale_by_adam()}, {"a": "a", "b": "b"}
+        ),
+        optax.chain(optax.scale_by_adam(), ampgrad.dynamic_loss_scale(SGD)),
+    ],
+)
+def test_an_optimizer_beside_a_hidden_wrapper_still_gets_fp32(inner):
+    result = run(
+        ampgrad.accumulate(inner, 1),
+        dict.fromkeys("ab", jnp.float16(1)),
+        dict.fromkeys("ab", (1e-4 * np.ones(1))),
+    )
+    assert_close(optax.tree.get(result.state, "nu")["b"], 1e-11, rtol=1e-4, atol=0)
+
+
+def test_masters_behind_a_restructuring_transformation_are_kept():
+    tx = ampgrad.accumulate(optax.flatten(ampgrad.master_weights(SGD)), 1)
+    masters = optax.tree.get(tx.init({"w": jnp.ones((2, 3), jnp.float16)}), "masters")
+    assert (masters.shape, masters.dtype) == ((6,), jnp.float32)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -100,3 +101,17 @@ def test_a_wrong_mesh_or_axis_is_named():
         ampgrad.replicate(1.0, make_mesh(), "data")
     with pytest.raises(TypeError, match="make_mesh"):
         ampgrad.replicate(1.0, jax.devices(), AXIS)
+
+
+@pytest.mark.parametrize(("local", "streams"), [(False, 1), (True, 4)])
+def test_an_optimizers_key_is_split_only_under_local_sgd(local, streams):
+    key = jax.random.key(0)
+    tx = ampgrad.accumulate(optax.noisy_sgd(1.0, key=key), 1, axis_name=AXIS)
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, ampgrad.local_sgd(tx, AXIS, 2) if local else tx, wrt=nnx.Param)
+    keys = [
+        np.unique(jax.random.key_data(leaf), axis=0)
+        for leaf in jax.tree.leaves(ampgrad.replicate((key, optimizer), make_mesh(), AXIS))
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    ]
+    assert list(map(len, keys)) == [4, streams]

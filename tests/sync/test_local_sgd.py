@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -172,3 +174,39 @@ def test_an_orbax_restore_between_syncs_and_in_mid_window_is_bit_exact(tmp_path)
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "saved", target)
     assert_same_bits(part(slice(7, 16), *restored), part(slice(16), stacked(params)))
+
+
+def test_a_mask_entry_called_value_covers_only_itself():
+    attention = collections.namedtuple("attention", "query value")
+    for mask in attention(True, False), attention(False, True):
+        tx = ampgrad.local_sgd(SGD, AXIS, 1, mask=mask)
+        result = run_replicas(tx, attention(*jnp.zeros((2, 2))), attention(*[[[1.0], [3.0]]] * 2))
+        assert tuple(leaf[0, 0] == leaf[1, 0] for leaf in result.params) == mask
+
+
+@pytest.mark.parametrize(("shared", "live"), [(False, 2), (True, 0)])
+def test_a_constant_infinite_leaf_stays_and_can_be_masked_out(shared, live):
+    tx = ampgrad.local_sgd(SGD, AXIS, 1, mask={"w": True, "constant": shared})
+    params = {"w": [1.0, 3.0], "constant": [-INF, -INF]}
+    result = run_replicas(tx, params, dict.fromkeys(params, jnp.zeros((2, 1))))
+    assert result.params["constant"].tolist() == [[-INF], [-INF]]
+    assert result.params["w"].tolist() == ([[2], [2]] if live else [[1], [3]])
+    assert result.metrics["live_replicas"][0] == live
+
+
+def test_one_sharded_replica_can_skip_an_optimizer_that_communicates():
+    mesh = make_mesh((2, 2), (AXIS, "model"))
+    tx = ampgrad.local_sgd(ampgrad.mixed_precision(optax.flatten(optax.adam(0.25))), AXIS, 2)
+    columns = jax.NamedSharding(mesh, jax.P(None, "model"))
+    params = jax.device_put([jnp.zeros((8, 8)), jnp.zeros((6, 4))], columns)
+    params, state = ampgrad.replicate((params, tx.init(params)), mesh, AXIS)
+    step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, AXIS))
+    grads = [leaf + jnp.array([1, INF])[:, None, None] for leaf in params]
+
+    # Checked first, since running such a program would abort the process.
+    found = collectives(step.lower(params, state, grads).compile())
+    assert {op.opcode for op in found if op.gated} == {"all-reduce"} != {op.opcode for op in found}
+    params, state = step(params, state, grads)
+    assert_close(params[0][:, 0, 0], [-0.25, 0], atol=1e-5)
+    assert optax.tree.get(state, "count").tolist() == [1, 0]
+    assert np.isfinite(optax.tree.get(state, "mu")).all()
