@@ -3,7 +3,7 @@
 Clipping divides each gradient and hands the result to both of Adam's moments. XLA's CPU backend
 will not repeat a division, so it stores all the quotients: 4 bytes per param of fresh memory. A
 barrier after the last read of each gradient makes it overwrite the gradient instead. Barriers
-change no value. JAX 0.10 drops them too early to matter.
+change no value.
 """
 
 import collections
@@ -21,7 +21,9 @@ from ampgrad._core.trees import Tree
 
 def overwriting_gradients(update: Callable[[Tree], Tree], grads: Tree) -> Tree:
     """Returns `update(grads)`."""
-    if jax.default_backend() != "cpu" or not any(map(is_traced, jax.tree.leaves(grads))):
+    # JAX 0.10 drops barriers too early for them to help.
+    helps = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12)
+    if not (helps and any(map(is_traced, jax.tree.leaves(grads)))):
         return update(grads)
     traced: Any
     traced, shapes = jax.make_jaxpr(update, return_shape=True)(grads)

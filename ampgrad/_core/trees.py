@@ -61,9 +61,9 @@ def zero_unless(condition: Any, tree: Tree) -> Tree:
 
 def all_finite(tree: Tree) -> jax.Array:
     # x - x is 0 or NaN. Unlike `isfinite(x).all()`, its sum needs no temporary on the CPU.
-    sums = [jnp.sum(x - x) for x in jax.tree.leaves(tree)]
-    sums = [x if x.dtype == jnp.float32 else jnp.abs(x).astype(jnp.float32) for x in sums]
-    return jnp.isfinite(jnp.sum(jnp.stack(sums))) if sums else jnp.array(True)
+    # Adding the leaves' sums up instead makes JAX 0.10 compile 1,000 leaves many times slower.
+    finite = [jnp.isfinite(jnp.sum(x - x)) for x in jax.tree.leaves(tree)]
+    return jnp.all(jnp.stack(finite)) if finite else jnp.array(True)
 
 
 def typed_like(new: Tree, old: Tree) -> Tree:
