@@ -1,21 +1,28 @@
 """Loss scaling, master weights, gradient accumulation and local SGD as Optax transformations."""
 
-from ampgrad._accumulation import accumulate
+from ampgrad._accumulation.accumulate import accumulate
+from ampgrad._checkpoints.adopt import adopt
+from ampgrad._checkpoints.restore import restore
 from ampgrad._core.health import check_health
 from ampgrad._core.metrics import inner_state, metrics
 from ampgrad._flax import TrainState
+from ampgrad._model_state import update_model_state, updating_model_state
 from ampgrad._precision.gradients import scale_loss, unscale, value_and_grad
 from ampgrad._precision.loss_scale import dynamic_loss_scale, static_loss_scale
 from ampgrad._precision.master_weights import master_params, master_weights
 from ampgrad._recipes import mixed_precision
-from ampgrad._replicas.arrays import replicate, split_batch, unreplicate
+from ampgrad._replicas.arrays import replicate, unreplicate
+from ampgrad._replicas.batches import split_batch
 from ampgrad._replicas.per_replica import per_replica
+from ampgrad._sync.cost import CostModel
 from ampgrad._sync.local_sgd import adaptive_local_sgd, local_sgd
 
 __all__ = [
+    "CostModel",
     "TrainState",
     "accumulate",
     "adaptive_local_sgd",
+    "adopt",
     "check_health",
     "dynamic_loss_scale",
     "inner_state",
@@ -26,10 +33,13 @@ __all__ = [
     "mixed_precision",
     "per_replica",
     "replicate",
+    "restore",
     "scale_loss",
     "split_batch",
     "static_loss_scale",
     "unreplicate",
     "unscale",
+    "update_model_state",
+    "updating_model_state",
     "value_and_grad",
 ]

@@ -3,8 +3,9 @@
 from typing import Any
 
 import optax
+from jax.sharding import Mesh
 
-from ampgrad._accumulation import accumulate
+from ampgrad._accumulation.accumulate import accumulate
 from ampgrad._core.arguments import AxisName, Scalar, Schedule
 from ampgrad._precision.loss_scale import checked_scale, dynamic_loss_scale, static_loss_scale
 from ampgrad._precision.master_weights import master_weights
@@ -15,6 +16,7 @@ def mixed_precision(
     *,
     every: int | Schedule = 1,
     axis_name: AxisName | None = None,
+    mesh: Mesh | None = None,
     model_axis_name: AxisName | None = None,
     storage: str = "float32",
     loss_scale: str | Scalar = "dynamic",
@@ -28,6 +30,7 @@ def mixed_precision(
         inner: Any Optax transformation. Chain clipping inside it.
         every: Micro-batches per window, as for `accumulate`.
         axis_name: The data-parallel axis, as for `accumulate`.
+        mesh: The mesh of that axis under plain `jit`, as for `accumulate`.
         model_axis_name: The axes over which the model is split by hand, as for the loss scale.
         storage: As for `master_weights`.
         loss_scale: `"dynamic"`, or a number for a static scale. 1 suits bf16, and still skips
@@ -61,4 +64,5 @@ def mixed_precision(
             )
         scale = checked_scale("loss_scale", loss_scale)
         scaled = static_loss_scale(inner, scale, model_axis_name=model_axis_name)
-    return accumulate(master_weights(scaled, storage=storage), every, axis_name=axis_name)
+    mastered = master_weights(scaled, storage=storage)
+    return accumulate(mastered, every, axis_name=axis_name, mesh=mesh)

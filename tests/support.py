@@ -19,6 +19,9 @@ import ampgrad
 AXIS = "replica"
 SGD = optax.sgd(1.0)
 LAUNCHERS = ["per_replica", "per_replica_explicit", "pmap", "vmap", "shard_map"]
+ON_BOTH_MESHES = pytest.mark.parametrize(
+    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
 NAN, INF = float("nan"), float("inf")
 
 
@@ -69,14 +72,15 @@ def launch(fn, replicas=4, launcher="per_replica"):
         return getattr(jax, launcher)(jax.jit(fn), axis_name=AXIS)
     axis_type = AxisType.Explicit if launcher.endswith("explicit") else AxisType.Auto
     mesh = make_mesh((replicas,), axis_type=axis_type)
-    if launcher != "shard_map":
+    if launcher.startswith("per_replica"):
         return ampgrad.per_replica(fn, mesh, AXIS)
 
     def on_block(*args):
         return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], args)))
 
     spec = PartitionSpec(AXIS)
-    return jax.jit(jax.shard_map(on_block, mesh=mesh, in_specs=spec, out_specs=spec))
+    mapped = jax.shard_map(on_block, mesh=mesh, in_specs=spec, out_specs=spec)
+    return jax.jit(lambda *args: mapped(*jax.device_put(args, jax.NamedSharding(mesh, spec))))
 
 
 def stacked(tree, replicas=4):
@@ -149,6 +153,10 @@ class Instruction(NamedTuple):
     results: list[tuple[str, int]]  # The dtype and size of each.
     gated: bool
 
+    @property
+    def size(self):
+        return sum(size for _, size in self.results)
+
 
 def instructions(compiled):
     """What a compiled program runs, leaving out the insides of fused kernels."""
@@ -178,3 +186,9 @@ def compile_replicated_step(tx, params, **extra_args):
     args, extra_args = ampgrad.replicate(((params, tx.init(params), grads), extra_args), mesh, AXIS)
     step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, AXIS), donate_argnums=(0, 1))
     return step.lower(*args, **extra_args).compile()
+
+
+def finish(process, status=0):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == status, errors
+    return output, errors

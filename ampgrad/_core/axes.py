@@ -18,7 +18,8 @@ def size(axes: Axes) -> int:
         raise NameError(
             f"Unbound axis name: the optimizer communicates over {names!r}. Run the step under "
             f"ampgrad.per_replica(step, mesh, {names!r}), or under jax.pmap, jax.vmap or "
-            "jax.shard_map with that name."
+            "jax.shard_map with that name. Under plain jit, accumulate and mixed_precision take "
+            "mesh=mesh instead."
         ) from error
 
 

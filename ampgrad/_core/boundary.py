@@ -5,11 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad._core import dtypes, trees
-from ampgrad._core.arguments import is_traced
 from ampgrad._core.trees import Tree
+
+_STACKED = (
+    "With `mesh`, pass {} stacked gradients: map the gradient function with ampgrad.per_replica("
+    "..., mesh, axis_name, in_axes=(None, 0)), over a batch from ampgrad.split_batch."
+)
 
 
 def concrete_params(params: Tree) -> Tree:
@@ -23,43 +26,26 @@ def concrete_params(params: Tree) -> Tree:
     return jax.tree.map(concrete, params)
 
 
-def placed_with(params: Tree, state: Tree) -> Tree:
-    """Puts counters on the params' mesh, where the first step would otherwise move them."""
-
-    def is_placed(leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array) and not is_traced(leaf)
-
-    meshes = {
-        leaf.sharding.mesh
-        for leaf in jax.tree.leaves(params)
-        if is_placed(leaf) and isinstance(leaf.sharding, NamedSharding)
-    }
-    if len(meshes) != 1:
-        return state
-    replicated = NamedSharding(meshes.pop(), PartitionSpec())
-    return jax.tree.map(
-        lambda x: jax.device_put(x, replicated) if is_placed(x) and not x.committed else x, state
-    )
-
-
-def wide_gradients(grads: Tree, params: Tree) -> Tree:
+def wide_gradients(grads: Tree, params: Tree, stack: tuple[int, ...]) -> Tree:
     """Widens gradients to at least fp32, and marks those of integer leaves as absent."""
 
     def wide(path: jax.tree_util.KeyPath, grad: Any, param: Any = None) -> Any:
         if grad is None:
             return None
+        shape = np.shape(grad)[len(stack) :] if param is None else np.shape(param)
         if param is None:
             param = float(grad) if isinstance(grad, int) else grad
-        if np.shape(grad) != np.shape(param):
+        if np.shape(grad) != stack + shape:
+            fix = _STACKED.format(*stack) if stack else "Pass the gradient of the same params."
             raise ValueError(
                 f"grads{jax.tree_util.keystr(path)} has shape {np.shape(grad)}, but its param has "
-                f"shape {np.shape(param)}. Pass the gradient of the same params."
+                f"shape {np.shape(param)}. {fix}"
             )
         dtype = dtypes.dtype_of(param)
         if dtype == jax.dtypes.float0:
-            return trees.Untrained(np.shape(param), np.dtype(np.int32))
+            return trees.Untrained(shape, np.dtype(np.int32))
         if not dtypes.is_inexact(param):
-            return trees.Untrained(np.shape(param), dtype)
+            return trees.Untrained(shape, dtype)
         grad = dtypes.widened(jnp.asarray(grad))
         dtype = jnp.float32 if dtypes.is_narrow(param) else jnp.result_type(dtype)
         return grad.astype(jnp.promote_types(grad.dtype, dtype))

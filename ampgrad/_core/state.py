@@ -27,7 +27,7 @@ class AccumulateState(NamedTuple):
     micro_step: jax.Array
     windows: jax.Array
     applied: jax.Array  # The last call closed a window that had weight.
-    options: dict[str, Any]  # "window": WindowSums, unless every=1.
+    options: dict[str, Any]  # WindowSums as "window", or "stacked_window"; neither if every=1.
     inner_state: Tree
 
 

@@ -1,7 +1,7 @@
 """Maps and reductions over trees in which some leaves have no gradient."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import lax
 from ampgrad._core import axes, dtypes
 
 Tree = Any
+Name = tuple[str, ...]
 
 
 @jax.tree_util.register_static
@@ -85,8 +86,17 @@ def typed_like(new: Tree, old: Tree) -> Tree:
     return jax.tree.map(leaf_like, new, old, is_leaf=lambda node: node is None)
 
 
-def leaf_name(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+def leaf_name(path: jax.tree_util.KeyPath) -> Name:
     """A leaf's path, the same whether or not Flax has boxed the leaf in a variable."""
     if path and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def by_name(tree: Tree) -> dict[Name, Any]:
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def owner(name: Name, params: Container[Name]) -> Any:
+    """The name of the param that a leaf of state belongs to: the longest ending, or `None`."""
+    return next((name[start:] for start in range(len(name) + 1) if name[start:] in params), None)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import optax
 
-from ampgrad._core import axes, boundary, trees
+from ampgrad._core import axes, boundary, placement, trees
 from ampgrad._core.optimizer import RELAY_ARGUMENT, Optimizer
 from ampgrad._core.stage import Call, Proposal, Stage
 from ampgrad._core.state import (
@@ -47,6 +47,10 @@ class Wrapper(abc.ABC):
         """The axes over which this wrapper expects gradients to differ."""
         return ()
 
+    def gradient_stack(self) -> tuple[int, ...]:
+        """The leading axis that this wrapper expects on its gradients, if any."""
+        return ()
+
     def around_own_kind(self, inner: Any) -> "Wrapper":
         raise _duplicate_error(self.state_type)
 
@@ -71,12 +75,12 @@ class Wrapper(abc.ABC):
         params = boundary.concrete_params(params)
         state = self.initial_state(params)
         _refuse_hidden_harm(state)
-        return boundary.placed_with(params, state)
+        return placement.placed_with(params, state)
 
     def update(
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
-        grads = boundary.wide_gradients(updates, params)
+        grads = boundary.wide_gradients(updates, params, self.gradient_stack())
         self._check(grads, state, params)
         call = Call(grads, params, extra_args)
         if (relay := extra_args.pop(RELAY_ARGUMENT, None)) is not None:

@@ -92,8 +92,16 @@ def _scale_states(opt_state: Any) -> list[LossScaleState]:
 
 
 def _current_scale(opt_state: Any) -> jax.Array:
-    scales = (jnp.min(unboxed(state.loss_scale)) for state in _scale_states(opt_state))
-    return functools.reduce(jnp.minimum, scales)
+    scales = (_in_context(unboxed(state.loss_scale)) for state in _scale_states(opt_state))
+    return functools.reduce(jnp.minimum, map(jnp.min, scales))
+
+
+def _in_context(scale: jax.Array) -> jax.Array:
+    """A scale that a `shard_map` closes over is still typed with the mesh outside."""
+    context, own = jax.sharding.get_abstract_mesh(), jax.typeof(scale).sharding.mesh
+    if context.manual_axes and own.explicit_axes and own != context:
+        return jax.reshard(scale, jax.NamedSharding(context, jax.P()))
+    return scale
 
 
 def _scaled(loss: Any, scale: jax.Array) -> jax.Array:

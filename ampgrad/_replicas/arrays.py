@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ampgrad._core import arguments, dtypes
+from ampgrad._core import arguments, dtypes, processes
 from ampgrad._core.arguments import AxisName
+from ampgrad._core.layout import Layout, spec_of
 from ampgrad._core.state import LocalSGDState, all_states, outermost_states
 from ampgrad._core.trees import Tree
-from ampgrad._replicas.layout import Layout, spec_of
 from ampgrad._replicas.packing import pack, unpack
 
 
@@ -23,7 +22,8 @@ def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool =
 
     Each array keeps its sharding over the mesh's other axes. Python ints and floats become arrays,
     except in Equinox modules; other leaves that are not arrays stay as they are. Replicate an NNX
-    model and its optimizer together, as a tuple.
+    model and its optimizer together, as a tuple. With several processes, all call it, with the same
+    values.
 
     Args:
         tree: Arrays, `jax.ShapeDtypeStruct`s, NNX objects or Equinox modules.
@@ -42,6 +42,8 @@ def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool =
     """
     layout = Layout.checked(mesh, axis_name)
     split_keys = arguments.boolean("split_keys", split_keys)
+    if processes.spans_all(mesh):
+        processes.require_same("tree", tree, "Initialise it from the same seed on every process.")
     in_lockstep = {
         id(leaf)
         for state in outermost_states(tree)
@@ -82,6 +84,8 @@ def _stacker(layout: Layout, within: tuple[Any, ...], splits: bool) -> Callable[
 def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
     """Returns a copy of `tree` without the replica axis.
 
+    With several processes, all call it, and each gets the result.
+
     Args:
         tree: A replicated tree.
         mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype.
@@ -104,17 +108,22 @@ def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
             sharding = NamedSharding(sharding.mesh, PartitionSpec(*spec_of(leaf)[1:]))
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
-        return _mean(leaf) if mean and dtypes.is_inexact(leaf) else _first(leaf)
+        # Left to itself, the compiler may scatter the result to where no process can read it all.
+        placement = sharding if isinstance(sharding, NamedSharding) else None
+        return _compiled(_mean if mean and dtypes.is_inexact(leaf) else _first, placement)(leaf)
 
     return _map_arrays(single, tree)
 
 
-@jax.jit
+@functools.lru_cache(maxsize=64)
+def _compiled(fn: Callable[..., jax.Array], sharding: Any) -> Callable[..., jax.Array]:
+    return jax.jit(fn, out_shardings=sharding)
+
+
 def _mean(leaf: jax.Array) -> jax.Array:
     return jnp.mean(dtypes.widened(leaf), axis=0).astype(leaf.dtype)
 
 
-@jax.jit
 def _first(leaf: jax.Array) -> jax.Array:
     sharding, spec = jax.typeof(leaf).sharding, spec_of(leaf)
     if spec[0] is None:
@@ -122,34 +131,6 @@ def _first(leaf: jax.Array) -> jax.Array:
     # An explicitly sharded axis cannot be sliced, only gathered from.
     result = NamedSharding(sharding.mesh, PartitionSpec(None, *spec[1:]))
     return leaf.at[jnp.zeros(1, jnp.int32)].get(out_sharding=result)[0]
-
-
-def split_batch(batch: Tree, mesh: Mesh, axis_name: AxisName) -> Tree:
-    """Reshapes each array from `[B, ...]` to `[R, B/R, ...]`, with one slice on each replica.
-
-    Example:
-        >>> import ampgrad, jax, numpy as np
-        >>> mesh = jax.make_mesh((4,), ("replica",))
-        >>> ampgrad.split_batch(np.zeros((32, 5)), mesh, "replica").shape
-        (4, 8, 5)
-    """
-    layout = Layout.checked(mesh, axis_name)
-
-    def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
-        shape = np.shape(leaf)
-        if not shape or shape[0] % layout.replicas:
-            raise ValueError(
-                f"batch{jax.tree_util.keystr(path)} has shape {shape}, which cannot be split over "
-                f"{layout.replicas} replicas. Pad or trim its rows to a multiple of "
-                f"{layout.replicas}."
-            )
-        within = layout.spec_within_replica(leaf)[1:]
-        if isinstance(leaf, jax.Array):
-            leaf = layout.placed(leaf, layout.axes, *within)
-        rows = leaf.reshape(layout.replicas, shape[0] // layout.replicas, *shape[1:])
-        return layout.placed(rows, layout.axes, None, *within)
-
-    return jax.tree.map_with_path(split, batch)
 
 
 def _map_arrays(fn: Callable[[jax.tree_util.KeyPath, Any], Any], tree: Tree) -> Tree:

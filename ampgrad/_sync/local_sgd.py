@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._core import arguments, axes, counters, dtypes, trees
+from ampgrad._core import arguments, axes, bundling, counters, dtypes, trees
 from ampgrad._core.arguments import AxisName, Scalar, Schedule
 from ampgrad._core.gate import gate
 from ampgrad._core.stage import Call, Proposal
@@ -191,7 +191,7 @@ class LocalSGD(Wrapper):
             targets = local._replace(values=values).targets(params)
             is_live = trees.all_finite(jax.tree.map(_checked_part, targets, shared))
             sent = jax.tree.map(lambda target, flag: target if flag else None, targets, shared)
-            sums, live = axes.total(
+            sums, live = bundling.total(
                 (trees.zero_unless(is_live, sent), is_live.astype(jnp.float32)), self.axis_names
             )
 

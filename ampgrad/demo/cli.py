@@ -10,10 +10,11 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
+import jax
 from rich.console import Console
 
 import ampgrad
-from ampgrad.demo import DemoError, display
+from ampgrad.demo import DemoError, cluster, display
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.flags import parse_flags
 from ampgrad.demo.model import LanguageModel
@@ -30,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what we report in one line.
     errors = display.plain_console(stderr=True)
     try:
-        _run(parse_flags(argv), display.plain_console())
+        flags = parse_flags(argv)
+        cluster.join(always=flags.cluster)
+        errors.quiet = jax.process_index() > 0
+        _run(flags, display.plain_console())
     except DemoError as error:
         errors.print(f"error: {printable(str(error))}")
         return 2
@@ -42,14 +46,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(flags: argparse.Namespace, console: Console) -> None:
     model = LanguageModel()
-    corpus = Corpus(read_text(flags.text) if flags.text else bundled_text(), model.context)
+    with cluster.failing_together():
+        corpus = Corpus(read_text(flags.text) if flags.text else bundled_text(), model.context)
     settings = Settings(flags.precision, flags.window, flags.sync, flags.period, flags.seed)
     trainer = Trainer(settings, model, corpus)
-    record = dataclasses.asdict(settings) | {
-        "text": f"sha256:{corpus.digest[:16]}",
-        "devices": trainer.mesh.size,
-    }
+    record = dataclasses.asdict(settings) | {"text": f"sha256:{corpus.digest[:16]}"}
     path = flags.checkpoint
+    cluster.require_same(
+        record | {"steps": flags.steps, "save-every": flags.save_every, "checkpoint": bool(path)}
+    )
     with open_run_folder(path, record) if path else contextlib.nullcontext() as folder:
         initial = trainer.initial_state()
         state, completed = folder.restore(initial) if folder else (initial, 0)
@@ -75,11 +80,11 @@ def _train(
         display.progress_bar(console, completed, flags.steps) as show,
     ):
         for step in range(completed + 1, flags.steps + 1):
-            state, loss = trainer.step(state, step - 1)
-            show(step, loss, state)
+            state, status = trainer.step(state, step - 1)
+            show(step, status)
             if step % _STEPS_PER_HEALTH_CHECK == 0:
                 _check_health(state)
-            stopping = stop.is_set()  # Read once, so that a stop always follows a save.
+            stopping = cluster.anywhere(stop.is_set())  # Read once: a stop must follow a save.
             if folder and (stopping or step == flags.steps or step % flags.save_every == 0):
                 folder.save(state, step)
             if stopping:

@@ -8,9 +8,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-import ampgrad
 from ampgrad.demo.text import printable
-from ampgrad.demo.training import State, Trainer
+from ampgrad.demo.training import State, Status, Trainer
 
 _LINES_PER_LOG = 10
 
@@ -20,10 +19,6 @@ def plain_console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def _counters(state: State) -> dict[str, np.ndarray]:
-    return jax.device_get(ampgrad.metrics(state["opt_state"]))
-
-
 def _values_per_replica(state: State) -> int:
     return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(state["params"]))
 
@@ -31,16 +26,18 @@ def _values_per_replica(state: State) -> int:
 def show_start(console: Console, trainer: Trainer, state: State, source: str) -> None:
     settings = trainer.settings
     console.print(f"Text: {printable(source)}, {trainer.corpus.size:,} bytes")
+    processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     console.print(
         f"Model: {_values_per_replica(state):,} {settings.precision} params on {trainer.mesh.size} "
-        f"{jax.default_backend()} devices; window {settings.window}, sync {settings.sync}"
+        f"{jax.default_backend()} devices{processes}; window {settings.window}, "
+        f"sync {settings.sync}"
     )
 
 
 @contextlib.contextmanager
 def progress_bar(
     console: Console, completed: int, total: int
-) -> Iterator[Callable[[int, float, State], None]]:
+) -> Iterator[Callable[[int, Status], None]]:
     """Yields a function to call after each step. A log file gets a few lines in place of a bar."""
     columns = BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}")
     with Progress(
@@ -48,10 +45,9 @@ def progress_bar(
     ) as progress:
         task = progress.add_task("compiling", completed=completed, total=total)
 
-        def show(step: int, loss: float, state: State) -> None:
-            counters = _counters(state)
+        def show(step: int, counters: Status) -> None:
             status = (
-                f"loss {loss:.3f}  scale {counters['loss_scale'].min():.0f}  "
+                f"loss {np.mean(counters['loss']):.3f}  scale {counters['loss_scale'].min():.0f}  "
                 f"skips {counters['skipped_steps'].max()}  "
                 f"period {np.max(counters.get('period', 1))}"
             )
@@ -73,7 +69,7 @@ def show_result(console: Console, trainer: Trainer, state: State, loss_before: f
 def _communication_saved(trainer: Trainer, state: State) -> str:
     if trainer.mesh.size == 1:
         return "none to save, with one device"
-    counters = _counters(state)
+    counters = trainer.status(state)
     windows = int(counters["windows"][0])
     exchanges = int(counters["syncs"][0]) if "syncs" in counters else windows
     micro_batches = windows * trainer.settings.window

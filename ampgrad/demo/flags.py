@@ -69,4 +69,10 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         "--checkpoint", type=_path, metavar="DIR", help="save the run here, and resume it from here"
     )
     count("--save-every", 25, "steps between checkpoints")
+    parser.add_argument(
+        "--cluster",
+        action="store_true",
+        help="let JAX detect a cluster, such as a TPU pod or Kubernetes; not needed under Slurm or "
+        "Open MPI, or with JAX_COORDINATOR_ADDRESS",
+    )
     return parser.parse_args(argv)

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
-from ampgrad.demo import DemoError
+import ampgrad
+from ampgrad.demo import DemoError, cluster
 
 FORMAT = 1
 _RECORD = "run.json"
@@ -23,12 +25,12 @@ class RunFolder:
         self._path, self._manager = path, manager
 
     def restore(self, initial: Any) -> tuple[Any, int]:
-        """The last saved state and its step, or `initial` and 0."""
+        """The last saved state, on today's devices, and its step; or `initial` and 0."""
         step = self._manager.latest_step()
         if step is None:
             return initial, 0
         try:
-            return self._manager.restore(step, args=ocp.args.StandardRestore(initial)), step
+            return ampgrad.restore(self._path / str(step), initial, resize=True), step
         except Exception as error:  # Orbax reports damage with many types.
             raise DemoError(
                 f"Checkpoint {self._path / str(step)} is damaged ({type(error).__name__}). Move it "
@@ -50,20 +52,30 @@ class RunFolder:
 def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]:
     """Writes nothing unless the folder is new, or holds a run with the same `settings`."""
     with contextlib.ExitStack() as stack:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(path))
-            if (path / _RECORD).exists():
-                _require_same(path, settings)
-            else:
-                _start(path, settings)
-            options = ocp.CheckpointManagerOptions(
-                max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
-            )
+        with cluster.failing_together(), _explained(path):
+            if jax.process_index() == 0:
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(_locked(path))
+                if not (path / _RECORD).exists():
+                    _start(path, settings)
+        with cluster.failing_together(), _explained(path):
+            if not (path / _RECORD).exists():
+                raise DemoError(f"{path} is not shared. Pass a folder that all processes see.")
+            _require_same(path, settings)
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
+        )
+        with _explained(path):
             manager = stack.enter_context(ocp.CheckpointManager(path.resolve(), options=options))
-        except OSError as error:
-            raise DemoError(f"Cannot use {path}: {error.strerror}. {_ELSEWHERE}") from None
         yield RunFolder(path, manager)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DemoError(f"Cannot use {path}: {error.strerror}. {_ELSEWHERE}") from None
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """The training step, and the state that it advances."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -22,6 +21,7 @@ DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
 SYNC_METHODS = ("adaptive", "local", "allreduce")
 
 State = dict[str, Any]  # "params" and "opt_state", each with a replica axis.
+Status = dict[str, np.ndarray]  # The optimizer's metrics, and a step's "loss", of every replica.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,20 +50,16 @@ def make_optimizer(settings: Settings) -> optax.GradientTransformationExtraArgs:
     return ampgrad.local_sgd(tx, AXIS, period) if settings.sync == "local" else tx
 
 
-def make_mesh() -> jax.sharding.Mesh:
-    """All accelerators, or else four CPU devices."""
-    with contextlib.suppress(RuntimeError):  # JAX is already running, with devices of its own.
-        jax.config.update("jax_num_cpu_devices", 4)
-    return jax.make_mesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
-
-
 class Trainer:
     def __init__(self, settings: Settings, model: LanguageModel, corpus: Corpus) -> None:
         self.settings, self.model, self.corpus = settings, model, corpus
-        self.mesh = make_mesh()
+        self.mesh = jax.make_mesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
         self._tx = make_optimizer(settings)
         micro_step = ampgrad.per_replica(self._micro_step, self.mesh, AXIS)
         self._compiled_micro_step = jax.jit(micro_step, donate_argnums=0)
+        everywhere = jax.NamedSharding(self.mesh, jax.P())  # So that every process can read it.
+        self._gathered = jax.jit(lambda tree: tree, out_shardings=everywhere)
+        self._mean_masters = jax.jit(_mean_masters, out_shardings=everywhere)
         self._held_out_loss = jax.jit(model.loss)
 
     def initial_state(self) -> State:
@@ -80,8 +76,8 @@ class Trainer:
         updates, opt_state = self._tx.update(grads, opt_state, params, value=loss)
         return {"params": optax.apply_updates(params, updates), "opt_state": opt_state}, loss
 
-    def step(self, state: State, completed: int) -> tuple[State, float]:
-        """Runs one window, and returns its mean loss. It consumes `state`."""
+    def step(self, state: State, completed: int) -> tuple[State, Status]:
+        """Runs one window. It consumes `state`."""
         window, losses = self.settings.window, []
         for index in range(completed * window, (completed + 1) * window):
             rows = ROWS_PER_REPLICA * self.mesh.size
@@ -90,24 +86,26 @@ class Trainer:
                 state, ampgrad.split_batch(batch, self.mesh, AXIS)
             )
             losses.append(loss)
-        return state, float(np.mean(jax.device_get(losses)))
+        return state, self.status(state, loss=losses)
+
+    def status(self, state: State, **others: Any) -> Status:
+        return jax.device_get(self._gathered(ampgrad.metrics(state["opt_state"]) | others))
 
     def held_out_loss(self, state: State) -> float:
-        return float(self._held_out_loss(_averaged(state), self.corpus.held_out(HELD_OUT_ROWS)))
+        rows = self.corpus.held_out(HELD_OUT_ROWS)
+        return float(self._held_out_loss(self._averaged(state), rows))
 
     def sample(self, state: State, length: int = 240) -> str:
         prompt = self.corpus.held_out(1)[0, :-1]
         sample = functools.partial(self.model.sample, seed=self.settings.seed, length=length)
-        tokens = jax.jit(sample)(_averaged(state), prompt)
+        tokens = jax.jit(sample)(self._averaged(state), prompt)
         return bytes(tokens.tolist()).decode(errors="replace")
 
+    def _averaged(self, state: State) -> Params:
+        """The mean of the replicas' fp32 params, on the host."""
+        return jax.device_get(self._mean_masters(state))
 
-def _averaged(state: State) -> Params:
-    """The mean of the replicas' fp32 params, on the host."""
-    return jax.device_get(_mean_masters(state))
 
-
-@jax.jit
 def _mean_masters(state: State) -> Params:
     masters = ampgrad.master_params(state["opt_state"], state["params"])
     return ampgrad.unreplicate(masters, mean=True)

@@ -17,6 +17,7 @@ from ampgrad.demo import display, training
 from ampgrad.demo.cli import main
 from ampgrad.demo.run_folder import open_run_folder
 from ampgrad.demo.text import bundled_text
+from tests.support import finish
 
 STEPS = 40
 FLAGS = ["--steps", str(STEPS), "--window", "2", "--save-every", "10"]
@@ -30,12 +31,6 @@ def start(*flags, program=("-m", "ampgrad.demo")):
     return subprocess.Popen(
         command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8"
     )
-
-
-def finish(process, status=0):
-    output, errors = process.communicate(timeout=300)
-    assert process.returncode == status, errors
-    return output, errors
 
 
 def ending(output):
@@ -198,7 +193,7 @@ def test_a_terminal_gets_a_bar():
     state = {"opt_state": training.make_optimizer(settings).init(1.0)}
     console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100)
     with display.progress_bar(console, 0, 10) as show:
-        show(5, 2.5, state)
+        show(5, ampgrad.metrics(state["opt_state"]) | {"loss": 2.5})
     assert re.search(
         "━.*5/10.*loss 2.500  scale 524288  skips 0  period 8", console.file.getvalue()
     )

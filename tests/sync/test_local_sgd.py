@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 
 import ampgrad
@@ -15,8 +14,6 @@ from tests.support import (
     NAN,
     SGD,
     assert_close,
-    assert_same_bits,
-    at,
     collectives,
     compile_replicated_step,
     make_mesh,
@@ -152,28 +149,7 @@ def test_one_all_reduce_per_sync_and_nothing_for_masked_params():
     params = [jnp.ones(100, jnp.bfloat16), jnp.ones((20, 10)), jnp.ones(50)]
     (reduction,) = collectives(compile_replicated_step(tx, params))
     assert (reduction.opcode, reduction.gated) == ("all-reduce", True)
-    assert sorted(reduction.results) == [("f32", 1), ("f32", 100), ("f32", 200)]
-
-
-def test_an_orbax_restore_between_syncs_and_in_mid_window_is_bit_exact(tmp_path):
-    inner = ampgrad.mixed_precision(optax.adam(0.1), every=2)
-    tx = ampgrad.adaptive_local_sgd(inner, AXIS, 3, warmup_steps=2)
-    params = {"w": jnp.ones(3, jnp.bfloat16), "b": jnp.ones(())}
-    grads = {"w": normal(0, 4, 16, 3), "b": normal(1, 4, 16)}
-    grads["b"][1, 4] = INF
-    values = np.linspace(4, 1, 64).reshape(16, 4).T
-
-    def part(calls, params, state=None):
-        inputs = at((grads, values), slice(None), calls)
-        result = run_replicas(tx, params, inputs[0], state, value=inputs[1])
-        return at(result.params, slice(None), -1), result.state
-
-    target = ampgrad.replicate(jax.eval_shape(lambda: (params, tx.init(params))), make_mesh(), AXIS)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", part(slice(7), stacked(params)))
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "saved", target)
-    assert_same_bits(part(slice(7, 16), *restored), part(slice(16), stacked(params)))
+    assert reduction.results == [("f32", 100 + 200 + 1)]
 
 
 def test_a_mask_entry_called_value_covers_only_itself():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ampgrad._core import arguments
+from ampgrad._core import arguments, processes
 from ampgrad._core.axes import Axes
 
 
@@ -33,7 +33,8 @@ class Layout(NamedTuple):
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     def sharding(self, *spec: Any) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec(*spec))
+        context = jax.sharding.get_abstract_mesh()  # Inside shard_map, only this one is allowed.
+        return NamedSharding(context if context.manual_axes else self.mesh, PartitionSpec(*spec))
 
     def spec_within_replica(self, leaf: Any) -> tuple[Any, ...]:
         """How `leaf` is sharded over the mesh's other axes, one entry for each of its own."""
@@ -47,7 +48,9 @@ class Layout(NamedTuple):
 
     def placed(self, leaf: Any, *spec: Any) -> jax.Array:
         """Gives `leaf` this sharding, inside or outside `jit`."""
-        if not arguments.is_traced(leaf) or AxisType.Explicit in self.mesh.axis_types:
+        if not arguments.is_traced(leaf):
+            return processes.placed(leaf, self.sharding(*spec))
+        if AxisType.Explicit in self.mesh.axis_types:
             return jax.device_put(leaf, self.sharding(*spec))
         # A tracer does not show its sharding on an Auto mesh, so leave the rest to the compiler.
         free = PartitionSpec.UNCONSTRAINED

@@ -1,0 +1,1 @@
+"""Gradient accumulation: the wrapper, the sums of a window, and their reduction."""

@@ -1,0 +1,212 @@
+"""Gradient accumulation, with the optimizer and the all-reduce run once per window."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from ampgrad._accumulation import stacking
+from ampgrad._accumulation.sums import added, divided, micro_batch, zero_sums
+from ampgrad._core import arguments, axes, bundling, counters, trees
+from ampgrad._core.arguments import AxisName, Schedule
+from ampgrad._core.gate import gate
+from ampgrad._core.layout import Layout
+from ampgrad._core.stage import Call, Proposal
+from ampgrad._core.state import AccumulateState, WindowSums
+from ampgrad._core.trees import Tree
+from ampgrad._core.wrapper import Wrapper, as_stage
+
+
+def accumulate(
+    inner: optax.GradientTransformation,
+    every: int | Schedule,
+    *,
+    average: bool = True,
+    axis_name: AxisName | None = None,
+    mesh: Mesh | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Sums micro-batch gradients in fp32, and runs `inner` once per window.
+
+    Other calls return zero updates. `update` takes three optional scalars:
+
+    - `weight`, such as a token count, makes the window's gradient Σwg / Σw. Weight 0 ignores a
+      micro-batch, even a NaN one, and a window with no weight does not run `inner`.
+    - `flush=True` closes the window with this call. It must be the same on all replicas.
+    - `value`, the loss, reaches `inner` as the window's weighted mean.
+
+    Args:
+        inner: Any Optax transformation. Chain clipping inside it.
+        every: Micro-batches per window, or a schedule of the number of completed windows.
+        average: If false, `inner` gets Σwg.
+        axis_name: The data-parallel axis or axes. The sums then also run over replicas, with one
+            all-reduce per window. Do not `pmean` the gradients yourself.
+        mesh: For plain `jit`, where no axis is bound: the mesh that has `axis_name`. `update` then
+            takes one gradient for each of its R entries, stacked as `[R, ...]`, and likewise
+            `weight` and `value`. Params and updates have no such axis.
+
+    Example:
+        >>> import ampgrad, optax
+        >>> tx = ampgrad.accumulate(optax.sgd(1.0), every=2)
+        >>> _, opt_state = tx.update(1.0, tx.init(0.0), weight=1)
+        >>> update, opt_state = tx.update(3.0, opt_state, weight=9)
+        >>> print(update)
+        -2.8
+    """
+    stack = None if mesh is None else Layout.checked(mesh, axis_name)
+    return Accumulate(
+        as_stage(inner),
+        every=arguments.integer_or_schedule("every", every),
+        average=arguments.boolean("average", average),
+        axis_names=() if stack else arguments.axis_names("axis_name", axis_name, optional=True),
+        stack=stack,
+    ).transformation()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulate(Wrapper):
+    every: Any
+    average: bool
+    axis_names: axes.Axes  # Bound axes to reduce over.
+    stack: Layout | None  # Or the mesh axes over which the gradients come stacked.
+    state_type = AccumulateState
+
+    @property
+    def keeps_sums(self) -> bool:
+        return not (isinstance(self.every, int) and self.every == 1)
+
+    @property
+    def reduces(self) -> bool:
+        return bool(self.axis_names or self.stack)
+
+    @property
+    def window_key(self) -> str:
+        return "stacked_window" if self.stack else "window"
+
+    def replica_axes(self) -> axes.Axes:
+        return self.axis_names
+
+    def gradient_stack(self) -> tuple[int, ...]:
+        return (self.stack.replicas,) if self.stack else ()
+
+    def around_own_kind(self, inner: "Accumulate") -> "Accumulate":
+        if self.keeps_sums and inner.keeps_sums:
+            raise ValueError(
+                f"accumulate(every={self.every!r}) wraps another accumulate(every={inner.every!r})."
+                " Keep one, with the whole window as `every`; mixed_precision includes one."
+            )
+        if self.stack and inner.stack and self.stack != inner.stack:
+            raise ValueError("Two nested accumulate have a different `mesh`. Give it to only one.")
+        stack = self.stack or inner.stack
+        bound = {*self.axis_names, *inner.axis_names} - set(stack.axes if stack else ())
+        return Accumulate(
+            inner.inner,
+            every=self.every if self.keeps_sums else inner.every,
+            average=self.average and inner.average,
+            axis_names=tuple(sorted(bound, key=repr)),
+            stack=stack,
+        )
+
+    def initial_state(self, params: Tree) -> AccumulateState:
+        options = {}
+        if self.keeps_sums:
+            sums = stacking.zero_rows(self.stack, params) if self.stack else zero_sums(params)
+            options[self.window_key] = sums
+        return AccumulateState(
+            micro_step=counters.zero(),
+            windows=counters.zero(),
+            applied=jnp.array(False),
+            options=options,
+            inner_state=self.inner.initial_state(params),
+        )
+
+    def step(self, call: Call, state: AccumulateState) -> tuple[Proposal, AccumulateState]:
+        sums, weighted = micro_batch(call, self.gradient_stack())
+        if self.stack:
+            sums = stacking.on_their_devices(self.stack, sums)
+        if self.window_key in state.options:
+            return self._step_in_window(call, state, sums, weighted)
+        if self.keeps_sums or any(key.endswith("window") for key in state.options):
+            raise ValueError(
+                f"This state has no accumulator for every={self.every!r} "
+                f"{'with' if self.stack else 'without'} `mesh`: it was made with every=1, or with "
+                "another `mesh` setting. Keep those, or start from a new init()."
+            )
+        if self.average and not self.reduces:  # wg / w would only add rounding errors.
+            grads = trees.zero_unless(sums.weight_sum != 0 if weighted else True, call.grads)
+            sums = sums._replace(gradient_sum=grads)
+        updates, state = self._close(call, sums, weighted, state)
+        return Proposal(updates), state._replace(
+            micro_step=counters.zero(), windows=counters.incremented(state.windows)
+        )
+
+    def _step_in_window(
+        self, call: Call, state: AccumulateState, addend: WindowSums, weighted: bool
+    ) -> tuple[Proposal, AccumulateState]:
+        micro_step = counters.incremented(state.micro_step)
+        closes = micro_step >= counters.length_at(self.every, state.windows)
+        if (flush := call.extra_args.get("flush")) is not None:
+            closes |= arguments.scalar_argument("flush", flush, bool)
+
+        options = dict(state.options)
+        with jax.named_scope("accumulate"):
+            sums = added(addend, options.pop(self.window_key), state.micro_step > 0)
+            if self.average and not self.reduces:
+                # Here the division shares the addition's pass over memory.
+                mean = divided(sums.gradient_sum, sums.weight_sum, when=closes)
+                sums = sums._replace(gradient_sum=mean)
+
+        def close(carry: tuple[Tree, AccumulateState]) -> tuple[Tree, AccumulateState]:
+            window = sums if self.stack else sums._replace(gradient_sum=carry[0])
+            return self._close(call, window, weighted, carry[1])
+
+        # The accumulator's buffer carries the update out of the gate, if it has the shape.
+        buffer = sums.gradient_sum
+        buffer = stacking.zero_updates(buffer, call.params) if self.stack else buffer
+        idle = state._replace(applied=jnp.array(False), options=options)
+        buffer, state = gate(closes, close, (buffer, idle))
+
+        kept = trees.map_all(
+            lambda leaf: None if trees.is_absent(leaf) else leaf,
+            sums.gradient_sum if self.stack else buffer,
+        )
+        return Proposal(trees.zero_unless(closes, buffer)), state._replace(
+            micro_step=jnp.where(closes, 0, micro_step),
+            windows=counters.incremented(state.windows, closes),
+            options=state.options | {self.window_key: sums._replace(gradient_sum=kept)},
+        )
+
+    def _close(
+        self, call: Call, sums: WindowSums, weighted: bool, state: AccumulateState
+    ) -> tuple[Tree, AccumulateState]:
+        """Runs `inner` on a window. Without replicas, the caller has already averaged it."""
+        with jax.named_scope("reduce_window"):
+            if self.stack:
+                sums = stacking.total(self.stack, sums, call.params)
+            if self.axis_names:
+                sums = bundling.total(sums, self.axis_names)
+        if self.average and self.reduces:
+            sums = sums._replace(gradient_sum=divided(sums.gradient_sum, sums.weight_sum))
+
+        extra_args = dict(call.extra_args)
+        if extra_args.get("weight") is not None:
+            extra_args["weight"] = sums.weight_sum
+        if extra_args.get("value") is not None:
+            mean = divided(sums.value_sum, sums.value_weight_sum)
+            extra_args["value"] = jnp.where(sums.value_weight_sum != 0, mean, jnp.nan)
+        active = sums.weight_sum != 0 if weighted else True
+        # A leaf that the whole window left without a gradient is frozen, and must not decay.
+        has_gradient = trees.map_present(
+            lambda total, grad: jnp.any(total != 0) if trees.is_absent(grad) else True,
+            sums.gradient_sum,
+            call.grads,
+        )
+        window = Call(
+            sums.gradient_sum, call.params, extra_args, active, self.axis_names, has_gradient
+        )
+        proposal, inner_state = self.inner.step(window, state.inner_state)
+        return proposal.updates(call.params), state._replace(
+            applied=jnp.asarray(active), inner_state=inner_state
+        )

@@ -1,0 +1,1 @@
+"""Resuming from checkpoints: of the same run, another replica count, or plain Optax."""

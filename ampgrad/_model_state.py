@@ -1,0 +1,140 @@
+"""Keeps a model's statistics, such as BatchNorm's, in step with its optimizer."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ampgrad._core import arguments, axes, bundling, dtypes, trees
+from ampgrad._core.arguments import AxisName
+from ampgrad._core.gate import gate
+from ampgrad._core.metrics import metrics
+from ampgrad._core.state import AccumulateState, all_states, optimizer_state, unboxed
+from ampgrad._core.trees import Tree
+
+
+def update_model_state(
+    old: Tree, new: Tree, opt_state: Any, axis_name: AxisName | None = None
+) -> Tree:
+    """Returns the model state to keep after a micro-batch. Call it after the optimizer's update.
+
+    That is `old` if the batch made the state non-finite, or the optimizer found it to be so, and
+    otherwise `new`. With `axis_name`, it is also averaged at each sync of local SGD, or without
+    local SGD at the end of each window. Integers and PRNG keys always come from `new`.
+
+    For NNX, use `updating_model_state`.
+
+    Args:
+        old: The state before the forward pass, such as Linen's `batch_stats`.
+        new: The state that the forward pass returned.
+        opt_state: The optimizer state after the update, or the `TrainState` that holds it.
+        axis_name: The replica axis or axes, as given to the optimizer; of two nested `local_sgd`,
+            the outer one's.
+
+    Example:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> opt_state = ampgrad.mixed_precision(optax.sgd(0.1), every=4).init(1.0)
+        >>> old, new = {"mean": 1.0, "var": 2.0}, {"mean": 3.0, "var": jnp.inf}
+        >>> print(ampgrad.update_model_state(old, new, opt_state)["mean"])
+        1.0
+    """
+    names = arguments.axis_names("axis_name", axis_name, optional=True)
+    report = metrics(opt_state)
+    _check(old, new, report, names)
+    old_floats, new_floats = (
+        jax.tree.map(lambda x: jnp.asarray(x) if dtypes.is_inexact(x) else None, tree)
+        for tree in (old, new)
+    )
+    with jax.named_scope("model_state"):
+        is_sound = _stayed_finite(old_floats, new_floats) & _had_finite_loss(opt_state)
+        is_sound &= report.get("finite", True)
+        kept = jax.tree.map(functools.partial(jnp.where, is_sound), new_floats, old_floats)
+        if names:
+            due = report["synced"] if "synced" in report else report.get("micro_step", 0) == 0
+            kept = gate(due, lambda kept: _averaged(kept, names), kept)
+    return trees.map_all(lambda kept, new: new if kept is None else kept, kept, new)
+
+
+@contextlib.contextmanager
+def updating_model_state(
+    model: Any, optimizer: Any, axis_name: AxisName | None = None, *, only: Any = nnx.BatchStat
+) -> Iterator[None]:
+    """`update_model_state` for NNX. Put the forward pass and `optimizer.update` in the block.
+
+    Args:
+        model: The NNX module, which is changed in place.
+        optimizer: Its `nnx.Optimizer`.
+        axis_name: As for `update_model_state`.
+        only: An NNX filter for the variables to look after.
+
+    Example:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> from flax import nnx
+        >>> model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, ampgrad.mixed_precision(optax.sgd(1)), wrt=nnx.Param)
+        >>> with ampgrad.updating_model_state(model, optimizer):
+        ...     grads = nnx.grad(lambda model: model(jnp.full((2, 1), jnp.nan)).sum())(model)
+        ...     _ = optimizer.update(model, grads)
+        >>> print(model.mean[...])
+        [0.]
+    """
+    if optimizer_state(optimizer) is optimizer:
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}, which would not show the update made in "
+            "the block. Pass the nnx.Optimizer, or use update_model_state."
+        )
+    old = jax.tree.map(lambda x: x, nnx.state(model, only))  # New variables, with the old values.
+    yield
+    nnx.update(model, update_model_state(old, nnx.state(model, only), optimizer, axis_name))
+
+
+def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes) -> None:
+    if any(flag.ndim for flag in report.values()):
+        raise ValueError(
+            "The optimizer state still has a replica axis. Update the model state inside the "
+            "step that ampgrad.per_replica maps."
+        )
+    if "synced" in report and not names:
+        raise ValueError(
+            "axis_name=None would let the model state drift apart under local SGD. Pass the "
+            "axis name that local_sgd has."
+        )
+    before, after = (
+        {name: jnp.shape(leaf) for name, leaf in trees.by_name(tree).items()} for tree in (old, new)
+    )
+    if before != after:
+        name = "/".join(min(before.items() ^ after.items())[0])
+        raise ValueError(
+            f"The old and new model state differ at {name!r}. Pass the same collection before and "
+            "after the forward pass, such as state.batch_stats and mutated['batch_stats']."
+        )
+
+
+def _stayed_finite(old: Tree, new: Tree) -> jax.Array:
+    """A value may be infinite from the start, as a running minimum is."""
+    return trees.all_finite(jax.tree.map(lambda a, b: jnp.where(a == b, 0, b), old, new))
+
+
+def _had_finite_loss(opt_state: Any) -> jax.Array:
+    """Gradients are checked when their window closes, but a `value` shows at once."""
+    windows = [
+        window
+        for state in all_states(optimizer_state(opt_state))
+        if isinstance(state, AccumulateState)
+        for key, window in state.options.items()
+        if key.endswith("window")
+    ]
+    return trees.all_finite([unboxed(window.value_sum) for window in windows])
+
+
+def _averaged(state: Tree, names: axes.Axes) -> Tree:
+    is_live = trees.all_finite(jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), state))
+    sent = trees.zero_unless(is_live, jax.tree.map(dtypes.widened, state))
+    sums, live = bundling.total((sent, is_live.astype(jnp.float32)), names)
+    return jax.tree.map(
+        lambda total, own: jnp.where(live > 0, total / jnp.maximum(live, 1), own), sums, state
+    )

@@ -1,0 +1,86 @@
+"""Dealing a batch out to the replicas."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ampgrad._core import arguments, processes
+from ampgrad._core.arguments import AxisName
+from ampgrad._core.layout import Layout
+from ampgrad._core.trees import Tree
+
+_compared: set[Any] = set()  # Kinds of batch that were found equal on all processes.
+
+
+def split_batch(batch: Tree, mesh: Mesh, axis_name: AxisName, *, per_process: bool = False) -> Tree:
+    """Reshapes each array from `[B, ...]` to `[R, B/R, ...]`, with one slice on each replica.
+
+    Args:
+        batch: Arrays with the same meaning of their leading axis.
+        mesh: The device mesh.
+        axis_name: The replica axis or axes of `mesh`.
+        per_process: Whether each process passes only the rows for its own replicas, equally many
+            for each replica. Otherwise all pass the same whole batch, which is checked for the
+            first of each shape. Rows never travel between processes.
+
+    Example:
+        >>> import ampgrad, jax, numpy as np
+        >>> mesh = jax.make_mesh((4,), ("replica",))
+        >>> ampgrad.split_batch(np.zeros((32, 5)), mesh, "replica").shape
+        (4, 8, 5)
+    """
+    layout = Layout.checked(mesh, axis_name)
+    per_process = arguments.boolean("per_process", per_process) and mesh.is_multi_process
+    replicas = _own_replicas(layout) if per_process else layout.replicas
+    if not per_process and processes.spans_all(mesh):
+        _require_whole_batch(layout, batch)
+
+    def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+        name, shape = f"batch{jax.tree_util.keystr(path)}", np.shape(leaf)
+        if not shape or shape[0] % replicas:
+            raise ValueError(
+                f"{name} has shape {shape}, which cannot be split over {replicas} replicas. Pad "
+                f"or trim its rows to a multiple of {replicas}."
+            )
+        shape = (shape[0] // replicas, *shape[1:])
+        if not per_process:
+            return _split_whole(layout, leaf, shape)
+        if not processes.is_local(leaf):
+            raise ValueError(
+                f"{name} is traced or already spans the processes. Pass per_process=False, or "
+                "this process's rows, outside jit."
+            )
+        return jax.make_array_from_process_local_data(
+            layout.sharding(layout.axes),
+            np.asarray(leaf).reshape(replicas, *shape),
+            (layout.replicas, *shape),
+        )
+
+    return jax.tree.map_with_path(split, batch)
+
+
+def _split_whole(layout: Layout, leaf: Any, shape: tuple[int, ...]) -> jax.Array:
+    within = layout.spec_within_replica(leaf)[1:]
+    if isinstance(leaf, jax.Array):
+        leaf = layout.placed(leaf, layout.axes, *within)
+    return layout.placed(leaf.reshape(layout.replicas, *shape), layout.axes, None, *within)
+
+
+def _own_replicas(layout: Layout) -> int:
+    slices = layout.sharding(layout.axes).addressable_devices_indices_map((layout.replicas,))
+    return len({index[0].start for index in slices.values() if index})
+
+
+def _require_whole_batch(layout: Layout, batch: Tree) -> None:
+    """Only once, because a round trip on every step would undo what local SGD saves."""
+    local = [leaf for leaf in jax.tree.leaves(batch) if processes.is_local(leaf)]
+    kind = layout, tuple(map(np.shape, local))
+    if local and kind not in _compared:
+        processes.require_same(
+            "batch",
+            batch,
+            "Pass the same whole batch on each, or each one's own rows with per_process=True.",
+        )
+        _compared.add(kind)

@@ -1,0 +1,56 @@
+"""States saved by released versions must always load, and train on.
+
+Never change a folder in `saved/`. For a new layout, add an entry to `WRAPPERS`, and save it with
+`python -m tests.checkpoints.test_released`.
+"""
+
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import ampgrad
+from tests.support import AXIS, INF, assert_close, at, run_replicas, stacked
+
+FOLDER = Path(__file__).parent / "saved"
+INNER = optax.sgd(0.25, momentum=0.5)
+WRAPPERS = {
+    "accumulate": ampgrad.accumulate(INNER, 2),
+    "master_weights": ampgrad.master_weights(INNER),
+    "dynamic_loss_scale": ampgrad.dynamic_loss_scale(INNER, growth_interval=2),
+    "static_loss_scale": ampgrad.static_loss_scale(INNER, 8),
+    "mixed_precision": ampgrad.mixed_precision(INNER, every=2, axis_name=AXIS),
+    "local_sgd": ampgrad.local_sgd(INNER, AXIS, 2),
+    "adaptive_local_sgd": ampgrad.adaptive_local_sgd(INNER, AXIS, 2, rule="adacomm"),
+}
+PARAMS = stacked({"w": jnp.ones(3, jnp.bfloat16), "b": jnp.ones(())}, 2)
+SAVED_AFTER = 3
+
+
+def trained(name, calls, params=PARAMS, state=None):
+    ramp = np.arange(12, dtype=np.float32).reshape(2, 6)
+    grads = {"w": (ramp[..., None] - np.arange(3)) / 64, "b": ramp / 8}
+    if "scale" in name:
+        grads["b"][1, 1] = INF
+    grads, value = at((grads, 16 - ramp), slice(None), calls)
+    result = run_replicas(WRAPPERS[name], params, grads, state, "vmap", value=value)
+    return at(result.params, slice(None), -1), result.state
+
+
+@pytest.mark.parametrize("name", sorted({*WRAPPERS, *(path.name for path in FOLDER.glob("*"))}))
+def test_a_released_state_loads_and_trains_on(name):
+    target = PARAMS, stacked(WRAPPERS[name].init(at(PARAMS, 0)), 2)
+    restored = ampgrad.restore(FOLDER / name, target)
+    assert_close(trained(name, slice(SAVED_AFTER, 6), *restored), trained(name, slice(6)))
+
+
+if __name__ == "__main__":
+    with ocp.StandardCheckpointer() as checkpointer:
+        for name in WRAPPERS:
+            if not (FOLDER / name).exists():
+                checkpointer.save(FOLDER.resolve() / name, trained(name, slice(SAVED_AFTER)))
+    for marker in FOLDER.glob("*/commit_success.txt"):
+        marker.write_text("")  # It holds the folder's absolute path.

@@ -1,0 +1,112 @@
+"""A run saved on 4 replicas resumes on another number."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import ampgrad
+from tests.support import (
+    AXIS,
+    INF,
+    NAN,
+    SGD,
+    assert_close,
+    assert_same_bits,
+    at,
+    make_mesh,
+    make_step,
+    normal,
+    run_replicas,
+    stacked,
+)
+
+PARAM = jnp.zeros(50, jnp.bfloat16)
+GRADS = normal(0, 4, 4, 50)
+
+
+def saved_run(tx, grads, **extra_args):
+    result = run_replicas(tx, stacked(PARAM), grads, launcher="vmap", **extra_args)
+    return result.params[:, -1], result.state
+
+
+def on(replicas, path, tx):
+    return ampgrad.restore(path, stacked((PARAM, tx.init(PARAM)), replicas), resize=True)
+
+
+@pytest.mark.parametrize("average", [True, False])
+def test_a_data_parallel_window_ends_as_it_would_have(save, average):
+    inner = ampgrad.master_weights(optax.sgd(1.0, 0.5))
+    tx = ampgrad.accumulate(inner, 2, average=average, axis_name=AXIS)
+    weights = np.arange(16.0).reshape(4, 4)
+    whole = saved_run(tx, GRADS, weight=weights)
+    path = save(saved_run(tx, GRADS[:, :3], weight=weights[:, :3]))
+    last = np.average(GRADS[:, 3], 0, weights[:, 3])
+    for replicas in 1, 2, 3, 8:
+        params, state = on(replicas, path, tx)
+        grads, weight = stacked((last[None], weights[:, 3:].sum(0) / replicas), replicas)
+        result = run_replicas(tx, params, grads, state, "vmap", weight=weight)
+        masters = ampgrad.master_params(result.state, result.params[:, -1])
+        assert (masters == masters[0]).all()
+        assert_close(masters[0], ampgrad.master_params(whole[1], whole[0])[0], 1e-5, 1e-5)
+
+
+def test_local_sgd_replicas_are_copied_or_averaged_with_their_neighbours(save):
+    tx = ampgrad.local_sgd(ampgrad.mixed_precision(optax.adam(0.1), every=2), AXIS, 4)
+    grads = GRADS[:, :3].copy()
+    grads[1, 0, 0] = INF
+    saved = saved_run(tx, grads)
+    path = save(saved)
+    assert_same_bits(on(8, path, tx), jax.tree.map(lambda x: np.repeat(x, 2, 0), saved))
+
+    params, state = on(2, path, tx)
+    for field in "masters", "mu", "nu", "gradient_sum", "weight_sum":
+        before = optax.tree.get(saved[1], field)
+        assert_close(optax.tree.get(state, field), (before[0::2] + before[1::2]) / 2)
+    # The params are the rounded masters, so they do not pass for an outside edit.
+    assert_same_bits(ampgrad.master_params(state, params), optax.tree.get(state, "masters"))
+    report = ampgrad.metrics(state)
+    assert report["loss_scale"].tolist() == [2**14, 2**15]
+    assert (report["micro_step"].tolist(), report["windows"].tolist()) == ([1, 1], [1, 1])
+
+
+def test_a_lost_replica_is_left_out_but_an_overflow_still_drops_its_window(save):
+    tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 4)
+    params = {"w": jnp.array([[NAN, 9], [1, 2], [3, 4], [5, 6]]), "mask": jnp.full(4, -INF)}
+    grads = {"w": jnp.ones((4, 1, 2)).at[2].set(INF), "mask": jnp.zeros((4, 1))}
+    path = save((params, run_replicas(tx, params, grads).state))
+    target = at(params, slice(2)), stacked(tx.init(at(params, 0)), 2)
+    params, state = ampgrad.restore(path, target, resize=True)
+    assert (params["w"].tolist(), params["mask"].tolist()) == ([[1, 2], [4, 5]], [-INF] * 2)
+    result = run_replicas(tx, params, at(grads, np.array([0, 0])), state)
+    assert result.metrics["applied"].tolist() == [[True], [False]]
+
+
+def test_new_replicas_get_new_streams_and_shared_keys_stay_shared(save):
+    def tree(replicas):
+        mesh, rngs = make_mesh((replicas,)), nnx.Rngs(0)
+        shared = ampgrad.replicate(jax.random.key(1), mesh, AXIS, split_keys=False)
+        own = nnx.state(ampgrad.replicate(rngs, mesh, AXIS))
+        return {"own": own, "shared": shared, "step": 7, "unreplicated": jnp.ones(())}
+
+    saved, target = tree(2), tree(4)
+    restored = ampgrad.restore(save(saved), target, resize=True)
+    keys = [jax.random.key_data(each["own"]["default"]["key"][...]) for each in (saved, restored)]
+    assert len(np.unique(np.concatenate(keys), axis=0)) == 6
+    assert (restored["shared"] == jax.random.key(1)).all()
+    assert restored["shared"].sharding.is_equivalent_to(target["shared"].sharding, 1)
+    assert (restored["step"], restored["unreplicated"]) == (7, 1)
+
+
+def test_a_stacked_accumulator_keeps_its_total(save):
+    four, two = (
+        ampgrad.accumulate(SGD, 2, axis_name=AXIS, mesh=make_mesh((size,))) for size in (4, 2)
+    )
+    params = jnp.zeros(4)  # As many rows as replicas, which must not confuse the two.
+    path = save(jax.jit(make_step(four))(params, four.init(params), GRADS[:, 0, :4]))
+    params = jax.device_put(params, jax.NamedSharding(make_mesh((2,)), jax.P()))
+    state = ampgrad.restore(path, (params, two.init(params)), resize=True)
+    params, _ = jax.jit(make_step(two))(*state, GRADS[:2, 1, :4])
+    assert_close(params, -(GRADS[:, 0, :4].sum(0) + GRADS[:2, 1, :4].sum(0)) / 6)

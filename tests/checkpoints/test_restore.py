@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+import ampgrad
+from tests.support import (
+    AXIS,
+    INF,
+    assert_same_bits,
+    at,
+    make_mesh,
+    make_step,
+    normal,
+    run_replicas,
+    stacked,
+)
+
+ADAM = optax.adam(0.1)
+PARAMS = {"w": jnp.ones((4, 2), jnp.bfloat16), "b": jnp.ones(())}
+
+
+def test_resuming_between_syncs_and_in_mid_window_is_bit_exact(save):
+    inner = ampgrad.mixed_precision(ADAM, every=2)
+    tx = ampgrad.adaptive_local_sgd(inner, AXIS, 3, warmup_steps=2)
+    grads = {"w": normal(0, 4, 16, 4, 2), "b": normal(1, 4, 16)}
+    grads["b"][1, 4] = INF
+    values = np.linspace(4, 1, 64).reshape(16, 4).T
+
+    def part(calls, params, state=None):
+        inputs = at((grads, values), slice(None), calls)
+        result = run_replicas(tx, params, inputs[0], state, value=inputs[1])
+        return at(result.params, slice(None), -1), result.state
+
+    target = ampgrad.replicate(jax.eval_shape(lambda: (PARAMS, tx.init(PARAMS))), make_mesh(), AXIS)
+    restored = ampgrad.restore(save(part(slice(7), stacked(PARAMS))), target)
+    assert_same_bits(part(slice(7, 16), *restored), part(slice(16), stacked(PARAMS)))
+
+
+def test_a_sharded_run_resumes_from_eval_shape_in_mid_window(save):
+    mesh = make_mesh((2, 2), ("data", "model"), AxisType.Explicit)
+    tx = ampgrad.mixed_precision(ADAM, every=2, axis_name="data", mesh=mesh)
+    step, grads = jax.jit(make_step(tx)), normal(0, 2, 2, 4, 2)
+    with jax.set_mesh(mesh):
+        params = jax.device_put(PARAMS["w"], jax.P("model"))
+        state = step(params, tx.init(params), grads[0])
+        path, target = save(state), jax.eval_shape(lambda: (params, tx.init(params)))
+        restored = ampgrad.restore(path, target)
+        assert_same_bits(step(*restored, grads[1]), step(*state, grads[1]))
+    assert restored[0].sharding.is_equivalent_to(params.sharding, 2)
+    with pytest.raises(ValueError, match=r"jax\.set_mesh"):
+        ampgrad.restore(path, target)
+
+
+def test_nnx_state_keys_and_numbers_come_back_from_a_managers_step(tmp_path, monkeypatch):
+    def tree(seed):
+        model = nnx.Linear(2, 2, param_dtype=jnp.float16, rngs=nnx.Rngs(seed))
+        optimizer = nnx.Optimizer(model, ampgrad.mixed_precision(ADAM), wrt=nnx.Param)
+        return {"nnx": nnx.state((model, optimizer)), "key": jax.random.key(seed), "step": seed}
+
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(5, args=ocp.args.StandardSave(tree(5)))
+    monkeypatch.chdir(tmp_path)
+    assert jax.tree.all(jax.tree.map(jnp.array_equal, ampgrad.restore("5", tree(0)), tree(5)))
+    with pytest.raises(FileNotFoundError, match="one step"):
+        ampgrad.restore(tmp_path, tree(0))
+
+
+def state(tx=None, **changes):
+    params = {name: leaf for name, leaf in (PARAMS | changes).items() if leaf is not None}
+    return {"params": params, "opt": (tx or ampgrad.mixed_precision(ADAM, every=2)).init(params)}
+
+
+@pytest.mark.parametrize("resize", [False, True])
+def test_every_mismatch_is_named(save, resize):
+    path = save(state())
+    for target, message in [
+        (state(w=jnp.ones((2, 2), jnp.bfloat16)), r"/w is saved with shape \(4, 2\), not \(2, 2\)"),
+        (state(w=jnp.ones((4, 2), jnp.float16)), "params/w is saved as bfloat16, not float16"),
+        (state(b=None), "/b is saved, but not in the target"),
+        (state(c=jnp.ones(1)), "/c is in the target, but not saved"),
+        (state(ampgrad.mixed_precision(optax.sgd(1), every=2)), "count is saved, but not in"),
+        (state(ampgrad.mixed_precision(ADAM)), r"had accumulate \(with window\),.*has accumulate,"),
+        (state(ADAM), "the target's has no wrapper"),
+        (state(ampgrad.local_sgd(ADAM, AXIS, 2)), "the target's has local_sgd"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ampgrad.restore(path, target, resize=resize)
+
+
+def test_another_replica_count_needs_consent(save):
+    with pytest.raises(ValueError, match=r"has 4 replicas, and the target has 2.*resize=True"):
+        ampgrad.restore(save(stacked(state())), stacked(state(), 2))
+
+
+def test_a_plain_checkpoint_points_to_adopt(save):
+    with pytest.raises(ValueError, match=r"plain optimizer.*ampgrad\.adopt"):
+        ampgrad.restore(save(state(ADAM)), state())

@@ -1,0 +1,166 @@
+"""BatchNorm statistics and dropout streams, over replicas."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import ampgrad
+from tests.support import (
+    AXIS,
+    INF,
+    NAN,
+    SGD,
+    assert_close,
+    collectives,
+    launch,
+    make_mesh,
+    normal,
+    stacked,
+)
+
+BATCHES = normal(0, 8, 16, 3) + np.arange(16, dtype=np.float32)[:, None]
+BATCHES[2, 5, 0] = NAN  # For replica 1, in mid-window.
+
+
+def expected_means(calls_per_sync):
+    """The NaN spoils the loss of its window, so its replica keeps what it had until that ends."""
+    mean = np.zeros((4, 3))
+    for call, batch in enumerate(BATCHES):
+        stepped = 0.5 * mean + 0.5 * batch.reshape(4, 4, 3).mean(1)
+        if call in (2, 3):
+            stepped[1] = mean[1]
+        mean = stepped
+        if (call + 1) % calls_per_sync == 0:
+            mean = np.stack([mean.mean(0)] * 4)
+        yield mean
+
+
+class NNXModel(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.norm = nnx.BatchNorm(3, momentum=0.5, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.norm(x).mean(), self.dropout(jnp.ones(64))
+
+
+class LinenModel(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        loss = nn.BatchNorm(False, momentum=0.5, name="norm")(x).mean()
+        return loss, nn.Dropout(0.5, deterministic=False)(jnp.ones(64))
+
+
+class LinenState(ampgrad.TrainState):
+    batch_stats: dict
+    key: jax.Array
+
+
+def train_nnx(tx, mesh):
+    model = NNXModel()
+    model, optimizer = ampgrad.replicate(
+        (model, nnx.Optimizer(model, tx, wrt=nnx.Param)), mesh, AXIS
+    )
+
+    def step(model, optimizer, x):
+        with ampgrad.updating_model_state(model, optimizer, AXIS):
+            (loss, mask), grads = ampgrad.value_and_grad(
+                NNXModel.__call__, optimizer, has_aux=True, using=nnx.value_and_grad
+            )(model, x)
+            optimizer.update(model, grads, value=loss)
+        return mask
+
+    step = ampgrad.per_replica(step, mesh, AXIS)
+    for batch in BATCHES:
+        mask = step(model, optimizer, ampgrad.split_batch(batch, mesh, AXIS))
+        yield model.norm.mean[...], mask
+
+
+def train_linen(tx, mesh):
+    model, key = LinenModel(), jax.random.key(0)
+    state = LinenState.create(apply_fn=model.apply, tx=tx, key=key, **model.init(key, BATCHES[0]))
+    state = ampgrad.replicate(state, mesh, AXIS)
+
+    def step(state, x):
+        def loss_fn(params):
+            (loss, mask), new = state.apply_fn(
+                {"params": params, "batch_stats": state.batch_stats},
+                x,
+                rngs=jax.random.fold_in(state.key, state.step),
+                mutable="batch_stats",
+            )
+            return loss, (mask, new["batch_stats"])
+
+        differentiate = ampgrad.value_and_grad(loss_fn, state, has_aux=True)
+        (loss, (mask, new)), grads = differentiate(state.params)
+        state = state.apply_gradients(grads=grads, value=loss)
+        kept = ampgrad.update_model_state(state.batch_stats, new, state, AXIS)
+        return state.replace(batch_stats=kept), mask
+
+    step = ampgrad.per_replica(step, mesh, AXIS)
+    for batch in BATCHES:
+        state, mask = step(state, ampgrad.split_batch(batch, mesh, AXIS))
+        yield state.batch_stats["norm"]["mean"], mask
+
+
+@pytest.mark.parametrize("train", [train_nnx, train_linen])
+def test_under_local_sgd(train):
+    tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 2)
+    means, masks = zip(*train(tx, make_mesh()), strict=True)
+    assert_close(list(means), list(expected_means(4)), atol=1e-5)
+    assert len(np.unique(np.reshape(masks, (32, 64)), axis=0)) == 32  # Per step and per replica.
+
+
+def keep_mean(tx, axis_name=AXIS):
+    def step(state, grad, old, new):
+        _, state = tx.update(grad, state, 0.0)
+        return state, ampgrad.update_model_state(old, new, state, axis_name)
+
+    return step
+
+
+@pytest.mark.parametrize("launcher", ["per_replica_explicit", "pmap", "vmap", "shard_map"])
+def test_without_local_sgd_each_window_averages(launcher):
+    tx = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS)
+    step, state = launch(keep_mean(tx), launcher=launcher), stacked(tx.init(0.0))
+    old, new = jnp.zeros(4, jnp.bfloat16), jnp.array([1, INF, 3, 4], jnp.bfloat16)
+    for expected in [1, 0, 3, 4], [2] * 4:
+        state, kept = step(state, jnp.ones(4), old, new)
+        assert (kept.tolist(), kept.dtype) == (expected, jnp.bfloat16)
+
+
+def test_statistics_travel_only_inside_a_gate():
+    tx = ampgrad.local_sgd(SGD, AXIS, 4)
+    args = stacked((tx.init(0.0), 0.0, [jnp.ones(50)] * 2, [jnp.ones(50)] * 2))
+    found = collectives(jax.jit(launch(keep_mean(tx))).lower(*args).compile())
+    assert sorted((op.gated, op.size) for op in found) == [(True, 2), (True, 101)]
+
+
+@pytest.mark.parametrize(("grad", "expected"), [(1.0, 2), (INF, 1)])
+def test_an_overflow_keeps_the_floats_and_advances_the_rest(grad, expected):
+    tx = ampgrad.mixed_precision(SGD)
+    old, new = ({"mean": float(n), "least": INF, "calls": n, "none": None} for n in (1, 2))
+    _, kept = jax.jit(keep_mean(tx, None))(tx.init(0.0), grad, old, new)
+    assert kept == {"mean": expected, "least": INF, "calls": 2, "none": None}
+
+
+def test_a_replica_whose_statistics_were_nan_is_left_out_and_healed():
+    tx, old = ampgrad.local_sgd(SGD, AXIS, 1), jnp.array([NAN, 1, 2, 6])
+    _, kept = launch(keep_mean(tx))(stacked(tx.init(0.0)), jnp.ones(4), old, old)
+    assert kept.tolist() == [3] * 4
+
+
+def test_mistakes_are_named():
+    state = ampgrad.local_sgd(SGD, AXIS, 2).init(0.0)
+    with pytest.raises(ValueError, match="axis_name=None"):
+        ampgrad.update_model_state(1.0, 2.0, state)
+    with pytest.raises(ValueError, match="replica axis"):
+        ampgrad.update_model_state(1.0, 2.0, stacked(state), AXIS)
+    with pytest.raises(ValueError, match="differ at 'batch_stats/mean'"):
+        ampgrad.update_model_state({"mean": 1.0}, {"batch_stats": {"mean": 1.0}}, state, AXIS)
+    with pytest.raises(TypeError, match=r"nnx\.Optimizer"):
+        ampgrad.updating_model_state(NNXModel(), state).__enter__()
