@@ -3,6 +3,7 @@
 from ampgrad._accumulation.accumulate import accumulate
 from ampgrad._checkpoints.adopt import adopt
 from ampgrad._checkpoints.restore import restore
+from ampgrad._core.codecs import Codec, quantize
 from ampgrad._core.health import check_health
 from ampgrad._core.metrics import inner_state, metrics
 from ampgrad._flax import TrainState
@@ -14,16 +15,22 @@ from ampgrad._recipes import mixed_precision
 from ampgrad._replicas.arrays import replicate, unreplicate
 from ampgrad._replicas.batches import split_batch
 from ampgrad._replicas.per_replica import per_replica
+from ampgrad._sync.anchor import anchor_params
 from ampgrad._sync.cost import CostModel
 from ampgrad._sync.local_sgd import adaptive_local_sgd, local_sgd
+from ampgrad._sync.periods import quadratic_sync_rule
+from ampgrad._sync.recipes import diloco, slowmo
 
 __all__ = [
+    "Codec",
     "CostModel",
     "TrainState",
     "accumulate",
     "adaptive_local_sgd",
     "adopt",
+    "anchor_params",
     "check_health",
+    "diloco",
     "dynamic_loss_scale",
     "inner_state",
     "local_sgd",
@@ -32,9 +39,12 @@ __all__ = [
     "metrics",
     "mixed_precision",
     "per_replica",
+    "quadratic_sync_rule",
+    "quantize",
     "replicate",
     "restore",
     "scale_loss",
+    "slowmo",
     "split_batch",
     "static_loss_scale",
     "unreplicate",

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ampgrad._core import arguments, axes, bundling, dtypes, trees
+from ampgrad._core import arguments, axes, dtypes, exchange, trees
 from ampgrad._core.arguments import AxisName
 from ampgrad._core.gate import gate
 from ampgrad._core.metrics import metrics
@@ -132,9 +132,5 @@ def _had_finite_loss(opt_state: Any) -> jax.Array:
 
 
 def _averaged(state: Tree, names: axes.Axes) -> Tree:
-    is_live = trees.all_finite(jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), state))
-    sent = trees.zero_unless(is_live, jax.tree.map(dtypes.widened, state))
-    sums, live = bundling.total((sent, is_live.astype(jnp.float32)), names)
-    return jax.tree.map(
-        lambda total, own: jnp.where(live > 0, total / jnp.maximum(live, 1), own), sums, state
-    )
+    is_live = trees.all_finite(jax.tree.map(trees.without_inf, state))
+    return exchange.live_mean(state, is_live, names)[0]

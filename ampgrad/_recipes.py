@@ -6,7 +6,8 @@ import optax
 from jax.sharding import Mesh
 
 from ampgrad._accumulation.accumulate import accumulate
-from ampgrad._core.arguments import AxisName, Scalar, Schedule
+from ampgrad._core.arguments import AxisName, Scalar, Schedule, spread
+from ampgrad._core.codecs import Codec
 from ampgrad._precision.loss_scale import checked_scale, dynamic_loss_scale, static_loss_scale
 from ampgrad._precision.master_weights import master_weights
 
@@ -17,6 +18,7 @@ def mixed_precision(
     every: int | Schedule = 1,
     axis_name: AxisName | None = None,
     mesh: Mesh | None = None,
+    codec: Codec | str | None = None,
     model_axis_name: AxisName | None = None,
     storage: str = "float32",
     loss_scale: str | Scalar = "dynamic",
@@ -31,6 +33,7 @@ def mixed_precision(
         every: Micro-batches per window, as for `accumulate`.
         axis_name: The data-parallel axis, as for `accumulate`.
         mesh: The mesh of that axis under plain `jit`, as for `accumulate`.
+        codec: Compresses the gradients' reduction, as for `accumulate`.
         model_axis_name: The axes over which the model is split by hand, as for the loss scale.
         storage: As for `master_weights`.
         loss_scale: `"dynamic"`, or a number for a static scale. 1 suits bf16, and still skips
@@ -50,8 +53,7 @@ def mixed_precision(
         1.0
         0.75
     """
-    # optax.inject_hyperparams passes these on as one argument with this name.
-    scale_settings |= scale_settings.pop("scale_settings", {})
+    scale_settings = spread(scale_settings, "scale_settings")
     if isinstance(loss_scale, str):
         if loss_scale != "dynamic":
             raise ValueError(f"loss_scale={loss_scale!r} is unknown. Pass 'dynamic' or a number.")
@@ -65,4 +67,4 @@ def mixed_precision(
         scale = checked_scale("loss_scale", loss_scale)
         scaled = static_loss_scale(inner, scale, model_axis_name=model_axis_name)
     mastered = master_weights(scaled, storage=storage)
-    return accumulate(mastered, every, axis_name=axis_name, mesh=mesh)
+    return accumulate(mastered, every, axis_name=axis_name, mesh=mesh, codec=codec)

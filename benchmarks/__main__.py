@@ -4,7 +4,7 @@ import sys
 
 import jax
 
-from benchmarks import compile_time, optimizer_work, transformer
+from benchmarks import compile_time, few_bytes, optimizer_work, slow_link, transformer
 from benchmarks.report import print_results
 
 BENCHMARKS = {
@@ -12,6 +12,8 @@ BENCHMARKS = {
     "single-step": optimizer_work.single_step,
     "transformer": transformer.whole_step,
     "compile-time": compile_time.growth,
+    "slow-link": slow_link.time_to_loss,
+    "few-bytes": few_bytes.loss_at_equal_tokens,
 }
 
 

@@ -157,6 +157,12 @@ class Instruction(NamedTuple):
     def size(self):
         return sum(size for _, size in self.results)
 
+    @property
+    def traffic(self):
+        """Bytes that a collective moves. An all-reduce scatters and then gathers."""
+        bits = (int(re.sub(r"\D", "", dtype) or 8) * size for dtype, size in self.results)
+        return sum(bits) // 8 * (2 if self.opcode == "all-reduce" else 1)
+
 
 def instructions(compiled):
     """What a compiled program runs, leaving out the insides of fused kernels."""
@@ -180,9 +186,9 @@ def collectives(compiled):
     return [op for op in instructions(compiled) if op.opcode.startswith(kinds)]
 
 
-def compile_replicated_step(tx, params, **extra_args):
+def compile_replicated_step(tx, params, replicas=4, **extra_args):
     grads = jax.tree.map(lambda p: jnp.ones(p.shape), params)
-    mesh = make_mesh()
+    mesh = make_mesh((replicas,))
     args, extra_args = ampgrad.replicate(((params, tx.init(params), grads), extra_args), mesh, AXIS)
     step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, AXIS), donate_argnums=(0, 1))
     return step.lower(*args, **extra_args).compile()

@@ -9,13 +9,15 @@ import optax
 from jax.sharding import Mesh
 
 from ampgrad._accumulation import stacking
+from ampgrad._accumulation.reduction import Reduction
 from ampgrad._accumulation.sums import added, divided, micro_batch, zero_sums
-from ampgrad._core import arguments, axes, bundling, counters, trees
+from ampgrad._core import arguments, axes, counters, exchange, trees
 from ampgrad._core.arguments import AxisName, Schedule
+from ampgrad._core.codecs import Codec, checked_codec
 from ampgrad._core.gate import gate
 from ampgrad._core.layout import Layout
 from ampgrad._core.stage import Call, Proposal
-from ampgrad._core.state import AccumulateState, WindowSums
+from ampgrad._core.state import AccumulateState, LocalSGDState, WindowSums, all_states
 from ampgrad._core.trees import Tree
 from ampgrad._core.wrapper import Wrapper, as_stage
 
@@ -27,6 +29,7 @@ def accumulate(
     average: bool = True,
     axis_name: AxisName | None = None,
     mesh: Mesh | None = None,
+    codec: Codec | str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Sums micro-batch gradients in fp32, and runs `inner` once per window.
 
@@ -46,6 +49,7 @@ def accumulate(
         mesh: For plain `jit`, where no axis is bound: the mesh that has `axis_name`. `update` then
             takes one gradient for each of its R entries, stacked as `[R, ...]`, and likewise
             `weight` and `value`. Params and updates have no such axis.
+        codec: Compresses the reduction: `"bf16"`, `quantize(bits)` or a `Codec`.
 
     Example:
         >>> import ampgrad, optax
@@ -56,12 +60,15 @@ def accumulate(
         -2.8
     """
     stack = None if mesh is None else Layout.checked(mesh, axis_name)
+    bound = () if stack else arguments.axis_names("axis_name", axis_name, optional=True)
+    reduction = Reduction(bound, stack, checked_codec(codec))
+    if reduction.codec and not reduction.has_replicas:
+        raise ValueError("`codec` compresses the reduction over replicas. Pass axis_name too.")
     return Accumulate(
         as_stage(inner),
         every=arguments.integer_or_schedule("every", every),
         average=arguments.boolean("average", average),
-        axis_names=() if stack else arguments.axis_names("axis_name", axis_name, optional=True),
-        stack=stack,
+        reduction=reduction,
     ).transformation()
 
 
@@ -69,8 +76,7 @@ def accumulate(
 class Accumulate(Wrapper):
     every: Any
     average: bool
-    axis_names: axes.Axes  # Bound axes to reduce over.
-    stack: Layout | None  # Or the mesh axes over which the gradients come stacked.
+    reduction: Reduction
     state_type = AccumulateState
 
     @property
@@ -78,15 +84,19 @@ class Accumulate(Wrapper):
         return not (isinstance(self.every, int) and self.every == 1)
 
     @property
-    def reduces(self) -> bool:
-        return bool(self.axis_names or self.stack)
+    def keeps_residual(self) -> bool:
+        return self.reduction.codec is not None and self.reduction.codec.keeps_residual
+
+    @property
+    def stack(self) -> Layout | None:
+        return self.reduction.stack
 
     @property
     def window_key(self) -> str:
-        return "stacked_window" if self.stack else "window"
+        return self.reduction.key("window")
 
     def replica_axes(self) -> axes.Axes:
-        return self.axis_names
+        return self.reduction.axis_names
 
     def gradient_stack(self) -> tuple[int, ...]:
         return (self.stack.replicas,) if self.stack else ()
@@ -97,23 +107,20 @@ class Accumulate(Wrapper):
                 f"accumulate(every={self.every!r}) wraps another accumulate(every={inner.every!r})."
                 " Keep one, with the whole window as `every`; mixed_precision includes one."
             )
-        if self.stack and inner.stack and self.stack != inner.stack:
-            raise ValueError("Two nested accumulate have a different `mesh`. Give it to only one.")
-        stack = self.stack or inner.stack
-        bound = {*self.axis_names, *inner.axis_names} - set(stack.axes if stack else ())
         return Accumulate(
             inner.inner,
             every=self.every if self.keeps_sums else inner.every,
             average=self.average and inner.average,
-            axis_names=tuple(sorted(bound, key=repr)),
-            stack=stack,
+            reduction=self.reduction.merged(inner.reduction),
         )
 
     def initial_state(self, params: Tree) -> AccumulateState:
-        options = {}
-        if self.keeps_sums:
-            sums = stacking.zero_rows(self.stack, params) if self.stack else zero_sums(params)
-            options[self.window_key] = sums
+        zeros = {"window": zero_sums(params)} if self.keeps_sums else {}
+        zeros |= {"residual": exchange.zero_residuals(params)} if self.keeps_residual else {}
+        options = {
+            self.reduction.key(option): self.reduction.zeros_like(params, tree)
+            for option, tree in zeros.items()
+        }
         return AccumulateState(
             micro_step=counters.zero(),
             windows=counters.zero(),
@@ -134,7 +141,9 @@ class Accumulate(Wrapper):
                 f"{'with' if self.stack else 'without'} `mesh`: it was made with every=1, or with "
                 "another `mesh` setting. Keep those, or start from a new init()."
             )
-        if self.average and not self.reduces:  # wg / w would only add rounding errors.
+        if (
+            self.average and not self.reduction.has_replicas
+        ):  # wg / w would only add rounding errors.
             grads = trees.zero_unless(sums.weight_sum != 0 if weighted else True, call.grads)
             sums = sums._replace(gradient_sum=grads)
         updates, state = self._close(call, sums, weighted, state)
@@ -147,13 +156,16 @@ class Accumulate(Wrapper):
     ) -> tuple[Proposal, AccumulateState]:
         micro_step = counters.incremented(state.micro_step)
         closes = micro_step >= counters.length_at(self.every, state.windows)
-        if (flush := call.extra_args.get("flush")) is not None:
-            closes |= arguments.scalar_argument("flush", flush, bool)
+        # A forced sync of local SGD can only happen at the end of a window.
+        syncs = any(isinstance(inner, LocalSGDState) for inner in all_states(state.inner_state))
+        for name in ("flush", "sync") if syncs else ("flush",):
+            if (flag := call.extra_args.get(name)) is not None:
+                closes |= arguments.scalar_argument(name, flag, bool)
 
         options = dict(state.options)
         with jax.named_scope("accumulate"):
             sums = added(addend, options.pop(self.window_key), state.micro_step > 0)
-            if self.average and not self.reduces:
+            if self.average and not self.reduction.has_replicas:
                 # Here the division shares the addition's pass over memory.
                 mean = divided(sums.gradient_sum, sums.weight_sum, when=closes)
                 sums = sums._replace(gradient_sum=mean)
@@ -182,12 +194,17 @@ class Accumulate(Wrapper):
         self, call: Call, sums: WindowSums, weighted: bool, state: AccumulateState
     ) -> tuple[Tree, AccumulateState]:
         """Runs `inner` on a window. Without replicas, the caller has already averaged it."""
+        key = self.reduction.key("residual")
+        if self.keeps_residual != (key in state.options):
+            raise ValueError(
+                "This state was made with another setting of the codec's error feedback. Keep it, "
+                "or carry the optimizer over with ampgrad.adopt(tx.init(params), opt_state)."
+            )
         with jax.named_scope("reduce_window"):
-            if self.stack:
-                sums = stacking.total(self.stack, sums, call.params)
-            if self.axis_names:
-                sums = bundling.total(sums, self.axis_names)
-        if self.average and self.reduces:
+            sums, residuals = self.reduction.total(sums, state.options.get(key), call.params)
+        if self.keeps_residual:
+            state = state._replace(options=state.options | {key: residuals})
+        if self.average and self.reduction.has_replicas:
             sums = sums._replace(gradient_sum=divided(sums.gradient_sum, sums.weight_sum))
 
         extra_args = dict(call.extra_args)
@@ -204,7 +221,7 @@ class Accumulate(Wrapper):
             call.grads,
         )
         window = Call(
-            sums.gradient_sum, call.params, extra_args, active, self.axis_names, has_gradient
+            sums.gradient_sum, call.params, extra_args, active, self.replica_axes(), has_gradient
         )
         proposal, inner_state = self.inner.step(window, state.inner_state)
         return proposal.updates(call.params), state._replace(

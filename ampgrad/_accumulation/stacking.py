@@ -8,23 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad._accumulation.sums import zero_sums
-from ampgrad._core import bundling, placement, trees
+from ampgrad._core import placement, trees
 from ampgrad._core.arguments import is_traced
 from ampgrad._core.layout import Layout
 from ampgrad._core.state import WindowSums
 from ampgrad._core.trees import Tree
 
 
-def zero_rows(layout: Layout, params: Tree) -> WindowSums:
+def zero_rows(layout: Layout, params: Tree, zeros: Tree) -> Tree:
     def rows(zero: jax.Array) -> jax.Array:
         shape, spec = (layout.replicas, *zero.shape), layout.spec_within_replica(zero)
         if is_traced(zero):
             return layout.placed(jnp.broadcast_to(zero, shape), layout.axes, *spec)
         return jnp.zeros(shape, zero.dtype, device=layout.sharding(layout.axes, *spec))
 
-    sums = zero_sums(params)
-    return jax.tree.map(rows, sums._replace(gradient_sum=_like(params, sums.gradient_sum)))
+    return jax.tree.map(rows, placement.tied(params, zeros))
 
 
 def on_their_devices(layout: Layout, sums: WindowSums) -> WindowSums:
@@ -44,13 +42,3 @@ def zero_updates(gradient_sum: Tree, params: Tree) -> Tree:
         return placement.sharded_like(param, jnp.zeros_like(param, rows.dtype))
 
     return trees.map_with_params(zero, gradient_sum, params)
-
-
-def total(layout: Layout, sums: WindowSums, params: Tree) -> WindowSums:
-    like = zero_updates(sums.gradient_sum, params)
-    sums = bundling.total_of_rows(sums, layout)
-    return sums._replace(gradient_sum=trees.typed_like(sums.gradient_sum, like))
-
-
-def _like(params: Tree, zeros: Tree) -> Tree:
-    return trees.map_present(lambda zero, param: placement.sharded_like(param, zero), zeros, params)

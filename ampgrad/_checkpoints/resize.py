@@ -14,9 +14,9 @@ import numpy as np
 
 from ampgrad._checkpoints import names
 from ampgrad._core import dtypes, trees
-from ampgrad._core.trees import Name
+from ampgrad._core.trees import Leaves, Name
 
-Leaves = dict[Name, Any]
+_SUMS = "window", "residual"
 
 
 class Resize(NamedTuple):
@@ -50,7 +50,7 @@ def planned(saved: Mapping[Name, Any], wanted: Mapping[Name, Any]) -> Resize | N
 
     # A model that merely has fewer rows somewhere must not pass for one with fewer replicas.
     states = names.wrappers(wanted)
-    stacks = [(*state, "options", "stacked_window") for state in states]
+    stacks = [(*state, "options", f"stacked_{key}") for state in states for key in _SUMS]
     if states:
         counters = {name for name in wanted if names.unboxed(name)[:-1] in states}
         rows = {name for name in wanted if _is_under(name, stacks)}
@@ -63,11 +63,11 @@ def planned(saved: Mapping[Name, Any], wanted: Mapping[Name, Any]) -> Resize | N
 def resized(saved: Leaves, plan: Resize) -> Leaves:
     """Takes and returns arrays on the host."""
     states = names.wrappers(saved)
-    windows = [(*state, "options", key) for state in states for key in ("window", "stacked_window")]
+    windows = [(*state, "options") for state, kind in states.items() if kind == "accumulate"]
     counted = {names.unboxed(name)[:-1] for name in plan.leaves}
     local_sgds = [state for state in counted if states.get(state) == "local_sgd"]
     # Under local SGD each replica applies a window of its own. Otherwise they add up to one.
-    own = [window for window in windows if any(_is_under(s, [window[:-2]]) for s in local_sgds)]
+    own = [window for window in windows if any(_is_under(s, [window[:-1]]) for s in local_sgds)]
     sums = {name for name in plan.leaves if _is_under(name, windows)}
     live = _live_replicas([saved[name] for name in plan.leaves - sums], plan)
 

@@ -41,6 +41,20 @@ def integer(name: str, value: Any, *, minimum: int, otherwise: str = "") -> Any:
     return value.astype(jnp.int32) if isinstance(value, jax.Array) else int(value)
 
 
+def static_integer(name: str, value: Any, *, minimum: int) -> int:
+    if is_traced(value):
+        raise TypeError(
+            f"{name} is traced, but decides the shape of the state. Pass a Python int; for "
+            f"optax.inject_hyperparams, list it in static_args."
+        )
+    return int(integer(name, value, minimum=minimum))
+
+
+def spread(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """`optax.inject_hyperparams` passes `**name` on as one argument of that name."""
+    return {key: value for key, value in settings.items() if key != name} | settings.get(name, {})
+
+
 def integer_or_schedule(name: str, value: Any) -> Any:
     if callable(value):
         return value

@@ -25,8 +25,8 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
         patience: How many skips in a row at the minimum scale count as stuck.
 
     Raises:
-        RuntimeError: Steps keep being skipped at the minimum scale, or a replica was left out of
-            the last sync.
+        RuntimeError: Steps keep being skipped at the minimum scale, a replica was left out of
+            the last sync, or replicas with a codec started from different params.
 
     Warns:
         RuntimeWarning: A dynamic loss scale is at its maximum.
@@ -35,14 +35,24 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
     for state in all_states(optimizer_state(opt_state)):
         if isinstance(state, LossScaleState):
             _check_scale(state, patience)
-        elif isinstance(state, LocalSGDState) and (lost := _worst(state.lost_replicas)):
-            raise RuntimeError(
-                f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last "
-                "sync and were left out. No update can heal such a replica: restore a checkpoint. "
-                "Likely causes: non-finite gradients with no loss scale to skip them (add "
-                "mixed_precision or static_loss_scale), too high a learning rate, or a constant "
-                "infinite leaf (keep it local with `mask`)."
-            )
+        elif isinstance(state, LocalSGDState):
+            _check_replicas(state)
+
+
+def _check_replicas(state: LocalSGDState) -> None:
+    if lost := _worst(state.lost_replicas):
+        raise RuntimeError(
+            f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last sync "
+            "and were left out. No update can heal such a replica: restore a checkpoint. Likely "
+            "causes: non-finite gradients with no loss scale to skip them (add mixed_precision or "
+            "static_loss_scale), too high a learning rate, or a constant infinite leaf (keep it "
+            "local with `mask`)."
+        )
+    if _worst(state.options.get("anchors_differ", False)) and _worst(state.syncs):
+        raise RuntimeError(
+            "The replicas started from different params. With a codec only their changes travel, "
+            "so they will never agree. Start all from the same params, with ampgrad.replicate."
+        )
 
 
 def _check_scale(state: LossScaleState, patience: int) -> None:

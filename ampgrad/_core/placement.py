@@ -12,7 +12,7 @@ from ampgrad._core.trees import Tree
 
 
 def placed_with(params: Tree, state: Tree) -> Tree:
-    return _on_the_same_mesh(params, _tied(params, state))
+    return _on_the_same_mesh(params, tied(params, state))
 
 
 def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
@@ -28,15 +28,15 @@ def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
     return jnp.where(jnp.zeros_like(param, bool), param.real.astype(leaf.dtype), leaf)
 
 
-def _tied(params: Tree, state: Tree) -> Tree:
+def tied(params: Tree, state: Tree) -> Tree:
     by_name = trees.by_name(params)
 
-    def tied(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    def tied_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         param = by_name.get(trees.owner(trees.leaf_name(path), by_name))
         same_shape = getattr(param, "shape", None) == getattr(leaf, "shape", ())
         return sharded_like(param, leaf) if same_shape else leaf
 
-    return jax.tree.map_with_path(tied, state)
+    return jax.tree.map_with_path(tied_leaf, state)
 
 
 def _on_the_same_mesh(params: Tree, state: Tree) -> Tree:

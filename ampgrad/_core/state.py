@@ -27,7 +27,9 @@ class AccumulateState(NamedTuple):
     micro_step: jax.Array
     windows: jax.Array
     applied: jax.Array  # The last call closed a window that had weight.
-    options: dict[str, Any]  # WindowSums as "window", or "stacked_window"; neither if every=1.
+    # "window": WindowSums, unless every=1. "residual": like the params, with error feedback.
+    # With `mesh`, each key starts with "stacked_", and its arrays with a replica axis.
+    options: dict[str, Any]
     inner_state: Tree
 
 
@@ -51,7 +53,9 @@ class LocalSGDState(NamedTuple):
     period: jax.Array
     lost_replicas: jax.Array  # Left out of the last sync.
     replicas: jax.Array  # 0 until the first step, because `init` runs outside the mapped axis.
-    options: dict[str, Any]  # "adaptive": PeriodReference, for adaptive_local_sgd.
+    # "adaptive": PeriodReference. "anchor" and "residual": like the shared params.
+    # "anchors_differ": a flag. "outer", "sent" and "wait": one state, flag, count per fragment.
+    options: dict[str, Any]
     inner_state: Tree
 
 

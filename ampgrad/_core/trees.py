@@ -12,6 +12,7 @@ from ampgrad._core import axes, dtypes
 
 Tree = Any
 Name = tuple[str, ...]
+Leaves = dict[Name, Any]
 
 
 @jax.tree_util.register_static
@@ -67,6 +68,10 @@ def all_finite(tree: Tree) -> jax.Array:
     return jnp.all(jnp.stack(finite)) if finite else jnp.array(True)
 
 
+def without_inf(leaf: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isinf(leaf), 0, leaf)
+
+
 def typed_like(new: Tree, old: Tree) -> Tree:
     """Gives `new` the dtypes, shardings and varying axes of `old`, or `old` where it is `None`."""
 
@@ -93,8 +98,12 @@ def leaf_name(path: jax.tree_util.KeyPath) -> Name:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def by_name(tree: Tree) -> dict[Name, Any]:
+def by_name(tree: Tree) -> Leaves:
     return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def replaced(tree: Tree, leaves: Leaves) -> Tree:
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(leaf_name(path), leaf), tree)
 
 
 def owner(name: Name, params: Container[Name]) -> Any:

@@ -110,16 +110,18 @@ class Wrapper(abc.ABC):
             self.inner._check(grads, state.inner_state, params)
 
 
+def checked_transformation(name: str, tx: Any) -> optax.GradientTransformationExtraArgs:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        fix = "Call it first, as in" if callable(tx) else "Pass one, such as"
+        raise TypeError(f"{name}={tx!r} is not an Optax transformation. {fix} optax.sgd(0.1).")
+    return optax.with_extra_args_support(tx)
+
+
 def as_stage(inner: Any) -> Stage:
     """Recognises one of our wrappers by its bound methods, and adapts anything else."""
-    init, update = getattr(inner, "init", None), getattr(inner, "update", None)
-    if not (callable(init) and callable(update)):
-        fix = "Call it first, as in" if callable(inner) else "Pass one, such as"
-        raise TypeError(f"inner={inner!r} is not an Optax transformation. {fix} optax.sgd(0.1).")
-    owner = getattr(update, "__self__", None)
-    if isinstance(owner, Wrapper) and init == owner.init:
-        return owner
-    return Optimizer(optax.with_extra_args_support(inner))
+    tx = checked_transformation("inner", inner)
+    owner = getattr(inner.update, "__self__", None)
+    return owner if isinstance(owner, Wrapper) and inner.init == owner.init else Optimizer(tx)
 
 
 def _leading_shape(state: Any) -> tuple[int, ...]:

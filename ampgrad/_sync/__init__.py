@@ -1,1 +1,1 @@
-"""Local SGD: the skeleton, and the rules for when it syncs."""
+"""Local SGD: the skeleton, and its parts for when to sync, what to send and how to apply it."""

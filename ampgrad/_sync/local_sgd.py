@@ -1,22 +1,25 @@
 """Replicas step on their own, and average their params now and then."""
 
-import dataclasses
-import math
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
-from ampgrad._core import arguments, axes, bundling, counters, dtypes, trees
+from ampgrad._core import arguments
 from ampgrad._core.arguments import AxisName, Scalar, Schedule
-from ampgrad._core.gate import gate
-from ampgrad._core.stage import Call, Proposal
-from ampgrad._core.state import LocalSGDState
-from ampgrad._core.trees import Tree
-from ampgrad._core.wrapper import Wrapper, as_stage
-from ampgrad._sync.mask import checked_mask, shared_leaves
-from ampgrad._sync.periods import AdaptivePeriod, GivenPeriod, SyncStep
+from ampgrad._core.codecs import Codec, checked_codec
+from ampgrad._core.wrapper import as_stage, checked_transformation
+from ampgrad._sync.mask import checked_mask
+from ampgrad._sync.merge import Merge
+from ampgrad._sync.moments import checked_periods
+from ampgrad._sync.periods import AdaptivePeriod, GivenPeriod, checked_rate
+from ampgrad._sync.skeleton import LocalSGD
+from ampgrad._sync.timetable import Timetable
+
+# These defaults decide the state's structure. `optax.inject_hyperparams` would trace Python ints.
+_ONE: Any = np.int32(1)
+_ZERO: Any = np.int32(0)
 
 
 def local_sgd(
@@ -26,21 +29,39 @@ def local_sgd(
     *,
     warmup_steps: int = 0,
     mask: Any = None,
+    outer: optax.GradientTransformation | None = None,
+    codec: Codec | str | None = None,
+    fragments: int = _ONE,
+    delay: int = _ZERO,
+    mix: Scalar = 0.0,
+    sync_state: Mapping[str, int] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each replica step on its own gradients, and averages the params every `period` steps.
 
-    The state of `inner` stays local. A replica with non-finite params is left out of the mean.
-    `update` needs `params`. See Stich, "Local SGD Converges Fast and Communicates Little",
-    arXiv:1805.09767.
+    A replica with non-finite params is left out of the mean. `update` needs `params`, and with
+    `sync=True`, which must be the same on all replicas, closes the window and syncs fully. See
+    Stich, "Local SGD Converges Fast and Communicates Little", arXiv:1805.09767.
+
+    `outer`, `codec` and `delay` keep an anchor: an fp32 copy of the params last agreed on.
 
     Args:
         inner: Any Optax transformation.
         axis_name: The replica axis or axes, bound by `per_replica`, `pmap`, `vmap` or `shard_map`.
         period: Steps between syncs, or a schedule of the number of completed steps. Beside
             `accumulate`, a step is a window. Skipped steps count.
-        warmup_steps: Steps 1 to `warmup_steps` all sync.
+        warmup_steps: Steps 1 to `warmup_steps` all sync fully: every fragment, with no delay
+            and no mixing.
         mask: Which params are shared: a tree of booleans, a prefix of one, or a function of the
             params that returns either. The others stay local. By default all are shared.
+        outer: An Optax transformation that steps the anchor, with the replicas' mean of anchor -
+            params as its gradient. It gets the extra argument `completed_steps`.
+        codec: Compresses that difference: `"bf16"`, `quantize(bits)` or a `Codec`.
+        fragments: Divides the shared params into this many even shares, which sync at evenly
+            spaced steps of each period, each with its own state of `outer`.
+        delay: Steps from sending a fragment until it is applied; less than the period.
+        mix: The share of its own params that a replica keeps when a fragment is applied.
+        sync_state: Fields of the inner state to average too, each with the syncs between its
+            averages, such as `{"mu": 3, "nu": 6}` (DES-LOC, arXiv:2505.22549).
 
     Example:
         >>> import ampgrad, jax, jax.numpy as jnp, optax
@@ -56,7 +77,11 @@ def local_sgd(
         [-4. -4.]
     """
     when = GivenPeriod(arguments.integer_or_schedule("period", period))
-    return _local_sgd(inner, axis_name, when, warmup_steps, mask)
+    timetable = _timetable(fragments, delay)
+    if not callable(when.period):
+        _require_room(timetable.delay, timetable.fragments, "period", when.period)
+    merge = _merge(axis_name, outer, codec)
+    return _local_sgd(inner, when, warmup_steps, timetable, mask, sync_state, merge, mix)
 
 
 def adaptive_local_sgd(
@@ -70,6 +95,12 @@ def adaptive_local_sgd(
     max_period: int = 16,
     rule: str = "paddle",
     mask: Any = None,
+    outer: optax.GradientTransformation | None = None,
+    codec: Codec | str | None = None,
+    fragments: int = _ONE,
+    delay: int = _ZERO,
+    mix: Scalar = 0.0,
+    sync_state: Mapping[str, int] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`local_sgd` that syncs more often as the loss falls. `update` needs `value=loss`.
 
@@ -87,7 +118,8 @@ def adaptive_local_sgd(
         max_period: The longest period.
         rule: `"paddle"` for ⌈√(k₀ · r)⌉, which takes k₀ = 16 to 4 at an unchanged loss, or
             `"adacomm"` for the paper's ⌈k₀ · √r⌉.
-        mask: As for `local_sgd`.
+        mask, outer, codec, fragments, delay, mix, sync_state: As for `local_sgd`. A period shorter
+            than `fragments` sends several at a time.
 
     Example:
         >>> import ampgrad, jax, jax.numpy as jnp, optax
@@ -100,120 +132,61 @@ def adaptive_local_sgd(
         >>> print(ampgrad.metrics(opt_state)["period"])
         [2 2]
     """
-    if not callable(learning_rate):
-        learning_rate = arguments.number(
-            "learning_rate",
-            1 if learning_rate is None else learning_rate,
-            lambda x: 0 < x < math.inf,
-            "the inner optimizer's positive rate, its schedule, or None",
-        )
     when = AdaptivePeriod(
         initial_period=arguments.integer("initial_period", initial_period, minimum=1),
-        learning_rate=learning_rate,
+        learning_rate=checked_rate("learning_rate", 1 if learning_rate is None else learning_rate),
         min_period=arguments.integer("min_period", min_period, minimum=1),
         max_period=arguments.integer("max_period", max_period, minimum=1),
         rule=arguments.one_of("rule", rule, ("paddle", "adacomm")),
     )
     arguments.ordered("min_period", when.min_period, "max_period", when.max_period)
-    return _local_sgd(inner, axis_name, when, warmup_steps, mask)
+    timetable = _timetable(fragments, delay)
+    _require_room(timetable.delay, timetable.fragments, "initial_period", when.initial_period)
+    merge = _merge(axis_name, outer, codec)
+    return _local_sgd(inner, when, warmup_steps, timetable, mask, sync_state, merge, mix)
+
+
+def _timetable(fragments: Any, delay: Any) -> Timetable:
+    return Timetable(
+        arguments.static_integer("fragments", fragments, minimum=1),
+        arguments.integer("delay", delay, minimum=0),
+    )
+
+
+def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:
+    arguments.ordered("fragments", fragments, name, period)
+    if not any(map(arguments.is_traced, (delay, period))) and delay >= period:
+        raise ValueError(
+            f"delay={delay} is not below {name}={period}, so a fragment would be sent again before "
+            f"it has arrived. Lower delay or raise {name}."
+        )
+
+
+def _merge(axis_name: Any, outer: Any, codec: Any) -> Merge:
+    return Merge(
+        arguments.axis_names("axis_name", axis_name),
+        None if outer is None else checked_transformation("outer", outer),
+        checked_codec(codec),
+    )
 
 
 def _local_sgd(
-    inner: Any, axis_name: Any, when: GivenPeriod | AdaptivePeriod, warmup_steps: Any, mask: Any
+    inner: Any,
+    when: GivenPeriod | AdaptivePeriod,
+    warmup_steps: Any,
+    timetable: Timetable,
+    mask: Any,
+    sync_state: Any,
+    merge: Merge,
+    mix: Any,
 ) -> optax.GradientTransformationExtraArgs:
     return LocalSGD(
         as_stage(inner),
-        axis_names=arguments.axis_names("axis_name", axis_name),
         when=when,
         warmup_steps=arguments.integer("warmup_steps", warmup_steps, minimum=0),
+        timetable=timetable,
         mask=checked_mask(mask),
+        sync_state=checked_periods(sync_state),
+        merge=merge,
+        mix=arguments.number("mix", mix, lambda x: 0 <= x < 1, "a share of at least 0, below 1"),
     ).transformation()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class LocalSGD(Wrapper):
-    axis_names: axes.Axes
-    when: GivenPeriod | AdaptivePeriod
-    warmup_steps: Any
-    mask: Any
-    state_type = LocalSGDState
-
-    def replica_axes(self) -> axes.Axes:
-        return self.axis_names
-
-    def around_own_kind(self, inner: "LocalSGD") -> "LocalSGD":
-        return self
-
-    def initial_state(self, params: Tree) -> LocalSGDState:
-        trained = jax.tree.map(lambda p: p if dtypes.is_inexact(p) else None, params)
-        shared_leaves(self.mask, params, trained)  # A wrong mask fails here, not in the step.
-        period, options = self.when.initial()
-        return LocalSGDState(
-            steps=counters.zero(),
-            steps_since_sync=counters.zero(),
-            syncs=counters.zero(),
-            period=period,
-            lost_replicas=counters.zero(),
-            replicas=counters.zero(),
-            options=options,
-            inner_state=self.inner.initial_state(params),
-        )
-
-    def step(self, call: Call, state: LocalSGDState) -> tuple[Proposal, LocalSGDState]:
-        local, inner_state = self.inner.step(call, state.inner_state)
-
-        # Only counters decide, never `call.active`, so every replica joins the same syncs.
-        steps_since_sync = counters.incremented(state.steps_since_sync)
-        warming_up = state.steps < self.warmup_steps
-        due = warming_up | (steps_since_sync >= self.when.current(state))
-        proposal, lost_replicas = self._sync_if(due, local, call.params, state.lost_replicas)
-
-        stepped = state._replace(
-            steps=counters.incremented(state.steps),
-            steps_since_sync=jnp.where(due, 0, steps_since_sync),
-            syncs=counters.incremented(state.syncs, due),
-            lost_replicas=lost_replicas,
-            replicas=jnp.full_like(state.replicas, axes.size(self.axis_names)),
-            inner_state=inner_state,
-        )
-        step = SyncStep(
-            self.axis_names, state.steps, due & ~warming_up, call.extra_args.get("value")
-        )
-        return proposal, self.when.adapted(stepped, step)
-
-    def _sync_if(
-        self, due: jax.Array, local: Proposal, params: Tree, lost_replicas: jax.Array
-    ) -> tuple[Proposal, jax.Array]:
-        shared = shared_leaves(self.mask, params, local.values)
-
-        def sync(carry: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
-            values = carry[0]
-            targets = local._replace(values=values).targets(params)
-            is_live = trees.all_finite(jax.tree.map(_checked_part, targets, shared))
-            sent = jax.tree.map(lambda target, flag: target if flag else None, targets, shared)
-            sums, live = bundling.total(
-                (trees.zero_unless(is_live, sent), is_live.astype(jnp.float32)), self.axis_names
-            )
-
-            def averaged(value: jax.Array, total: Any, target: jax.Array, param: Any) -> jax.Array:
-                if total is None:
-                    return value
-                mean = total / jnp.maximum(live, 1).astype(total.dtype)
-                if dtypes.is_narrow(param):  # Or a tie could round either way on each replica.
-                    mean = dtypes.rounded(mean, param.dtype)
-                return jnp.where(live > 0, mean, target)
-
-            lost = axes.size(self.axis_names) - live.astype(jnp.int32)
-            return trees.map_present(averaged, values, sums, targets, params), lost
-
-        with jax.named_scope("sync"):
-            values, lost_replicas = gate(due, sync, (local.values, lost_replicas))
-        is_target = jax.tree.map(lambda flag: due if flag else False, shared)
-        if local.is_target is not None:
-            is_target = jax.tree.map(jnp.logical_or, is_target, local.is_target)
-        return Proposal(values, is_target), lost_replicas
-
-
-def _checked_part(param: jax.Array, is_shared: bool) -> jax.Array:
-    """A local leaf may hold inf on purpose, as an attention mask does, but not NaN."""
-    return param if is_shared else jnp.where(jnp.isinf(param), 0, param)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ampgrad._core import trees
+from ampgrad._core import dtypes, trees
 from ampgrad._core.trees import Tree
 
 _EXPECTED = "Pass a tree of Python booleans, a prefix of one, or a function that makes one."
@@ -19,11 +19,11 @@ def checked_mask(mask: Any) -> Any:
     return mask
 
 
-def shared_leaves(mask: Any, params: Tree, like: Tree) -> Tree:
-    """A Python boolean for each leaf of `like`. Leaves match by name, boxed by Flax or not."""
+def shared_part(mask: Any, params: Tree) -> Tree:
+    """`params`, with `None` for what is local or not trained. Leaves match by name."""
     entries = _entries(mask(params) if _is_function(mask) else mask)
 
-    def is_shared(path: jax.tree_util.KeyPath, _: Any) -> bool:
+    def is_shared(path: jax.tree_util.KeyPath) -> bool:
         name = trees.leaf_name(path)
         # Longest first: the entry for a field called `value` goes by its parent's name.
         for length in range(len(name), -1, -1):
@@ -34,7 +34,9 @@ def shared_leaves(mask: Any, params: Tree, like: Tree) -> Tree:
             "the params, or of a prefix of them."
         )
 
-    return jax.tree.map_with_path(is_shared, like)
+    return jax.tree.map_with_path(
+        lambda path, param: param if dtypes.is_inexact(param) and is_shared(path) else None, params
+    )
 
 
 def _is_function(mask: Any) -> bool:

@@ -25,6 +25,13 @@ WRAPPERS = {
     "mixed_precision": ampgrad.mixed_precision(INNER, every=2, axis_name=AXIS),
     "local_sgd": ampgrad.local_sgd(INNER, AXIS, 2),
     "adaptive_local_sgd": ampgrad.adaptive_local_sgd(INNER, AXIS, 2, rule="adacomm"),
+    "streaming_diloco": ampgrad.diloco(
+        INNER, AXIS, 2, fragments=2, delay=1, mix=0.5, codec=ampgrad.quantize(4)
+    ),
+    "slowmo": ampgrad.slowmo(INNER, AXIS, 2, sync_state={"trace": 2}),
+    "compressed_accumulate": ampgrad.accumulate(
+        INNER, 2, axis_name=AXIS, codec=ampgrad.quantize(4)
+    ),
 }
 PARAMS = stacked({"w": jnp.ones(3, jnp.bfloat16), "b": jnp.ones(())}, 2)
 SAVED_AFTER = 3

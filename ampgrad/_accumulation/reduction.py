@@ -1,0 +1,93 @@
+"""Adds up the replicas' windows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from ampgrad._accumulation import stacking
+from ampgrad._core import axes, bundling, exchange, trees
+from ampgrad._core.codecs import Codec
+from ampgrad._core.layout import Layout
+from ampgrad._core.state import WindowSums
+from ampgrad._core.trees import Tree
+
+
+class Reduction(NamedTuple):
+    axis_names: axes.Axes  # Bound axes.
+    stack: Layout | None  # Mesh axes over which the gradients come stacked.
+    codec: Codec | None
+
+    @property
+    def has_replicas(self) -> bool:
+        return bool(self.axis_names or self.stack)
+
+    def key(self, option: str) -> str:
+        return f"stacked_{option}" if self.stack else option
+
+    def zeros_like(self, params: Tree, zeros: Tree) -> Tree:
+        """`zeros`, with a row for each replica if the gradients come stacked."""
+        return stacking.zero_rows(self.stack, params, zeros) if self.stack else zeros
+
+    def merged(self, other: "Reduction") -> "Reduction":
+        for name, mine, theirs in (
+            ("mesh", self.stack, other.stack),
+            ("codec", self.codec, other.codec),
+        ):
+            if mine and theirs and mine != theirs:
+                raise ValueError(
+                    f"Two nested accumulate each have a `{name}`. Give it to only one."
+                )
+        stack = self.stack or other.stack
+        bound = {*self.axis_names, *other.axis_names} - set(stack.axes if stack else ())
+        return Reduction(tuple(sorted(bound, key=repr)), stack, self.codec or other.codec)
+
+    def total(self, sums: WindowSums, residuals: Tree, params: Tree) -> tuple[WindowSums, Tree]:
+        like = stacking.zero_updates(sums.gradient_sum, params) if self.stack else None
+        if self.codec and self.stack:
+            sums, residuals = _compressed_rows(
+                sums, residuals, self.codec, self.axis_names, self.stack
+            )
+        elif self.codec:
+            sums, residuals = _compressed(sums, residuals, self.codec, self.axis_names)
+        else:
+            sums = bundling.total_of_rows(sums, self.stack) if self.stack else sums
+            sums = bundling.total(sums, self.axis_names) if self.axis_names else sums
+        if self.stack:
+            sums = sums._replace(gradient_sum=trees.typed_like(sums.gradient_sum, like))
+        return sums, residuals
+
+
+def _compressed(
+    sums: WindowSums, residuals: Tree, codec: Codec, names: axes.Axes
+) -> tuple[WindowSums, Tree]:
+    """Codes cannot carry an overflow, so it is counted, and put back after the exchange."""
+    grads, old = trees.by_name(sums.gradient_sum), trees.by_name(residuals)
+    totals, new, live = exchange.compressed_total(grads, old, trees.all_finite(grads), codec, names)
+    scalars = bundling.total(sums._replace(gradient_sum=None), names)
+    finite = live == axes.size(names)
+    totals = jax.tree.map(lambda total: jnp.where(finite, total, jnp.nan), totals)
+    # A window that is not applied has delivered nothing.
+    applies = finite & (scalars.weight_sum != 0)
+    kept = jax.tree.map(lambda new, old: jnp.where(applies, new, old), new, old)
+    sums = scalars._replace(gradient_sum=trees.replaced(sums.gradient_sum, totals))
+    return sums, trees.replaced(residuals, kept)
+
+
+def _compressed_rows(
+    sums: WindowSums, residuals: Tree, codec: Codec, names: axes.Axes, stack: Layout
+) -> tuple[WindowSums, Tree]:
+    def on_one_row(rows: tuple[WindowSums, Tree]) -> tuple[WindowSums, Tree]:
+        sums, residuals = jax.tree.map(lambda x: jnp.squeeze(x, 0), rows)
+        sums, residuals = _compressed(sums, residuals, codec, (*stack.axes, *names))
+        return sums, jax.tree.map(lambda x: x[None], residuals)
+
+    return jax.shard_map(
+        on_one_row,
+        mesh=stack.sharding().mesh,
+        in_specs=PartitionSpec(stack.axes),
+        out_specs=(PartitionSpec(), PartitionSpec(stack.axes)),
+        axis_names=set(stack.axes),
+        check_vma=False,
+    )((sums, residuals))

@@ -1,0 +1,81 @@
+"""The params that all replicas agreed on last, which outer steps and codecs start from."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampgrad._core import axes, dtypes, trees
+from ampgrad._core.gate import gate
+from ampgrad._core.state import LocalSGDState, all_states, optimizer_state, unboxed
+from ampgrad._core.trees import Leaves, Tree
+
+
+def anchor_params(opt_state: Any, params: Tree) -> Tree:
+    """Returns the shared model of DiLoCo and its kin, in at least fp32, for evaluation or export.
+
+    It is equal on all replicas, and does not hold the steps since the last sync. Params that `mask`
+    keeps local are taken from `params`.
+
+    Args:
+        opt_state: The state of a local SGD with `outer`, `codec` or `delay`, or the `nnx.Optimizer`
+            or `TrainState` around it.
+        params: The current params; for NNX, `nnx.state(model, nnx.Param)`.
+    """
+    unused = {
+        name: (anchor, jnp.max(unboxed(state.steps)) > 0)
+        for state in all_states(optimizer_state(opt_state))
+        if isinstance(state, LocalSGDState)
+        for name, anchor in trees.by_name(state.options.get("anchor")).items()
+    }
+    if not unused:
+        raise ValueError(
+            "opt_state holds no anchor, which only local SGD with `outer`, `codec` or `delay` "
+            "keeps. Otherwise the shared model is ampgrad.unreplicate(params, mean=True)."
+        )
+
+    def shared(path: jax.tree_util.KeyPath, param: Any) -> Any:
+        anchor, is_taken = unused.pop(trees.leaf_name(path), (None, None))
+        if anchor is None:
+            return dtypes.widened(param)
+        if anchor.shape != jnp.shape(param):
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its anchor "
+                f"has shape {anchor.shape}. Pass params and state both replicated, or neither."
+            )
+        return jnp.where(is_taken, anchor, dtypes.widened(param))
+
+    result = jax.tree.map_with_path(shared, params)
+    if unused:
+        raise ValueError(
+            f"params has no leaf {'/'.join(next(iter(unused)))!r}, which has an anchor. Pass the "
+            "tree that the optimizer was initialised on."
+        )
+    return result
+
+
+def initial_options(shared: Tree) -> dict[str, Any]:
+    anchor = jax.tree.map(lambda param: jnp.copy(dtypes.widened(param)), shared)
+    return {"anchor": anchor, "anchors_differ": jnp.array(False)}
+
+
+def taken_if(is_first: jax.Array, options: dict[str, Any], shared: Leaves, names: axes.Axes) -> Any:
+    """The anchor comes from the first `update`, so that weights may be loaded after `init`."""
+
+    def take(carry: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
+        wide = jax.tree.map(dtypes.widened, shared)
+        return trees.replaced(carry[0], wide), _differ(wide, names)
+
+    anchor, differ = gate(is_first, take, (options["anchor"], options["anchors_differ"]))
+    return options | {"anchor": anchor, "anchors_differ": differ}
+
+
+def _differ(leaves: Leaves, names: axes.Axes) -> jax.Array:
+    """Whether the replicas hold other values, beyond rounding. Only three numbers travel."""
+    values = [jnp.real(x).astype(jnp.float32) for x in leaves.values()] or [jnp.float32(0)]
+    total = jnp.stack([x.sum() for x in values]).sum()
+    norm = jnp.sqrt(jnp.stack([jnp.square(x).sum() for x in values]).sum())
+    extremes = axes.vary(lax.stop_gradient(jnp.stack([total, -total, norm])), axes.tracked(names))
+    highest, minus_lowest, norm = lax.pmax(extremes, names)
+    return highest + minus_lowest > 1e-5 * (norm + jnp.abs(highest))

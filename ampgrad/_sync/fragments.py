@@ -1,0 +1,108 @@
+"""Divides the shared params into fragments of about equal size.
+
+The division decides the shapes of the outer optimizer's state, so it is part of the file format.
+"""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from ampgrad._core.arguments import is_traced
+from ampgrad._core.trees import Leaves, Name
+
+# How far, as a share of a fragment, a boundary may move to spare a leaf or to fall between rows.
+_SLACK = 0.1
+
+
+class Piece(NamedTuple):
+    """A range along one axis of a leaf, or with no axis, all of it."""
+
+    axis: int | None = None
+    start: int = 0
+    stop: int = 0
+
+    def of(self, leaf: jax.Array) -> jax.Array:
+        if self.axis is None:
+            return leaf
+        whole = _sharded_along(leaf, self.axis, None)
+        part = lax.slice_in_dim(whole, self.start, self.stop, axis=self.axis)
+        return _sharded_along(part, self.axis, _entry(leaf, self.axis))
+
+    def into(self, leaf: jax.Array, part: jax.Array) -> jax.Array:
+        if self.axis is None:
+            return part
+        whole, part = (_sharded_along(x, self.axis, None) for x in (leaf, part.astype(leaf.dtype)))
+        whole = lax.dynamic_update_slice_in_dim(whole, part, self.start, self.axis)
+        return _sharded_along(whole, self.axis, _entry(leaf, self.axis))
+
+
+Fragment = dict[Name, Piece]
+
+
+def cut(fragment: Fragment, leaves: Leaves) -> Leaves:
+    return {name: piece.of(leaves[name]) for name, piece in fragment.items() if name in leaves}
+
+
+def pasted(fragment: Fragment, leaves: Leaves, parts: Leaves) -> Leaves:
+    return leaves | {name: fragment[name].into(leaves[name], x) for name, x in parts.items()}
+
+
+def divided(shapes: dict[Name, tuple[int, ...]], count: int) -> list[Fragment]:
+    """Lays the leaves end to end in the order of their names, and cuts `count - 1` times."""
+    total = sum(map(math.prod, shapes.values()))
+    if count > max(total, 1):
+        raise ValueError(f"fragments={count} is more than the {total} shared values. Lower it.")
+    slack = _SLACK * total / count
+    fragments: list[Fragment] = [{} for _ in range(count)]
+    offset = 0
+    for name, shape in sorted(shapes.items()):
+        size = math.prod(shape)
+        boundaries = [index * total / count - offset for index in range(1, count)]
+        for index, piece in _pieces(shape, boundaries, slack):
+            fragments[index][name] = piece
+        offset += size
+    return fragments
+
+
+def _pieces(shape: tuple[int, ...], boundaries: list[float], slack: float) -> Any:
+    size = math.prod(shape)
+    if size <= 1 or not any(slack < boundary < size - slack for boundary in boundaries):
+        return [(sum(boundary <= size / 2 for boundary in boundaries), Piece())]
+    # The first axis, which stacked layers lie along, unless its rows are too coarse.
+    fine = [
+        axis
+        for axis, rows in enumerate(shape)
+        if _rounds_well(size / rows, boundaries, size, slack)
+    ]
+    axis = fine[0] if fine else shape.index(max(shape))
+    rows = shape[axis]
+    edges = [0, *(min(max(round(at * rows / size), 0), rows) for at in boundaries), rows]
+    return [
+        (index, Piece(axis, start, stop))
+        for index, (start, stop) in enumerate(itertools.pairwise(edges))
+        if start < stop
+    ]
+
+
+def _rounds_well(row: float, boundaries: list[float], size: int, slack: float) -> bool:
+    return all(abs(math.remainder(at, row)) <= slack for at in boundaries if 0 < at < size)
+
+
+def _entry(leaf: jax.Array, axis: int) -> Any:
+    """The Explicit mesh axes that `axis` is sharded over. Such an axis cannot be sliced."""
+    spec = jax.typeof(leaf).sharding.spec
+    return spec[axis] if axis < len(spec) else None
+
+
+def _sharded_along(leaf: jax.Array, axis: int, entry: Any) -> jax.Array:
+    if _entry(leaf, axis) == entry:
+        return leaf
+    sharding: Any = (jax.typeof(leaf) if is_traced(leaf) else leaf).sharding
+    names = entry if isinstance(entry, tuple) else (entry,)
+    if leaf.shape[axis] % math.prod(sharding.mesh.shape.get(name, 1) for name in names):
+        return leaf
+    spec = [entry if index == axis else _entry(leaf, index) for index in range(leaf.ndim)]
+    return jax.reshard(leaf, jax.NamedSharding(sharding.mesh, jax.P(*spec)))

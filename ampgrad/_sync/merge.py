@@ -1,0 +1,123 @@
+"""One fragment's sync: what the replicas send, and how they apply the result."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ampgrad._core import axes, dtypes, exchange, trees
+from ampgrad._core.codecs import Codec
+from ampgrad._core.optimizer import Optimizer
+from ampgrad._core.trees import Leaves, Tree
+from ampgrad._sync.fragments import Fragment, cut, pasted
+
+
+class Held(NamedTuple):
+    """What a sync changes. Each leaf is whole, also where the fragment has only a piece of it."""
+
+    params: Leaves
+    anchors: Leaves
+    residuals: Leaves
+    outer_state: Tree
+    live: jax.Array
+
+
+class Moment(NamedTuple):
+    """What a sync only reads."""
+
+    is_live: jax.Array
+    completed_steps: jax.Array
+    anchor_tree: Tree  # For its structure, in which the outer optimizer sees a fragment.
+    anchors_differ: Any
+    applies_now: Any
+    mix: Any
+    dtypes: dict[Any, Any]  # Of the params that `inner` sees.
+
+
+class Merge(NamedTuple):
+    axis_names: axes.Axes
+    outer: optax.GradientTransformationExtraArgs | None
+    codec: Codec | None
+
+    def initial_outer_state(self, fragment: Fragment, anchor_tree: Tree) -> Tree:
+        assert self.outer is not None
+        pieces = _as_tree(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
+        return Optimizer(self.outer).initial_state(pieces)
+
+    def sent(self, fragment: Fragment, moment: Moment, held: Held) -> Held:
+        if not held.anchors:
+            own = cut(fragment, held.params)
+            means, live = exchange.live_mean(own, moment.is_live, self.axis_names)
+            return held._replace(params=applied(fragment, moment, held.params, means), live=live)
+        held = self._with_new_anchors(fragment, moment, held)
+        params = applied(fragment, moment, held.params, cut(fragment, held.anchors))
+        applies = moment.applies_now & (held.live > 0)
+        return held._replace(params=_chosen(applies, params, held.params))
+
+    def _with_new_anchors(self, fragment: Fragment, moment: Moment, held: Held) -> Held:
+        anchors, own = cut(fragment, held.anchors), cut(fragment, held.params)
+        # Replicas that started apart have no common anchor yet, and average as in plain local SGD.
+        restarts = False if self.codec else moment.anchors_differ
+        starts = {name: jnp.where(restarts, 0, anchor) for name, anchor in anchors.items()}
+        deltas = {name: starts[name] - param for name, param in own.items()}
+
+        residuals = cut(fragment, held.residuals)
+        is_live = moment.is_live & trees.all_finite(deltas)
+        if self.codec:
+            totals, residuals, live = exchange.compressed_total(
+                deltas, residuals, is_live, self.codec, self.axis_names
+            )
+            means = {name: x / jnp.maximum(live, 1).astype(x.dtype) for name, x in totals.items()}
+        else:
+            means, live = exchange.live_mean(deltas, is_live, self.axis_names)
+        means = {name: jnp.zeros_like(x) for name, x in anchors.items()} | means  # If frozen.
+
+        stepped = {name: starts[name] - mean for name, mean in means.items()}, held.outer_state
+        if self.outer is not None:
+            outer = self._outer_step(moment, means, anchors, held.outer_state)
+            stepped = _chosen(restarts, stepped, outer)
+        is_sound = (live > 0) & trees.all_finite(means)
+        anchors, outer_state = _chosen(is_sound, stepped, (anchors, held.outer_state))
+        return held._replace(
+            anchors=pasted(fragment, held.anchors, anchors),
+            residuals=pasted(fragment, held.residuals, residuals),
+            outer_state=outer_state,
+            live=live,
+        )
+
+    def _outer_step(
+        self, moment: Moment, deltas: Leaves, anchors: Leaves, state: Tree
+    ) -> tuple[Leaves, Tree]:
+        assert self.outer is not None
+        delta_tree, anchor_tree = (_as_tree(moment.anchor_tree, x) for x in (deltas, anchors))
+        with jax.named_scope("outer_optimizer"):
+            updates, stepped = self.outer.update(
+                delta_tree, state, anchor_tree, completed_steps=moment.completed_steps
+            )
+        moved = trees.by_name(optax.apply_updates(anchor_tree, updates))
+        return moved, trees.typed_like(stepped, state)
+
+
+def applied(fragment: Fragment, moment: Moment, params: Leaves, shared: Leaves) -> Leaves:
+    """Moves the fragment's params to the shared values, or with `mix` part of the way."""
+
+    def merged(name: Any, own: jax.Array) -> jax.Array:
+        new = shared[name]
+        if not (isinstance(moment.mix, float) and moment.mix == 0):
+            mixed = new + jnp.asarray(moment.mix, new.dtype) * (own - new)
+            new = jnp.where(moment.mix == 0, new, mixed)
+        if jnp.finfo(moment.dtypes[name]).bits < 32:  # Or a tie could round either way.
+            return dtypes.rounded(new, moment.dtypes[name])
+        return new
+
+    parts = {name: merged(name, own) for name, own in cut(fragment, params).items()}
+    return pasted(fragment, params, parts)
+
+
+def _as_tree(like: Tree, leaves: Leaves) -> Tree:
+    return jax.tree.map_with_path(lambda path, _: leaves.get(trees.leaf_name(path)), like)
+
+
+def _chosen(condition: Any, new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(lambda new, old: jnp.where(condition, new, old), new, old)

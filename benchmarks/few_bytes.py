@@ -1,0 +1,64 @@
+"""Held-out loss against bytes sent, at equal tokens, on four replicas of the demo's model."""
+
+import statistics
+import sys
+from typing import Any
+
+import jax
+import optax
+
+from ampgrad.demo.model import LanguageModel
+from benchmarks import replica_methods
+from benchmarks.replica_methods import Method, Setting, described, tuned
+from benchmarks.replica_training import ROWS_PER_REPLICA, Training
+from benchmarks.report import Result, print_table
+
+STEPS = 1024
+TUNING_SEED = 0
+FEWER_BYTES = 200
+
+
+def _measured(method: Method, seeds: int, steps: int, model: LanguageModel) -> Any:
+    def schedule(rate: Any) -> Any:
+        shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 16, steps)
+        return lambda step: rate * shape(step)
+
+    training = Training(method, model, schedule, held_out=1024)
+
+    def final_loss(setting: Setting, seed: int) -> float:
+        training.start(setting, seed)
+        training.advance(steps)
+        return training.held_out_loss(training.shared_params())
+
+    setting, trials = tuned(method, lambda setting, _: final_loss(setting, TUNING_SEED))
+    losses = [final_loss(setting, seed) for seed in range(1, seeds + 1)]
+    print(method.name, described(setting), losses, file=sys.stderr)
+    sent = training.exchanges() * training.exchange_bytes()
+    return f"{described(setting)} ({trials} tried)", losses, sent
+
+
+def loss_at_equal_tokens(rounds: int, steps: int = STEPS) -> list[Result]:
+    model = LanguageModel()
+    methods = [
+        replica_methods.each_micro_batch((1, 2)),
+        replica_methods.local_sgd((32,)),
+        replica_methods.diloco((32,), bits=4),
+        replica_methods.diloco((16,), bits=2),
+        replica_methods.diloco((32,), bits=4, fragments=4),
+    ]
+    runs = [_measured(method, max(rounds // 5, 1), steps, model) for method in methods]
+    baseline, baseline_bytes = statistics.mean(runs[0][1]), runs[0][2]
+    rows, excesses = [], []
+    for method, (setting, losses, sent) in zip(methods, runs, strict=True):
+        excess, fewer = statistics.mean(losses) / baseline - 1, baseline_bytes / sent
+        spread = f"{statistics.mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
+        rows.append([method.name, setting, spread, f"{excess:+.1%}", f"{fewer:.0f}"])
+        excesses += [100 * excess] if fewer >= FEWER_BYTES else []
+    tokens = steps * jax.device_count() * ROWS_PER_REPLICA * model.context
+    print_table(
+        f"{tokens:,} tokens on {jax.device_count()} replicas",
+        ("Method", "Setting", "Held-out loss", "Against the first", "Times fewer bytes"),
+        rows,
+    )
+    name = f"Few bytes: % of loss lost, best on {FEWER_BYTES}× fewer bytes"
+    return [Result(name, min(excesses, default=float("inf")), at_most=2)]

@@ -1,0 +1,92 @@
+"""Two processes joined by a link whose rate can be limited."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+_INTERFACE = "slow0"
+_ADDRESSES = "10.77.0.1", "10.77.0.2"  # They exist only inside the two namespaces.
+_IS_SHAPED = "AMPGRAD_SHAPED_LINK"
+# The payload of a full Ethernet frame under TCP with timestamps.
+GOODPUT = 1448 / 1514
+
+
+def run_on_both_ends(arguments: Sequence[str]) -> None:
+    """Runs Python twice as a JAX cluster, with one CPU device each."""
+    with contextlib.ExitStack() as stack:
+        try:
+            prefixes, address = stack.enter_context(_namespaces()), f"{_ADDRESSES[0]}:7777"
+        except (OSError, subprocess.CalledProcessError):
+            print("Network namespaces or tc are not permitted here, so the link is not shaped.")
+            with socket.create_server(("127.0.0.1", 0)) as server:
+                prefixes, address = [[], []], f"127.0.0.1:{server.getsockname()[1]}"
+        settings = {name: text for name, text in os.environ.items() if "_proxy" not in name.lower()}
+        settings |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
+        settings |= {"JAX_NUM_PROCESSES": "2", "JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
+        settings |= {_IS_SHAPED: "1"} if prefixes[0] else {}
+        sys.stdout.flush()
+        processes = []
+        for rank, prefix in enumerate(prefixes):
+            command, own = [*prefix, sys.executable, *arguments], {"JAX_PROCESS_ID": str(rank)}
+            processes.append(stack.enter_context(subprocess.Popen(command, env=settings | own)))
+            stack.callback(processes[-1].kill)
+        if any(process.wait() for process in processes):
+            raise RuntimeError("A process at one end of the link failed.")
+
+
+@contextlib.contextmanager
+def _namespaces() -> Iterator[list[list[str]]]:
+    """Yields, for each end, the command that runs another there."""
+    names = [f"ampgrad-{os.getpid()}-{end}" for end in range(2)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            _run(f"ip netns add {name}")
+            stack.callback(_run, f"ip netns delete {name}")
+        _run(f"ip -n {names[0]} link add {_INTERFACE} type veth peer {_INTERFACE} netns {names[1]}")
+        for name, address in zip(names, _ADDRESSES, strict=True):
+            _run(f"ip -n {name} address add {address}/30 dev {_INTERFACE}")
+            for interface in "lo", _INTERFACE:
+                _run(f"ip -n {name} link set {interface} up")
+            _run(f"ip netns exec {name} {_shaping(1e11)}")
+        # Gloo listens on whatever the host's name resolves to.
+        named = 'hostname "$0" && exec "$@"'
+        yield [
+            ["ip", "netns", "exec", name, "unshare", "--uts", "sh", "-c", named, address]
+            for name, address in zip(names, _ADDRESSES, strict=True)
+        ]
+
+
+def is_shaped() -> bool:
+    return _IS_SHAPED in os.environ
+
+
+def limit(bits_per_second: float) -> None:
+    """Limits what this end sends."""
+    if is_shaped():
+        _run(_shaping(bits_per_second))
+
+
+def bytes_sent() -> float:
+    """By this end so far, headers included. On loopback, half of all traffic."""
+    interface, share = (_INTERFACE, 1) if is_shaped() else ("lo", 0.5)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/net/dev").read_text().splitlines():
+            name, _, counters = line.partition(":")
+            if name.strip() == interface:
+                return share * int(counters.split()[8])
+    return float("nan")
+
+
+def _shaping(bits_per_second: float) -> str:
+    # A bucket that fills while the link idles would let part of each exchange pass for free.
+    burst = max(4000, int(bits_per_second / 8 / 2000))
+    rate = f"rate {bits_per_second:.0f}bit burst {burst} limit 8mb"
+    return f"tc qdisc replace dev {_INTERFACE} root tbf {rate}"
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True, capture_output=True)

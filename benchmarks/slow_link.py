@@ -1,0 +1,195 @@
+"""Time to a fixed held-out loss, for two processes on a slow link.
+
+Each method is tuned on an open link, by the time that the cost model predicts. Training is
+deterministic, so the open link also shows how many micro-batches each seed needs. Exactly those
+are then timed on the slow link, with no evaluation in between.
+"""
+
+import functools
+import json
+import math
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jax.experimental import multihost_utils
+
+import ampgrad
+from ampgrad.demo import cluster
+from ampgrad.demo.model import LanguageModel
+from benchmarks import link, replica_methods
+from benchmarks.replica_methods import Setting, described, tuned
+from benchmarks.replica_training import Training
+from benchmarks.report import Result, print_table
+
+TARGET_LOSS = 2.2
+COMMUNICATION_SHARE = 0.93  # Of an all-reduce per micro-batch. It decides the link's rate.
+TUNING_SEED = 0
+EVALUATE_EVERY = 16
+MOST_MICRO_BATCHES = 4096
+PERIODS = (4, 8, 16, 32, 64, 128, 256)
+
+
+def time_to_loss(rounds: int) -> list[Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "results.json"
+        link.run_on_both_ends(["-m", __name__, str(path), str(max(rounds // 5, 1))])
+        return [Result(*fields) for fields in json.loads(path.read_text())]
+
+
+class Timing(NamedTuple):
+    micro_batches: int
+    seconds: float
+    predicted_seconds: float
+    bytes_sent: float
+
+
+class Contest(NamedTuple):
+    training: Training
+    step_seconds: float
+    bits_per_second: float
+
+    def cost_model(self, bits: float) -> ampgrad.CostModel:
+        return ampgrad.CostModel(
+            params=self.training.params,
+            replicas=2,
+            bits_per_second=link.GOODPUT * self.bits_per_second,
+            step_seconds=self.step_seconds,
+            bits_per_param=bits,
+        )
+
+    def predicted_seconds(self) -> float:
+        training, grid = self.training, self.training.method.grid
+        exchanges = training.exchanges() + ("period" in grid and "outer rate" not in grid)
+        period = max(training.micro_batches / max(exchanges, 1), 1)
+        return training.micro_batches / self.cost_model(training.method.bits).steps_per_second(
+            period
+        )
+
+    def train_to_target(self, setting: Setting, limit: float, seed: int = TUNING_SEED) -> float:
+        """Returns the predicted time, or inf if that would be over `limit`."""
+        training = self.training
+        training.start(setting, seed)
+        while training.micro_batches < MOST_MICRO_BATCHES:
+            training.advance(EVALUATE_EVERY)
+            if self.predicted_seconds() >= limit:
+                break
+            if training.held_out_loss(training.shared_params()) <= TARGET_LOSS:
+                return self.predicted_seconds()
+        return math.inf
+
+    def timed(self, setting: Setting, seed: int) -> Timing:
+        training = self.training
+        predicted = self.train_to_target(setting, math.inf, seed)
+        needed = training.micro_batches
+        training.start(setting, seed)
+        link.limit(self.bits_per_second)
+        multihost_utils.sync_global_devices("start")
+        start, sent = time.perf_counter(), link.bytes_sent()
+        training.advance(needed)
+        params = training.shared_params()
+        seconds = time.perf_counter() - start
+        multihost_utils.sync_global_devices("end")
+        timing = Timing(needed, seconds, predicted, link.bytes_sent() - sent)
+        link.limit(1e11)
+        if not training.held_out_loss(params) <= TARGET_LOSS:
+            raise RuntimeError(f"{training.method.name} did not reach a loss of {TARGET_LOSS}.")
+        return timing
+
+
+def _step_seconds(training: Training) -> float:
+    """With no communication. Both processes get the same figure, since they branch on it."""
+    training.start(training.method.start | {"period": 10**6}, TUNING_SEED)
+    samples = []
+    for _ in range(6):
+        start = time.perf_counter()
+        training.advance(50)
+        samples.append((time.perf_counter() - start) / 50)
+    return float(multihost_utils.process_allgather(statistics.median(samples[1:])).max())
+
+
+def _contest(seeds: int) -> list[Result]:
+    methods = [
+        replica_methods.each_micro_batch((1, 2, 4)),
+        replica_methods.each_window((2, 4, 8, 16, 32)),
+        replica_methods.local_sgd(PERIODS),
+        replica_methods.adaptive_local_sgd(PERIODS),
+        replica_methods.diloco(PERIODS),
+        replica_methods.diloco(PERIODS[:-2], bits=4),
+        replica_methods.diloco(PERIODS[:-2], bits=4, fragments=4),
+    ]
+    trainings = [Training(method, LanguageModel(), lambda rate: rate, 128) for method in methods]
+    step = _step_seconds(trainings[2])
+    sync = step * COMMUNICATION_SHARE / (1 - COMMUNICATION_SHARE)
+    rate = 32 * trainings[0].params / sync / link.GOODPUT
+
+    rows, runs = [], []
+    for training in trainings:
+        contest = Contest(training, step, rate)
+        setting, trials = tuned(training.method, contest.train_to_target)
+        runs.append(list(map(functools.partial(contest.timed, setting), range(1, seeds + 1))))
+        rows.append(
+            [training.method.name, f"{described(setting)} ({trials} tried)", *_row(runs[-1])]
+        )
+        print(*rows[-1], sep=" | ", file=sys.stderr if jax.process_index() == 0 else sys.stdout)
+    shaping = f"{rate / 1e6:.0f} Mbit/s" if link.is_shaped() else "NOT SHAPED"
+    print_table(
+        f"To a held-out loss of {TARGET_LOSS}; link {shaping}; {1000 * step:.1f} ms a micro-batch",
+        (
+            "Method",
+            "Setting",
+            "Micro-batches",
+            "MB sent",
+            "Micro-batches/s",
+            "Predicted",
+            "Seconds",
+        ),
+        rows,
+    )
+    print(f"\nCostModel.period(): {Contest(trainings[0], step, rate).cost_model(32).period()}")
+    return _results(runs, step)
+
+
+def _total(timings: list[Timing], field: str) -> float:
+    return sum(getattr(timing, field) for timing in timings)
+
+
+def _row(timings: list[Timing]) -> list[str]:
+    steps, seconds, predicted, sent = (_total(timings, field) for field in Timing._fields)
+    times = [timing.seconds for timing in timings]
+    return [
+        f"{steps / len(timings):.0f}",
+        f"{sent / len(timings) / 1e6:.1f}",
+        f"{steps / seconds:.1f}",
+        f"{steps / predicted:.1f}",
+        f"{statistics.mean(times):.1f} ({min(times):.1f} to {max(times):.1f})",
+    ]
+
+
+def _results(runs: list[list[Timing]], step_seconds: float) -> list[Result]:
+    seconds = [_total(timings, "seconds") for timings in runs]
+    share = 1 - step_seconds * _total(runs[0], "micro_batches") / seconds[0]
+    errors = [abs(_total(each, "predicted_seconds") / _total(each, "seconds") - 1) for each in runs]
+    results = [
+        Result("Slow link: the first method's share of time in communication", share, 0.9, 0.95, 3),
+        Result("Slow link: times sooner, best of the first four", seconds[0] / min(seconds[:4]), 5),
+        Result("Slow link: times sooner, best of all", seconds[0] / min(seconds), 5),
+        Result("Slow link: the cost model's largest relative error", max(errors), at_most=0.25),
+    ]
+    # The targets are for a slow link.
+    return results if link.is_shaped() else [Result(*result[:2]) for result in results[:3]]
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":  # A core each, as if on two hosts.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(os.environ["JAX_PROCESS_ID"]) % len(cores)]})
+    cluster.join()
+    found = _contest(int(sys.argv[2]))
+    if jax.process_index() == 0:
+        Path(sys.argv[1]).write_text(json.dumps(found))
