@@ -26,6 +26,7 @@ def main() -> int:
     flags = parser.parse_args()
     if flags.rounds < 2:
         parser.error("--rounds must be at least 2")
+    jax.config.update("jax_num_cpu_devices", 2)  # The replicas of "few-bytes".
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
     results = [result for name in flags.only for result in BENCHMARKS[name](flags.rounds)]
     print_results(results)

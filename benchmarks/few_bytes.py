@@ -1,4 +1,4 @@
-"""Held-out loss against bytes sent, at equal tokens, on four replicas of the demo's model."""
+"""Held-out loss against bytes sent, at equal tokens, for the demo's model."""
 
 import statistics
 import sys
@@ -13,7 +13,7 @@ from benchmarks.replica_methods import Method, Setting, described, tuned
 from benchmarks.replica_training import ROWS_PER_REPLICA, Training
 from benchmarks.report import Result, print_table
 
-STEPS = 1024
+STEPS = 4096
 TUNING_SEED = 0
 FEWER_BYTES = 200
 
@@ -42,7 +42,6 @@ def loss_at_equal_tokens(rounds: int, steps: int = STEPS) -> list[Result]:
     methods = [
         replica_methods.each_micro_batch((1, 2)),
         replica_methods.local_sgd((32,)),
-        replica_methods.diloco((32,), bits=4),
         replica_methods.diloco((16,), bits=2),
         replica_methods.diloco((32,), bits=4, fragments=4),
     ]
@@ -60,5 +59,5 @@ def loss_at_equal_tokens(rounds: int, steps: int = STEPS) -> list[Result]:
         ("Method", "Setting", "Held-out loss", "Against the first", "Times fewer bytes"),
         rows,
     )
-    name = f"Few bytes: % of loss lost, best on {FEWER_BYTES}× fewer bytes"
+    name = f"Few bytes: % of loss lost, best on {FEWER_BYTES} times fewer bytes"
     return [Result(name, min(excesses, default=float("inf")), at_most=2)]

@@ -32,7 +32,7 @@ def _windows(inner: Any, setting: Setting, **options: Any) -> Any:
 
 def each_micro_batch(windows: Sequence[int]) -> Method:
     """What plain `jit`, or a `pmean` in the step, does."""
-    grid, start = {"rate": RATES, "window": windows}, {"rate": 0.007, "window": windows[0]}
+    grid, start = {"rate": RATES, "window": windows}, {"rate": 0.005, "window": windows[0]}
     return Method("All-reduce per micro-batch", _windows, grid, start, True)
 
 
@@ -50,7 +50,7 @@ def local_sgd(periods: Sequence[int]) -> Method:
         "Local SGD",
         lambda inner, setting: ampgrad.local_sgd(_windows(inner, setting), AXIS, setting["period"]),
         {"rate": RATES, "period": periods},
-        {"rate": 0.007, "period": periods[len(periods) // 2]},
+        {"rate": 0.005, "period": periods[len(periods) // 2]},
     )
 
 
@@ -84,7 +84,7 @@ def diloco(periods: Sequence[int], bits: int | None = None, fragments: int = 1) 
         ("Streaming DiLoCo" if streaming else "DiLoCo") + (f", {bits} bits" if bits else ""),
         wrap,
         plain.grid | {"outer rate": OUTER_RATES, "outer momentum": OUTER_MOMENTA},
-        plain.start | {"outer rate": 1.0, "outer momentum": 0.5},
+        plain.start | {"outer rate": 0.7, "outer momentum": 0.5},
         bits=codec.bits_per_value if codec else 32,
     )
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampgrad._core import arguments, dtypes, trees
+from ampgrad._core import arguments, dtypes, processes, trees
 from ampgrad._core.stage import Call
 from ampgrad._core.state import WindowSums
 from ampgrad._core.trees import Tree
@@ -38,8 +38,8 @@ def micro_batch(call: Call, stack: tuple[int, ...]) -> tuple[WindowSums, bool]:
         return jnp.asarray(given, dtype) + jnp.zeros(stack, dtype)
 
     weight = argument("weight", 1 if given is None else given)
-    is_known = given is not None and not arguments.is_traced(given)
-    if is_known and not (np.isfinite(given) & (np.asarray(given) >= 0)).all():
+    known = np.asarray(given if processes.is_local(given) else 1)
+    if not (np.isfinite(known) & (known >= 0)).all():
         raise ValueError(f"weight={given!r} is out of range. Pass a finite weight of at least 0.")
     weighted = given is not None or call.active is not True
     weight = jnp.where(call.active, weight, 0)

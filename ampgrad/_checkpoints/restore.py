@@ -76,7 +76,8 @@ def _as_movable(leaf: Any, like: Any) -> Any:
     if getattr(like, "committed", False) or len(leaf.devices()) > 1:
         return leaf
     if _is_key(leaf):
-        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(leaf)), dtype=leaf.dtype)
+        data = jnp.asarray(np.asarray(jax.random.key_data(leaf)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     return jnp.asarray(np.asarray(leaf))
 
 

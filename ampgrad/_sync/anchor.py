@@ -36,7 +36,7 @@ def anchor_params(opt_state: Any, params: Tree) -> Tree:
         )
 
     def shared(path: jax.tree_util.KeyPath, param: Any) -> Any:
-        anchor, is_taken = unused.pop(trees.leaf_name(path), (None, None))
+        anchor, is_taken = unused.pop(trees.leaf_name(path), (None, False))
         if anchor is None:
             return dtypes.widened(param)
         if anchor.shape != jnp.shape(param):

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import io
 import logging
 import signal
@@ -19,8 +18,9 @@ from ampgrad.demo.data import Corpus
 from ampgrad.demo.flags import parse_flags
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import RunFolder, open_run_folder
+from ampgrad.demo.settings import Settings
 from ampgrad.demo.text import bundled_text, printable, read_text
-from ampgrad.demo.training import Settings, State, Trainer
+from ampgrad.demo.training import State, Trainer
 
 _STEPS_PER_HEALTH_CHECK = 25
 
@@ -46,11 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(flags: argparse.Namespace, console: Console) -> None:
     model = LanguageModel()
+    settings = Settings(**{name: getattr(flags, name) for name in Settings._fields})
     with cluster.failing_together():
         corpus = Corpus(read_text(flags.text) if flags.text else bundled_text(), model.context)
-    settings = Settings(flags.precision, flags.window, flags.sync, flags.period, flags.seed)
-    trainer = Trainer(settings, model, corpus)
-    record = dataclasses.asdict(settings) | {"text": f"sha256:{corpus.digest[:16]}"}
+        trainer = Trainer(settings, model, corpus)
+    record = settings._asdict() | {"text": f"sha256:{corpus.digest[:16]}"}
     path = flags.checkpoint
     cluster.require_same(
         record | {"steps": flags.steps, "save-every": flags.save_every, "checkpoint": bool(path)}

@@ -73,8 +73,11 @@ def _communication_saved(trainer: Trainer, state: State) -> str:
     windows = int(counters["windows"][0])
     exchanges = int(counters["syncs"][0]) if "syncs" in counters else windows
     micro_batches = windows * trainer.settings.window
-    megabytes = 4 * _values_per_replica(state) / 1e6
-    return (
-        f"{1 - exchanges / micro_batches:.1%} ({exchanges} all-reduces of {megabytes:.1f} MB for "
-        f"{micro_batches} micro-batches)"
-    )
+    bits = trainer.settings.bits_per_param
+    # Each of Adam's two moments is as large as the params, and is not compressed.
+    moments = 2 * (exchanges // syncs) if (syncs := trainer.settings.sync_moments) else 0
+    saved = 1 - (exchanges * bits / 32 + moments) / micro_batches
+    megabytes = bits / 8 * _values_per_replica(state) / 1e6
+    also = f", and {moments} of moments," if moments else ""
+    sent = f"{exchanges} exchanges of {megabytes:.2f} MB{also}"
+    return f"{saved:.1%} ({sent} for {micro_batches} micro-batches)"

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ampgrad.demo import DemoError
+from ampgrad.demo.settings import CODECS, DTYPES, SYNC_METHODS
 from ampgrad.demo.text import MAX_BYTES, MIN_BYTES
-from ampgrad.demo.training import DTYPES, SYNC_METHODS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,9 +60,16 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         "--sync",
         choices=SYNC_METHODS,
         default="adaptive",
-        help="adaptive or fixed-period local SGD, or an all-reduce per step (default: adaptive)",
+        help="local SGD with an adaptive or fixed period, DiLoCo, SlowMo, the quadratic sync rule, "
+        "or an all-reduce per step (default: adaptive)",
     )
-    count("--period", 8, "steps between syncs; with adaptive, the first and longest period")
+    count("--period", 8, "steps between syncs; with adaptive, the longest; with qsr, the shortest")
+    parser.add_argument(
+        "--codec", choices=CODECS, default="none", help="compresses each exchange (default: none)"
+    )
+    count("--fragments", 1, "shares of the params that sync in turn")
+    count("--delay", 0, "steps from sending a fragment until it is mixed in", minimum=0)
+    count("--sync-moments", 0, "syncs between averages of Adam's moments; 0 is never", minimum=0)
     count("--steps", 500, "steps in all, those in a checkpoint included")
     count("--seed", 0, "seed of the weights, batches and sample", minimum=0)
     parser.add_argument(

@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 
 import ampgrad
 from ampgrad.demo import DemoError, cluster
+from ampgrad.demo.settings import Settings
 
 FORMAT = 1
 _RECORD = "run.json"
@@ -108,7 +109,7 @@ def _start(path: Path, settings: dict[str, Any]) -> None:
 def _require_same(path: Path, settings: dict[str, Any]) -> None:
     try:
         record = json.loads((path / _RECORD).read_bytes())
-        version, saved = record["format"], dict(record["settings"])
+        version, saved = record["format"], Settings._field_defaults | dict(record["settings"])
     except (ValueError, KeyError, TypeError):
         raise DemoError(f"{path / _RECORD} is damaged, or not the demo's. {_ELSEWHERE}") from None
     if version != FORMAT:

@@ -1,11 +1,9 @@
 """The training step, and the state that it advances."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AxisType
@@ -13,41 +11,13 @@ from jax.sharding import AxisType
 import ampgrad
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel, Params
+from ampgrad.demo.settings import AXIS, Settings, make_optimizer
 
-AXIS = "replica"
 ROWS_PER_REPLICA = 8
 HELD_OUT_ROWS = 256
-DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
-SYNC_METHODS = ("adaptive", "local", "allreduce")
 
 State = dict[str, Any]  # "params" and "opt_state", each with a replica axis.
 Status = dict[str, np.ndarray]  # The optimizer's metrics, and a step's "loss", of every replica.
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The flags that decide a run's numbers."""
-
-    precision: str
-    window: int
-    sync: str
-    period: int
-    seed: int
-
-
-def make_optimizer(settings: Settings) -> optax.GradientTransformationExtraArgs:
-    # The first scale is too high on purpose, to show it backing off.
-    scale: Any = {"initial_scale": 2**19} if settings.precision == "fp16" else {"loss_scale": 1}
-    tx = ampgrad.mixed_precision(
-        optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, b2=0.95)),
-        every=settings.window,
-        axis_name=AXIS if settings.sync == "allreduce" else None,
-        **scale,
-    )
-    period = settings.period
-    if settings.sync == "adaptive":
-        return ampgrad.adaptive_local_sgd(tx, AXIS, period, max_period=period, rule="adacomm")
-    return ampgrad.local_sgd(tx, AXIS, period) if settings.sync == "local" else tx
 
 
 class Trainer:
@@ -59,13 +29,13 @@ class Trainer:
         self._compiled_micro_step = jax.jit(micro_step, donate_argnums=0)
         everywhere = jax.NamedSharding(self.mesh, jax.P())  # So that every process can read it.
         self._gathered = jax.jit(lambda tree: tree, out_shardings=everywhere)
-        self._mean_masters = jax.jit(_mean_masters, out_shardings=everywhere)
+        self._mean_masters = jax.jit(self._shared_params, out_shardings=everywhere)
         self._held_out_loss = jax.jit(model.loss)
 
     def initial_state(self) -> State:
         @jax.jit
         def init() -> State:
-            params = self.model.init(self.settings.seed, DTYPES[self.settings.precision])
+            params = self.model.init(self.settings.seed, self.settings.param_dtype)
             return {"params": params, "opt_state": self._tx.init(params)}
 
         return ampgrad.replicate(init(), self.mesh, AXIS)
@@ -102,10 +72,9 @@ class Trainer:
         return bytes(tokens.tolist()).decode(errors="replace")
 
     def _averaged(self, state: State) -> Params:
-        """The mean of the replicas' fp32 params, on the host."""
         return jax.device_get(self._mean_masters(state))
 
-
-def _mean_masters(state: State) -> Params:
-    masters = ampgrad.master_params(state["opt_state"], state["params"])
-    return ampgrad.unreplicate(masters, mean=True)
+    def _shared_params(self, state: State) -> Params:
+        """In fp32: the anchor of an outer optimizer, or else the replicas' mean."""
+        read = ampgrad.anchor_params if self.settings.has_outer else ampgrad.master_params
+        return ampgrad.unreplicate(read(state["opt_state"], state["params"]), mean=True)

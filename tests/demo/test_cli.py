@@ -9,15 +9,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from rich.console import Console
 
 import ampgrad
-from ampgrad.demo import display, training
+from ampgrad.demo import display, settings, training
 from ampgrad.demo.cli import main
 from ampgrad.demo.run_folder import open_run_folder
 from ampgrad.demo.text import bundled_text
-from tests.support import finish
+from tests.support import finish, run_replicas
 
 STEPS = 40
 FLAGS = ["--steps", str(STEPS), "--window", "2", "--save-every", "10"]
@@ -64,7 +65,7 @@ def test_it_learns_and_reports(finished):
     assert int(scale) < 2**19
     assert int(skips) > 0
     assert int(period) < 8
-    saved, syncs = re.search(r"saved: (\S+)% \((\d+) all-reduces .* for 80 micro", output).groups()
+    saved, syncs = re.search(r"saved: (\S+)% \((\d+) exchanges .* for 80 micro", output).groups()
     assert float(saved) == pytest.approx(100 * (1 - int(syncs) / 80), abs=0.06)
     assert len(output.split("Sample:\n")[1]) > 100
 
@@ -117,6 +118,8 @@ def error_of(capsys):
         (["--window", "2.5"], "--window: '2.5'"),
         (["--seed", "9" * 30], "--seed"),
         (["--precision", "fp8"], "fp16"),
+        (["--fragments", "9"], "fragments=9 is above"),
+        (["--sync", "allreduce", "--delay", "1"], "--delay needs"),
         (["--stpes", "3"], "--stpes"),
         (["--text", ""], "empty"),
         (["--text", "."], "Is a directory"),
@@ -170,11 +173,18 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "sync", "exchanges"), [("bf16", "local", 3), ("fp32", "allreduce", 12)]
+    ("precision", "sync", "saved"),
+    [
+        ("bf16", "local", "75.0% (3 exchanges"),
+        ("fp32", "allreduce --codec bf16", "50.0% (12 exchanges"),
+        (
+            "fp32",
+            "diloco --codec int4 --fragments 2 --delay 1 --sync-moments 3",
+            "80.0% (3 exchanges of 0.07 MB, and 2 of moments,",
+        ),
+    ],
 )
-def test_other_precisions_and_sync_methods(
-    capsys, monkeypatch, tmp_path, precision, sync, exchanges
-):
+def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precision, sync, saved):
     path = tmp_path / "[bold]text.txt"
     path.write_text(bundled_text()[:5000], encoding="utf-16", newline="\r\n")
     monkeypatch.setattr(training.Trainer, "sample", lambda *_: "[/bold]\x1b[2J :smile:")
@@ -183,17 +193,25 @@ def test_other_precisions_and_sync_methods(
     output = capsys.readouterr().out
     before, after = losses(output)
     assert after < 0.7 * before
-    for expected in str(path), f"{precision} params", f"({exchanges} all-reduces":
+    for expected in str(path), f"{precision} params", saved:
         assert expected in output
     assert output.endswith("[/bold]�[2J :smile:\n")
 
 
 def test_a_terminal_gets_a_bar():
-    settings = training.Settings("fp16", window=2, sync="local", period=8, seed=0)
-    state = {"opt_state": training.make_optimizer(settings).init(1.0)}
+    chosen = settings.Settings("fp16", window=2, sync="local", period=8, seed=0)
+    state = {"opt_state": settings.make_optimizer(chosen).init(1.0)}
     console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100)
     with display.progress_bar(console, 0, 10) as show:
         show(5, ampgrad.metrics(state["opt_state"]) | {"loss": 2.5})
     assert re.search(
         "━.*5/10.*loss 2.500  scale 524288  skips 0  period 8", console.file.getvalue()
     )
+
+
+@pytest.mark.parametrize(("sync", "periods"), [("slowmo", [2, 2]), ("qsr", [2, 8])])
+def test_the_remaining_methods_sync_as_their_flags_say(sync, periods):
+    tx = settings.make_optimizer(settings.Settings("fp32", window=1, sync=sync, period=2, seed=0))
+    result = run_replicas(tx, np.zeros(2), np.ones((2, 1500)), launcher="vmap")
+    assert result.metrics["period"][0, [0, -1]].tolist() == periods
+    assert result.params[0, -1] < -1

@@ -1,0 +1,99 @@
+"""The flags that decide a run's numbers, and the optimizer that they describe."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import ampgrad
+from ampgrad.demo import DemoError
+
+AXIS = "replica"
+DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
+SYNC_METHODS = ("adaptive", "local", "diloco", "slowmo", "qsr", "allreduce")
+CODECS = {"none": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2}  # With their bits.
+_RATE = 1e-2
+
+
+class Settings(NamedTuple):
+    """A new field needs a default that describes the run folders made without it."""
+
+    precision: str
+    window: int
+    sync: str
+    period: int
+    seed: int
+    codec: str = "none"
+    fragments: int = 1
+    delay: int = 0
+    sync_moments: int = 0
+
+    @property
+    def param_dtype(self) -> Any:
+        return DTYPES[self.precision]
+
+    @property
+    def has_outer(self) -> bool:
+        return self.sync in ("diloco", "slowmo")
+
+    @property
+    def bits_per_param(self) -> float:
+        codec = _codec(self)
+        return codec.bits_per_value if isinstance(codec, ampgrad.Codec) else CODECS[self.codec]
+
+
+def make_optimizer(settings: Settings) -> optax.GradientTransformationExtraArgs:
+    # The first scale is too high on purpose, to show it backing off.
+    options: Any = {"initial_scale": 2**19} if settings.precision == "fp16" else {"loss_scale": 1}
+    if settings.sync == "allreduce":
+        _refuse_local_flags(settings)
+        options |= {"axis_name": AXIS, "codec": _codec(settings)}
+    adamw = optax.adamw(_decaying_rate if settings.sync == "qsr" else _RATE, b2=0.95)
+    inner = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    tx = ampgrad.mixed_precision(inner, every=settings.window, **options)
+    try:
+        return tx if settings.sync == "allreduce" else _local_sgd(tx, settings)
+    except ValueError as error:
+        raise DemoError(str(error)) from None
+
+
+def _local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformationExtraArgs:
+    period, moments = settings.period, settings.sync_moments
+    parts: Any = {
+        "codec": _codec(settings),
+        "fragments": settings.fragments,
+        "delay": settings.delay,
+        "mix": 0.5 if settings.delay else 0.0,
+        "sync_state": {"mu": moments, "nu": moments} if moments else None,
+    }
+    if settings.sync == "adaptive":
+        return ampgrad.adaptive_local_sgd(
+            tx, AXIS, period, max_period=period, rule="adacomm", **parts
+        )
+    if settings.sync == "diloco":  # With periods this short, the paper's momentum overshoots.
+        return ampgrad.diloco(tx, AXIS, period, outer_momentum=0.5, **parts)
+    if settings.sync == "slowmo":
+        return ampgrad.slowmo(tx, AXIS, period, outer_momentum=0.3, **parts)
+    if settings.sync == "qsr":
+        rule = ampgrad.quadratic_sync_rule(_decaying_rate, _RATE * period**0.5, min_period=period)
+        return ampgrad.local_sgd(tx, AXIS, rule, **parts)
+    return ampgrad.local_sgd(tx, AXIS, period, **parts)
+
+
+def _decaying_rate(step: Any) -> jax.Array:
+    """It does not depend on --steps, so that a finished run can be extended."""
+    return _RATE * jax.lax.rsqrt(1 + step / 450)
+
+
+def _codec(settings: Settings) -> ampgrad.Codec | str | None:
+    if settings.codec.startswith("int"):
+        return ampgrad.quantize(CODECS[settings.codec])
+    return None if settings.codec == "none" else settings.codec
+
+
+def _refuse_local_flags(settings: Settings) -> None:
+    for name in "fragments", "delay", "sync_moments":
+        if getattr(settings, name) != Settings._field_defaults[name]:
+            flag = f"--{name.replace('_', '-')}"
+            raise DemoError(f"{flag} needs a form of local SGD. Remove it, or change --sync.")
