@@ -12,10 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ampgrad._core import arguments, dtypes
 from ampgrad._core.arguments import AxisName
+from ampgrad._core.packing import pack, unpack
 from ampgrad._core.state import LocalSGDState, all_states, outermost_states
 from ampgrad._core.trees import Tree
 from ampgrad._replicas.layout import Layout, spec_of
-from ampgrad._replicas.packing import pack, unpack
 
 
 def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool = True) -> Tree:

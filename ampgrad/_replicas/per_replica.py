@@ -12,9 +12,9 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from ampgrad._core.arguments import AxisName
+from ampgrad._core.packing import nnx_objects, pack, unpack
 from ampgrad._core.trees import Tree
 from ampgrad._replicas.layout import Layout, spec_of
-from ampgrad._replicas.packing import nnx_objects, pack, unpack
 
 InAxes = int | None | tuple[int | None, ...]
 Arguments = dict[str, Tree]
