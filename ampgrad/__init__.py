@@ -1,6 +1,9 @@
 """Loss scaling, master weights, gradient accumulation and local SGD as Optax transformations."""
 
 from ampgrad._accumulation import accumulate
+from ampgrad._autocast.regions import keep_fp32
+from ampgrad._autocast.report import autocast_report
+from ampgrad._autocast.transform import autocast
 from ampgrad._core.health import check_health
 from ampgrad._core.metrics import inner_state, metrics
 from ampgrad._flax import TrainState
@@ -16,9 +19,12 @@ __all__ = [
     "TrainState",
     "accumulate",
     "adaptive_local_sgd",
+    "autocast",
+    "autocast_report",
     "check_health",
     "dynamic_loss_scale",
     "inner_state",
+    "keep_fp32",
     "local_sgd",
     "master_params",
     "master_weights",

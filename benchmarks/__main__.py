@@ -4,7 +4,7 @@ import sys
 
 import jax
 
-from benchmarks import compile_time, optimizer_work, transformer
+from benchmarks import autocast, compile_time, optimizer_work, transformer
 from benchmarks.report import print_results
 
 BENCHMARKS = {
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "single-step": optimizer_work.single_step,
     "transformer": transformer.whole_step,
     "compile-time": compile_time.growth,
+    "autocast": autocast.against_casting_by_hand,
 }
 
 

@@ -1,0 +1,6 @@
+"""Mixed precision per operation.
+
+`tracing` turns a call into a jaxpr, and `steps` that into a flat list. `narrowing` decides, under
+a `policy`, which steps run in 16 bits, and `casts` rewrites the list. The `interpreter` runs it,
+with `recompute` for fp32 stretches, and `control_flow` and `custom_derivatives` for nested jaxprs.
+"""

@@ -1,0 +1,118 @@
+"""Rewrites a program so that each step gets its operands in the dtype that it runs in."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import primitives
+
+from ampgrad._autocast.narrowing import Narrowing
+from ampgrad._autocast.policy import MATMULS
+from ampgrad._autocast.steps import FP32, Program, Step, Value
+
+# Up to this many gradients of one value are added in 16 bits: enough for queries, keys and values.
+_FEW_USES = 4
+
+
+def with_casts(
+    program: Program, narrow: Narrowing, inputs: Collection[Value], dtype: np.dtype
+) -> Program:
+    """Each value is cast once, where it is first needed. Outputs may be left in 16 bits."""
+    steps: list[Step] = []
+    # The 16-bit twin of each value that has one, and the values that so far have nothing else.
+    twins = {value: Value(value.aval, dtype) for value in inputs}
+    only_narrow = set(inputs)
+
+    def narrowed(value: Value, user: Step) -> Value:
+        if value.dtype == dtype:
+            return value
+        if value.literal is not None:
+            return Value(value.aval, dtype, np.asarray(value.literal).astype(dtype), value.fill)
+        if value not in twins:
+            twins[value] = Value(value.aval, dtype, fill=value.fill)
+            steps.append(_cast(value, twins[value], user))
+        return twins[value]
+
+    def widen(value: Value, user: Step) -> None:
+        if value in only_narrow:
+            only_narrow.remove(value)
+            steps.append(_cast(twins[value], value, user))
+
+    for step in program.steps:
+        if step in narrow.steps:
+            operands = [
+                narrowed(operand, step) if _is_lowered(step, index) else operand
+                for index, operand in enumerate(step.operands)
+            ]
+            for result in step.results:
+                if result.is_fp32:
+                    twins[result] = Value(result.aval, dtype)
+                    only_narrow.add(result)
+            results = [twins.get(result, result) for result in step.results]
+            # With fp32 here, the backward matmuls would get an fp32 operand.
+            changed = {"preferred_element_type": dtype} if step.name in MATMULS else {}
+            params = step.params | changed
+            step = dataclasses.replace(step, params=params, operands=operands, results=results)
+        elif step.name == "remat2" and step.rule:
+            # A checkpoint saves its operands, so the narrower the better.
+            step.operands = [twins[x] if x in only_narrow else x for x in step.operands]
+        else:
+            for operand in step.operands:
+                widen(operand, step)
+        steps.append(step)
+
+    outputs = [twins[value] if value in only_narrow else value for value in program.outputs]
+    new_inputs = [twins[value] if value in inputs else value for value in program.inputs]
+    steps = _with_fan_outs(steps, set(twins.values()))
+    return Program(new_inputs, program.constants, steps, outputs)
+
+
+def _is_lowered(step: Step, index: int) -> bool:
+    """A matmul may mix its two operands' dtypes; a third holds group sizes."""
+    return index < 2 if step.name in MATMULS else step.operands[index].is_fp32
+
+
+def _cast(source: Value, target: Value, user: Step) -> Step:
+    is_weak = target.is_fp32 and target.aval.weak_type
+    params = {"new_dtype": target.dtype, "weak_type": is_weak, "sharding": None}
+    return Step(lax.convert_element_type_p, params, [source], [target], user.names, user.origin)
+
+
+def _with_fan_outs(steps: list[Step], narrow: set[Value]) -> list[Step]:
+    """Gives each use of a much-used value a copy of its own, whose gradients add up in fp32.
+
+    A Python loop can use one weight thousands of times, and a 16-bit sum of that length stalls.
+    """
+    uses = collections.Counter(x for step in steps for x in step.operands if x in narrow)
+    busy = {value for value, count in uses.items() if count > _FEW_USES and value.fill is None}
+    copies: dict[Value, list[Value]] = {}
+    rewritten = []
+    for step in steps:
+        for value in step.operands:
+            if value in busy and value not in copies:
+                copies[value] = [Value(value.aval, value.dtype) for _ in range(uses[value])]
+                call, results = primitives.custom_jvp_call_p, list(copies[value])
+                rewritten.append(Step(call, {}, [value], results, step.names, step.origin, _fan_out))
+        step.operands = [copies[x].pop() if x in busy else x for x in step.operands]
+        rewritten.append(step)
+    return rewritten
+
+
+def _fan_out(step: Step, arrays: list[Any]) -> list[jax.Array]:
+    return _copies(len(step.results), *arrays)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _copies(count: int, array: jax.Array) -> list[jax.Array]:
+    return [array] * count
+
+
+@_copies.defjvp
+def _copy_tangent_from_fp32(count: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    wide = tangents[0].astype(FP32)
+    return _copies(count, *primals), [wide.astype(tangents[0].dtype) for _ in range(count)]

@@ -1,0 +1,62 @@
+"""Entering loops, branches, checkpoints and sharded calls.
+
+Operands and results keep their traced dtypes, so a loop's carry stays in fp32, and its constants
+are cast inside the body: their gradients then add up over the steps in fp32.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from ampgrad._autocast.steps import Step, opened
+
+Evaluate: TypeAlias = Callable[[Any, Sequence[Any]], list[Any]]  # (body, arrays) -> arrays
+
+# The parameters that hold each primitive's bodies.
+BODIES = {
+    "cond": ("branches",),
+    "jit": ("jaxpr",),
+    "remat2": ("jaxpr",),
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+}
+
+
+def with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
+    """Binds the same primitive again, which keeps every other parameter, whatever it is called."""
+
+    def rewritten(body: Any) -> Any:
+        if isinstance(body, tuple):
+            return tuple(map(rewritten, body))
+        avals = [var.aval for var in opened(body)[0].invars]
+        if step.name == "remat2":
+            avals = [
+                aval.update(dtype=x.dtype, weak_type=False) if x.is_narrowed else aval
+                for aval, x in zip(avals, step.operands, strict=True)
+            ]
+        closed = _without_constants(lambda *inputs: evaluate(body, inputs), avals)
+        return closed if isinstance(body, ClosedJaxpr) else closed.jaxpr
+
+    return step.bind(arrays, **{name: rewritten(step.params[name]) for name in BODIES[step.name]})
+
+
+def shard_map(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
+    params = step.params
+    return jax.shard_map(
+        lambda *blocks: tuple(evaluate(params["jaxpr"], blocks)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(*arrays)
+
+
+def _without_constants(fn: Callable[..., Any], avals: list[Any]) -> Any:
+    """A body may hold no constants, but inlining a `jit` brings in its own. Another hides them."""
+    closed = jax.make_jaxpr(fn)(*avals)
+    if not closed.consts:
+        return closed
+    return jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*avals)

@@ -1,0 +1,100 @@
+"""Entering functions with custom derivatives. Inlining one would lose its rule.
+
+Each becomes a new custom function. Its rule traces the original rule in fp32, through JAX's own
+differentiation, and evaluates that trace in mixed precision.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from ampgrad._autocast.control_flow import Evaluate
+from ampgrad._autocast.steps import Step
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Residuals:
+    pullback: Any
+    perturbed: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+def custom_jvp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
+    function = jax.custom_jvp(lambda *inputs: evaluate(step.params["call_jaxpr"], inputs))
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        perturbed = _perturbed(step, [not isinstance(t, SymbolicZero) for t in tangents])
+
+        def traced_rule() -> tuple[Any, Any]:
+            moving, directions = ([xs[i] for i in perturbed] for xs in (primals, tangents))
+            original = _original(step, primals, perturbed)
+            _, changes, results = jax.jvp(original, moving, directions, has_aux=True)
+            return results, changes
+
+        results, changes = _mixed(evaluate, traced_rule)
+        return results, [
+            SymbolicZero(jax.typeof(result).to_tangent_aval()) if change is None else change
+            for result, change in zip(results, changes, strict=True)
+        ]
+
+    function.defjvp(rule, symbolic_zeros=True)
+    return function(*arrays)
+
+
+def custom_vjp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
+    function = jax.custom_vjp(lambda *inputs: evaluate(step.params["call_jaxpr"], inputs))
+
+    def forward(*inputs: Any) -> tuple[Any, _Residuals]:
+        primals = [entry.value for entry in inputs]
+        perturbed = _perturbed(step, [entry.perturbed for entry in inputs])
+
+        def traced_forward() -> tuple[Any, Any]:
+            original = _original(step, primals, perturbed)
+            _, pullback, results = jax.vjp(original, *(primals[i] for i in perturbed), has_aux=True)
+            return results, pullback
+
+        results, pullback = _mixed(evaluate, traced_forward)
+        return results, _Residuals(pullback, perturbed)
+
+    def backward(residuals: _Residuals, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        def traced_backward() -> Any:
+            dense = [
+                ad.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
+                for ct in cotangents
+            ]
+            return residuals.pullback(_floats(step, dense))
+
+        grads = dict(zip(residuals.perturbed, _mixed(evaluate, traced_backward), strict=True))
+        return tuple(map(grads.get, range(len(step.operands))))
+
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function(*arrays)
+
+
+def _perturbed(step: Step, flags: list[bool]) -> tuple[int, ...]:
+    return tuple(i for i, flag in enumerate(flags) if flag and step.operands[i].is_float)
+
+
+def _floats(step: Step, results: Sequence[Any]) -> list[Any]:
+    """`None` in place of each result that has no derivative."""
+    return [x if value.is_float else None for x, value in zip(results, step.results, strict=True)]
+
+
+def _original(step: Step, primals: Sequence[Any], perturbed: Sequence[int]) -> Callable[..., Any]:
+    """The call as traced, as a function of its perturbed operands alone."""
+
+    def call(*moving: Any) -> tuple[list[Any], list[Any]]:
+        replaced = dict(zip(perturbed, moving, strict=True))
+        results = step.bind([replaced.get(i, primal) for i, primal in enumerate(primals)])
+        return _floats(step, results), list(results)
+
+    return call
+
+
+def _mixed(evaluate: Evaluate, thunk: Callable[[], Any]) -> Any:
+    closed, shapes = jax.make_jaxpr(thunk, return_shape=True)()
+    return jax.tree.structure(shapes).unflatten(evaluate(closed, []))

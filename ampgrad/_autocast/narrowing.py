@@ -1,0 +1,173 @@
+"""Decides which steps run in 16 bits."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from ampgrad._autocast.policy import ARITHMETIC, MATMULS, Policy, names
+from ampgrad._autocast.steps import Program, Step, Value, flattened
+
+# Leaves room for the other operand: 64 * 1024 already overflows fp16.
+_LARGEST_LITERAL = 1024.0
+_DEFAULT_PRECISIONS = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
+# Their derivatives add up repeated rows, count ties, or wrap a rule that was traced in fp32.
+_SUMMING = names("gather reduce_max reduce_min convert_element_type custom_jvp_call")
+
+
+@dataclasses.dataclass
+class Narrowing:
+    """A value can be narrow although its step computes in fp32. It is then rounded when needed."""
+
+    steps: set[Step]
+    values: set[Value]
+
+
+def narrowing(
+    program: Program, policy: Policy, inputs: Collection[Value], exempt: Collection[Step]
+) -> Narrowing:
+    """`inputs` are those that arrive in 16 bits.
+
+    Arithmetic whose result is wanted in fp32 gains nothing from rounding it first, and can lose
+    everything: `log(1 - sigmoid(x))` would be -inf. So a second pass leaves that in fp32.
+    """
+    hopeful = _propagate(program, policy, inputs, exempt)
+    wanted_wide, kept = set(program.outputs), set(exempt)
+    for step in reversed(program.steps):
+        results = step.results
+        if step.name in policy.half and step in hopeful.steps:
+            continue
+        if step.name in policy.moved and hopeful.values.issuperset(results):
+            continue
+        if not hopeful.values.issuperset(results) or not wanted_wide.isdisjoint(results):
+            wanted_wide.update(step.operands)
+            if step.name in ARITHMETIC:
+                kept.add(step)
+    return _propagate(program, policy, inputs, kept)
+
+
+def is_sum_of_products(step_name: str, params: dict[str, Any], shapes: Sequence[Any]) -> bool:
+    """Whether a `dot_general` is only an outer or an inner product, which no matmul unit speeds up.
+
+    The first multiplies positions by frequencies; the second is how squared norms overflow.
+    """
+    if step_name != "dot_general":
+        return False
+    summed, free = [], []
+    for shape, contracting, batch in zip(shapes, *params["dimension_numbers"], strict=True):
+        for axis, length in enumerate(shape):
+            if axis not in batch:
+                (summed if axis in contracting else free).append(length)
+    return all(length == 1 for length in summed) or all(length == 1 for length in free)
+
+
+def has_explicit_precision(params: dict[str, Any]) -> bool:
+    precision = params.get("precision")
+    is_pair = isinstance(precision, tuple) and len(precision) == 2
+    return any(entry not in _DEFAULT_PRECISIONS for entry in (precision if is_pair else [precision]))
+
+
+def _propagate(
+    program: Program, policy: Policy, inputs: Collection[Value], kept: Collection[Step]
+) -> Narrowing:
+    narrow = Narrowing(set(), set(inputs))
+    for step in program.steps:
+        if step in kept:
+            continue
+        if step.name in policy.half:
+            is_chosen = _can_lower(step)
+            runs_narrow = is_chosen and not _has_body(step)
+        elif step.name in policy.following or step.name == "custom_jvp_call":
+            is_chosen = _can_follow(step, policy, narrow.values)
+            runs_narrow = is_chosen and _is_safe_in_16_bits(step, policy.dtype)
+        else:
+            continue
+        if runs_narrow:
+            narrow.steps.add(step)
+        if is_chosen:
+            narrow.values.update(result for result in step.results if result.is_fp32)
+    return narrow
+
+
+def _can_lower(step: Step) -> bool:
+    if not any(operand.is_fp32 for operand in step.operands) or _fixes_precision(step):
+        return False
+    if step.name not in MATMULS:
+        return True
+    shapes = [operand.aval.shape for operand in step.operands]
+    return step.results[0].is_fp32 and not is_sum_of_products(step.name, step.params, shapes)
+
+
+def _can_follow(step: Step, policy: Policy, narrow: set[Value]) -> bool:
+    """An fp32 array is never lowered to match its neighbour: it may be a mask or a position."""
+    if narrow.isdisjoint(step.operands) or _fixes_precision(step):
+        return False
+    floats = [operand for operand in step.operands if operand.is_float]
+    if step.name == "mul" and floats[0] is floats[-1]:
+        return False
+    if step.name == "convert_element_type":
+        return step.results[0].is_fp32
+    if step.name == "custom_jvp_call":
+        return narrow.issuperset(floats) and _only_selects(step, policy)
+    fits = _is_in_range if step.name in ARITHMETIC else _is_exact
+    return all(
+        operand in narrow or (operand.is_fp32 and fits(operand.fill, policy.dtype))
+        for operand in floats
+    )
+
+
+def _is_safe_in_16_bits(step: Step, dtype: np.dtype) -> bool:
+    """Otherwise the step computes in fp32, and only its result counts as narrow."""
+    if not any(result.is_float for result in step.results) or step.name in MATMULS:
+        return True
+    if step.name in _SUMMING or _has_body(step):
+        return False
+    floats = [operand for operand in step.operands if operand.is_float]
+    arrays = [operand for operand in floats if operand.fill is None]
+    # A broadcast transposes to a sum. With two arrays, an outer `vmap` may still broadcast one.
+    if len(arrays) > 1 or (arrays[0].size < step.results[0].size and not _pads(step, arrays[0])):
+        return False
+    if step.name == "div" and arrays[0] is floats[1]:  # Its derivative squares the divisor.
+        return False
+    return all(_is_exact(operand.fill, dtype) for operand in floats if operand.fill is not None)
+
+
+def _pads(step: Step, array: Value) -> bool:
+    is_joined = step.name in ("concatenate", "stack", "dynamic_update_slice")
+    return is_joined or (step.name == "pad" and array is step.operands[0])
+
+
+def _only_selects(step: Step, policy: Policy) -> bool:
+    """Whether a function such as `relu` maps 16-bit values to 16-bit values exactly."""
+    body = flattened(step.params["call_jaxpr"])
+    if any(inner.name in policy.half or inner.name in ARITHMETIC for inner in body.steps):
+        return False
+    inputs = [value for value in body.inputs if value.is_fp32]
+    return _propagate(body, policy, inputs, ()).values.issuperset(body.outputs)
+
+
+def _fixes_precision(step: Step) -> bool:
+    return has_explicit_precision(step.params) or step.params.get("out_dtype") is not None
+
+
+def _has_body(step: Step) -> bool:
+    """A reducer, such as that of `scatter-add`, was traced for fp32."""
+    return any(True for _ in jaxprs_in_params(step.params))
+
+
+def _is_in_range(number: float | None, dtype: np.dtype) -> bool:
+    if number is None:
+        return False
+    smallest = float(jnp.finfo(dtype).tiny)
+    return number == 0 or math.isinf(number) or smallest <= abs(number) <= _LARGEST_LITERAL
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_exact(number: float | None, dtype: np.dtype) -> bool:
+    return _is_in_range(number, dtype) and float(np.asarray(number, dtype)) == number

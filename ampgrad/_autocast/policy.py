@@ -1,0 +1,136 @@
+"""The three classes of primitive, and the user's changes to them."""
+
+import dataclasses
+import difflib
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive, primitives
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MATMULS = names("dot_general conv_general_dilated ragged_dot_general")
+
+# The default members of the class that follows its inputs. Only arithmetic rounds.
+ARITHMETIC = names("add add_any sub mul div tanh logistic erf")
+COMPARISONS = names("eq ne lt le gt ge eq_to lt_to le_to is_finite argmax argmin")
+MOVEMENT = names("""
+    broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
+    gather pad reshape rev slice split squeeze stack stop_gradient transpose unstack
+""")
+SELECTION = names("""
+    abs clamp max min neg reduce_max reduce_min reduce_window_max reduce_window_min select_n sign
+""")
+_FOLLOWING = (
+    ARITHMETIC
+    | COMPARISONS
+    | MOVEMENT
+    | SELECTION
+    | names("all_to_all name ppermute reshard sharding_constraint top_k")
+)
+
+HAVE_BODIES = names("""
+    closed_call cond custom_jvp_call custom_vjp_call jit remat2 scan shard_map while
+""")
+_HAVE_NO_16_BIT_FORM = names("""
+    bitcast_convert_type cholesky complex convert_element_type custom_linear_solve eig eigh fft
+    hessenberg householder_product lu qr random_gamma rng_uniform schur svd triangular_solve
+    tridiagonal tridiagonal_solve get swap
+""")
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """A primitive in neither `half` nor `following` runs as traced."""
+
+    dtype: np.dtype
+    half: frozenset[str]
+    following: frozenset[str]
+    moved: frozenset[str]  # Classed by the user.
+    fp32_scopes: tuple[str, ...]
+
+    @classmethod
+    def checked(
+        cls, dtype: Any, *, half_ops: Any, follow_ops: Any, fp32_ops: Any, fp32_scopes: Any
+    ) -> "Policy":
+        given = {"half_ops": half_ops, "follow_ops": follow_ops, "fp32_ops": fp32_ops}
+        classes = {argument: _primitive_names(argument, ops) for argument, ops in given.items()}
+        for first, second in itertools.combinations(classes, 2):
+            if shared := classes[first] & classes[second]:
+                raise ValueError(
+                    f"{min(shared)!r} is in both {first}={given[first]!r} and "
+                    f"{second}={given[second]!r}. Put each primitive in one class."
+                )
+        moved = frozenset().union(*classes.values())
+        return cls(
+            dtype=_half_dtype(dtype),
+            half=(MATMULS - moved) | classes["half_ops"],
+            following=(_FOLLOWING - moved) | classes["follow_ops"],
+            moved=moved,
+            fp32_scopes=_scope_names(fp32_scopes),
+        )
+
+
+def _half_dtype(dtype: Any) -> np.dtype:
+    fix = "Pass jnp.bfloat16 or jnp.float16."
+    try:
+        checked = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"dtype={dtype!r} is not a dtype. {fix}") from None
+    if checked not in (jnp.bfloat16, jnp.float16):
+        raise ValueError(f"dtype={dtype!r} is not a 16-bit float. {fix}")
+    return checked
+
+
+def _entries(argument: str, value: Any, kinds: tuple[type, ...], fix: str) -> tuple[Any, ...]:
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str)
+    entries = tuple(value) if is_collection else (value,)
+    for entry in entries:
+        if not isinstance(entry, kinds):
+            raise TypeError(f"{argument}={value!r} holds {entry!r}, which is not a name. {fix}")
+    return entries
+
+
+def _scope_names(value: Any) -> tuple[str, ...]:
+    fix = "Pass names or paths of scopes, such as ['head', 'block0/attention']."
+    scopes = _entries("fp32_scopes", value, (str,), fix)
+    if not all(all(scope.split("/")) for scope in scopes):
+        raise ValueError(f"fp32_scopes={value!r} holds an empty name. {fix}")
+    return scopes
+
+
+def _primitive_names(argument: str, value: Any) -> frozenset[str]:
+    fix = "Pass primitives, or their names as jax.make_jaxpr prints them, such as ['tanh']."
+    found = set()
+    for entry in _entries(argument, value, (str, Primitive), fix):
+        name = entry if isinstance(entry, str) else entry.name
+        problem = f"{argument}={value!r} holds {name!r}, which"
+        if isinstance(entry, str) and name not in _known_names():
+            close = difflib.get_close_matches(name, _known_names(), n=1)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"{problem} is not the name of a JAX primitive.{guess} {fix}")
+        if name in HAVE_BODIES:
+            raise ValueError(
+                f"{problem} only calls other operations. Name those, or keep the whole call in "
+                "fp32 with ampgrad.keep_fp32."
+            )
+        if name in _HAVE_NO_16_BIT_FORM and argument != "fp32_ops":
+            raise ValueError(f"{problem} cannot run in 16 bits. Remove it.")
+        found.add(name)
+    return frozenset(found)
+
+
+@functools.cache
+def _known_names() -> frozenset[str]:
+    exported = itertools.chain(vars(lax).values(), vars(primitives).values())
+    public = {entry.name for entry in exported if isinstance(entry, Primitive)}
+    collectives = names("all_gather_invariant psum_invariant pvary reduce_scatter")
+    return MATMULS | _FOLLOWING | HAVE_BODIES | _HAVE_NO_16_BIT_FORM | collectives | public

@@ -1,0 +1,130 @@
+"""Regions that stay in fp32: marked ones, and scopes chosen by name."""
+
+import contextlib
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+import jax
+from flax import nnx
+from jax.extend import source_info_util
+from jax.extend.core import jaxprs_in_params
+from jax.extend.source_info_util import NameStack
+
+MARK = "keep_fp32"
+
+Path = tuple[str, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_Scope = type(source_info_util.new_name_stack().extend(MARK).stack[0])
+
+
+@overload
+def keep_fp32() -> "contextlib._GeneratorContextManager[None]": ...
+@overload
+def keep_fp32(fn: Function, /) -> Function: ...
+def keep_fp32(fn: Any = None, /) -> Any:
+    """Marks a region that `autocast` leaves as written, in the forward and the backward pass.
+
+    Use it as `with keep_fp32():`, `@keep_fp32()` or `@keep_fp32`. Without `autocast` it is only a
+    named scope.
+
+    Args:
+        fn: The function to mark, if any.
+
+    Example:
+        >>> import ampgrad, jax.numpy as jnp
+        >>> def gram(x):
+        ...     with ampgrad.keep_fp32():
+        ...         return x @ x.T
+        >>> print(ampgrad.autocast(gram, jnp.float16)(jnp.full((2, 2), 300.0))[0, 0])
+        180000.0
+    """
+    if fn is None:
+        return _scope(MARK)
+    if not callable(fn):
+        raise TypeError(f"fn={fn!r} is not callable. Pass a function, or nothing for a `with`.")
+    return _scope(MARK)(fn)
+
+
+@contextlib.contextmanager
+def _scope(name: str) -> Iterator[None]:
+    with jax.named_scope(name):
+        yield
+
+
+def path_of(names: NameStack) -> Path:
+    """The named scopes, without the transformations between them."""
+    scopes = (entry.name for entry in names.stack if isinstance(entry, _Scope))
+    return tuple(part for scope in scopes for part in scope.split("/"))
+
+
+def is_within(path: Path, scope: str) -> bool:
+    """Linen calls a module's other methods `name.method`, and those belong to `name` too."""
+    wanted = scope.split("/")
+    return any(
+        all(
+            part == name or part.startswith(f"{name}.")
+            for part, name in zip(path[start:], wanted, strict=False)
+        )
+        for start in range(len(path) - len(wanted) + 1)
+    )
+
+
+def require_scopes(jaxpr: Any, scopes: Sequence[str]) -> None:
+    """A misspelt scope would otherwise leave its region in 16 bits without a word."""
+    paths = set(_paths(jaxpr, ())) if scopes else set()
+    for scope in scopes:
+        if not any(is_within(path, scope) for path in paths):
+            parts = {part for path in paths for part in path if part}
+            close = difflib.get_close_matches(scope, parts, n=5, cutoff=0)
+            raise ValueError(
+                f"fp32_scopes holds {scope!r}, but no operation ran in such a scope. "
+                + (f"The closest names are {', '.join(map(repr, close))}. " if close else "")
+                + "Name a jax.named_scope, a Linen module, or the attribute or class of an NNX "
+                "module that is among the arguments."
+            )
+
+
+def _paths(jaxpr: Any, outer: Path) -> Iterator[Path]:
+    for eqn in jaxpr.eqns:
+        path = outer + path_of(eqn.source_info.name_stack)
+        yield path
+        for body in jaxprs_in_params(eqn.params):
+            yield from _paths(body, path)
+
+
+@contextlib.contextmanager
+def nnx_scopes(objects: Sequence[Any], scopes: Sequence[str]) -> Iterator[None]:
+    """NNX modules open no scopes, so those that `scopes` names get a class that does, for now."""
+    originals = []
+    for path, module in nnx.iter_graph(list(objects)) if scopes else ():
+        if isinstance(module, nnx.Module) and callable(module):
+            cls = type(module)
+            attributes = tuple(map(str, path[1:]))
+            chosen = tuple(s for s in scopes if s == cls.__name__ or is_within(attributes, s))
+            if chosen:
+                originals.append((module, cls, _scoped_class(cls, "/".join(chosen))))
+    try:
+        for module, _, scoped in originals:
+            object.__setattr__(module, "__class__", scoped)
+        yield
+    finally:
+        for module, cls, _ in originals:
+            object.__setattr__(module, "__class__", cls)
+
+
+@functools.cache  # A stable class keeps the caches of `nnx.jit` warm.
+def _scoped_class(cls: type, scope: str) -> type:
+    def is_own_method(name: str) -> bool:
+        is_public = name == "__call__" or not (name.startswith("_") or hasattr(nnx.Module, name))
+        return is_public and isinstance(inspect.getattr_static(cls, name), _METHODS)
+
+    methods = {name: _scope(scope)(getattr(cls, name)) for name in filter(is_own_method, dir(cls))}
+    options = {} if jax.tree_util.is_tree_node(cls) else {"pytree": False}
+    return type(cls)(cls.__name__, (cls,), methods, **options)
+
+
+_METHODS = type(_scope), type(jax.jit(_scope))

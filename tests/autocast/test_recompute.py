@@ -1,0 +1,86 @@
+"""What the backward pass keeps, and what it computes again."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ampgrad
+from benchmarks import autocast as benchmark
+from tests.autocast.oracles import Case, find, normal
+
+X, W = normal(0, 64, 16), normal(1, 16, 16, scale=0.25)
+
+
+def saved(fn, *args):
+    """The dtypes of the residuals as large as the activations."""
+    pullback = jax.eval_shape(lambda *args: jax.vjp(fn, *args)[1], *args)
+    return sorted(x.dtype.name for x in jax.tree.leaves(pullback) if x.size == X.size)
+
+
+@pytest.mark.parametrize(
+    "activation", [jax.nn.softmax, jax.nn.gelu, jax.nn.standardize, jax.nn.softplus, jax.nn.relu]
+)
+def test_an_fp32_stretch_saves_only_its_16_bit_input(activation, dtype):
+    def fn(w, bias, x):
+        return activation(x @ w + bias) @ w
+
+    assert saved(ampgrad.autocast(fn, dtype), W, W[0], X) == [dtype.name] * 3
+    assert "float32" in saved(ampgrad.autocast(fn, dtype, recompute=False), W, W[0], X)
+
+
+def test_dropout_saves_its_mask_and_draws_once():
+    def fn(w, x):
+        keep = jax.random.bernoulli(jax.random.key(0), 0.9, x.shape)
+        return jnp.sum(jnp.where(keep, jax.nn.gelu(x @ w) / 0.9, 0) @ w)
+
+    assert saved(ampgrad.autocast(fn), W, X) == ["bfloat16"] * 3 + ["bool"]
+    assert len(find("random_bits", jax.grad(ampgrad.autocast(fn)), W, X)) == 1
+
+
+def test_a_large_input_is_not_kept_to_spare_a_small_result():
+    def fn(w, x):
+        return jax.nn.softmax(x.mean(0)) @ w
+
+    assert saved(ampgrad.autocast(fn), W, X) == []
+
+
+def test_layers_that_differ_in_one_detail_do_not_share_code(dtype):
+    def with_slope(slope):
+        function = jax.custom_jvp(jnp.sin)
+        function.defjvps(lambda tangent, _, x: slope * tangent)
+        return lambda x: jnp.exp(function(x))
+
+    activations = [
+        *(lambda x, c=c: jnp.exp(jnp.sin(x) * c) for c in (0.5, -1.0)),
+        *(lambda x, axis=axis: jax.nn.standardize(x, axis) for axis in (0, 1)),
+        lambda x: jnp.exp(jnp.sin(x) - jnp.cos(x)),
+        lambda x: jnp.exp((lambda a, b: b - a)(jnp.sin(x), jnp.cos(x))),
+        *map(with_slope, (1.0, 3.0)),
+    ]
+
+    def loss(weights, x):
+        pairs = zip(activations, weights, strict=True)
+        return sum(jnp.mean((activation(x @ w) @ W + x) ** 2) for activation, w in pairs)
+
+    Case(loss, [W] * len(activations), X[:16]).check(dtype)
+
+
+def test_equal_layers_are_differentiated_once():
+    def bodies(layers):
+        model = benchmark.linen_model(16, layers)
+        fn = jax.grad(ampgrad.autocast(model.loss(jnp.float32)))
+        checkpoints = find("remat2", fn, jax.eval_shape(model.init), np.zeros((2, 9), np.int32))
+        return len(checkpoints), len({id(eqn.params["jaxpr"]) for eqn in checkpoints})
+
+    (few, distinct), (many, still_distinct) = bodies(2), bodies(4)
+    assert few < many
+    assert distinct == still_distinct
+
+
+@pytest.mark.parametrize("build", [benchmark.demo_model, benchmark.linen_model])
+def test_the_benchmarks_transformers_save_little(build):
+    model = build(256, 2)
+    loss, args = model.loss(jnp.float32), (jax.eval_shape(model.init), np.zeros((8, 129), np.int32))
+    mixed, plain = (benchmark.saved_bytes(fn, *args) for fn in (ampgrad.autocast(loss), loss))
+    assert mixed <= 0.65 * plain
