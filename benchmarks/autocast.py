@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import linen
+from flax import linen, nnx
 
 import ampgrad
+from ampgrad.demo import model as demo
 from ampgrad.demo.data import Corpus
-from ampgrad.demo.model import VOCABULARY, LanguageModel
+from ampgrad.demo.model import VOCABULARY
 from ampgrad.demo.text import bundled_text
 from benchmarks import steps
 from benchmarks.measure import Contender, race, ratio
@@ -32,14 +33,23 @@ class Model(NamedTuple):
 
 
 def demo_model(width: int, layers: int) -> Model:
-    model = LanguageModel(width, layers, CONTEXT)
+    """Cast by hand, it keeps only its softmax, its norms' statistics and its loss in fp32."""
+    module = nnx.eval_shape(lambda: demo.Transformer(width, layers, CONTEXT, nnx.Rngs(0)))
+    for embedding in module.tokens, module.positions:
+        setattr(embedding, "dtype", None)  # noqa: B010  # Follow the params.
+    graph = nnx.graphdef(module)
 
     def loss(dtype: Any) -> Loss:
-        if dtype == jnp.float32:
-            return lambda params, rows: model.loss(params, rows)
-        return lambda params, rows: model.loss(optax.tree.cast(params, dtype), rows)
+        return lambda params, rows: _cross_entropy(
+            nnx.merge(graph, optax.tree.cast(params, dtype))(rows[:, :-1]), rows
+        )
 
-    return Model(lambda: model.init(0), loss)
+    return Model(lambda: demo.LanguageModel(width, layers, CONTEXT).init(0), loss)
+
+
+def _cross_entropy(logits: jax.Array, rows: jax.Array) -> jax.Array:
+    logits = logits.astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
 
 
 class Block(linen.Module):
@@ -69,8 +79,7 @@ class Transformer(linen.Module):
         for _ in range(self.layers):
             x = Block(dtype)(x, mask)
         logits = linen.Dense(VOCABULARY, dtype=dtype)(linen.LayerNorm(dtype=dtype)(x))
-        logits = logits.astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+        return _cross_entropy(logits, rows)
 
 
 def linen_model(width: int, layers: int) -> Model:
@@ -103,6 +112,9 @@ def whole_steps(name: str, model: Model, batch: jax.Array, rounds: int) -> list[
     saved = {label: saved_bytes(loss, params, batch) for label, loss in losses.items()}
     contenders = {}
     for label, loss in losses.items():
+        share = ampgrad.autocast_report(jax.grad(loss), params, batch).half_share
+        if share != (label != "fp32"):
+            raise RuntimeError(f"{label} runs {share:.1%} of its matmul FLOPs in 16 bits.")
         step, state = steps.with_ampgrad(INNER, 1, loss, params)
         contenders[label] = Contender.compiled([step], state, batch)
     race(contenders, rounds)
@@ -124,7 +136,9 @@ def whole_steps(name: str, model: Model, batch: jax.Array, rounds: int) -> list[
         slowdown = ratio(contenders[ours], contenders[theirs])
         results += [
             Result(f"{name}, {ours}: step time over casting by hand", slowdown, at_most=1.1),
-            Result(f"{name}, {ours}: saved bytes over fp32", saved[ours] / saved["fp32"], at_most=0.65),
+            Result(
+                f"{name}, {ours}: saved bytes over fp32", saved[ours] / saved["fp32"], at_most=0.65
+            ),
         ]
     return results
 
@@ -136,7 +150,9 @@ def saved_bytes(loss: Loss, params: Any, batch: jax.Array) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in residuals.values())
 
 
-def tracing(name: str, build: Callable[[int], Model], batch: jax.Array, rounds: int) -> list[Result]:
+def tracing(
+    name: str, build: Callable[[int], Model], batch: jax.Array, rounds: int
+) -> list[Result]:
     samples: dict[tuple[str, int], list[float]] = {}
     models = {depth: build(depth) for depth in DEPTHS}
     shapes = {depth: jax.eval_shape(model.init) for depth, model in models.items()}

@@ -97,7 +97,9 @@ def _with_fan_outs(steps: list[Step], narrow: set[Value]) -> list[Step]:
             if value in busy and value not in copies:
                 copies[value] = [Value(value.aval, value.dtype) for _ in range(uses[value])]
                 call, results = primitives.custom_jvp_call_p, list(copies[value])
-                rewritten.append(Step(call, {}, [value], results, step.names, step.origin, _fan_out))
+                rewritten.append(
+                    Step(call, {}, [value], results, step.names, step.origin, _fan_out)
+                )
         step.operands = [copies[x].pop() if x in busy else x for x in step.operands]
         rewritten.append(step)
     return rewritten

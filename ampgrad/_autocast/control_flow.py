@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from ampgrad._autocast.steps import Step, opened
@@ -39,6 +41,8 @@ def with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequen
         closed = _without_constants(lambda *inputs: evaluate(body, inputs), avals)
         return closed if isinstance(body, ClosedJaxpr) else closed.jaxpr
 
+    # A scan's derivative refers to its inputs, but copies those that are NumPy arrays.
+    arrays = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arrays]
     return step.bind(arrays, **{name: rewritten(step.params[name]) for name in BODIES[step.name]})
 
 

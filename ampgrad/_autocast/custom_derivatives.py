@@ -29,13 +29,12 @@ def custom_jvp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[An
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         perturbed = _perturbed(step, [not isinstance(t, SymbolicZero) for t in tangents])
 
-        def traced_rule() -> tuple[Any, Any]:
-            moving, directions = ([xs[i] for i in perturbed] for xs in (primals, tangents))
-            original = _original(step, primals, perturbed)
+        def traced_rule(primals: Sequence[Any], directions: list[Any]) -> tuple[Any, Any]:
+            original, moving = _original(step, primals, perturbed), [primals[i] for i in perturbed]
             _, changes, results = jax.jvp(original, moving, directions, has_aux=True)
             return results, changes
 
-        results, changes = _mixed(evaluate, traced_rule)
+        results, changes = _mixed(evaluate, traced_rule, primals, [tangents[i] for i in perturbed])
         return results, [
             SymbolicZero(jax.typeof(result).to_tangent_aval()) if change is None else change
             for result, change in zip(results, changes, strict=True)
@@ -49,27 +48,24 @@ def custom_vjp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[An
     function = jax.custom_vjp(lambda *inputs: evaluate(step.params["call_jaxpr"], inputs))
 
     def forward(*inputs: Any) -> tuple[Any, _Residuals]:
-        primals = [entry.value for entry in inputs]
         perturbed = _perturbed(step, [entry.perturbed for entry in inputs])
 
-        def traced_forward() -> tuple[Any, Any]:
+        def traced_forward(primals: list[Any]) -> tuple[Any, Any]:
             original = _original(step, primals, perturbed)
             _, pullback, results = jax.vjp(original, *(primals[i] for i in perturbed), has_aux=True)
             return results, pullback
 
-        results, pullback = _mixed(evaluate, traced_forward)
+        results, pullback = _mixed(evaluate, traced_forward, [entry.value for entry in inputs])
         return results, _Residuals(pullback, perturbed)
 
     def backward(residuals: _Residuals, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        def traced_backward() -> Any:
-            dense = [
-                ad.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
-                for ct in cotangents
-            ]
-            return residuals.pullback(_floats(step, dense))
-
-        grads = dict(zip(residuals.perturbed, _mixed(evaluate, traced_backward), strict=True))
-        return tuple(map(grads.get, range(len(step.operands))))
+        dense = [
+            ad.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
+            for ct in _floats(step, cotangents)
+        ]
+        grads = _mixed(evaluate, lambda pullback, cts: pullback(cts), residuals.pullback, dense)
+        by_operand = dict(zip(residuals.perturbed, grads, strict=True))
+        return tuple(map(by_operand.get, range(len(step.operands))))
 
     function.defvjp(forward, backward, symbolic_zeros=True)
     return function(*arrays)
@@ -95,6 +91,6 @@ def _original(step: Step, primals: Sequence[Any], perturbed: Sequence[int]) -> C
     return call
 
 
-def _mixed(evaluate: Evaluate, thunk: Callable[[], Any]) -> Any:
-    closed, shapes = jax.make_jaxpr(thunk, return_shape=True)()
-    return jax.tree.structure(shapes).unflatten(evaluate(closed, []))
+def _mixed(evaluate: Evaluate, fn: Callable[..., Any], *args: Any) -> Any:
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return jax.tree.structure(shapes).unflatten(evaluate(closed, jax.tree.leaves(args)))

@@ -56,7 +56,9 @@ class Interpreter:
         program = with_casts(program, narrow, narrow_inputs, self.policy.dtype)
         env = program.constants | dict(zip(program.inputs, arrays, strict=True))
         outer_names = source_info_util.current_name_stack()
-        for unit in recompute.grouped(program, self.checkpoints) if self.recomputes else program.steps:
+        for unit in (
+            recompute.grouped(program, self.checkpoints) if self.recomputes else program.steps
+        ):
             unit.run(env, outer_names)
         return [
             lax.convert_element_type(array, value.aval.dtype) if value.is_narrowed else array

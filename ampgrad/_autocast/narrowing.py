@@ -19,6 +19,7 @@ _LARGEST_LITERAL = 1024.0
 _DEFAULT_PRECISIONS = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
 # Their derivatives add up repeated rows, count ties, or wrap a rule that was traced in fp32.
 _SUMMING = names("gather reduce_max reduce_min convert_element_type custom_jvp_call")
+_BROADCASTING = names("add sub mul div max min clamp rem pow atan2 broadcast_in_dim tile pad")
 
 
 @dataclasses.dataclass
@@ -69,8 +70,8 @@ def is_sum_of_products(step_name: str, params: dict[str, Any], shapes: Sequence[
 
 def has_explicit_precision(params: dict[str, Any]) -> bool:
     precision = params.get("precision")
-    is_pair = isinstance(precision, tuple) and len(precision) == 2
-    return any(entry not in _DEFAULT_PRECISIONS for entry in (precision if is_pair else [precision]))
+    entries = precision if isinstance(precision, tuple) else (precision,)
+    return any(entry not in _DEFAULT_PRECISIONS for entry in entries)
 
 
 def _propagate(
@@ -82,7 +83,7 @@ def _propagate(
             continue
         if step.name in policy.half:
             is_chosen = _can_lower(step)
-            runs_narrow = is_chosen and not _has_body(step)
+            runs_narrow = is_chosen and not (_has_body(step) or _broadcasts(step))
         elif step.name in policy.following or step.name == "custom_jvp_call":
             is_chosen = _can_follow(step, policy, narrow.values)
             runs_narrow = is_chosen and _is_safe_in_16_bits(step, policy.dtype)
@@ -130,17 +131,20 @@ def _is_safe_in_16_bits(step: Step, dtype: np.dtype) -> bool:
         return False
     floats = [operand for operand in step.operands if operand.is_float]
     arrays = [operand for operand in floats if operand.fill is None]
-    # A broadcast transposes to a sum. With two arrays, an outer `vmap` may still broadcast one.
-    if len(arrays) > 1 or (arrays[0].size < step.results[0].size and not _pads(step, arrays[0])):
+    if len(arrays) > 1 or _broadcasts(step):  # An outer `vmap` may broadcast one array of two.
         return False
-    if step.name == "div" and arrays[0] is floats[1]:  # Its derivative squares the divisor.
+    if step.name == "div" and floats[1].fill is None:  # Its derivative squares the divisor.
         return False
     return all(_is_exact(operand.fill, dtype) for operand in floats if operand.fill is not None)
 
 
-def _pads(step: Step, array: Value) -> bool:
-    is_joined = step.name in ("concatenate", "stack", "dynamic_update_slice")
-    return is_joined or (step.name == "pad" and array is step.operands[0])
+def _broadcasts(step: Step) -> bool:
+    """A broadcast transposes to a sum, and a long sum in 16 bits stalls."""
+    repeated = step.operands[1:] if step.name == "pad" else step.operands
+    return step.name in _BROADCASTING and any(
+        operand.is_float and operand.fill is None and operand.size < step.results[0].size
+        for operand in repeated
+    )
 
 
 def _only_selects(step: Step, policy: Policy) -> bool:

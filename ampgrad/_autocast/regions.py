@@ -120,11 +120,10 @@ def nnx_scopes(objects: Sequence[Any], scopes: Sequence[str]) -> Iterator[None]:
 def _scoped_class(cls: type, scope: str) -> type:
     def is_own_method(name: str) -> bool:
         is_public = name == "__call__" or not (name.startswith("_") or hasattr(nnx.Module, name))
-        return is_public and isinstance(inspect.getattr_static(cls, name), _METHODS)
+        member = inspect.getattr_static(cls, name)
+        is_method = callable(member) and hasattr(member, "__get__")
+        return is_public and is_method and not isinstance(member, staticmethod | type)
 
     methods = {name: _scope(scope)(getattr(cls, name)) for name in filter(is_own_method, dir(cls))}
     options = {} if jax.tree_util.is_tree_node(cls) else {"pytree": False}
     return type(cls)(cls.__name__, (cls,), methods, **options)
-
-
-_METHODS = type(_scope), type(jax.jit(_scope))

@@ -67,11 +67,11 @@ class Report:
         share = math.floor(1000 * self.half_share) / 10
         sections = [
             f"{share}% of {self.matmul_flops:,} matmul FLOPs run in 16 bits.",
-            _table(["Primitive", *dtypes], counts),
             _table(
                 ["Scope", "Not in 16 bits", "dtype", "Reason", "FLOPs"],
                 [[*key, f"{flops:,}"] for key, flops in largest],
             ),
+            _table(["Primitive", *dtypes], counts),
         ]
         return "\n\n".join(filter(None, sections))
 
@@ -148,18 +148,20 @@ def _leaf_equations(
 def _reason(eqn: JaxprEqn, path: regions.Path) -> str:
     if regions.MARK in path:
         return "kept in fp32"
+    if calls := [part for part in path if part.endswith("()")]:
+        return f"inside {calls[0][:-2]}"
     if has_explicit_precision(eqn.params):
         return "explicit precision"
-    if is_sum_of_products(eqn.primitive.name, eqn.params, [var.aval.shape for var in eqn.invars]):
+    if is_sum_of_products(eqn.primitive.name, eqn.params, _shapes(eqn.invars)):
         return "inner or outer product"
     return ""
 
 
 def _flops(eqn: JaxprEqn) -> int:
-    lhs, rhs = (atom.aval.shape for atom in eqn.invars[:2])
+    lhs, rhs = _shapes(eqn.invars[:2])
     if eqn.primitive.name == "conv_general_dilated":
         output_features = rhs[eqn.params["dimension_numbers"].rhs_spec[0]]
-        return 2 * math.prod(eqn.outvars[0].aval.shape) * math.prod(rhs) // max(output_features, 1)
+        return 2 * math.prod(_shapes(eqn.outvars)[0]) * math.prod(rhs) // max(output_features, 1)
     if ragged := eqn.params.get("ragged_dot_dimension_numbers"):
         numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
     else:
@@ -167,6 +169,10 @@ def _flops(eqn: JaxprEqn) -> int:
     (_, contracting), (_, batch) = numbers
     shared = {*contracting, *batch, *groups}
     return 2 * math.prod(lhs) * math.prod(n for axis, n in enumerate(rhs) if axis not in shared)
+
+
+def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [atom.aval.shape for atom in atoms]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ampgrad._autocast import regions
@@ -38,7 +40,7 @@ def trace(
     def call(*stand_ins: Any) -> list[Any]:
         nonlocal output_tree
         with nnx.merge_context(tag, True) as merger:
-            leaves = _replaced(inputs, _is_abstract, stand_ins)
+            leaves = map(_off_numpy, _replaced(inputs, _is_abstract, stand_ins))
             args, values = unpack(input_tree.unflatten(leaves), merger)
         objects = nnx_objects((args, values))
         before = list(map(_contents, objects))
@@ -74,6 +76,12 @@ def _unbound(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, 
 
 def _is_abstract(leaf: Any) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _off_numpy(leaf: Any) -> Any:
+    """NumPy would multiply two of its own arrays outside the trace."""
+    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm"
+    return jnp.asarray(leaf) if is_numeric else leaf
 
 
 def _replaced(leaves: list[Any], chosen: Callable[[Any], bool], new: Sequence[Any]) -> list[Any]:

@@ -60,7 +60,7 @@ def autocast(
         >>> print(round(loss), loss.dtype)
         1302038 float32
     """
-    if not callable(fn) or (isinstance(fn, type) and hasattr(fn, "dtype")):
+    if not callable(fn) or isinstance(fn, type(jnp.float16)):
         raise TypeError(f"fn={fn!r} is not a function. Call autocast(fn, dtype).")
     policy = Policy.checked(
         dtype, half_ops=half_ops, follow_ops=follow_ops, fp32_ops=fp32_ops, fp32_scopes=fp32_scopes

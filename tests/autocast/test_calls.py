@@ -54,6 +54,12 @@ def test_without_jit(dtype):
     assert_near(mixed(W, X), run(jax.value_and_grad(loss), W, X), dtype)
 
 
+def test_numpy_arguments_are_traced(dtype):
+    product = ampgrad.autocast(lambda x, w: x @ w, dtype)(X, W)
+    np.testing.assert_array_equal(product, product.astype(dtype).astype(np.float32))
+    np.testing.assert_allclose(product, X @ W, atol=0.03)
+
+
 def test_a_closure_is_read_on_every_call():
     factor = [1.0]
     fn = ampgrad.autocast(lambda x: factor[0] * x)
@@ -157,6 +163,13 @@ def test_nnx_dropout_and_batch_statistics_advance(bind):
     assert model.dropout.rngs.count[...] == plain.dropout.rngs.count[...] == 2
     assert model.norm.var[...].dtype == jnp.float32
     np.testing.assert_allclose(model.norm.var[...], plain.norm.var[...], rtol=0.01)
+
+
+def test_an_unchanged_nnx_argument_may_come_from_outside_a_jit():
+    teacher, rngs = Stateful().linear, nnx.Rngs(0)
+    noisy = ampgrad.autocast(lambda teacher, rngs: teacher(X) + rngs.normal(X.shape))
+    nnx.jit(functools.partial(noisy, teacher))(rngs)
+    assert rngs.default.count[...] == 1
 
 
 def test_nnx_state_advances_on_each_replica():

@@ -21,8 +21,10 @@ LABELS = np.zeros(4, np.int32)
 
 CALLS = {
     **{
-        name: getattr(jnp, name)
-        for name in "matmul dot exp log sqrt square tan acos sinh sum mean prod tanh abs".split()
+        name: getattr(jnp, name) for name in ("matmul", "dot", "sum", "mean", "prod", "abs", "tanh")
+    },
+    **{
+        name: getattr(jnp, name) for name in ("exp", "log", "sqrt", "square", "tan", "acos", "sinh")
     },
     **{name: getattr(jax.nn, name) for name in ("relu", "softmax", "gelu")},
     "linear": lambda a, b, c: a @ b.T + c,

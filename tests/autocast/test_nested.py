@@ -92,8 +92,11 @@ def sharded(w, x, check_vma=True):
 
 
 def partly_manual(w, x):
+    def block(w, x):
+        return vjp_function()(lax.pcast(w, "d", to="varying"), x)
+
     specs = {"in_specs": (P(), P("d")), "out_specs": P("d"), "axis_names": {"d"}}
-    return jax.shard_map(vjp_function(), mesh=make_mesh((2, 2), ("d", "m")), **specs)(w, x)
+    return jax.shard_map(block, mesh=make_mesh((2, 2), ("d", "m")), **specs)(w, x)
 
 
 NESTED = {
@@ -153,6 +156,24 @@ def test_forward_mode(fn, dtype):
     assert set(flops(mixed, W)) == {2}
 
 
+def test_rules_run_after_an_outer_jit_and_vmap_have_staged_them(dtype):
+    def gradient(loss):
+        rows = jax.vmap(jax.jit(loss), (None, 0))
+        return jax.value_and_grad(lambda w: rows(w, X.reshape(2, 4, 16)).sum())
+
+    loss = loss_of(lambda w, x: vjp_function()(w, jax.nn.gelu(with_jvp(w, x)[0])))
+    mixed = gradient(ampgrad.autocast(loss, dtype))
+    assert_near(run(mixed, W), run(gradient(loss), W), dtype)
+    assert set(flops(mixed, W)) == {2}
+
+
+def test_a_rule_can_index_a_constant_operand():
+    scaled = jax.custom_vjp(lambda x, table: x)
+    scaled.defvjp(lambda x, table: (x, table), lambda table, ct: (ct * table[ct.argmax()], None))
+    fn = ampgrad.autocast(lambda x: scaled(x, jnp.array([3.0, 5.0])).sum())
+    assert run(jax.grad(fn), np.ones(2, np.float32)).tolist() == [3, 3]
+
+
 def test_second_derivatives(dtype):
     def curvature(loss):
         return jax.value_and_grad(lambda w: jnp.sum(jax.grad(loss)(w, X) ** 2) ** 0.5)
@@ -207,10 +228,8 @@ def test_explicit_meshes(dtype):
     def loss(w, x):
         hidden = jax.nn.gelu(x @ jax.reshard(w, P(None, "m")))
         x = jnp.matmul(hidden, w, out_sharding=P("d"))
-        return loss_of(scanned)(w, vjp_free(w, x))
-
-    def vjp_free(w, x):
-        return jax.shard_map(layer, in_specs=(P(), P("d")), out_specs=P("d"))(w, x)
+        x = jax.shard_map(layer, in_specs=(P(), P("d")), out_specs=P("d"))(w, x)
+        return loss_of(scanned)(w, x)
 
     with jax.set_mesh(make_mesh((2, 2), ("d", "m"), AxisType.Explicit)):
         Case(loss, jax.device_put(W, P()), jax.device_put(X, P("d"))).check(dtype)

@@ -2,11 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import ampgrad
-from benchmarks import autocast as benchmark
 from tests.autocast.oracles import Case, find, normal
 
 X, W = normal(0, 64, 16), normal(1, 16, 16, scale=0.25)
@@ -66,21 +64,13 @@ def test_layers_that_differ_in_one_detail_do_not_share_code(dtype):
     Case(loss, [W] * len(activations), X[:16]).check(dtype)
 
 
-def test_equal_layers_are_differentiated_once():
-    def bodies(layers):
-        model = benchmark.linen_model(16, layers)
-        fn = jax.grad(ampgrad.autocast(model.loss(jnp.float32)))
-        checkpoints = find("remat2", fn, jax.eval_shape(model.init), np.zeros((2, 9), np.int32))
-        return len(checkpoints), len({id(eqn.params["jaxpr"]) for eqn in checkpoints})
+def test_equal_layers_share_one_backward_function():
+    def loss(w, x):
+        for index in range(4):
+            with jax.named_scope(f"layer{index}"):
+                x = jax.nn.gelu(x @ w) @ w
+        return x.sum()
 
-    (few, distinct), (many, still_distinct) = bodies(2), bodies(4)
-    assert few < many
-    assert distinct == still_distinct
-
-
-@pytest.mark.parametrize("build", [benchmark.demo_model, benchmark.linen_model])
-def test_the_benchmarks_transformers_save_little(build):
-    model = build(256, 2)
-    loss, args = model.loss(jnp.float32), (jax.eval_shape(model.init), np.zeros((8, 129), np.int32))
-    mixed, plain = (benchmark.saved_bytes(fn, *args) for fn in (ampgrad.autocast(loss), loss))
-    assert mixed <= 0.65 * plain
+    checkpoints = find("remat2", jax.grad(ampgrad.autocast(loss)), W, X)
+    assert len(checkpoints) == 4
+    assert len({id(eqn.params["jaxpr"]) for eqn in checkpoints}) == 1

@@ -70,7 +70,9 @@ class LinenModel(linen.Module):
     @linen.compact
     def __call__(self, x):
         x, _ = LinenBlock(name="first")(x)
-        stack = linen.scan(LinenBlock, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        stack = linen.scan(
+            LinenBlock, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+        )
         x, _ = stack(name="rest")(x)
         return linen.Embed(4, 16, name="head").attend(x)
 

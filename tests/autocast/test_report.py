@@ -33,7 +33,7 @@ def test_counts_and_reasons(dtype):
     assert report.operations["exp"] == {"float32": 1}
     lines = [" ".join(line.split()) for line in str(report).splitlines()]
     assert lines[0] == "75.0% of 32,768 matmul FLOPs run in 16 bits."
-    assert lines[-2:] == [
+    assert lines[3:5] == [
         "head dot_general float32 kept in fp32 4,096",
         "exact dot_general float32 explicit precision 4,096",
     ]
@@ -64,7 +64,7 @@ def test_ragged_and_sharded_matmuls_count_as_the_plain_one():
 def test_a_call_that_autocast_does_not_enter_shows():
     fn = ampgrad.autocast(jax.custom_batching.sequential_vmap(lambda x, w: x @ w))
     (matmul,) = ampgrad.autocast_report(fn, X, W).matmuls
-    assert (matmul.scope, matmul.dtype) == ("custom_vmap_call()", "float32")
+    assert (matmul.dtype, matmul.reason) == ("float32", "inside custom_vmap_call")
 
 
 def test_takes_shapes_and_changes_no_module():

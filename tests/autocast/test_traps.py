@@ -15,6 +15,7 @@ X, W, V = normal(0, 8, 16), normal(1, 16, 16, scale=0.25), normal(2, 16, 16, sca
 MASK = np.tri(8, 16, -1, dtype=bool)  # Its first row is fully masked.
 ONE_MATMUL = 2 * 8 * 16 * 16
 LONG = 4096
+ROW = abs(X[:1]) / 4  # Positive terms, so that no sum is a small difference of large numbers.
 TRAPS = []
 
 
@@ -29,7 +30,7 @@ def between_matmuls(fn, *args, **settings):
 
 def long_sum(fn, *args):
     """Each of many rows adds the same amount to the gradient of one 16-bit row."""
-    return Case(lambda w, *args: jnp.sum(fn(X[:1] @ w, *args) @ V), W, *args)
+    return Case(lambda w, *args: jnp.sum(fn(ROW @ w, *args) @ abs(V)), abs(W), *args)
 
 
 @trap
@@ -50,12 +51,16 @@ def mask_in_an_argument():
 
 @trap
 def tiny_epsilon():
-    return between_matmuls(lambda h: h * MASK / (jnp.abs(jnp.where(MASK, h, 0)).max() * 0 + 1e-8) * 1e-8)
+    def normalised(h):
+        h = jnp.where(MASK, h, 0)
+        return h / (jnp.abs(h).max(-1, keepdims=True) + 1e-8)
+
+    return between_matmuls(normalised)
 
 
 @trap
 def large_literal():
-    return between_matmuls(lambda h: (h + 4000.0) - 4000.0)
+    return between_matmuls(lambda h: (h + 4096.0) - 4096.0)
 
 
 @trap
@@ -76,7 +81,7 @@ def positions_in_an_argument():
 
 @trap
 def square():
-    return between_matmuls(lambda h: (lambda big: big * big)(300 * h) / 900 / 100)
+    return between_matmuls(lambda h: (lambda big: big * big)(256 * h) / 256 / 256)
 
 
 @trap
@@ -100,7 +105,7 @@ def saturated_sigmoid():
 
 @trap
 def small_divisor():
-    return between_matmuls(lambda h: 2**-10 / (jnp.abs(h) * 2**-10 + 2**-10))
+    return between_matmuls(lambda h: 2**-10 / (h * 2**-12 + 2**-9))
 
 
 @trap
@@ -116,9 +121,9 @@ def implicit_broadcast():
 @trap
 def tied_maximum():
     def loss(w):
-        return jnp.sum(jnp.max(jnp.ones((LONG, 16)) @ w, axis=0, keepdims=True) @ V)
+        return jnp.sum(jnp.max(jnp.ones((LONG, 16)) @ w, axis=0, keepdims=True) @ abs(V))
 
-    return Case(loss, W)
+    return Case(loss, abs(W))
 
 
 @trap
@@ -135,7 +140,9 @@ def embedding_that_is_a_product():
 @trap
 def random_draws():
     def noisy(h, key):
-        return h * jax.random.bernoulli(key, 0.7, h.shape) + jax.random.normal(key, h.shape, h.dtype)
+        return h * jax.random.bernoulli(key, 0.7, h.shape) + jax.random.normal(
+            key, h.shape, h.dtype
+        )
 
     return between_matmuls(noisy, jax.random.key(0))
 
@@ -207,13 +214,19 @@ def test_trap(build, dtype):
 
 def test_a_broadcast_by_an_outer_vmap_sums_in_fp32(dtype):
     def row_loss(w, row):
-        return jnp.sum((row @ V + X[0] @ w) @ V)
+        return jnp.sum((row @ V + ROW[0] @ w) @ abs(V))
 
     def gradient(loss):
         total = jax.value_and_grad(lambda w, rows: jax.vmap(loss, (None, 0))(w, rows).sum())
-        return run(total, W, normal(3, LONG, 16))
+        return run(total, abs(W), normal(3, LONG, 16))
 
     assert_near(gradient(ampgrad.autocast(row_loss, dtype)), gradient(row_loss), dtype)
+
+
+def test_a_bias_moved_to_16_bits_still_sums_its_gradient_in_fp32(dtype):
+    rows = abs(normal(3, LONG, 16))
+    case = Case(lambda bias, rows: jnp.sum((rows @ abs(W) + bias) @ abs(V)), ROW[0], rows)
+    case.check(dtype, half_ops="add")
 
 
 def test_the_gradient_of_a_weight_in_a_python_loop_sums_in_fp32(dtype):
