@@ -72,6 +72,17 @@ def flops(fn, *args):
     return flops_by_width(jax.make_jaxpr(fn)(*args).jaxpr)
 
 
+def narrow_sums(jaxpr):
+    """The CPU adds in a tree, which hides the error that such a sum has on other devices."""
+    return [
+        eqn
+        for eqn, _ in equations(live(jaxpr))
+        if eqn.primitive.name == "reduce_sum"
+        and eqn.invars[0].aval.dtype.itemsize == 2
+        and eqn.invars[0].aval.size > eqn.outvars[0].aval.size
+    ]
+
+
 def errors(actual, expected):
     """The loss's relative error and the worst leaf's. A tiny leaf is judged by the whole."""
     chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
@@ -105,6 +116,7 @@ class Case:
             return jax.tree.map(lambda x: x / self.scale, scaled_loss(*args))
 
         traced = jax.jit(scaled).trace(*self.args)
+        assert not narrow_sums(traced.jaxpr.jaxpr)
         return traced.lower().compile(OPTIONS)(*self.args), flops_by_width(traced.jaxpr.jaxpr)
 
     def check(self, dtype, **settings):

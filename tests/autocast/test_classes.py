@@ -129,7 +129,7 @@ def test_moved_primitives_give_the_right_numbers(dtype):
     def loss(w, x):
         return jnp.mean(jnp.exp(jnp.zeros((2, 16)).at[np.arange(8) % 2].add(jnp.sin(x @ w) / 4)))
 
-    Case(loss, W, X).check(dtype, half_ops=["scatter-add", "exp"], follow_ops=["sin", "reduce_sum"])
+    Case(loss, W, X).check(dtype, half_ops=["scatter-add", "exp"], follow_ops=["sin"])
 
 
 @pytest.mark.parametrize("argument", ["fp32_ops", "follow_ops"])

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import ampgrad
-from tests.autocast.oracles import Case, assert_near, normal, run
+from tests.autocast.oracles import Case, assert_near, narrow_sums, normal, run
 
 X, W, V = normal(0, 8, 16), normal(1, 16, 16, scale=0.25), normal(2, 16, 16, scale=0.25)
 MASK = np.tri(8, 16, -1, dtype=bool)  # Its first row is fully masked.
@@ -218,6 +218,7 @@ def test_a_broadcast_by_an_outer_vmap_sums_in_fp32(dtype):
 
     def gradient(loss):
         total = jax.value_and_grad(lambda w, rows: jax.vmap(loss, (None, 0))(w, rows).sum())
+        assert not narrow_sums(jax.make_jaxpr(total)(W, X).jaxpr)
         return run(total, abs(W), normal(3, LONG, 16))
 
     assert_near(gradient(ampgrad.autocast(row_loss, dtype)), gradient(row_loss), dtype)
@@ -231,7 +232,7 @@ def test_a_bias_moved_to_16_bits_still_sums_its_gradient_in_fp32(dtype):
 
 def test_the_gradient_of_a_weight_in_a_python_loop_sums_in_fp32(dtype):
     # Whichever end the sum starts from, 16 bits would drop the small terms.
-    factors = [4096.0, *[1.0] * 30, 4096.0]
+    factors = [4 / float(jnp.finfo(dtype).eps), *[1.0] * 30, 4 / float(jnp.finfo(dtype).eps)]
 
     def loss(w):
         return sum(jnp.sum(jnp.full((2, 2), factor) @ w) for factor in factors)
