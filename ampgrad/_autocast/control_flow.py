@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
-from ampgrad._autocast.steps import Step, opened
+from ampgrad._autocast.steps import Step
+from ampgrad._core.versions import is_closed, opened
 
 Evaluate: TypeAlias = Callable[[Any, Sequence[Any]], list[Any]]  # (body, arrays) -> arrays
 
@@ -39,7 +40,7 @@ def with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequen
                 for aval, x in zip(avals, step.operands, strict=True)
             ]
         closed = _without_constants(lambda *inputs: evaluate(body, inputs), avals)
-        return closed if isinstance(body, ClosedJaxpr) else closed.jaxpr
+        return closed if is_closed(body) else closed.jaxpr
 
     # A scan's derivative refers to its inputs, but copies those that are NumPy arrays.
     arrays = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arrays]

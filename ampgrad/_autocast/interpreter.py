@@ -30,7 +30,7 @@ class Interpreter:
     policy: Policy
     recomputes: bool
     path: regions.Path = ()  # The scopes around the jaxpr, which its own names leave out.
-    checkpoints: recompute.Compiled = dataclasses.field(default_factory=dict)
+    checkpoints: recompute.Checkpoints = dataclasses.field(default_factory=dict)
 
     def evaluate(self, body: Any, arrays: Sequence[Any]) -> list[Any]:
         """An fp32 input may arrive in 16 bits. Outputs have their traced dtypes."""
@@ -40,8 +40,23 @@ class Interpreter:
             for value, array in zip(program.inputs, arrays, strict=True)
             if value.is_fp32 and jax.typeof(array).dtype == self.policy.dtype
         }
+        exempt = self._route(program.steps)
+        narrow = narrowing(program, self.policy, narrow_inputs, exempt)
+        program = with_casts(program, narrow, narrow_inputs, self.policy.dtype)
+        env = program.constants | dict(zip(program.inputs, arrays, strict=True))
+        outer_names = source_info_util.current_name_stack()
+        units = recompute.grouped(program, self.checkpoints) if self.recomputes else program.steps
+        for unit in units:
+            unit.run(env, outer_names)
+        return [
+            lax.convert_element_type(array, value.aval.dtype) if value.is_narrowed else array
+            for value, array in zip(program.outputs, read(env, program.outputs), strict=True)
+        ]
+
+    def _route(self, steps: list[Step]) -> set[Step]:
+        """Returns the steps of fp32 regions, and gives each other call its rule."""
         exempt = set()
-        for step in program.steps:
+        for step in steps:
             path = self.path + regions.path_of(step.names)
             if regions.MARK in path:
                 exempt.add(step)
@@ -51,19 +66,7 @@ class Interpreter:
                 step.names = step.names.extend(regions.MARK)
             elif step.name in _RULES and self._enters(step):
                 step.rule = functools.partial(_RULES[step.name], self._inside(step, path).evaluate)
-
-        narrow = narrowing(program, self.policy, narrow_inputs, exempt)
-        program = with_casts(program, narrow, narrow_inputs, self.policy.dtype)
-        env = program.constants | dict(zip(program.inputs, arrays, strict=True))
-        outer_names = source_info_util.current_name_stack()
-        for unit in (
-            recompute.grouped(program, self.checkpoints) if self.recomputes else program.steps
-        ):
-            unit.run(env, outer_names)
-        return [
-            lax.convert_element_type(array, value.aval.dtype) if value.is_narrowed else array
-            for value, array in zip(program.outputs, read(env, program.outputs), strict=True)
-        ]
+        return exempt
 
     def _exempts(self, step: Step, path: regions.Path) -> bool:
         policy = self.policy

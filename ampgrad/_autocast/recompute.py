@@ -18,15 +18,15 @@ from jax.extend.source_info_util import NameStack
 from ampgrad._autocast.policy import ARITHMETIC, COMPARISONS, MOVEMENT, SELECTION, names
 from ampgrad._autocast.steps import Program, Step, Value, nested_equations, read
 
-# Their derivatives need no array of their own size.
-_SAVE_NOTHING = (
+# Linear, or constant wherever they have a derivative.
+_LINEAR = (
     MOVEMENT
     | COMPARISONS
     | names("add add_any sub neg reduce_sum reduce_window_sum cumsum iota pvary sign floor ceil")
     | names("and or not xor reduce_and reduce_or round tile")
 )
 _CHEAP = (
-    _SAVE_NOTHING
+    _LINEAR
     | ARITHMETIC
     | SELECTION
     | names("""
@@ -35,7 +35,7 @@ _CHEAP = (
     """)
 )
 
-Compiled = dict[Hashable, Callable[..., Any]]
+Checkpoints = dict[Hashable, Callable[..., Any]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +44,7 @@ class Group:
 
     steps: list[Step]
     inputs: list[Value]
-    checkpoints: Compiled
+    checkpoints: Checkpoints
 
     def run(self, env: dict[Value, Any], outer_names: NameStack) -> None:
         # Layers differ only in the start of their names. With that set aside they share one
@@ -69,7 +69,7 @@ def is_cheap(step: Step) -> bool:
     return inner - {"jit", "custom_jvp_call"} <= _CHEAP
 
 
-def grouped(program: Program, checkpoints: Compiled) -> list[Step | Group]:
+def grouped(program: Program, checkpoints: Checkpoints) -> list[Step | Group]:
     """A cheap step joins the group of its users if they all have the same one."""
     masks = _masks(program.steps)
     users: dict[Value, set[Step | None]] = collections.defaultdict(set)  # Each by its last step.
@@ -92,8 +92,8 @@ def grouped(program: Program, checkpoints: Compiled) -> list[Step | Group]:
         steps.reverse()
         made = {result for step in steps for result in step.results}
         used = dict.fromkeys(operand for step in steps for operand in step.operands)
-        inputs = [value for value in used if value not in made and value.fill is None]
-        inputs += [x for x in used if x not in made and x.fill is not None and x.literal is None]
+        # Scalar literals stay inside, so that they are not saved.
+        inputs = [x for x in used if x not in made and (x.literal is None or x.fill is None)]
         if is_cheap(steps[-1]) and _saves_memory(steps, inputs):
             schedule.append(Group(steps, inputs, checkpoints))
         else:
@@ -117,13 +117,14 @@ def _saves_memory(steps: list[Step], inputs: list[Value]) -> bool:
     """An estimate: which inputs will be differentiated is not known yet."""
     if not steps[-1].results[0].is_float or not any(value.is_float for value in inputs):
         return False
-    avoided = 0
-    for step in steps:
-        arrays = [operand for operand in step.operands if operand.fill is None]
-        is_scaling = step.name in ("mul", "div") and (len(arrays) < 2 or arrays[1].size == 1)
-        if step.name not in _SAVE_NOTHING and not (is_scaling and arrays[:1] != step.operands[1:]):
-            avoided += _bytes(arrays)
-    return _bytes(inputs) < avoided
+    saved = [x for step in steps if not _is_linear(step) for x in step.operands if x.fill is None]
+    return _bytes(inputs) < _bytes(saved)
+
+
+def _is_linear(step: Step) -> bool:
+    """Whether its derivative needs no array of its own size."""
+    factors = {"mul": step.operands, "div": step.operands[1:]}.get(step.name, [])
+    return step.name in _LINEAR or any(x.size == 1 or x.fill is not None for x in factors)
 
 
 def _bytes(values: list[Value]) -> int:

@@ -11,10 +11,11 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
 from jax.extend.source_info_util import NameStack
 
 from ampgrad._core.arguments import is_traced
+from ampgrad._core.versions import opened
 
 FP32 = np.dtype(np.float32)
 
@@ -104,11 +105,6 @@ def read(env: dict[Value, Any], values: Sequence[Value]) -> list[Any]:
 def element_count(shape: Sequence[Any]) -> int:
     """With a typical length in place of a symbolic one."""
     return math.prod(_SYMBOLIC_LENGTH if jax.export.is_symbolic_dim(n) else n for n in shape)
-
-
-def opened(body: Any) -> tuple[Any, Sequence[Any]]:
-    """The jaxpr and the constants of a body, which may be a closed jaxpr or an open one."""
-    return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
 
 
 def nested_equations(params: dict[str, Any]) -> Iterator[JaxprEqn]:
