@@ -1,6 +1,9 @@
 """Loss scaling, master weights, gradient accumulation and local SGD as Optax transformations."""
 
 from ampgrad._accumulation.accumulate import accumulate
+from ampgrad._autocast.regions import keep_fp32
+from ampgrad._autocast.report import autocast_report
+from ampgrad._autocast.transform import autocast
 from ampgrad._checkpoints.adopt import adopt
 from ampgrad._checkpoints.restore import restore
 from ampgrad._core.codecs import Codec, quantize
@@ -29,10 +32,13 @@ __all__ = [
     "adaptive_local_sgd",
     "adopt",
     "anchor_params",
+    "autocast",
+    "autocast_report",
     "check_health",
     "diloco",
     "dynamic_loss_scale",
     "inner_state",
+    "keep_fp32",
     "local_sgd",
     "master_params",
     "master_weights",

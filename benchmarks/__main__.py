@@ -4,7 +4,7 @@ import sys
 
 import jax
 
-from benchmarks import compile_time, few_bytes, optimizer_work, slow_link, transformer
+from benchmarks import autocast, compile_time, few_bytes, optimizer_work, slow_link, transformer
 from benchmarks.report import print_results
 
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "compile-time": compile_time.growth,
     "slow-link": slow_link.time_to_loss,
     "few-bytes": few_bytes.loss_at_equal_tokens,
+    "autocast": autocast.against_casting_by_hand,
 }
 
 

@@ -26,9 +26,14 @@ def _values_per_replica(state: State) -> int:
 def show_start(console: Console, trainer: Trainer, state: State, source: str) -> None:
     settings = trainer.settings
     console.print(f"Text: {printable(source)}, {trainer.corpus.size:,} bytes")
+    params = (
+        f"fp32 params with {settings.precision} autocast"
+        if settings.autocast
+        else f"{settings.precision} params"
+    )
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     console.print(
-        f"Model: {_values_per_replica(state):,} {settings.precision} params on {trainer.mesh.size} "
+        f"Model: {_values_per_replica(state):,} {params} on {trainer.mesh.size} "
         f"{jax.default_backend()} devices{processes}; window {settings.window}, "
         f"sync {settings.sync}"
     )

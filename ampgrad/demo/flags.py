@@ -55,6 +55,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--precision", choices=DTYPES, default="fp16", help="dtype of the params (default: fp16)"
     )
+    parser.add_argument(
+        "--autocast",
+        action="store_true",
+        help="keep fp32 params, and run only the matmuls in --precision",
+    )
     count("--window", 4, "micro-batches per step")
     parser.add_argument(
         "--sync",

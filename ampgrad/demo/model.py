@@ -42,6 +42,9 @@ class Transformer(nnx.Module):
     def __init__(self, width: int, layers: int, context: int, rngs: nnx.Rngs) -> None:
         self.tokens = nnx.Embed(VOCABULARY, width, rngs=rngs)
         self.positions = nnx.Embed(context, width, rngs=rngs)
+        for embedding in self.tokens, self.positions:
+            # It starts as fp32, and would promote every layer after it.
+            setattr(embedding, "dtype", None)  # noqa: B010
         self.blocks = nnx.Dict({f"block{i}": Block(width, rngs) for i in range(layers)})
         self.norm = nnx.LayerNorm(width, use_bias=False, rngs=rngs)
         self.head = nnx.Linear(width, VOCABULARY, rngs=rngs)

@@ -1,5 +1,6 @@
 """The flags that decide a run's numbers, and the optimizer that they describe."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -28,10 +29,11 @@ class Settings(NamedTuple):
     fragments: int = 1
     delay: int = 0
     sync_moments: int = 0
+    autocast: bool = False
 
     @property
     def param_dtype(self) -> Any:
-        return DTYPES[self.precision]
+        return jnp.float32 if self.autocast else DTYPES[self.precision]
 
     @property
     def has_outer(self) -> bool:
@@ -41,6 +43,14 @@ class Settings(NamedTuple):
     def bits_per_param(self) -> float:
         codec = _codec(self)
         return codec.bits_per_value if isinstance(codec, ampgrad.Codec) else CODECS[self.codec]
+
+
+def make_loss(settings: Settings, loss: Callable[..., Any]) -> Callable[..., Any]:
+    if not settings.autocast:
+        return loss
+    if settings.precision == "fp32":
+        raise DemoError("--autocast needs a 16-bit --precision. Pass fp16 or bf16.")
+    return ampgrad.autocast(loss, DTYPES[settings.precision])
 
 
 def make_optimizer(settings: Settings) -> optax.GradientTransformationExtraArgs:

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 import ampgrad
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel, Params
-from ampgrad.demo.settings import AXIS, Settings, make_optimizer
+from ampgrad.demo.settings import AXIS, Settings, make_loss, make_optimizer
 
 ROWS_PER_REPLICA = 8
 HELD_OUT_ROWS = 256
@@ -24,7 +24,7 @@ class Trainer:
     def __init__(self, settings: Settings, model: LanguageModel, corpus: Corpus) -> None:
         self.settings, self.model, self.corpus = settings, model, corpus
         self.mesh = jax.make_mesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
-        self._tx = make_optimizer(settings)
+        self._tx, self._loss = make_optimizer(settings), make_loss(settings, model.loss)
         micro_step = ampgrad.per_replica(self._micro_step, self.mesh, AXIS)
         self._compiled_micro_step = jax.jit(micro_step, donate_argnums=0)
         everywhere = jax.NamedSharding(self.mesh, jax.P())  # So that every process can read it.
@@ -42,7 +42,7 @@ class Trainer:
 
     def _micro_step(self, state: State, rows: jax.Array) -> tuple[State, jax.Array]:
         params, opt_state = state["params"], state["opt_state"]
-        loss, grads = ampgrad.value_and_grad(self.model.loss, opt_state)(params, rows)
+        loss, grads = ampgrad.value_and_grad(self._loss, opt_state)(params, rows)
         updates, opt_state = self._tx.update(grads, opt_state, params, value=loss)
         return {"params": optax.apply_updates(params, updates), "opt_state": opt_state}, loss
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from rich.console import Console
@@ -16,6 +17,7 @@ from rich.console import Console
 import ampgrad
 from ampgrad.demo import display, settings, training
 from ampgrad.demo.cli import main
+from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import open_run_folder
 from ampgrad.demo.text import bundled_text
 from tests.support import finish, run_replicas
@@ -120,6 +122,7 @@ def error_of(capsys):
         (["--precision", "fp8"], "fp16"),
         (["--fragments", "9"], "fragments=9 is above"),
         (["--sync", "allreduce", "--delay", "1"], "--delay needs"),
+        (["--autocast", "--precision", "fp32"], "needs a 16-bit"),
         (["--stpes", "3"], "--stpes"),
         (["--text", ""], "empty"),
         (["--text", "."], "Is a directory"),
@@ -176,7 +179,7 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
     ("precision", "sync", "saved"),
     [
         ("bf16", "local", "75.0% (3 exchanges"),
-        ("fp32", "allreduce --codec bf16", "50.0% (12 exchanges"),
+        ("bf16", "allreduce --autocast --codec bf16", "50.0% (12 exchanges"),
         (
             "fp32",
             "diloco --codec int4 --fragments 2 --delay 1 --sync-moments 3",
@@ -193,7 +196,11 @@ def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precis
     output = capsys.readouterr().out
     before, after = losses(output)
     assert after < 0.7 * before
-    for expected in str(path), f"{precision} params", saved:
+    for expected in (
+        str(path),
+        f"{precision} {'autocast' if 'autocast' in sync else 'params'}",
+        saved,
+    ):
         assert expected in output
     assert output.endswith("[/bold]�[2J :smile:\n")
 
@@ -215,3 +222,18 @@ def test_the_remaining_methods_sync_as_their_flags_say(sync, periods):
     result = run_replicas(tx, np.zeros(2), np.ones((2, 1500)), launcher="vmap")
     assert result.metrics["period"][0, [0, -1]].tolist() == periods
     assert result.params[0, -1] < -1
+
+
+@pytest.mark.parametrize(
+    ("precision", "autocast", "share"), [("fp16", False, 1), ("bf16", True, 1), ("fp32", False, 0)]
+)
+def test_the_model_computes_in_the_chosen_precision(precision, autocast, share):
+    chosen, model = (
+        settings.Settings(precision, 1, "local", 1, 0, autocast=autocast),
+        LanguageModel(),
+    )
+    params = jax.eval_shape(lambda: model.init(0, chosen.param_dtype))
+    differentiate = jax.grad(settings.make_loss(chosen, model.loss))
+    assert (
+        ampgrad.autocast_report(differentiate, params, np.zeros((2, 33), int)).half_share == share
+    )
