@@ -7,8 +7,11 @@ from ampgrad._autocast.transform import autocast
 from ampgrad._checkpoints.adopt import adopt
 from ampgrad._checkpoints.restore import restore
 from ampgrad._core.codecs import Codec, quantize
-from ampgrad._core.health import check_health
 from ampgrad._core.metrics import inner_state, metrics
+from ampgrad._diagnostics.drift import replica_drift
+from ampgrad._diagnostics.health import check_health
+from ampgrad._diagnostics.overflows import overflow_counts
+from ampgrad._diagnostics.ranges import range_report
 from ampgrad._flax import TrainState
 from ampgrad._model_state import update_model_state, updating_model_state
 from ampgrad._precision.gradients import scale_loss, unscale, value_and_grad
@@ -44,9 +47,12 @@ __all__ = [
     "master_weights",
     "metrics",
     "mixed_precision",
+    "overflow_counts",
     "per_replica",
     "quadratic_sync_rule",
     "quantize",
+    "range_report",
+    "replica_drift",
     "replicate",
     "restore",
     "scale_loss",

@@ -7,11 +7,14 @@ from typing import Any, Self
 import optax
 from flax.training import train_state
 
+from ampgrad._core.wrapper import Wrapper, as_stage
+
 
 class TrainState(train_state.TrainState):
     """Flax's `TrainState`, whose `apply_gradients` also forwards extra arguments to the optimizer.
 
-    As in Flax, `step` counts calls; `metrics(state)["windows"]` counts windows.
+    As in Flax, `step` counts calls; `metrics(state)["windows"]` counts windows. FP8 statistics
+    go through the optimizer, if that is a wrapper, so they follow its windows and skips.
 
     Example:
         >>> import ampgrad, optax
@@ -28,5 +31,20 @@ class TrainState(train_state.TrainState):
         fields = {name: kwargs.pop(name) for name in names & kwargs.keys()}
         tx = optax.with_extra_args_support(self.tx)
         forwarding = optax.GradientTransformation(tx.init, functools.partial(tx.update, **kwargs))
-        stepped = train_state.TrainState.apply_gradients(self.replace(tx=forwarding), grads=grads)
-        return stepped.replace(**{"tx": self.tx, **fields})  # pyright: ignore[reportReturnType]
+        if not isinstance(as_stage(self.tx), Wrapper):
+            stepped = train_state.TrainState.apply_gradients(
+                self.replace(tx=forwarding), grads=grads
+            )
+            return stepped.replace(**{"tx": self.tx, **fields})  # pyright: ignore[reportReturnType]
+        updates, opt_state = forwarding.update(grads, self.opt_state, self.params)
+        params = optax.apply_updates(self.params, updates)
+        return self.replace(
+            **{"step": self.step + 1, "params": params, "opt_state": opt_state} | fields
+        )
+
+    @classmethod
+    def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> Self:
+        if not isinstance(as_stage(tx), Wrapper):
+            return super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
+        opt_state = tx.init(params)
+        return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)

@@ -21,7 +21,9 @@ def mixed_precision(
     codec: Codec | str | None = None,
     model_axis_name: AxisName | None = None,
     storage: str = "float32",
+    seed: int = 0,
     loss_scale: str | Scalar = "dynamic",
+    track_overflows: bool = False,
     **scale_settings: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient accumulation, master weights and a loss scale around `inner`.
@@ -35,9 +37,10 @@ def mixed_precision(
         mesh: The mesh of that axis under plain `jit`, as for `accumulate`.
         codec: Compresses the gradients' reduction, as for `accumulate`.
         model_axis_name: The axes over which the model is split by hand, as for the loss scale.
-        storage: As for `master_weights`.
+        storage, seed: As for `master_weights`.
         loss_scale: `"dynamic"`, or a number for a static scale. 1 suits bf16, and still skips
             non-finite steps.
+        track_overflows: As for the loss scale.
         **scale_settings: Passed to `dynamic_loss_scale`, such as `initial_scale`.
 
     Example:
@@ -54,10 +57,11 @@ def mixed_precision(
         0.75
     """
     scale_settings = spread(scale_settings, "scale_settings")
+    checks: Any = {"model_axis_name": model_axis_name, "track_overflows": track_overflows}
     if isinstance(loss_scale, str):
         if loss_scale != "dynamic":
             raise ValueError(f"loss_scale={loss_scale!r} is unknown. Pass 'dynamic' or a number.")
-        scaled = dynamic_loss_scale(inner, model_axis_name=model_axis_name, **scale_settings)
+        scaled = dynamic_loss_scale(inner, **checks, **scale_settings)
     else:
         if scale_settings:
             raise TypeError(
@@ -65,6 +69,6 @@ def mixed_precision(
                 "no effect. Remove that, or pass loss_scale='dynamic'."
             )
         scale = checked_scale("loss_scale", loss_scale)
-        scaled = static_loss_scale(inner, scale, model_axis_name=model_axis_name)
-    mastered = master_weights(scaled, storage=storage)
+        scaled = static_loss_scale(inner, scale, **checks)
+    mastered = master_weights(scaled, storage=storage, seed=seed)
     return accumulate(mastered, every, axis_name=axis_name, mesh=mesh, codec=codec)

@@ -4,7 +4,16 @@ import sys
 
 import jax
 
-from benchmarks import autocast, compile_time, few_bytes, optimizer_work, slow_link, transformer
+from benchmarks import (
+    autocast,
+    compile_time,
+    few_bytes,
+    optimizer_work,
+    slow_link,
+    soak,
+    storage,
+    transformer,
+)
 from benchmarks.report import print_results
 
 BENCHMARKS = {
@@ -12,6 +21,9 @@ BENCHMARKS = {
     "single-step": optimizer_work.single_step,
     "transformer": transformer.whole_step,
     "compile-time": compile_time.growth,
+    "storage": storage.costs,
+    "storage-loss": storage.final_loss,
+    "soak": soak.million_calls,
     "slow-link": slow_link.time_to_loss,
     "few-bytes": few_bytes.loss_at_equal_tokens,
     "autocast": autocast.against_casting_by_hand,

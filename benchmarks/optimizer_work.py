@@ -15,7 +15,7 @@ from benchmarks.steps import CLIPPED_ADAMW, WINDOW, aggregated, if_finite, multi
 LEAVES = 16
 
 
-def _random_tree(seed: int, side: int) -> list[jax.Array]:
+def random_tree(seed: int, side: int) -> list[jax.Array]:
     """fp32 values that fp16 holds exactly, so that all contenders start alike."""
     values = 0.02 * jax.random.normal(jax.random.key(seed), (LEAVES, side, side))
     return list(values.astype(jnp.float16).astype(jnp.float32))
@@ -50,7 +50,7 @@ def _floors() -> dict[str, list[Step]]:
 
 
 def window(rounds: int, side: int = 1024) -> list[Result]:
-    params, grads = _random_tree(0, side), _random_tree(1, side)
+    params, grads = random_tree(0, side), random_tree(1, side)
 
     def contender(tx: Any, dtype: Any = jnp.float32) -> Contender:
         step, state = steps.given_gradients(tx, optax.tree.cast(params, dtype))
@@ -106,7 +106,7 @@ def _linear_loss(params: Any, slopes: Any) -> jax.Array:
 
 
 def single_step(rounds: int, side: int = 1024) -> list[Result]:
-    params, slopes = _random_tree(0, side), optax.tree.cast(_random_tree(1, side), jnp.float16)
+    params, slopes = random_tree(0, side), optax.tree.cast(random_tree(1, side), jnp.float16)
     size, results = optax.tree.size(params), []
     for label, inner in ("clip + AdamW", CLIPPED_ADAMW), ("AdamW", steps.ADAMW):
         contenders = {

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from ampgrad._accumulation import stacking
+from ampgrad._accumulation import maxima, stacking
 from ampgrad._accumulation.reduction import Reduction
 from ampgrad._accumulation.sums import added, divided, micro_batch, zero_sums
 from ampgrad._core import arguments, axes, counters, exchange, trees
@@ -129,10 +129,18 @@ class Accumulate(Wrapper):
             inner_state=self.inner.initial_state(params),
         )
 
+    def with_statistics(self, state: AccumulateState, statistics: Tree) -> AccumulateState:
+        if not self.keeps_sums:
+            return state
+        zeros = self.reduction.zeros_like(statistics, zero_sums(statistics).gradient_sum)
+        return state._replace(options=state.options | {self.reduction.key("maxima"): zeros})
+
     def step(self, call: Call, state: AccumulateState) -> tuple[Proposal, AccumulateState]:
         sums, weighted = micro_batch(call, self.gradient_stack())
         if self.stack:
             sums = stacking.on_their_devices(self.stack, sums)
+        if call.statistics:
+            call, state = maxima.included(call, state, sums.weight_sum, self.reduction)
         if self.window_key in state.options:
             return self._step_in_window(call, state, sums, weighted)
         if self.keeps_sums or any(key.endswith("window") for key in state.options):
@@ -146,8 +154,8 @@ class Accumulate(Wrapper):
         ):  # wg / w would only add rounding errors.
             grads = trees.zero_unless(sums.weight_sum != 0 if weighted else True, call.grads)
             sums = sums._replace(gradient_sum=grads)
-        updates, state = self._close(call, sums, weighted, state)
-        return Proposal(updates), state._replace(
+        proposal, state = self._close(call, sums, weighted, state)
+        return proposal, state._replace(
             micro_step=counters.zero(), windows=counters.incremented(state.windows)
         )
 
@@ -170,21 +178,25 @@ class Accumulate(Wrapper):
                 mean = divided(sums.gradient_sum, sums.weight_sum, when=closes)
                 sums = sums._replace(gradient_sum=mean)
 
-        def close(carry: tuple[Tree, AccumulateState]) -> tuple[Tree, AccumulateState]:
-            window = sums if self.stack else sums._replace(gradient_sum=carry[0])
+        def close(carry: tuple[Proposal, AccumulateState]) -> tuple[Proposal, AccumulateState]:
+            window = sums if self.stack else sums._replace(gradient_sum=carry[0].values)
             return self._close(call, window, weighted, carry[1])
 
         # The accumulator's buffer carries the update out of the gate, if it has the shape.
         buffer = sums.gradient_sum
         buffer = stacking.zero_updates(buffer, call.params) if self.stack else buffer
         idle = state._replace(applied=jnp.array(False), options=options)
-        buffer, state = gate(closes, close, (buffer, idle))
+        unchanged = Proposal(
+            buffer, statistics=call.statistics.current if call.statistics else None
+        )
+        proposal, state = gate(closes, close, (unchanged, idle))
+        buffer = proposal.values
 
         kept = trees.map_all(
             lambda leaf: None if trees.is_absent(leaf) else leaf,
             sums.gradient_sum if self.stack else buffer,
         )
-        return Proposal(trees.zero_unless(closes, buffer)), state._replace(
+        return proposal._replace(values=trees.zero_unless(closes, buffer)), state._replace(
             micro_step=jnp.where(closes, 0, micro_step),
             windows=counters.incremented(state.windows, closes),
             options=state.options | {self.window_key: sums._replace(gradient_sum=kept)},
@@ -192,7 +204,7 @@ class Accumulate(Wrapper):
 
     def _close(
         self, call: Call, sums: WindowSums, weighted: bool, state: AccumulateState
-    ) -> tuple[Tree, AccumulateState]:
+    ) -> tuple[Proposal, AccumulateState]:
         """Runs `inner` on a window. Without replicas, the caller has already averaged it."""
         key = self.reduction.key("residual")
         if self.keeps_residual != (key in state.options):
@@ -220,10 +232,16 @@ class Accumulate(Wrapper):
             sums.gradient_sum,
             call.grads,
         )
-        window = Call(
-            sums.gradient_sum, call.params, extra_args, active, self.replica_axes(), has_gradient
+        window = call._replace(
+            grads=sums.gradient_sum,
+            extra_args=extra_args,
+            active=active,
+            reduced_over=self.replica_axes(),
+            has_gradient=has_gradient,
+            statistics=maxima.over_replicas(call.statistics, self.reduction)
+            if call.statistics
+            else None,
         )
         proposal, inner_state = self.inner.step(window, state.inner_state)
-        return proposal.updates(call.params), state._replace(
-            applied=jnp.asarray(active), inner_state=inner_state
-        )
+        proposal = Proposal(proposal.updates(call.params), statistics=proposal.statistics)
+        return proposal, state._replace(applied=jnp.asarray(active), inner_state=inner_state)

@@ -64,12 +64,12 @@ def _compressed(
 ) -> tuple[WindowSums, Tree]:
     """Codes cannot carry an overflow, so it is counted, and put back after the exchange."""
     grads, old = trees.by_name(sums.gradient_sum), trees.by_name(residuals)
+    faults = {name: (~trees.all_finite(grad)).astype(jnp.float32) for name, grad in grads.items()}
     totals, new, live = exchange.compressed_total(grads, old, trees.all_finite(grads), codec, names)
-    scalars = bundling.total(sums._replace(gradient_sum=None), names)
-    finite = live == axes.size(names)
-    totals = jax.tree.map(lambda total: jnp.where(finite, total, jnp.nan), totals)
+    scalars, faults = bundling.total((sums._replace(gradient_sum=None), faults), names)
+    totals = {name: jnp.where(faults[name] > 0, jnp.nan, x) for name, x in totals.items()}
     # A window that is not applied has delivered nothing.
-    applies = finite & (scalars.weight_sum != 0)
+    applies = (live == axes.size(names)) & (scalars.weight_sum != 0)
     kept = jax.tree.map(lambda new, old: jnp.where(applies, new, old), new, old)
     sums = scalars._replace(gradient_sum=trees.replaced(sums.gradient_sum, totals))
     return sums, trees.replaced(residuals, kept)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ampgrad._checkpoints import names
-from ampgrad._core import dtypes, trees
+from ampgrad._core import dtypes, fp8, trees
 from ampgrad._core.trees import Leaves, Name
 
-_SUMS = "window", "residual"
+_SUMS = "window", "residual", "maxima"
 
 
 class Resize(NamedTuple):
@@ -62,18 +62,21 @@ def planned(saved: Mapping[Name, Any], wanted: Mapping[Name, Any]) -> Resize | N
 
 def resized(saved: Leaves, plan: Resize) -> Leaves:
     """Takes and returns arrays on the host."""
-    states = names.wrappers(saved)
+    states, plain = names.wrappers(saved), set(map(names.unboxed, saved))
     windows = [(*state, "options") for state, kind in states.items() if kind == "accumulate"]
     counted = {names.unboxed(name)[:-1] for name in plan.leaves}
     local_sgds = [state for state in counted if states.get(state) == "local_sgd"]
     # Under local SGD each replica applies a window of its own. Otherwise they add up to one.
     own = [window for window in windows if any(_is_under(s, [window[:-1]]) for s in local_sgds)]
     sums = {name for name in plan.leaves if _is_under(name, windows)}
+    statistics = {name for name in plan.leaves if fp8.is_statistic(names.unboxed(name), plain)}
     live = _live_replicas([saved[name] for name in plan.leaves - sums], plan)
 
     def rule(name: Name) -> Callable[[np.ndarray], np.ndarray]:
         if dtypes.is_of(saved[name], jax.dtypes.prng_key):
             return lambda keys: _streams(keys, plan)
+        if name in statistics:
+            return lambda leaf: plan.spread(plan.grouped(leaf).max(1))
         if name in sums:
             share = (plan.before if _is_under(name, own) else plan.after) // plan.groups
             return lambda leaf: plan.spread(plan.grouped(leaf).sum(1) / share).astype(leaf.dtype)
@@ -135,7 +138,7 @@ def _masters_of(saved: Leaves, plan: Resize) -> dict[Name, Name]:
     """
     masters: dict[Name, list[Name]] = {}
     for name in plan.leaves:
-        if "masters" in name:
+        if "masters" in name and saved[name].dtype == np.float32:
             masters.setdefault(names.unboxed(name[name.index("masters") + 1 :]), []).append(name)
 
     def rounds_to(master: Any, param: Any) -> bool:

@@ -57,10 +57,11 @@ class Optimizer:
             updates = trees.zero_unless(call.active, updates)
         if call.has_gradient is not None:
             updates = jax.tree.map(trees.zero_unless, call.has_gradient, updates)
-        return Proposal(updates), state
+        statistics = call.statistics.applied_if(call.active) if call.statistics else None
+        return Proposal(updates, statistics=statistics), state
 
     def _run(self, call: Call, state: Tree) -> tuple[Tree, Tree]:
-        params = _widened(call.params, state)
+        params = _widened(call.params_in_gate(), state)
         with jax.named_scope("inner_optimizer"):
             updates, stepped = overwriting_gradients(
                 lambda grads: self.tx.update(grads, state, params, **call.extra_args),

@@ -1,12 +1,14 @@
 """How one wrapper calls the next."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 
 from ampgrad._core import dtypes, trees
 from ampgrad._core.axes import Axes
-from ampgrad._core.trees import Tree
+from ampgrad._core.fp8 import Statistics
+from ampgrad._core.trees import Leaves, Tree
 
 
 class Call(NamedTuple):
@@ -20,6 +22,16 @@ class Call(NamedTuple):
     active: Any = True
     reduced_over: Axes = ()  # The gradients, and so `active`, are equal along these axes.
     has_gradient: Tree = None  # Per leaf, False to hold it still; None if all have one.
+    statistics: Statistics | None = None
+    # Computes `params` anew. A gate that captured them would keep a whole fp32 copy in memory.
+    recompute_params: Callable[[], Tree] | None = None
+
+    @property
+    def proposed_statistics(self) -> Leaves:
+        return self.statistics.proposed if self.statistics else {}
+
+    def params_in_gate(self) -> Tree:
+        return self.recompute_params() if self.recompute_params else self.params
 
 
 class Proposal(NamedTuple):
@@ -31,6 +43,7 @@ class Proposal(NamedTuple):
 
     values: Tree
     is_target: Tree = None  # Per leaf, whether `values` holds the new param; None if none does.
+    statistics: Leaves | None = None  # The FP8 statistics to keep.
 
     def updates(self, params: Tree) -> Tree:
         if self.is_target is None:

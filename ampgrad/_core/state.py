@@ -28,13 +28,16 @@ class AccumulateState(NamedTuple):
     windows: jax.Array
     applied: jax.Array  # The last call closed a window that had weight.
     # "window": WindowSums, unless every=1. "residual": like the params, with error feedback.
+    # "maxima": the FP8 statistics proposed in the open window.
     # With `mesh`, each key starts with "stacked_", and its arrays with a replica axis.
     options: dict[str, Any]
     inner_state: Tree
 
 
 class MasterWeightsState(NamedTuple):
-    masters: Tree  # Like the params, with None for each leaf that needs no copy.
+    # Like the params, with None for each leaf that needs no master. By storage: an fp32 copy, an
+    # int16 remainder, a 16-bit compensation, or one uint32 that seeds the rounding.
+    masters: Tree
     options: dict[str, Any]
     inner_state: Tree
 
@@ -68,7 +71,7 @@ class LossScaleState(NamedTuple):
     skips_at_minimum: jax.Array  # In a row, with no lower scale left to try.
     at_maximum: jax.Array
     applied: jax.Array
-    options: dict[str, Any]
+    options: dict[str, Any]  # "overflows": a count for each leaf, with track_overflows.
     inner_state: Tree
 
 

@@ -106,6 +106,11 @@ def replaced(tree: Tree, leaves: Leaves) -> Tree:
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(leaf_name(path), leaf), tree)
 
 
+def selected(tree: Tree, leaves: Leaves) -> Tree:
+    """`leaves` in the structure of `tree`, with `None` everywhere else."""
+    return jax.tree.map_with_path(lambda path, _: leaves.get(leaf_name(path)), tree)
+
+
 def owner(name: Name, params: Container[Name]) -> Any:
     """The name of the param that a leaf of state belongs to: the longest ending, or `None`."""
     return next((name[start:] for start in range(len(name) + 1) if name[start:] in params), None)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import optax
 
-from ampgrad._core import axes, boundary, placement, trees
+from ampgrad._core import axes, boundary, fp8, placement, trees
 from ampgrad._core.optimizer import RELAY_ARGUMENT, Optimizer
 from ampgrad._core.stage import Call, Proposal, Stage
 from ampgrad._core.state import (
@@ -51,6 +51,10 @@ class Wrapper(abc.ABC):
         """The leading axis that this wrapper expects on its gradients, if any."""
         return ()
 
+    def with_statistics(self, state: Any, statistics: Tree) -> Tree:
+        """Adds to a fresh state what the outermost wrapper needs for FP8 statistics."""
+        return state
+
     def around_own_kind(self, inner: Any) -> "Wrapper":
         raise _duplicate_error(self.state_type)
 
@@ -73,7 +77,10 @@ class Wrapper(abc.ABC):
 
     def init(self, params: Tree) -> Tree:
         params = boundary.concrete_params(params)
-        state = self.initial_state(params)
+        statistics = fp8.statistics_in(params)
+        state = self.initial_state(fp8.without(statistics, params))
+        if statistics:
+            state = self.with_statistics(state, trees.selected(params, statistics))
         _refuse_hidden_harm(state)
         return placement.placed_with(params, state)
 
@@ -83,11 +90,17 @@ class Wrapper(abc.ABC):
         grads = boundary.wide_gradients(updates, params, self.gradient_stack())
         self._check(grads, state, params)
         call = Call(grads, params, extra_args)
+        if statistics := fp8.taken(grads, params):
+            others = (fp8.without(statistics.proposed, tree) for tree in (grads, params))
+            call = Call(next(others), next(others), extra_args, statistics=statistics)
         if (relay := extra_args.pop(RELAY_ARGUMENT, None)) is not None:
             relay.reached |= {trees.leaf_name(path) for path, _ in jax.tree.leaves_with_path(grads)}
             call = call._replace(active=relay.active)
         proposal, stepped = self.step(call, state)
-        updates = boundary.complete_updates(proposal.updates(params), params)
+        updates = proposal.updates(call.params)
+        if proposal.statistics:
+            updates = fp8.with_updates(updates, params, proposal.statistics)
+        updates = boundary.complete_updates(updates, params)
         return updates, trees.typed_like(stepped, state)
 
     def _check(self, grads: Tree, state: Tree, params: Tree) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad._core import axes, dtypes
+from ampgrad._core import axes, dtypes, fp8, trees
 from ampgrad._core.state import LossScaleState, required_states, unboxed
 from ampgrad._core.trees import Tree
 
@@ -126,4 +126,4 @@ def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
         return jnp.where(jnp.isinf(grad), jnp.nan, grad) * excess.astype(grad.dtype)
 
     with jax.named_scope("unscale"):
-        return jax.tree.map(unscaled, grads)
+        return trees.replaced(jax.tree.map(unscaled, grads), fp8.statistics_in(grads))

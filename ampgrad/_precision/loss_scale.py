@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._core import arguments, axes, counters, trees
+from ampgrad._core import arguments, axes, counters, dtypes, trees
 from ampgrad._core.arguments import AxisName, Scalar
 from ampgrad._core.stage import Call, Proposal
 from ampgrad._core.state import LossScaleState
@@ -30,6 +30,7 @@ def dynamic_loss_scale(
     min_scale: Scalar | None = 1.0,
     max_scale: Scalar | None = 2.0**32,
     model_axis_name: AxisName | None = None,
+    track_overflows: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Skips steps with a non-finite gradient, and keeps the loss scale as high as it can be.
 
@@ -48,6 +49,7 @@ def dynamic_loss_scale(
         max_scale: The ceiling, likewise.
         model_axis_name: The axis or axes over which the model is split by hand. All its shards
             then skip together.
+        track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
 
     Example:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -76,7 +78,7 @@ def dynamic_loss_scale(
     arguments.ordered("min_scale", rule.min_scale, "max_scale", rule.max_scale)
     arguments.ordered("min_scale", rule.min_scale, "initial_scale", rule.initial_scale)
     arguments.ordered("initial_scale", rule.initial_scale, "max_scale", rule.max_scale)
-    return _loss_scale(inner, rule, model_axis_name)
+    return _loss_scale(inner, rule, model_axis_name, track_overflows)
 
 
 def static_loss_scale(
@@ -84,6 +86,7 @@ def static_loss_scale(
     scale: Scalar,
     *,
     model_axis_name: AxisName | None = None,
+    track_overflows: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Like `dynamic_loss_scale`, with a scale that never moves. A scale of 1 suits bf16.
 
@@ -95,7 +98,9 @@ def static_loss_scale(
         >>> print(report["loss_scale"], report["skipped_steps"])
         128.0 1
     """
-    return _loss_scale(inner, _StaticRule(checked_scale("scale", scale)), model_axis_name)
+    return _loss_scale(
+        inner, _StaticRule(checked_scale("scale", scale)), model_axis_name, track_overflows
+    )
 
 
 def checked_scale(name: str, scale: Any) -> Any:
@@ -108,10 +113,11 @@ def checked_scale(name: str, scale: Any) -> Any:
 
 
 def _loss_scale(
-    inner: Any, rule: "_DynamicRule | _StaticRule", model_axis_name: Any
+    inner: Any, rule: "_DynamicRule | _StaticRule", model_axis_name: Any, track_overflows: Any
 ) -> optax.GradientTransformationExtraArgs:
     model_axes = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
-    return LossScale(as_stage(inner), rule, model_axes).transformation()
+    tracks = arguments.boolean("track_overflows", track_overflows)
+    return LossScale(as_stage(inner), rule, model_axes, tracks).transformation()
 
 
 class _DynamicRule(NamedTuple):
@@ -168,6 +174,7 @@ class _StaticRule(NamedTuple):
 class LossScale(Wrapper):
     rule: _DynamicRule | _StaticRule
     model_axes: axes.Axes
+    tracks_overflows: bool
     state_type = LossScaleState
 
     def initial_state(self, params: Tree) -> LossScaleState:
@@ -181,21 +188,38 @@ class LossScale(Wrapper):
             skips_at_minimum=counters.zero(),
             at_maximum=self.rule.at_maximum(scale),
             applied=jnp.array(False),
-            options={},
+            options={"overflows": jax.tree.map(_zero_count, params)}
+            if self.tracks_overflows
+            else {},
             inner_state=self.inner.initial_state(params),
         )
 
     def step(self, call: Call, state: LossScaleState) -> tuple[Proposal, LossScaleState]:
         with jax.named_scope("check_finite"):
-            finite = self._on_all_shards(trees.all_finite(call.grads))
+            finite = self._on_all_shards(trees.all_finite((call.grads, call.proposed_statistics)))
         applied = finite & call.active
         proposal, inner_state = self.inner.step(call._replace(active=applied), state.inner_state)
 
         before = state._replace(inner_state=None)
-        after = jax.tree.map(
-            lambda new, old: jnp.where(call.active, new, old), self._counted(before, finite), before
-        )
+        after = self._counted(before, finite)._replace(options=self._tracked(state, call.grads))
+        after = jax.tree.map(lambda new, old: jnp.where(call.active, new, old), after, before)
         return proposal, after._replace(applied=applied, inner_state=inner_state)
+
+    def _tracked(self, state: LossScaleState, grads: Tree) -> dict[str, Any]:
+        if "overflows" not in state.options:
+            if self.tracks_overflows:
+                raise ValueError(
+                    "This state was made without track_overflows. Carry the optimizer over with "
+                    "ampgrad.adopt(tx.init(params), opt_state)."
+                )
+            return state.options
+        counts, leaves = state.options["overflows"], trees.by_name(grads)
+        finite = self._on_all_shards(
+            jnp.array([trees.all_finite(x) for x in leaves.values()], bool)
+        )
+        old = trees.by_name(counts)
+        new = {name: counters.incremented(old[name], ~finite[i]) for i, name in enumerate(leaves)}
+        return state.options | {"overflows": trees.replaced(counts, new)}
 
     def _on_all_shards(self, finite: jax.Array) -> jax.Array:
         if not self.model_axes:
@@ -211,3 +235,7 @@ class LossScale(Wrapper):
             skips_at_minimum=jnp.where(stuck, counters.incremented(state.skips_at_minimum), 0),
             at_maximum=self.rule.at_maximum(state.loss_scale),
         )
+
+
+def _zero_count(param: Any) -> jax.Array | None:
+    return counters.zero() if dtypes.is_inexact(param) else None

@@ -1,4 +1,4 @@
-"""fp32 copies of 16-bit params."""
+"""Training 16-bit params in more precision than they hold."""
 
 import dataclasses
 from typing import Any
@@ -12,10 +12,11 @@ from ampgrad._core.stage import Call, Proposal
 from ampgrad._core.state import MasterWeightsState, required_states
 from ampgrad._core.trees import Tree
 from ampgrad._core.wrapper import Wrapper, as_stage
+from ampgrad._precision.storage import STORAGES, storage_of
 
 
 def master_weights(
-    inner: optax.GradientTransformation, *, storage: str = "float32"
+    inner: optax.GradientTransformation, *, storage: str = "float32", seed: int = 0
 ) -> optax.GradientTransformationExtraArgs:
     """Trains an fp32 copy of each 16-bit param, so that small updates are not rounded away.
 
@@ -25,7 +26,10 @@ def master_weights(
 
     Args:
         inner: Any Optax transformation.
-        storage: How masters are kept. `"float32"` takes 4 bytes per 16-bit param.
+        storage: How masters are kept. `"float32"` takes 4 bytes per 16-bit param. `"remainder"`,
+            for bf16, gives the same masters in 2. `"kahan"` keeps twice the param's precision in 2.
+            `"stochastic"` keeps nothing, and rounds each step at random, without bias.
+        seed: Of the stochastic rounding. All replicas round with the same bits.
 
     Example:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -36,8 +40,11 @@ def master_weights(
         >>> print(param, ampgrad.master_params(opt_state, param))
         1 0.999
     """
-    arguments.one_of("storage", storage, ("float32",))
-    return MasterWeights(as_stage(inner)).transformation()
+    return MasterWeights(
+        as_stage(inner),
+        storage=arguments.one_of("storage", storage, tuple(STORAGES)),
+        seed=arguments.integer("seed", seed, minimum=0),
+    ).transformation()
 
 
 def master_params(opt_state: Any, params: Tree) -> Tree:
@@ -70,14 +77,28 @@ def master_params(opt_state: Any, params: Tree) -> Tree:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MasterWeights(Wrapper):
+    storage: str
+    seed: Any
     state_type = MasterWeightsState
 
     def initial_state(self, params: Tree) -> MasterWeightsState:
-        full = jax.tree.map(dtypes.widened, params)
-        masters = jax.tree.map(lambda f, p: f if dtypes.is_narrow(p) else None, full, params)
-        return MasterWeightsState(masters, options={}, inner_state=self.inner.initial_state(full))
+        def initial(path: jax.tree_util.KeyPath, param: Any) -> jax.Array | None:
+            if not dtypes.is_narrow(param):
+                return None
+            _require_served(self.storage, path, param)
+            return STORAGES[self.storage].initial(param, trees.leaf_name(path), self.seed)
+
+        masters = jax.tree.map_with_path(initial, params)
+        inner_state = self.inner.initial_state(jax.tree.map(dtypes.widened, params))
+        return MasterWeightsState(masters, options={}, inner_state=inner_state)
 
     def step(self, call: Call, state: MasterWeightsState) -> tuple[Proposal, MasterWeightsState]:
+        if others := set(map(storage_of, jax.tree.leaves(state.masters))) - {self.storage}:
+            raise ValueError(
+                f"This state was made with storage={others.pop()!r}, not {self.storage!r}. Keep "
+                "that, or carry the optimizer over with ampgrad.adopt(tx.init(params), opt_state)."
+            )
+
         def seen_by_inner(path: jax.tree_util.KeyPath, grad: Any, master: Any, param: Any) -> Any:
             if master is not None:
                 return _current(path, master, param)
@@ -88,23 +109,45 @@ class MasterWeights(Wrapper):
                 )
             return param
 
-        full = jax.tree.map_with_path(
-            seen_by_inner, call.grads, state.masters, call.params, is_leaf=trees.is_absent
-        )
-        proposal, inner_state = self.inner.step(call._replace(params=full), state.inner_state)
+        def joined() -> Tree:
+            return jax.tree.map_with_path(
+                seen_by_inner, call.grads, state.masters, call.params, is_leaf=trees.is_absent
+            )
+
+        full, is_lean = joined(), self.storage != "float32"
+        inner_call = call._replace(params=full, recompute_params=joined if is_lean else None)
+        proposal, inner_state = self.inner.step(inner_call, state.inner_state)
+
         with jax.named_scope("master_weights"):
-            masters = trees.map_all(
-                lambda old, new: None if old is None else trees.typed_like(new, old),
-                state.masters,
-                proposal.targets(full),
-            )
-            updates = trees.map_present(
-                lambda update, master, param: update if master is None else _reach(master, param),
-                proposal.updates(full),
-                masters,
-                call.params,
-            )
-        return Proposal(updates), state._replace(masters=masters, inner_state=inner_state)
+            kept, params = trees.by_name(state.masters), trees.by_name(call.params)
+            updates = {}
+            for name, master in trees.by_name(proposal.targets(full)).items():
+                if name in kept:
+                    master = trees.typed_like(master, dtypes.widened(params[name]))
+                    target, kept[name] = STORAGES[self.storage].split(
+                        master, params[name], kept[name]
+                    )
+                    updates[name] = dtypes.step_to(target, params[name])
+        masters = trees.replaced(state.masters, kept)
+        updates = trees.replaced(proposal.updates(full), updates)
+        return Proposal(updates, statistics=proposal.statistics), state._replace(
+            masters=masters, inner_state=inner_state
+        )
+
+
+def _require_served(storage: str, path: jax.tree_util.KeyPath, param: Any) -> None:
+    serves = STORAGES[storage].serves
+    if serves and param.dtype.name not in serves:
+        able = [
+            name
+            for name, other in STORAGES.items()
+            if param.dtype.name in (other.serves or [param.dtype.name])
+        ]
+        raise ValueError(
+            f"storage={storage!r} needs {' or '.join(serves)} params, but params"
+            f"{jax.tree_util.keystr(path)} is {param.dtype}. Cast it, or pass storage="
+            f"{' or '.join(map(repr, able))}."
+        )
 
 
 def _current(path: jax.tree_util.KeyPath, master: jax.Array, param: Any) -> jax.Array:
@@ -117,14 +160,11 @@ def _current(path: jax.tree_util.KeyPath, master: jax.Array, param: Any) -> jax.
             "Equinox: eqx.combine(optax.apply_updates(eqx.filter(model, eqx.is_inexact_array), "
             "updates), model)."
         )
-    if master.shape != param.shape:
+    storage = storage_of(master)
+    _require_served(storage, path, param)
+    if storage != "stochastic" and master.shape != param.shape:
         raise ValueError(
             f"{name} has shape {param.shape}, but its master has shape {master.shape}. Pass params "
             "and state of the same model, both replicated or neither."
         )
-    wide = dtypes.widened(param)
-    return jnp.where(dtypes.rounded(master, param.dtype) == wide, master, wide)
-
-
-def _reach(master: jax.Array, param: jax.Array) -> jax.Array:
-    return dtypes.step_to(dtypes.rounded(master, param.dtype), param)
+    return STORAGES[storage].joined(jnp.asarray(param), master)

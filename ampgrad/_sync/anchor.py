@@ -1,5 +1,6 @@
 """The params that all replicas agreed on last, which outer steps and codecs start from."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -60,11 +61,14 @@ def initial_options(shared: Tree) -> dict[str, Any]:
     return {"anchor": anchor, "anchors_differ": jnp.array(False)}
 
 
-def taken_if(is_first: jax.Array, options: dict[str, Any], shared: Leaves, names: axes.Axes) -> Any:
+def taken_if(
+    is_first: jax.Array, options: dict[str, Any], params: Callable[[], Tree], names: axes.Axes
+) -> dict[str, Any]:
     """The anchor comes from the first `update`, so that weights may be loaded after `init`."""
 
     def take(carry: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
-        wide = jax.tree.map(dtypes.widened, shared)
+        leaves = trees.by_name(params())
+        wide = {name: dtypes.widened(leaves[name]) for name in trees.by_name(carry[0])}
         return trees.replaced(carry[0], wide), _differ(wide, names)
 
     anchor, differ = gate(is_first, take, (options["anchor"], options["anchors_differ"]))

@@ -42,7 +42,7 @@ class Merge(NamedTuple):
 
     def initial_outer_state(self, fragment: Fragment, anchor_tree: Tree) -> Tree:
         assert self.outer is not None
-        pieces = _as_tree(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
+        pieces = trees.selected(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
         return Optimizer(self.outer).initial_state(pieces)
 
     def sent(self, fragment: Fragment, moment: Moment, held: Held) -> Held:
@@ -90,7 +90,7 @@ class Merge(NamedTuple):
         self, moment: Moment, deltas: Leaves, anchors: Leaves, state: Tree
     ) -> tuple[Leaves, Tree]:
         assert self.outer is not None
-        delta_tree, anchor_tree = (_as_tree(moment.anchor_tree, x) for x in (deltas, anchors))
+        delta_tree, anchor_tree = (trees.selected(moment.anchor_tree, x) for x in (deltas, anchors))
         with jax.named_scope("outer_optimizer"):
             updates, stepped = self.outer.update(
                 delta_tree, state, anchor_tree, completed_steps=moment.completed_steps
@@ -113,10 +113,6 @@ def applied(fragment: Fragment, moment: Moment, params: Leaves, shared: Leaves) 
 
     parts = {name: merged(name, own) for name, own in cut(fragment, params).items()}
     return pasted(fragment, params, parts)
-
-
-def _as_tree(like: Tree, leaves: Leaves) -> Tree:
-    return jax.tree.map_with_path(lambda path, _: leaves.get(trees.leaf_name(path)), like)
 
 
 def _chosen(condition: Any, new: Tree, old: Tree) -> Tree:

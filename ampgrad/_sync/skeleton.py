@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad._core import arguments, axes, counters, dtypes, exchange, trees
+from ampgrad._core import arguments, axes, counters, dtypes, exchange, fp8, trees
 from ampgrad._core.gate import gate
 from ampgrad._core.stage import Call, Proposal
 from ampgrad._core.state import LocalSGDState, all_states
@@ -96,7 +96,7 @@ class LocalSGD(Wrapper):
         names, options = self.replica_axes(), state.options
         shared = trees.by_name(shared_part(self.mask, call.params))
         if "anchor" in options:
-            options = anchor.taken_if(state.steps == 0, options, shared, names)
+            options = anchor.taken_if(state.steps == 0, options, call.params_in_gate, names)
         local, inner_state = self.inner.step(call, state.inner_state)
 
         # Only counters decide, never `call.active`, so every replica joins the same syncs.
@@ -109,7 +109,7 @@ class LocalSGD(Wrapper):
         )
         state = state._replace(options=options, inner_state=inner_state)
         with jax.named_scope("sync"):
-            proposal, synced = self._synced(events, local, call.params, shared, state)
+            proposal, synced = self._synced(events, local, call, shared, state)
 
         due = events.ends_period
         stepped = synced._replace(
@@ -122,13 +122,13 @@ class LocalSGD(Wrapper):
         return proposal, self.when.adapted(stepped, step)
 
     def _synced(
-        self, events: Events, local: Proposal, params: Tree, shared: Leaves, state: LocalSGDState
+        self, events: Events, local: Proposal, call: Call, shared: Leaves, state: LocalSGDState
     ) -> tuple[Proposal, LocalSGDState]:
         """One gate around everything, so that a local step touches nothing."""
         plan = self._plan(shared)
 
         def sync(carry: tuple[Tree, LocalSGDState]) -> tuple[Tree, LocalSGDState]:
-            values, changed = carry
+            (values, changed), params = carry, call.params_in_gate()
             targets = trees.by_name(local._replace(values=values).targets(params))
             own = {name: x for name, x in targets.items() if name in shared}
             # A local leaf may hold inf on purpose, as an attention mask does, but not NaN.
@@ -151,7 +151,11 @@ class LocalSGD(Wrapper):
         if local.is_target is not None:
             is_target = jax.tree.map(jnp.logical_or, is_target, local.is_target)
         inner_state = changed.inner_state if self.sync_state else state.inner_state
-        return Proposal(values, is_target), changed._replace(inner_state=inner_state)
+        statistics = local.statistics
+        if statistics:  # They are finite on every replica, and have no mean.
+            largest = functools.partial(fp8.largest, names=self.replica_axes())
+            statistics = gate(events.ends_period, largest, statistics)
+        return Proposal(values, is_target, statistics), changed._replace(inner_state=inner_state)
 
     def _exchanged(
         self,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ampgrad.demo import DemoError
-from ampgrad.demo.settings import CODECS, DTYPES, SYNC_METHODS
+from ampgrad.demo.settings import CODECS, DTYPES, STORAGES, SYNC_METHODS
 from ampgrad.demo.text import MAX_BYTES, MIN_BYTES
 
 
@@ -59,6 +59,9 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         "--autocast",
         action="store_true",
         help="keep fp32 params, and run only the matmuls in --precision",
+    )
+    parser.add_argument(
+        "--storage", choices=STORAGES, default="float32", help="of the masters (default: float32)"
     )
     count("--window", 4, "micro-batches per step")
     parser.add_argument(

@@ -14,6 +14,7 @@ AXIS = "replica"
 DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
 SYNC_METHODS = ("adaptive", "local", "diloco", "slowmo", "qsr", "allreduce")
 CODECS = {"none": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2}  # With their bits.
+STORAGES = ("float32", "remainder", "kahan", "stochastic")
 _RATE = 1e-2
 
 
@@ -30,6 +31,7 @@ class Settings(NamedTuple):
     delay: int = 0
     sync_moments: int = 0
     autocast: bool = False
+    storage: str = "float32"
 
     @property
     def param_dtype(self) -> Any:
@@ -56,6 +58,7 @@ def make_loss(settings: Settings, loss: Callable[..., Any]) -> Callable[..., Any
 def make_optimizer(settings: Settings) -> optax.GradientTransformationExtraArgs:
     # The first scale is too high on purpose, to show it backing off.
     options: Any = {"initial_scale": 2**19} if settings.precision == "fp16" else {"loss_scale": 1}
+    options |= {"storage": _storage(settings), "seed": settings.seed}
     if settings.sync == "allreduce":
         _refuse_local_flags(settings)
         options |= {"axis_name": AXIS, "codec": _codec(settings)}
@@ -94,6 +97,14 @@ def _local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformationExtra
 def _decaying_rate(step: Any) -> jax.Array:
     """It does not depend on --steps, so that a finished run can be extended."""
     return _RATE * jax.lax.rsqrt(1 + step / 450)
+
+
+def _storage(settings: Settings) -> str:
+    if settings.storage != "float32" and settings.param_dtype == jnp.float32:
+        raise DemoError("--storage needs 16-bit params. Pass --precision bf16, without --autocast.")
+    if settings.storage == "remainder" and settings.precision != "bf16":
+        raise DemoError("--storage remainder needs --precision bf16. For fp16, pass kahan.")
+    return settings.storage
 
 
 def _codec(settings: Settings) -> ampgrad.Codec | str | None:

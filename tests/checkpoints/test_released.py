@@ -20,6 +20,10 @@ INNER = optax.sgd(0.25, momentum=0.5)
 WRAPPERS = {
     "accumulate": ampgrad.accumulate(INNER, 2),
     "master_weights": ampgrad.master_weights(INNER),
+    "remainder": ampgrad.master_weights(INNER, storage="remainder"),
+    "kahan": ampgrad.master_weights(INNER, storage="kahan"),
+    "stochastic": ampgrad.master_weights(INNER, storage="stochastic"),
+    "tracking_loss_scale": ampgrad.static_loss_scale(INNER, 8, track_overflows=True),
     "dynamic_loss_scale": ampgrad.dynamic_loss_scale(INNER, growth_interval=2),
     "static_loss_scale": ampgrad.static_loss_scale(INNER, 8),
     "mixed_precision": ampgrad.mixed_precision(INNER, every=2, axis_name=AXIS),

@@ -123,6 +123,8 @@ def error_of(capsys):
         (["--fragments", "9"], "fragments=9 is above"),
         (["--sync", "allreduce", "--delay", "1"], "--delay needs"),
         (["--autocast", "--precision", "fp32"], "needs a 16-bit"),
+        (["--storage", "remainder"], "needs --precision bf16"),
+        (["--storage", "kahan", "--autocast"], "needs 16-bit params"),
         (["--stpes", "3"], "--stpes"),
         (["--text", ""], "empty"),
         (["--text", "."], "Is a directory"),
@@ -178,7 +180,7 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
 @pytest.mark.parametrize(
     ("precision", "sync", "saved"),
     [
-        ("bf16", "local", "75.0% (3 exchanges"),
+        ("bf16", "local --storage stochastic", "75.0% (3 exchanges"),
         ("bf16", "allreduce --autocast --codec bf16", "50.0% (12 exchanges"),
         (
             "fp32",

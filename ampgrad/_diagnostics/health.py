@@ -13,6 +13,9 @@ from ampgrad._core.state import (
     optimizer_state,
     unboxed,
 )
+from ampgrad._diagnostics.overflows import counts_of
+
+_MOST_NAMED = 5
 
 
 def check_health(opt_state: Any, *, patience: int = 5) -> None:
@@ -61,7 +64,7 @@ def _check_scale(state: LossScaleState, patience: int) -> None:
             f"The last {_worst(state.consecutive_skips)} steps were skipped, and the loss scale "
             "is at its minimum, so scaling is not what overflows. Likely causes: NaN or inf in "
             "the data or params, a forward pass that overflows fp16 (compute the loss in fp32, or "
-            "use bf16), or too high a learning rate."
+            f"use bf16), or too high a learning rate. {_culprits(state)}"
         )
     if _worst(state.at_maximum):
         warnings.warn(
@@ -71,6 +74,15 @@ def _check_scale(state: LossScaleState, patience: int) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def _culprits(state: LossScaleState) -> str:
+    if "overflows" not in state.options:
+        return "To see which leaves overflow, pass track_overflows=True."
+    counts = counts_of(state)
+    named = ", ".join(f"{name} ({count})" for name, count in counts.most_common(_MOST_NAMED))
+    more = f", and {len(counts) - _MOST_NAMED} more" if len(counts) > _MOST_NAMED else ""
+    return f"Leaves that overflowed, and how often: {named}{more}."
 
 
 def _worst(field: Any) -> Any:

@@ -1,0 +1,75 @@
+"""Flax's FP8 statistics, whose "gradient" is their next value.
+
+They travel beside the gradients, never among them. So nothing unscales, averages, decays or
+compresses them, and the user's optimizer sees `None` in their place.
+"""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampgrad._core import axes, dtypes, trees
+from ampgrad._core.trees import Leaves, Name, Tree
+
+COLLECTION = "_overwrite_with_gradient"
+_HISTORY = "amax_history"
+
+
+class Statistics(NamedTuple):
+    current: Leaves
+    proposed: Leaves
+
+    def applied_if(self, active: Any) -> Leaves:
+        active &= trees.all_finite(self.proposed)
+        return jax.tree.map(
+            lambda new, old: jnp.where(active, new, old), self.proposed, self.current
+        )
+
+
+def is_statistic(name: Name, names: Container[Name]) -> bool:
+    """By their collection in Linen. NNX hides variable types from an optimizer, so also by name."""
+    last = name[-1] if name else ""
+    is_scale = last.endswith("scale") and (*name[:-1], last[: -len("scale")] + _HISTORY) in names
+    return COLLECTION in name or last.endswith(_HISTORY) or is_scale
+
+
+def statistics_in(tree: Tree) -> Leaves:
+    leaves = trees.by_name(tree)
+    return {name: leaf for name, leaf in leaves.items() if is_statistic(name, leaves)}
+
+
+def without(statistics: Leaves, tree: Tree) -> Tree:
+    return trees.replaced(tree, dict.fromkeys(statistics)) if statistics else tree
+
+
+def taken(grads: Tree, params: Tree) -> Statistics | None:
+    proposed = statistics_in(grads)
+    if not proposed:
+        return None
+    if params is None:
+        raise ValueError("FP8 statistics need the params. Call update(grads, opt_state, params).")
+    current = trees.by_name(params)
+    return Statistics({name: dtypes.widened(current[name]) for name in proposed}, proposed)
+
+
+def with_updates(updates: Tree, params: Tree, new: Leaves) -> Tree:
+    def update(path: jax.tree_util.KeyPath, update: Any, param: Any) -> Any:
+        target = new.get(trees.leaf_name(path))
+        return update if target is None else dtypes.step_to(target, param)
+
+    return trees.map_with_params(update, updates, params)
+
+
+def largest(leaves: Leaves, names: axes.Axes) -> Leaves:
+    """Over the replicas, in one exchange. NaN counts as inf, because a maximum may drop it."""
+    if not (leaves and names):
+        return leaves
+    flat = jnp.concatenate([lax.stop_gradient(leaf).ravel() for leaf in leaves.values()])
+    flat = axes.vary(jnp.where(jnp.isnan(flat), jnp.inf, flat), axes.tracked(names))
+    parts = lax.split(lax.pmax(flat, names), [leaf.size for leaf in leaves.values()])
+    return {
+        name: part.reshape(leaves[name].shape) for name, part in zip(leaves, parts, strict=True)
+    }

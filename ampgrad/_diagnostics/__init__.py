@@ -1,0 +1,1 @@
+"""Explaining a run: which leaves overflow, what range gradients have, how replicas drift."""

@@ -1,0 +1,64 @@
+"""How far the replicas are from each other."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._core import arguments, axes, bundling, dtypes, fp8
+from ampgrad._core.arguments import AxisName
+from ampgrad._core.trees import Tree
+
+
+def replica_drift(
+    params: Tree, axis_name: AxisName | None = None, *, per_leaf: bool = False
+) -> Any:
+    """Returns the replicas' RMS distance from their mean, as a share of the mean's norm.
+
+    It is 0 after a plain sync and grows until the next. It costs one all-reduce of the params, as
+    a sync does, so call it now and then.
+
+    Args:
+        params: With a leading replica axis; for NNX, `nnx.state(model, nnx.Param)`. Pass
+            `master_params` to see differences below 16-bit rounding.
+        axis_name: Inside a mapped step, where `params` has no replica axis: the replicas' axis.
+        per_leaf: Whether to return a tree of shares in place of one for the whole model.
+
+    Example:
+        >>> import ampgrad, jax.numpy as jnp
+        >>> print(ampgrad.replica_drift({"w": jnp.array([[3.0], [5.0]])}))
+        0.25
+    """
+    names = arguments.axis_names("axis_name", axis_name, optional=True)
+    per_leaf = arguments.boolean("per_leaf", per_leaf)
+    own = jax.tree.map(
+        lambda x: jnp.asarray(dtypes.widened(x)) if dtypes.is_inexact(x) else None,
+        fp8.without(fp8.statistics_in(params), params),
+    )
+    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(own)}
+    if not names and (len(sizes) != 1 or sizes == {()}):
+        raise ValueError(
+            "params has no common leading replica axis. Pass what replicate or per_replica "
+            "returned, or inside a step, the axis_name."
+        )
+
+    def mean(tree: Tree) -> Tree:
+        if not names:
+            return jax.tree.map(lambda x: x.mean(0), tree)
+        return jax.tree.map(lambda x: x / axes.size(names), bundling.total(tree, names))
+
+    def squared_norm(x: jax.Array, first_axis: int) -> jax.Array:
+        return jnp.square(jnp.abs(x)).sum(range(first_axis, x.ndim))
+
+    centre = mean(own)
+    spread = mean(
+        jax.tree.map(
+            lambda x, c: squared_norm(x - c, 0) if names else squared_norm(x - c[None], 1),
+            own,
+            centre,
+        )
+    )
+    size = jax.tree.map(lambda c: squared_norm(c, 0), centre)
+    if not per_leaf:
+        spread, size = sum(jax.tree.leaves(spread)), sum(jax.tree.leaves(size))
+    return jax.tree.map(lambda a, b: jnp.where(a == 0, 0, jnp.sqrt(a / b)), spread, size)

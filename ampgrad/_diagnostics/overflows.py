@@ -1,0 +1,44 @@
+"""Which leaves made steps overflow."""
+
+import collections
+from typing import Any
+
+import jax.numpy as jnp
+
+from ampgrad._core import trees
+from ampgrad._core.arguments import is_traced
+from ampgrad._core.state import LossScaleState, required_states
+
+
+def overflow_counts(opt_state: Any) -> dict[str, int]:
+    """Returns how many steps each leaf made non-finite, by path, the most frequent first.
+
+    Call it outside `jit`, on a loss scale made with `track_overflows=True`. Leaves that never
+    overflowed are left out. Of several replicas, the highest count is given.
+
+    Example:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> tx = ampgrad.dynamic_loss_scale(optax.sgd(0.1), track_overflows=True)
+        >>> grads = {"embed": 1.0, "head": {"w": jnp.inf}}
+        >>> _, opt_state = tx.update(grads, tx.init(grads))
+        >>> ampgrad.overflow_counts(opt_state)
+        {'head/w': 1}
+    """
+    states = required_states(opt_state, LossScaleState, "loss scale")
+    if not any("overflows" in state.options for state in states):
+        raise ValueError(
+            "This loss scale does not count overflows by leaf. Make it with track_overflows=True."
+        )
+    counts: collections.Counter[str] = collections.Counter()
+    for state in states:
+        counts.update(counts_of(state))
+    return dict(counts.most_common())
+
+
+def counts_of(state: LossScaleState) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for name, count in trees.by_name(state.options.get("overflows")).items():
+        if is_traced(count):
+            raise TypeError("overflow_counts runs on the host. Call it outside jit.")
+        counts["/".join(name)] = jnp.max(count).item()
+    return +counts

@@ -1,0 +1,141 @@
+"""What a master keeps beside its 16-bit param. The dtype of that array tells the storage."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampgrad._core import dtypes
+from ampgrad._core.trees import Name
+
+
+class Storage(NamedTuple):
+    serves: tuple[str, ...] | None  # The params' dtypes; None for any.
+    initial: Callable[[jax.Array, Name, Any], jax.Array]  # From the param, its name and the seed.
+    # The master, from the param and what is kept. A param that was edited from outside wins.
+    joined: Callable[[jax.Array, jax.Array], jax.Array]
+    # The new param, still in fp32, and what to keep; from the new master, old param and old keep.
+    split: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+def _unless_edited(master: jax.Array, param: jax.Array) -> jax.Array:
+    wide = dtypes.widened(param)
+    return jnp.where(dtypes.rounded(master, param.dtype) == wide, master, wide)
+
+
+def _saturated(master: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.clip(master, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _floats(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _with_remainder(param: jax.Array, remainder: jax.Array) -> jax.Array:
+    # By bits, or XLA might use a param that it has not rounded yet.
+    high = lax.bitcast_convert_type(param, jnp.int16).astype(jnp.int32) << 16
+    master = _floats(high + remainder.astype(jnp.int32))
+    # An old remainder on a param edited to 0 or inf would make a NaN.
+    return jnp.where((param == 0) | ~jnp.isfinite(param), dtypes.widened(param), master)
+
+
+def _split_remainder(
+    master: jax.Array, param: jax.Array, _: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    bits = _bits(_saturated(master, param.dtype))
+    target = jnp.where(jnp.isnan(master), master, _floats((bits + 0x8000) & -0x10000))
+    # After a huge shrink the update misses its target, whose remainder would then be wrong.
+    reached = dtypes.widened(param) + dtypes.step_to(target, param)
+    lands = dtypes.rounded(reached, param.dtype) == target
+    return target, jnp.where(lands, bits, 0).astype(jnp.int16)
+
+
+def _ulps(dtype: Any) -> float:
+    """Compensations are stored times this, which keeps them from underflowing fp16."""
+    return 2.0 ** (jnp.finfo(dtype).nmant + 1)
+
+
+def _compensated(param: jax.Array, compensation: jax.Array) -> jax.Array:
+    master = dtypes.widened(param) - dtypes.widened(compensation) * (1 / _ulps(param.dtype))
+    return _unless_edited(master, param)
+
+
+def _split_kahan(master: jax.Array, param: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
+    dtype, master = param.dtype, _saturated(master, param.dtype)
+    target = dtypes.rounded(master, dtype)
+    compensation = dtypes.rounded((target - master) * _ulps(dtype), dtype)
+    # Rounded up to a tie, it could point at the next param, and pass for an edit.
+    holds = dtypes.rounded(target - compensation * (1 / _ulps(dtype)), dtype) == target
+    shrunk = compensation * (1 - float(jnp.finfo(dtype).eps))
+    return target, jnp.where(holds, compensation, shrunk).astype(dtype)
+
+
+def _first_counter(_: jax.Array, name: Name, seed: Any) -> jax.Array:
+    salt = jnp.uint32(zlib.crc32("/".join(name).encode()))
+    return _mixed(_mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ salt)
+
+
+def _mixed(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser. `jax.random` would cost more than the whole optimizer step."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _split_at_random(
+    master: jax.Array, param: jax.Array, counter: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    index = jnp.zeros(master.shape, jnp.uint32)
+    for axis, size in enumerate(master.shape):
+        index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, master.shape, axis)
+    noise = _mixed(index * jnp.uint32(0x9E3779B9) + _mixed(counter))
+
+    info, master = jnp.finfo(param.dtype), _saturated(master, param.dtype)
+    dropped = 23 - info.nmant
+    target = _floats((_bits(master) + (noise >> (32 - dropped)).astype(jnp.int32)) & -(2**dropped))
+    if info.nexp < 8:
+        steps = jnp.abs(master) * (1 / float(info.smallest_subnormal))
+        steps = jnp.floor(steps) + (
+            (noise >> 8).astype(jnp.float32) * 2.0**-24 < steps - jnp.floor(steps)
+        ).astype(jnp.float32)
+        subnormal = jnp.copysign(steps * float(info.smallest_subnormal), master)
+        target = jnp.where(jnp.abs(master) < float(info.smallest_normal), subnormal, target)
+    # It advances on skipped steps too, so that replicas that skip alone keep the same bits.
+    return jnp.where(jnp.isnan(master), master, target), counter + 1
+
+
+STORAGES = {
+    "float32": Storage(
+        None,
+        lambda param, *_: dtypes.widened(param),
+        lambda param, master: _unless_edited(master, param),
+        lambda master, param, _: (dtypes.rounded(master, param.dtype), master),
+    ),
+    "remainder": Storage(
+        ("bfloat16",),
+        lambda param, *_: jnp.zeros_like(param, jnp.int16),
+        _with_remainder,
+        _split_remainder,
+    ),
+    "kahan": Storage(
+        ("bfloat16", "float16"), lambda param, *_: jnp.zeros_like(param), _compensated, _split_kahan
+    ),
+    "stochastic": Storage(
+        ("bfloat16", "float16"),
+        _first_counter,
+        lambda param, _: dtypes.widened(param),
+        _split_at_random,
+    ),
+}
+
+
+def storage_of(kept: jax.Array) -> str:
+    names = {"float32": "float32", "int16": "remainder", "uint32": "stochastic"}
+    return names.get(kept.dtype.name, "kahan")

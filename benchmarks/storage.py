@@ -1,0 +1,113 @@
+"""The storages of master weights: memory, time and final loss, beside fp32 and plain bf16."""
+
+import statistics
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import ampgrad
+from ampgrad.demo.data import Corpus
+from ampgrad.demo.model import LanguageModel
+from ampgrad.demo.text import bundled_text
+from benchmarks import steps
+from benchmarks.measure import Contender, race, ratio
+from benchmarks.optimizer_work import random_tree
+from benchmarks.report import Result, print_table
+
+LEAN = ("remainder", "kahan", "stochastic")
+TRAINING_STEPS = 1000
+# A rate at which many steps are below half a bf16 ulp, as late in a large run.
+TRAINING_RATE = 3e-4
+
+
+def _optimizers(inner: Any) -> dict[str, tuple[Any, Any]]:
+    """All have fp32 moments, so they differ only in how the params are kept."""
+    plain = ampgrad.static_loss_scale(inner, 1)
+    return {"fp32 params": (plain, jnp.float32), "plain bf16": (plain, jnp.bfloat16)} | {
+        storage: (ampgrad.mixed_precision(inner, storage=storage, loss_scale=1), jnp.bfloat16)
+        for storage in ("float32", *LEAN)
+    }
+
+
+def _final_losses(seeds: int, length: int) -> dict[str, list[float]]:
+    model = LanguageModel()
+    corpus, losses = Corpus(bundled_text(), model.context), {}
+    batches = [
+        jnp.array([corpus.batch(8, seed=seed, index=index) for index in range(length)])
+        for seed in range(seeds)
+    ]
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(TRAINING_RATE))
+    for name, (tx, dtype) in _optimizers(inner).items():
+
+        def trained(seed: Any, rows: jax.Array, tx: Any = tx, dtype: Any = dtype) -> jax.Array:
+            apply, state = steps.given_gradients(tx, model.init(seed, dtype))
+            (params, _), _ = jax.lax.scan(
+                lambda state, rows: (apply(state, jax.grad(model.loss)(state[0], rows)), None),
+                state,
+                rows,
+            )
+            return model.loss(params, jnp.asarray(corpus.held_out(1024)))
+
+        train = jax.jit(trained)
+        losses[name] = [float(train(seed, rows)) for seed, rows in enumerate(batches)]
+    return losses
+
+
+def costs(rounds: int, side: int = 1024) -> list[Result]:
+    params, grads = random_tree(0, side), random_tree(1, side)
+    size, contenders = optax.tree.size(params), {}
+    for name, (tx, dtype) in _optimizers(steps.CLIPPED_ADAMW).items():
+        step, state = steps.given_gradients(tx, optax.tree.cast(params, dtype))
+        contenders[name] = Contender.compiled([step], state, grads)
+    race(contenders, 4 * rounds)
+
+    def row(name: str, contender: Contender) -> list[str]:
+        state = sum(leaf.nbytes for leaf in jax.tree.leaves(contender.state))
+        memory = contender.programs[0].memory_analysis()
+        peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+        time = ratio(contender, contenders["float32"])
+        return [
+            name,
+            f"{state / size:.1f}",
+            f"{peak / size:.1f}",
+            f"{1000 * contender.median:.0f}",
+            f"{time:.2f}",
+        ]
+
+    print_table(
+        f"One step of clip + AdamW, {size:,} params",
+        ("Storage", "Params and state, bytes/param", "Peak, with gradients", "ms", "Over float32"),
+        (row(*entry) for entry in contenders.items()),
+    )
+    return [
+        Result(
+            f"Storage: time of {name} over float32's",
+            ratio(contenders[name], contenders["float32"]),
+            at_most=1.15,
+        )
+        for name in LEAN
+    ]
+
+
+def final_loss(rounds: int, length: int = TRAINING_STEPS) -> list[Result]:
+    losses = _final_losses(max(rounds // 5, 1), length)
+    print_table(
+        f"Held-out loss of the demo's model after {length} steps",
+        ("Storage", "Mean (range)"),
+        (
+            [name, f"{statistics.mean(x):.3f} ({min(x):.3f} to {max(x):.3f})"]
+            for name, x in losses.items()
+        ),
+    )
+    reference = statistics.mean(losses["fp32 params"])
+    return [
+        Result(
+            f"Storage: loss of {name} over fp32's",
+            statistics.mean(losses[name]) / reference,
+            decimals=3,
+        )
+        for name in ("plain bf16", *LEAN)
+    ]
