@@ -1,4 +1,4 @@
-"""Lets an optimizer that rescales its gradients do so in their own buffers.
+"""Barriers that let XLA's CPU backend work in place.
 
 Clipping divides each gradient and hands the result to both of Adam's moments. XLA's CPU backend
 will not repeat a division, so it stores all the quotients: 4 bytes per param of fresh memory. A
@@ -15,15 +15,24 @@ import jax.core
 from jax import lax
 from jax.extend.core import Var
 
+from ampgrad._core import versions
 from ampgrad._core.arguments import is_traced
 from ampgrad._core.trees import Tree
 
 
+def _barriers_help() -> bool:
+    """Other backends fuse several results into one kernel, which a barrier would prevent."""
+    return jax.default_backend() == "cpu" and versions.KEEPS_BARRIERS
+
+
+def staged(x: jax.Array) -> jax.Array:
+    """`x`, computed in a pass of its own."""
+    return lax.optimization_barrier(x) if _barriers_help() else x
+
+
 def overwriting_gradients(update: Callable[[Tree], Tree], grads: Tree) -> Tree:
     """Returns `update(grads)`."""
-    # JAX 0.10 drops barriers too early for them to help.
-    helps = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12)
-    if not (helps and any(map(is_traced, jax.tree.leaves(grads)))):
+    if not (_barriers_help() and any(map(is_traced, jax.tree.leaves(grads)))):
         return update(grads)
     traced: Any
     traced, shapes = jax.make_jaxpr(update, return_shape=True)(grads)

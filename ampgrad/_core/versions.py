@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
+# JAX 0.10 drops an optimization barrier before it fuses operations.
+KEEPS_BARRIERS = jax.__version_info__ >= (0, 12)
+
 
 def is_closed(body: Any) -> bool:
     """In JAX 0.10 a primitive's body is a `ClosedJaxpr` or a `Jaxpr`; 0.12 has only one class."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._core import arguments, dtypes, trees
+from ampgrad._core import arguments, dtypes, in_place, trees
 from ampgrad._core.stage import Call, Proposal
 from ampgrad._core.state import MasterWeightsState, required_states
 from ampgrad._core.trees import Tree
@@ -123,16 +123,21 @@ class MasterWeights(Wrapper):
             updates = {}
             for name, master in trees.by_name(proposal.targets(full)).items():
                 if name in kept:
-                    master = trees.typed_like(master, dtypes.widened(params[name]))
-                    target, kept[name] = STORAGES[self.storage].split(
-                        master, params[name], kept[name]
-                    )
-                    updates[name] = dtypes.step_to(target, params[name])
+                    updates[name], kept[name] = self._stored(master, params[name], kept[name])
         masters = trees.replaced(state.masters, kept)
         updates = trees.replaced(proposal.updates(full), updates)
         return Proposal(updates, statistics=proposal.statistics), state._replace(
             masters=masters, inner_state=inner_state
         )
+
+    def _stored(self, master: Any, param: Any, old: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The update that takes `param` to its rounded master, and what to keep beside it."""
+        storage, master = STORAGES[self.storage], trees.typed_like(master, dtypes.widened(param))
+        # Fused, each result would need what the other overwrites, and both would be copied.
+        staged = in_place.staged if self.storage in ("remainder", "kahan") else lambda x: x
+        master = staged(master)
+        kept = staged(storage.kept(master, param, old))
+        return dtypes.step_to(storage.rounded(master, param, kept), param), kept
 
 
 def _require_served(storage: str, path: jax.tree_util.KeyPath, param: Any) -> None:

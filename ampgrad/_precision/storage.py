@@ -17,8 +17,11 @@ class Storage(NamedTuple):
     initial: Callable[[jax.Array, Name, Any], jax.Array]  # From the param, its name and the seed.
     # The master, from the param and what is kept. A param that was edited from outside wins.
     joined: Callable[[jax.Array, jax.Array], jax.Array]
-    # The new param, still in fp32, and what to keep; from the new master, old param and old keep.
-    split: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+    # What to keep of a new master, given also the old param and what was kept.
+    kept: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+    # The new param, still in fp32, from the same with the new keep. Reading that orders the two
+    # passes, so that the second can overwrite the master.
+    rounded: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def _unless_edited(master: jax.Array, param: jax.Array) -> jax.Array:
@@ -46,15 +49,17 @@ def _with_remainder(param: jax.Array, remainder: jax.Array) -> jax.Array:
     return jnp.where((param == 0) | ~jnp.isfinite(param), dtypes.widened(param), master)
 
 
-def _split_remainder(
-    master: jax.Array, param: jax.Array, _: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    bits = _bits(_saturated(master, param.dtype))
-    target = jnp.where(jnp.isnan(master), master, _floats((bits + 0x8000) & -0x10000))
+def _remainder(master: jax.Array, param: jax.Array, _: jax.Array) -> jax.Array:
     # After a huge shrink the update misses its target, whose remainder would then be wrong.
+    target = dtypes.rounded(master, param.dtype)
     reached = dtypes.widened(param) + dtypes.step_to(target, param)
     lands = dtypes.rounded(reached, param.dtype) == target
-    return target, jnp.where(lands, bits, 0).astype(jnp.int16)
+    return jnp.where(lands, _bits(_saturated(master, param.dtype)), 0).astype(jnp.int16)
+
+
+def _without_remainder(master: jax.Array, param: jax.Array, remainder: jax.Array) -> jax.Array:
+    bits = _bits(_saturated(master, param.dtype)) - remainder.astype(jnp.int32)
+    return jnp.where(jnp.isnan(master), master, _floats((bits + 0x8000) & -0x10000))
 
 
 def _ulps(dtype: Any) -> float:
@@ -67,14 +72,22 @@ def _compensated(param: jax.Array, compensation: jax.Array) -> jax.Array:
     return _unless_edited(master, param)
 
 
-def _split_kahan(master: jax.Array, param: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _compensation(master: jax.Array, param: jax.Array, _: jax.Array) -> jax.Array:
     dtype, master = param.dtype, _saturated(master, param.dtype)
     target = dtypes.rounded(master, dtype)
     compensation = dtypes.rounded((target - master) * _ulps(dtype), dtype)
     # Rounded up to a tie, it could point at the next param, and pass for an edit.
     holds = dtypes.rounded(target - compensation * (1 / _ulps(dtype)), dtype) == target
     shrunk = compensation * (1 - float(jnp.finfo(dtype).eps))
-    return target, jnp.where(holds, compensation, shrunk).astype(dtype)
+    return jnp.where(holds, compensation, shrunk).astype(dtype)
+
+
+def _without_compensation(
+    master: jax.Array, param: jax.Array, compensation: jax.Array
+) -> jax.Array:
+    return dtypes.rounded(
+        master + dtypes.widened(compensation) * (1 / _ulps(param.dtype)), param.dtype
+    )
 
 
 def _first_counter(_: jax.Array, name: Name, seed: Any) -> jax.Array:
@@ -89,9 +102,7 @@ def _mixed(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _split_at_random(
-    master: jax.Array, param: jax.Array, counter: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _rounded_at_random(master: jax.Array, param: jax.Array, counter: jax.Array) -> jax.Array:
     index = jnp.zeros(master.shape, jnp.uint32)
     for axis, size in enumerate(master.shape):
         index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, master.shape, axis)
@@ -107,8 +118,7 @@ def _split_at_random(
         ).astype(jnp.float32)
         subnormal = jnp.copysign(steps * float(info.smallest_subnormal), master)
         target = jnp.where(jnp.abs(master) < float(info.smallest_normal), subnormal, target)
-    # It advances on skipped steps too, so that replicas that skip alone keep the same bits.
-    return jnp.where(jnp.isnan(master), master, target), counter + 1
+    return jnp.where(jnp.isnan(master), master, target)
 
 
 STORAGES = {
@@ -116,22 +126,30 @@ STORAGES = {
         None,
         lambda param, *_: dtypes.widened(param),
         lambda param, master: _unless_edited(master, param),
-        lambda master, param, _: (dtypes.rounded(master, param.dtype), master),
+        lambda master, *_: master,
+        lambda master, param, _: dtypes.rounded(master, param.dtype),
     ),
     "remainder": Storage(
         ("bfloat16",),
         lambda param, *_: jnp.zeros_like(param, jnp.int16),
         _with_remainder,
-        _split_remainder,
+        _remainder,
+        _without_remainder,
     ),
     "kahan": Storage(
-        ("bfloat16", "float16"), lambda param, *_: jnp.zeros_like(param), _compensated, _split_kahan
+        ("bfloat16", "float16"),
+        lambda param, *_: jnp.zeros_like(param),
+        _compensated,
+        _compensation,
+        _without_compensation,
     ),
     "stochastic": Storage(
         ("bfloat16", "float16"),
         _first_counter,
         lambda param, _: dtypes.widened(param),
-        _split_at_random,
+        # It advances on skipped steps too, so that replicas that skip alone keep the same bits.
+        lambda _, __, counter: counter + 1,
+        _rounded_at_random,
     ),
 }
 

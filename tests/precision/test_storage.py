@@ -188,3 +188,12 @@ def test_a_dtype_or_state_that_a_storage_cannot_serve_is_named():
         ampgrad.master_weights(SGD, storage="kahan").init(jnp.float8_e4m3fn(1))
     with pytest.raises(ValueError, match="made with storage='float32', not 'remainder'"):
         remainder.update(1.0, ampgrad.master_weights(SGD).init(BF16(1)), BF16(1))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA drops the barriers too early")
+@pytest.mark.parametrize("storage", LEAN)
+def test_no_temporary_undoes_the_saving(storage):
+    tx = ampgrad.mixed_precision(optax.adamw(0.1), every=2, storage=storage)
+    params, grads = [jnp.ones((128, 128), BF16)] * 2, [jnp.ones((128, 128))] * 2
+    step = jax.jit(make_step(tx), donate_argnums=(0, 1)).lower(params, tx.init(params), grads)
+    assert step.compile().memory_analysis().temp_size_in_bytes < 128 * 128
