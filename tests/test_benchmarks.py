@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import compile_time, optimizer_work, steps
+from benchmarks import compile_time, link, optimizer_work, replica_methods, soak, steps, storage
 from benchmarks.report import Result
 
 
@@ -14,6 +14,7 @@ from benchmarks.report import Result
     [
         (optimizer_work.window, {"side": 8}),
         (optimizer_work.single_step, {"side": 8}),
+        (storage.costs, {"side": 8}),
         (compile_time.growth, {"few": 1, "many": 2}),
     ],
 )
@@ -34,3 +35,25 @@ def test_targets_are_judged_without_rounding():
     assert Result("", 4.0001, at_most=4).missed
     assert Result("", 6.999, at_least=7).missed
     assert not Result("", 7, at_least=7).missed
+
+
+def test_a_short_soak_ends_sound():
+    assert not any(result.missed for result in soak.million_calls(1, calls=20_000))
+
+
+def test_tuning_walks_to_the_best_setting():
+    def cost(setting, _):
+        return abs(setting["rate"] - 0.014) + abs(setting["period"] - 2)
+
+    best, _ = replica_methods.tuned(replica_methods.local_sgd((1, 2, 4, 8, 16)), cost)
+    assert best == {"rate": 0.014, "period": 2}
+
+
+def test_without_namespaces_the_link_says_so_and_still_runs_both_ends(
+    monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setenv("PATH", "")
+    code = "import os, sys; open(os.path.join(sys.argv[1], os.environ['JAX_PROCESS_ID']), 'x')"
+    link.run_on_both_ends(["-c", code, str(tmp_path)])
+    assert "not shaped" in capsys.readouterr().out
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]

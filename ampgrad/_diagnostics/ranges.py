@@ -158,7 +158,9 @@ def range_report(grads: Tree, scale: Any = 1.0) -> RangeReport:
 
 
 def _measured(values: np.ndarray, scale: float) -> tuple[LeafRange, np.ndarray]:
-    values = np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
+    values = (
+        np.concatenate([np.real(values), np.imag(values)]) if np.iscomplexobj(values) else values
+    )
     finite = np.abs(values[np.isfinite(values)].astype(np.float64))
     magnitudes = finite[finite > 0]
     scaled, underflows, overflows = magnitudes * scale, {}, {}
