@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AxisType
@@ -37,9 +38,10 @@ class Training:
 
     def start(self, setting: Setting, seed: int) -> None:
         self._seed, self.micro_batches = seed, 0
-        self._setting = jax.device_put(jax.tree.map(np.asarray, setting), self._everywhere)
+        setting = jax.tree.map(jnp.asarray, setting)
+        self._setting = jax.device_put(setting, self._everywhere)
         params = _initial_params(self._model, seed)
-        state = params, self._optimizer(jax.tree.map(jax.numpy.asarray, setting)).init(params)
+        state = params, self._optimizer(setting).init(params)
         self._state = jax.block_until_ready(ampgrad.replicate(state, self.mesh, AXIS))
 
     def advance(self, micro_batches: int) -> None:

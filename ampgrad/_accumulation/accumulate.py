@@ -213,7 +213,9 @@ class Accumulate(Wrapper):
                 "or carry the optimizer over with ampgrad.adopt(tx.init(params), opt_state)."
             )
         with jax.named_scope("reduce_window"):
-            sums, residuals = self.reduction.total(sums, state.options.get(key), call.params)
+            sums, residuals = self.reduction.total(
+                sums, state.options.get(key), call.params, self.model_axes()
+            )
         if self.keeps_residual:
             state = state._replace(options=state.options | {key: residuals})
         if self.average and self.reduction.has_replicas:

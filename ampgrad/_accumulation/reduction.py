@@ -43,14 +43,16 @@ class Reduction(NamedTuple):
         bound = {*self.axis_names, *other.axis_names} - set(stack.axes if stack else ())
         return Reduction(tuple(sorted(bound, key=repr)), stack, self.codec or other.codec)
 
-    def total(self, sums: WindowSums, residuals: Tree, params: Tree) -> tuple[WindowSums, Tree]:
+    def total(
+        self, sums: WindowSums, residuals: Tree, params: Tree, model_axes: axes.Axes
+    ) -> tuple[WindowSums, Tree]:
         like = stacking.zero_updates(sums.gradient_sum, params) if self.stack else None
         if self.codec and self.stack:
             sums, residuals = _compressed_rows(
                 sums, residuals, self.codec, self.axis_names, self.stack
             )
         elif self.codec:
-            sums, residuals = _compressed(sums, residuals, self.codec, self.axis_names)
+            sums, residuals = _compressed(sums, residuals, self.codec, self.axis_names, model_axes)
         else:
             sums = bundling.total_of_rows(sums, self.stack) if self.stack else sums
             sums = bundling.total(sums, self.axis_names) if self.axis_names else sums
@@ -60,12 +62,13 @@ class Reduction(NamedTuple):
 
 
 def _compressed(
-    sums: WindowSums, residuals: Tree, codec: Codec, names: axes.Axes
+    sums: WindowSums, residuals: Tree, codec: Codec, names: axes.Axes, model_axes: axes.Axes = ()
 ) -> tuple[WindowSums, Tree]:
     """Codes cannot carry an overflow, so it is counted, and put back after the exchange."""
     grads, old = trees.by_name(sums.gradient_sum), trees.by_name(residuals)
     faults = {name: (~trees.all_finite(grad)).astype(jnp.float32) for name, grad in grads.items()}
-    totals, new, live = exchange.compressed_total(grads, old, trees.all_finite(grads), codec, names)
+    is_finite = trees.all_finite(grads, model_axes)
+    totals, new, live = exchange.compressed_total(grads, old, is_finite, codec, names)
     scalars, faults = bundling.total((sums._replace(gradient_sum=None), faults), names)
     totals = {name: jnp.where(faults[name] > 0, jnp.nan, x) for name, x in totals.items()}
     # A window that is not applied has delivered nothing.

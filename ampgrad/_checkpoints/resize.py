@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ampgrad._checkpoints import names
-from ampgrad._core import dtypes, fp8, trees
+from ampgrad._core import dtypes, fp8
 from ampgrad._core.trees import Leaves, Name
+from ampgrad._precision.storage import STORAGES, storage_of
 
 _SUMS = "window", "residual", "maxima"
 
@@ -77,8 +78,8 @@ def resized(saved: Leaves, plan: Resize) -> Leaves:
             return lambda keys: _streams(keys, plan)
         if name in statistics:
             return lambda leaf: plan.spread(plan.grouped(leaf).max(1))
-        if name in sums:
-            share = (plan.before if _is_under(name, own) else plan.after) // plan.groups
+        if name in sums and not _is_under(name, own):
+            share = plan.after // plan.groups
             return lambda leaf: plan.spread(plan.grouped(leaf).sum(1) / share).astype(leaf.dtype)
         if names.unboxed(name)[-1:] == ("loss_scale",) and names.unboxed(name)[:-1] in states:
             return lambda leaf: plan.spread(plan.grouped(leaf).min(1))
@@ -86,10 +87,20 @@ def resized(saved: Leaves, plan: Resize) -> Leaves:
 
     with np.errstate(invalid="ignore", over="ignore"):  # Non-finite values are data here.
         result = saved | {name: rule(name)(saved[name]) for name in plan.leaves}
-    return result | {
-        param: _rounded(result[master], saved[param].dtype)
-        for param, master in _masters_of(saved, plan).items()
-    }
+        # The mean of the params is not the rounded mean of the masters, and would pass for an edit.
+        for param, kept in _masters_of(saved, plan).items():
+            storage = STORAGES[storage_of(saved[kept])]
+            master = plan.grouped(
+                np.asarray(storage.joined(jnp.asarray(saved[param]), saved[kept]))
+            )
+            master = jnp.asarray(plan.spread(_merged(master, live)))
+            nearest = master.astype(saved[param].dtype)
+            result[kept] = np.asarray(storage.kept(master, nearest, result[kept]))
+            rounded = jnp.where(
+                jnp.isinf(master), master, storage.rounded(master, nearest, result[kept])
+            )
+            result[param] = np.asarray(rounded.astype(nearest.dtype))
+    return result
 
 
 def _is_under(name: Name, prefixes: Any) -> bool:
@@ -132,29 +143,29 @@ def _streams(keys: Any, plan: Resize) -> Any:
 
 
 def _masters_of(saved: Leaves, plan: Resize) -> dict[Name, Name]:
-    """The master of each 16-bit param.
-
-    The mean of the params is not the rounded mean of the masters, and would pass for an edit.
-    """
-    masters: dict[Name, list[Name]] = {}
-    for name in plan.leaves:
-        if "masters" in name and saved[name].dtype == np.float32:
-            masters.setdefault(names.unboxed(name[name.index("masters") + 1 :]), []).append(name)
-
-    def rounds_to(master: Any, param: Any) -> bool:
-        return master.shape == param.shape and np.array_equal(
-            _rounded(master, param.dtype).astype(np.float32), param.astype(np.float32), True
-        )
-
-    return {
-        name: master
+    """What each 16-bit param's master keeps, where names and values leave no doubt."""
+    narrow = [
+        name
         for name in plan.leaves
-        if dtypes.is_narrow(saved[name])
-        for master in masters.get(trees.owner(names.unboxed(name), masters), [])
-        if rounds_to(saved[master], saved[name])
-    }
+        if dtypes.is_narrow(saved[name]) and {"masters", "inner_state", "options"}.isdisjoint(name)
+    ]
+    by_ending: dict[Name, list[Name]] = {}
+    for name in narrow:
+        for start in range(len(plain := names.unboxed(name)) + 1):
+            by_ending.setdefault(plain[start:], []).append(name)
+
+    found = {}
+    for name in plan.leaves:
+        if "masters" in name and (storage := storage_of(saved[name])) != "stochastic":
+            ending = names.unboxed(name[name.index("masters") + 1 :])
+            params = [p for p in by_ending.get(ending, []) if saved[p].shape == saved[name].shape]
+            if storage == "float32":  # An average of the weights may go by the same names.
+                params = [p for p in params if _rounds_to(saved[name], saved[p])]
+            if storage == "float32" or len(params) == 1:
+                found |= dict.fromkeys(params, name)
+    return found
 
 
-def _rounded(master: np.ndarray, dtype: Any) -> np.ndarray:
-    largest = float(jnp.finfo(dtype).max)
-    return np.clip(master, -largest, largest).astype(dtype)
+def _rounds_to(master: np.ndarray, param: np.ndarray) -> bool:
+    rounded = dtypes.rounded(jnp.asarray(master), param.dtype)
+    return np.array_equal(rounded, param.astype(np.float32), equal_nan=True)

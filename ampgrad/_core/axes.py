@@ -45,6 +45,10 @@ def total(tree: Any, axes: Axes) -> Any:
     return lax.psum(jax.tree.map(lambda x: vary(x, required), tree), axes)
 
 
+def everywhere(flags: jax.Array, axes: Axes) -> jax.Array:
+    return total((~flags).astype("int32"), axes) == 0 if axes else flags
+
+
 def require_local(grads: Any, axes: frozenset[Hashable]) -> None:
     """Refuses a gradient that JAX may have summed over `axes`: its type also fits a mean."""
     if not axes:

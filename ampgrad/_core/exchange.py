@@ -56,12 +56,20 @@ def compressed_total(
     coded = {name: x for name, x in fed.items() if x.dtype == jnp.float32 and x.size}
     plain = {name: x for name, x in fed.items() if name not in coded}
     totals, live = bundling.total((plain, is_live.astype(jnp.float32)), names)
-    if not coded:
-        return totals, residuals, live
-    decoded, missed = _shard_by_shard(functools.partial(_exchanged, codec, names), coded)
-    keeps = is_live & trees.all_finite(missed)
-    kept = {name: jnp.where(keeps, missed.get(name, old), old) for name, old in residuals.items()}
-    return totals | decoded, kept, live
+    # One exchange, unless that would make leaves vary over an axis that a model is split over.
+    missed = {}
+    for varying in sorted(
+        {axes.varying(x) for x in coded.values()}, key=lambda x: sorted(map(repr, x))
+    ):
+        group = {name: x for name, x in coded.items() if axes.varying(x) == varying}
+        results = _shard_by_shard(functools.partial(_exchanged, codec, names), group)
+        totals, missed = totals | results[0], missed | results[1]
+    kept = {
+        name: jnp.where(is_live & jnp.isfinite(new), new, residuals[name])
+        for name, new in missed.items()
+        if name in residuals
+    }
+    return totals, residuals | kept, live
 
 
 def _shard_by_shard(exchange: Any, leaves: Leaves) -> tuple[Leaves, Leaves]:

@@ -57,7 +57,7 @@ class LocalSGDState(NamedTuple):
     lost_replicas: jax.Array  # Left out of the last sync.
     replicas: jax.Array  # 0 until the first step, because `init` runs outside the mapped axis.
     # "adaptive": PeriodReference. "anchor" and "residual": like the shared params.
-    # "anchors_differ": a flag. "outer", "sent" and "wait": one state, flag, count per fragment.
+    # "anchors_differ": a flag. Per fragment: "outer", a flat state; "sent"; and "wait".
     options: dict[str, Any]
     inner_state: Tree
 

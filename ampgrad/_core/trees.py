@@ -61,11 +61,12 @@ def zero_unless(condition: Any, tree: Tree) -> Tree:
     )
 
 
-def all_finite(tree: Tree) -> jax.Array:
+def all_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
+    """With `model_axes`, on every shard of a model that is split by hand."""
     # x - x is 0 or NaN. Unlike `isfinite(x).all()`, its sum needs no temporary on the CPU.
     # Adding the leaves' sums up instead makes JAX 0.10 compile 1,000 leaves many times slower.
     finite = [jnp.isfinite(jnp.sum(x - x)) for x in jax.tree.leaves(tree)]
-    return jnp.all(jnp.stack(finite)) if finite else jnp.array(True)
+    return axes.everywhere(jnp.all(jnp.stack(finite)) if finite else jnp.array(True), model_axes)
 
 
 def without_inf(leaf: jax.Array) -> jax.Array:

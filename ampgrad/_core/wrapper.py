@@ -47,6 +47,10 @@ class Wrapper(abc.ABC):
         """The axes over which this wrapper expects gradients to differ."""
         return ()
 
+    def model_axes(self) -> axes.Axes:
+        """The axes over which the model is split by hand, as the loss scale was told."""
+        return self.inner.model_axes() if isinstance(self.inner, Wrapper) else ()
+
     def gradient_stack(self) -> tuple[int, ...]:
         """The leading axis that this wrapper expects on its gradients, if any."""
         return ()

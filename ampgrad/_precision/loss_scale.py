@@ -173,9 +173,12 @@ class _StaticRule(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class LossScale(Wrapper):
     rule: _DynamicRule | _StaticRule
-    model_axes: axes.Axes
+    shard_axes: axes.Axes
     tracks_overflows: bool
     state_type = LossScaleState
+
+    def model_axes(self) -> axes.Axes:
+        return self.shard_axes
 
     def initial_state(self, params: Tree) -> LossScaleState:
         scale = jnp.array(self.rule.initial_scale, jnp.float32)
@@ -196,7 +199,7 @@ class LossScale(Wrapper):
 
     def step(self, call: Call, state: LossScaleState) -> tuple[Proposal, LossScaleState]:
         with jax.named_scope("check_finite"):
-            finite = self._on_all_shards(trees.all_finite((call.grads, call.proposed_statistics)))
+            finite = trees.all_finite((call.grads, call.proposed_statistics), self.shard_axes)
         applied = finite & call.active
         proposal, inner_state = self.inner.step(call._replace(active=applied), state.inner_state)
 
@@ -214,17 +217,11 @@ class LossScale(Wrapper):
                 )
             return state.options
         counts, leaves = state.options["overflows"], trees.by_name(grads)
-        finite = self._on_all_shards(
-            jnp.array([trees.all_finite(x) for x in leaves.values()], bool)
-        )
+        finite = jnp.array([trees.all_finite(x) for x in leaves.values()], bool)
+        finite = axes.everywhere(finite, self.shard_axes)
         old = trees.by_name(counts)
         new = {name: counters.incremented(old[name], ~finite[i]) for i, name in enumerate(leaves)}
         return state.options | {"overflows": trees.replaced(counts, new)}
-
-    def _on_all_shards(self, finite: jax.Array) -> jax.Array:
-        if not self.model_axes:
-            return finite
-        return axes.total((~finite).astype(jnp.int32), self.model_axes) == 0
 
     def _counted(self, state: LossScaleState, finite: jax.Array) -> LossScaleState:
         stuck = ~finite & (self.rule.backed_off(state.loss_scale) >= state.loss_scale)

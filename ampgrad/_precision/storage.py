@@ -1,6 +1,5 @@
 """What a master keeps beside its 16-bit param. The dtype of that array tells the storage."""
 
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampgrad._core import dtypes
+from ampgrad._core import dtypes, noise
 from ampgrad._core.trees import Name
 
 
@@ -90,32 +89,15 @@ def _without_compensation(
     )
 
 
-def _first_counter(_: jax.Array, name: Name, seed: Any) -> jax.Array:
-    salt = jnp.uint32(zlib.crc32("/".join(name).encode()))
-    return _mixed(_mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ salt)
-
-
-def _mixed(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser. `jax.random` would cost more than the whole optimizer step."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
 def _rounded_at_random(master: jax.Array, param: jax.Array, counter: jax.Array) -> jax.Array:
-    index = jnp.zeros(master.shape, jnp.uint32)
-    for axis, size in enumerate(master.shape):
-        index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, master.shape, axis)
-    noise = _mixed(index * jnp.uint32(0x9E3779B9) + _mixed(counter))
-
+    draws = noise.bits(master.shape, counter)
     info, master = jnp.finfo(param.dtype), _saturated(master, param.dtype)
     dropped = 23 - info.nmant
-    target = _floats((_bits(master) + (noise >> (32 - dropped)).astype(jnp.int32)) & -(2**dropped))
+    target = _floats((_bits(master) + (draws >> (32 - dropped)).astype(jnp.int32)) & -(2**dropped))
     if info.nexp < 8:
         steps = jnp.abs(master) * (1 / float(info.smallest_subnormal))
-        steps = jnp.floor(steps) + (
-            (noise >> 8).astype(jnp.float32) * 2.0**-24 < steps - jnp.floor(steps)
-        ).astype(jnp.float32)
+        rises = noise.uniform(draws) < steps - jnp.floor(steps)
+        steps = jnp.floor(steps) + rises.astype(jnp.float32)
         subnormal = jnp.copysign(steps * float(info.smallest_subnormal), master)
         target = jnp.where(jnp.abs(master) < float(info.smallest_normal), subnormal, target)
     return jnp.where(jnp.isnan(master), master, target)
@@ -145,7 +127,7 @@ STORAGES = {
     ),
     "stochastic": Storage(
         ("bfloat16", "float16"),
-        _first_counter,
+        lambda _, name, seed: noise.leaf_seed(name, seed),
         lambda param, _: dtypes.widened(param),
         # It advances on skipped steps too, so that replicas that skip alone keep the same bits.
         lambda _, __, counter: counter + 1,

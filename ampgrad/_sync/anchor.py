@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampgrad._core import axes, dtypes, trees
+from ampgrad._core import axes, dtypes, noise, trees
 from ampgrad._core.gate import gate
 from ampgrad._core.state import LocalSGDState, all_states, optimizer_state, unboxed
 from ampgrad._core.trees import Leaves, Tree
@@ -62,24 +62,34 @@ def initial_options(shared: Tree) -> dict[str, Any]:
 
 
 def taken_if(
-    is_first: jax.Array, options: dict[str, Any], params: Callable[[], Tree], names: axes.Axes
+    is_first: jax.Array,
+    options: dict[str, Any],
+    params: Callable[[], Tree],
+    names: axes.Axes,
+    model_axes: axes.Axes,
 ) -> dict[str, Any]:
     """The anchor comes from the first `update`, so that weights may be loaded after `init`."""
 
     def take(carry: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
         leaves = trees.by_name(params())
         wide = {name: dtypes.widened(leaves[name]) for name in trees.by_name(carry[0])}
-        return trees.replaced(carry[0], wide), _differ(wide, names)
+        return trees.replaced(carry[0], wide), _differ(wide, names, model_axes)
 
     anchor, differ = gate(is_first, take, (options["anchor"], options["anchors_differ"]))
     return options | {"anchor": anchor, "anchors_differ": differ}
 
 
-def _differ(leaves: Leaves, names: axes.Axes) -> jax.Array:
-    """Whether the replicas hold other values, beyond rounding. Only three numbers travel."""
-    values = [jnp.real(x).astype(jnp.float32) for x in leaves.values()] or [jnp.float32(0)]
-    total = jnp.stack([x.sum() for x in values]).sum()
-    norm = jnp.sqrt(jnp.stack([jnp.square(x).sum() for x in values]).sum())
-    extremes = axes.vary(lax.stop_gradient(jnp.stack([total, -total, norm])), axes.tracked(names))
-    highest, minus_lowest, norm = lax.pmax(extremes, names)
-    return highest + minus_lowest > 1e-5 * (norm + jnp.abs(highest))
+def _differ(leaves: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array:
+    """Whether the finite replicas hold other values, beyond rounding, by a random projection."""
+
+    def projected(name: trees.Name, leaf: jax.Array) -> jax.Array:
+        x = (jnp.real(leaf) + jnp.imag(leaf)).astype(jnp.float32)
+        weights = noise.uniform(noise.bits(x.shape, noise.leaf_seed(name))) - 0.5
+        return jnp.stack([jnp.sum(x * weights), jnp.sum(x * x)])
+
+    sums = sum((projected(*entry) for entry in leaves.items()), jnp.zeros(2, jnp.float32))
+    projection, square = axes.total(sums, model_axes) if model_axes else sums
+    own = lax.stop_gradient(jnp.stack([projection, -projection, jnp.sqrt(square)]))
+    own = jnp.where(jnp.isfinite(square), own, -jnp.inf)
+    highest, minus_lowest, norm = lax.pmax(axes.vary(own, axes.tracked(names)), names)
+    return highest + minus_lowest > 1e-6 * norm

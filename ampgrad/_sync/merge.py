@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._core import axes, dtypes, exchange, trees
+from ampgrad._core import axes, dtypes, exchange, placement, trees
 from ampgrad._core.codecs import Codec
 from ampgrad._core.optimizer import Optimizer
-from ampgrad._core.trees import Leaves, Tree
+from ampgrad._core.trees import Leaves, Name, Tree
 from ampgrad._sync.fragments import Fragment, cut, pasted
 
 
@@ -30,7 +30,7 @@ class Moment(NamedTuple):
     completed_steps: jax.Array
     anchor_tree: Tree  # For its structure, in which the outer optimizer sees a fragment.
     anchors_differ: Any
-    applies_now: Any
+    model_axes: axes.Axes
     mix: Any
     dtypes: dict[Any, Any]  # Of the params that `inner` sees.
 
@@ -43,16 +43,16 @@ class Merge(NamedTuple):
     def initial_outer_state(self, fragment: Fragment, anchor_tree: Tree) -> Tree:
         assert self.outer is not None
         pieces = trees.selected(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
-        return Optimizer(self.outer).initial_state(pieces)
+        return _sealed(placement.tied(pieces, Optimizer(self.outer).initial_state(pieces)))
 
-    def sent(self, fragment: Fragment, moment: Moment, held: Held) -> Held:
+    def sent(self, fragment: Fragment, moment: Moment, at_once: jax.Array, held: Held) -> Held:
         if not held.anchors:
             own = cut(fragment, held.params)
             means, live = exchange.live_mean(own, moment.is_live, self.axis_names)
             return held._replace(params=applied(fragment, moment, held.params, means), live=live)
         held = self._with_new_anchors(fragment, moment, held)
         params = applied(fragment, moment, held.params, cut(fragment, held.anchors))
-        applies = moment.applies_now & (held.live > 0)
+        applies = at_once & (held.live > 0)
         return held._replace(params=_chosen(applies, params, held.params))
 
     def _with_new_anchors(self, fragment: Fragment, moment: Moment, held: Held) -> Held:
@@ -63,21 +63,20 @@ class Merge(NamedTuple):
         deltas = {name: starts[name] - param for name, param in own.items()}
 
         residuals = cut(fragment, held.residuals)
-        is_live = moment.is_live & trees.all_finite(deltas)
         if self.codec:
             totals, residuals, live = exchange.compressed_total(
-                deltas, residuals, is_live, self.codec, self.axis_names
+                deltas, residuals, moment.is_live, self.codec, self.axis_names
             )
             means = {name: x / jnp.maximum(live, 1).astype(x.dtype) for name, x in totals.items()}
         else:
-            means, live = exchange.live_mean(deltas, is_live, self.axis_names)
+            means, live = exchange.live_mean(deltas, moment.is_live, self.axis_names)
         means = {name: jnp.zeros_like(x) for name, x in anchors.items()} | means  # If frozen.
 
         stepped = {name: starts[name] - mean for name, mean in means.items()}, held.outer_state
         if self.outer is not None:
             outer = self._outer_step(moment, means, anchors, held.outer_state)
             stepped = _chosen(restarts, stepped, outer)
-        is_sound = (live > 0) & trees.all_finite(means)
+        is_sound = (live > 0) & trees.all_finite(means, moment.model_axes)
         anchors, outer_state = _chosen(is_sound, stepped, (anchors, held.outer_state))
         return held._replace(
             anchors=pasted(fragment, held.anchors, anchors),
@@ -91,12 +90,16 @@ class Merge(NamedTuple):
     ) -> tuple[Leaves, Tree]:
         assert self.outer is not None
         delta_tree, anchor_tree = (trees.selected(moment.anchor_tree, x) for x in (deltas, anchors))
+        like = jax.eval_shape(Optimizer(self.outer).initial_state, anchor_tree)
         with jax.named_scope("outer_optimizer"):
             updates, stepped = self.outer.update(
-                delta_tree, state, anchor_tree, completed_steps=moment.completed_steps
+                delta_tree,
+                _unsealed(state, like),
+                anchor_tree,
+                completed_steps=moment.completed_steps,
             )
         moved = trees.by_name(optax.apply_updates(anchor_tree, updates))
-        return moved, trees.typed_like(stepped, state)
+        return moved, trees.typed_like(_sealed(stepped), state)
 
 
 def applied(fragment: Fragment, moment: Moment, params: Leaves, shared: Leaves) -> Leaves:
@@ -113,6 +116,24 @@ def applied(fragment: Fragment, moment: Moment, params: Leaves, shared: Leaves) 
 
     parts = {name: merged(name, own) for name, own in cut(fragment, params).items()}
     return pasted(fragment, params, parts)
+
+
+def _key(name: Name) -> str:
+    return ".".join(("outer", *name))
+
+
+def _sealed(state: Tree) -> dict[str, Any]:
+    """Flat, so that `optax.tree.get` finds only the inner optimizer's `count` or `trace`."""
+    return {_key(name): leaf for name, leaf in trees.by_name(state).items()}
+
+
+def _unsealed(sealed: dict[str, Any], like: Tree) -> Tree:
+    if sealed.keys() != _sealed(like).keys():
+        raise ValueError(
+            "This state of local SGD was made with another `outer`. Keep that, or carry the "
+            "optimizer over with ampgrad.adopt(tx.init(params), opt_state)."
+        )
+    return jax.tree.map_with_path(lambda path, _: sealed[_key(trees.leaf_name(path))], like)
 
 
 def _chosen(condition: Any, new: Tree, old: Tree) -> Tree:

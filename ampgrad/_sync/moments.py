@@ -73,11 +73,16 @@ def _field_leaves(field: str, state: Tree, params: Leaves) -> dict[Name, tuple[A
 
 
 def averaged(
-    state: Tree, fragments: list[Fragment], due: jax.Array, is_live: jax.Array, names: axes.Axes
+    state: Tree,
+    fragments: list[Fragment],
+    due: jax.Array,
+    is_live: jax.Array,
+    names: axes.Axes,
+    model_axes: axes.Axes,
 ) -> Tree:
     def average(fragment: Fragment, leaves: Leaves) -> Leaves:
         parts = cut(fragment, leaves)
-        means, _ = exchange.live_mean(parts, is_live & trees.all_finite(parts), names)
+        means, _ = exchange.live_mean(parts, is_live & trees.all_finite(parts, model_axes), names)
         return pasted(fragment, leaves, means)
 
     leaves = trees.by_name(state)

@@ -92,11 +92,13 @@ class LocalSGD(Wrapper):
         )
 
     def step(self, call: Call, state: LocalSGDState) -> tuple[Proposal, LocalSGDState]:
-        self._require_own_options(state)
         names, options = self.replica_axes(), state.options
         shared = trees.by_name(shared_part(self.mask, call.params))
+        self._require_own_options(state, shared)
         if "anchor" in options:
-            options = anchor.taken_if(state.steps == 0, options, call.params_in_gate, names)
+            options = anchor.taken_if(
+                state.steps == 0, options, call.params_in_gate, names, self.model_axes()
+            )
         local, inner_state = self.inner.step(call, state.inner_state)
 
         # Only counters decide, never `call.active`, so every replica joins the same syncs.
@@ -132,13 +134,16 @@ class LocalSGD(Wrapper):
             targets = trees.by_name(local._replace(values=values).targets(params))
             own = {name: x for name, x in targets.items() if name in shared}
             # A local leaf may hold inf on purpose, as an attention mask does, but not NaN.
-            is_live = trees.all_finite(jax.tree.map(trees.without_inf, targets) | own)
+            checked = jax.tree.map(trees.without_inf, targets) | own
+            is_live = trees.all_finite(checked, self.model_axes())
             own, changed = self._exchanged(events, plan, own, shared, is_live, changed)
             for field, syncs in self.sync_state.items():
                 due = events.sends & (state.syncs % syncs == syncs - 1)
                 inner = changed.inner_state
                 fragments = moments.fragments_of(field, inner, trees.by_name(params), plan)
-                inner = moments.averaged(inner, fragments, due, is_live, self.replica_axes())
+                inner = moments.averaged(
+                    inner, fragments, due, is_live, self.replica_axes(), self.model_axes()
+                )
                 changed = changed._replace(inner_state=inner)
             return trees.replaced(values, own), changed
 
@@ -175,7 +180,7 @@ class LocalSGD(Wrapper):
             completed_steps=state.steps,
             anchor_tree=options.get("anchor"),
             anchors_differ=options.get("anchors_differ"),
-            applies_now=events.is_full | (self.timetable.delay == 0),
+            model_axes=self.model_axes(),
             mix=self.mix,
             dtypes={name: dtypes.dtype_of(x) for name, x in shared.items()},
         )
@@ -191,7 +196,7 @@ class LocalSGD(Wrapper):
                 arrive = functools.partial(_arrived, fragment, on_arrival, held.anchors)
                 held = held._replace(params=gate(events.arrives[index], arrive, held.params))
             is_only_event = len(plan) == 1 and events.arrives is None
-            send = functools.partial(self.merge.sent, fragment, on_sending)
+            send = functools.partial(self.merge.sent, fragment, on_sending, events.at_once[index])
             held = gate(is_only_event or events.sends[index], send, held)
             params, anchors, residuals = (
                 params | held.params,
@@ -210,12 +215,17 @@ class LocalSGD(Wrapper):
         lost = replicas - live.astype(jnp.int32)
         return params, state._replace(options=options, lost_replicas=lost)
 
-    def _require_own_options(self, state: LocalSGDState) -> None:
+    def _require_own_options(self, state: LocalSGDState, shared: Leaves) -> None:
         differing = self.options ^ (state.options.keys() & _SETTING_OF.keys())
         if "sent" in state.options and len(state.options["sent"]) != self.timetable.fragments:
             differing.add("sent")
+        if (
+            "anchor" in state.options
+            and trees.by_name(state.options["anchor"]).keys() != shared.keys()
+        ):
+            differing.add("mask")
         if differing:
-            settings = "; ".join(_SETTING_OF[key] for key in sorted(differing))
+            settings = "; ".join(_SETTING_OF.get(key, key) for key in sorted(differing))
             raise ValueError(
                 f"This state of local SGD was made with other settings ({settings}). Keep those, "
                 "or carry the optimizer over with ampgrad.adopt(tx.init(params), opt_state)."

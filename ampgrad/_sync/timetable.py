@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 class Events(NamedTuple):
     sends: jax.Array  # Per fragment.
-    arrives: jax.Array | None  # Per fragment, before any sending; None without a delay.
+    arrives: jax.Array | None  # Per fragment; None without a delay.
+    at_once: jax.Array  # Per fragment, whether sending it also applies it.
     is_full: Any  # Everything is sent, and applied at once and unmixed.
 
     @property
@@ -41,11 +42,13 @@ class Timetable(NamedTuple):
             changed["sent"] = (options["sent"] | sends) & ~sends[-1]
         else:
             sends |= is_full
-        arrives = None
+        arrives, at_once = None, jnp.ones(count, bool)
         if self.delays:
-            # A period may have become shorter than the delay.
+            # A period can fall to the delay or below. An arrival just before the next sending would
+            # then discard every step in between, so the sending replaces it and does not wait.
             wait = options["wait"]
-            arrives = (wait == 1) | (sends & (wait > 0))
-            started = jnp.where(is_full, 0, self.delay)
+            arrives = (wait == 1) & ~sends
+            at_once = (wait > 0) | is_full | (self.delay == 0) | (self.delay >= period)
+            started = jnp.where(at_once, 0, self.delay)
             changed["wait"] = jnp.where(sends, started, jnp.maximum(wait - 1, 0))
-        return Events(sends, arrives, is_full), options | changed
+        return Events(sends, arrives, at_once, is_full), options | changed

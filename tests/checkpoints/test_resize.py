@@ -75,12 +75,12 @@ def test_local_sgd_replicas_are_copied_or_averaged_with_their_neighbours(save):
 def test_a_lost_replica_is_left_out_but_an_overflow_still_drops_its_window(save):
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 4)
     params = {"w": jnp.array([[NAN, 9], [1, 2], [3, 4], [5, 6]]), "mask": jnp.full(4, -INF)}
-    grads = {"w": jnp.ones((4, 1, 2)).at[2].set(INF), "mask": jnp.zeros((4, 1))}
+    grads = {"w": jnp.ones((4, 1, 2)).at[0].set(NAN).at[2].set(INF), "mask": jnp.zeros((4, 1))}
     path = save((params, run_replicas(tx, params, grads).state))
     target = at(params, slice(2)), stacked(tx.init(at(params, 0)), 2)
     params, state = ampgrad.restore(path, target, resize=True)
     assert (params["w"].tolist(), params["mask"].tolist()) == ([[1, 2], [4, 5]], [-INF] * 2)
-    result = run_replicas(tx, params, at(grads, np.array([0, 0])), state)
+    result = run_replicas(tx, params, at(grads, np.array([1, 1])), state)
     assert result.metrics["applied"].tolist() == [[True], [False]]
 
 
@@ -110,3 +110,12 @@ def test_a_stacked_accumulator_keeps_its_total(save):
     state = ampgrad.restore(path, (params, two.init(params)), resize=True)
     params, _ = jax.jit(make_step(two))(*state, GRADS[:2, 1, :4])
     assert_close(params, -(GRADS[:, 0, :4].sum(0) + GRADS[:2, 1, :4].sum(0)) / 6)
+
+
+@pytest.mark.parametrize(("storage", "atol"), [("remainder", 1e-7), ("kahan", 2e-5)])
+def test_lean_masters_are_averaged_whole(save, storage, atol):
+    tx = ampgrad.local_sgd(ampgrad.master_weights(SGD, storage=storage), AXIS, 8)
+    params, state = saved_run(tx, GRADS / 4)
+    path, before = save((params, state)), ampgrad.master_params(state, params)
+    params, state = on(2, path, tx)
+    assert_close(ampgrad.master_params(state, params), (before[0::2] + before[1::2]) / 2, 0, atol)

@@ -1,5 +1,6 @@
 """One optimizer gives the same numbers, and sends the same, however its step is launched."""
 
+import functools
 import re
 
 import jax
@@ -32,6 +33,7 @@ GRADS = normal(0, 4, 8, 6, 4)  # By replica and call.
 GRADS[1, 3, 0, 0] = INF
 WEIGHTS = np.arange(32, dtype=np.float32).reshape(4, 8) % 5
 MOMENTUM = optax.sgd(0.5, momentum=0.5)
+SHARDED = functools.partial(ampgrad.mixed_precision, SGD, model_axis_name="model")
 METHODS = {
     "all_reduce": ampgrad.mixed_precision(MOMENTUM, every=2, axis_name=AXIS),
     "local_sgd": ampgrad.local_sgd(ampgrad.mixed_precision(MOMENTUM, every=2), AXIS, 2),
@@ -148,3 +150,24 @@ def test_hand_split_shards_skip_together_while_another_replica_steps(axis_type):
     params, scales = jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=spec, out_specs=spec))(grads)
     assert params.tolist() == [[0, 0], [-1, -2]]
     assert scales.tolist() == [[2**14] * 2, [2**15] * 2]
+
+
+@pytest.mark.parametrize(
+    ("tx", "bias"),
+    [
+        (ampgrad.local_sgd(SHARDED(), AXIS, 1), -1),
+        (ampgrad.local_sgd(SHARDED(), AXIS, 1, outer=SGD, codec=ampgrad.quantize(8)), -1),
+        (SHARDED(axis_name=AXIS, codec=ampgrad.quantize(8)), -2),
+    ],
+    ids=["local_sgd", "compressed_local_sgd", "compressed_all_reduce"],
+)
+def test_a_param_that_hand_split_shards_share_stays_equal_on_them(tx, bias):
+    def shard(split, shared_grad):
+        params = {"split": split, "shared": jnp.zeros_like(shared_grad)}
+        grads = {"split": jnp.ones_like(split), "shared": shared_grad}
+        return make_step(tx)(params, tx.init(params), grads)[0]["shared"]
+
+    # The result's spec makes JAX check that it does not vary over the model's axis.
+    mesh, specs = make_mesh((2, 2), (AXIS, "model")), (jax.P(AXIS, "model"), jax.P(AXIS))
+    step = jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=specs, out_specs=jax.P(AXIS)))
+    assert step(jnp.array([[0, 0], [0, INF]]), jnp.array([1.0, 3.0])).tolist() == [bias] * 2

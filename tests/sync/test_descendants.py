@@ -86,11 +86,13 @@ def test_an_outer_sgd_of_rate_one_is_plain_averaging(settings, fragments, mix):
 
 def test_each_fragment_has_its_own_outer_state():
     result = train(ampgrad.local_sgd(SGD, AXIS, 4, outer=optax.adam(0.1), fragments=2))
-    states = result.state.options["outer"]
-    assert [(state[0].count[0], state[0].mu.shape) for state in states] == [
-        (4, (4, 2, 3)),
-        (3, (4, 2, 3)),
-    ]
+    found = [(x["outer.0.count"][0], x["outer.0.mu"].shape) for x in result.state.options["outer"]]
+    assert found == [(4, (4, 2, 3)), (3, (4, 2, 3))]
+
+
+def test_optax_tree_get_finds_only_the_inner_optimizers_fields():
+    tx = ampgrad.local_sgd(optax.adam(0.1), AXIS, 4, outer=optax.adam(0.1))
+    assert optax.tree.get(train(tx).state, "count").tolist() == [STEPS] * 4
 
 
 def test_the_outer_optimizer_sees_the_params_names_and_the_anchor():
@@ -173,10 +175,15 @@ def test_warm_up_syncs_everything_at_once():
 
 def test_an_adaptive_period_may_fall_below_the_fragments_and_the_delay():
     tx = ampgrad.adaptive_local_sgd(SGD, AXIS, 4, rule="adacomm", fragments=4, delay=2)
-    grads = GRADS * (np.arange(STEPS) < 7)[:, None, None]
-    result = train(tx, grads, value=stacked(100.0 ** -np.arange(STEPS, dtype=np.float32)))
+    result = train(tx, value=stacked(100.0 ** -np.arange(STEPS, dtype=np.float32)))
     assert result.metrics["period"][0, 3:].tolist() == [1] * (STEPS - 3)
-    assert np.ptp(result.params[:, -1], axis=0).max() < 1e-6
+    expected = result.params[:, 3].mean(0) - GRADS[:, 4:].mean(0).cumsum(0)
+    assert_close(result.params[:, 4:], stacked(expected), atol=1e-5)
+
+
+def test_a_forced_sync_keeps_the_steps_since_a_sending():
+    tx, last = ampgrad.local_sgd(SGD, AXIS, 4, delay=3), stacked(np.arange(6) == 5, 2)
+    assert run_replicas(tx, jnp.zeros(2), jnp.ones((2, 6)), sync=last).params[0, -1] == -6
 
 
 def test_weights_loaded_after_init_become_the_anchor():
@@ -195,6 +202,12 @@ def test_replicas_that_start_apart_are_averaged_or_reported():
         ampgrad.check_health(
             run_replicas(ampgrad.diloco(SGD, AXIS, 2, codec="bf16"), params, zeros).state
         )
+
+
+def test_differences_that_sum_to_zero_are_seen_also_beside_a_dead_replica():
+    params = [[1.0, -1.0], [3.0, -3.0], [NAN, 0.0]]
+    result = run_replicas(ampgrad.diloco(SGD, AXIS, 1), params, jnp.zeros((3, 1, 2)))
+    assert result.params[:2, 0].tolist() == [[2, -2]] * 2
 
 
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(8)], ids=["plain", "quantized"])
@@ -265,6 +278,11 @@ def test_settings_that_do_not_fit_the_params_or_state_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             tx.init(params)
+    masked = ampgrad.diloco(SGD, AXIS, mask={"a": True, "b": False}).init(params)
+    with pytest.raises(ValueError, match=r"other settings \(mask\)"):
+        run_replicas(
+            ampgrad.diloco(SGD, AXIS), stacked(params), stacked(stacked(params)), stacked(masked)
+        )
     plain = train(ampgrad.local_sgd(SGD, AXIS, 4))
     with pytest.raises(ValueError, match="holds no anchor"):
         ampgrad.anchor_params(plain.state, plain.params[:, -1])
