@@ -7,6 +7,8 @@ from typing import Any, Self
 import optax
 from flax.training import train_state
 
+from ampgrad._core import fp8
+from ampgrad._core.state import outermost_states
 from ampgrad._core.wrapper import Wrapper, as_stage
 
 
@@ -45,6 +47,9 @@ class TrainState(train_state.TrainState):
     @classmethod
     def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> Self:
         if not isinstance(as_stage(tx), Wrapper):
-            return super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
+            state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
+            if outermost_states(state.opt_state) and fp8.statistics_in(params):
+                raise fp8.hidden_wrapper_error()
+            return state
         opt_state = tx.init(params)
         return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)

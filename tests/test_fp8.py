@@ -178,3 +178,50 @@ def test_statistics_need_the_params_at_init_and_update():
         tx.update(params, tx.init(params))
     with pytest.raises(ValueError, match=r"params given to init\(\) did not"):
         tx.update(params, tx.init(tree(0.0, None)), params)
+
+
+def test_a_hidden_wrapper_is_refused_beside_statistics():
+    hidden = optax.chain(optax.clip(1.0), ampgrad.dynamic_loss_scale(SGD))
+    with pytest.raises(ValueError, match="Nest the wrappers directly"):
+        ampgrad.TrainState.create(apply_fn=None, params=tree(0.0, 1.0), tx=hidden)
+    with pytest.raises(ValueError, match="Nest the wrappers directly"):
+        ampgrad.master_weights(hidden).init(tree(0.0, 1.0))
+
+
+def test_a_scale_that_a_partition_parts_from_its_history_is_still_a_statistic():
+    params = {"Fp8DirectDotGeneralOp_0": {"input_scale": 9.0, "input_amax_history": 9.0}}
+    labels = {"Fp8DirectDotGeneralOp_0": {"input_scale": "a", "input_amax_history": "b"}}
+    tx = optax.partition(dict.fromkeys("ab", ampgrad.mixed_precision(SGD)), labels)
+    assert jax.tree.leaves(run(tx, params, jax.tree.map(lambda _: jnp.ones(1), params)).params) == [
+        1,
+        1,
+    ]
+
+
+def test_an_overflow_in_a_statistic_is_named():
+    result = run(
+        ampgrad.mixed_precision(SGD, track_overflows=True), tree(0.0, 9.0), tree([1.0], [INF])
+    )
+    assert ampgrad.overflow_counts(result.state) == {f"{COLLECTION}/input_scale": 1}
+
+
+def test_a_tiny_scale_stays_positive_and_is_then_reached():
+    scales = statistic(
+        run(ampgrad.mixed_precision(SGD), tree(0.0, 1.0), tree([0.0] * 2, [2e-9] * 2)).params
+    )
+    assert 0 < scales[0] < 2e-7
+    assert scales[1] == pytest.approx(2e-9, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        tree(True, False),
+        lambda params: jax.tree.map_with_path(lambda at, _: at[0].key == "params", params),
+    ],
+)
+def test_a_masked_statistic_stays_local(mask):
+    tx = ampgrad.local_sgd(SGD, AXIS, 1, mask=mask)
+    params = run_replicas(tx, stacked(tree(0.0, 9.0)), tree(jnp.ones((4, 2)), PROPOSED)).params
+    assert statistic(params).tolist() == PROPOSED
+    assert statistic(ampgrad.unreplicate(params, mean=True)).tolist() == [7, 6]

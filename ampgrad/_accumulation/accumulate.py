@@ -130,6 +130,7 @@ class Accumulate(Wrapper):
         )
 
     def with_statistics(self, state: AccumulateState, statistics: Tree) -> AccumulateState:
+        state = super().with_statistics(state, statistics)
         if not self.keeps_sums:
             return state
         zeros = self.reduction.zeros_like(statistics, zero_sums(statistics).gradient_sum)

@@ -18,7 +18,8 @@ from ampgrad._autocast.steps import Program, Step, Value, flattened
 _LARGEST_LITERAL = 1024.0
 _DEFAULT_PRECISIONS = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
 # Their derivatives add up repeated rows, count ties, or wrap a rule that was traced in fp32.
-_SUMMING = names("gather reduce_max reduce_min convert_element_type custom_jvp_call")
+# An outer `vmap` turns `dynamic_slice` into `gather`.
+_SUMMING = names("gather dynamic_slice reduce_max reduce_min convert_element_type custom_jvp_call")
 _BROADCASTING = names("add sub mul div max min clamp rem pow atan2 broadcast_in_dim tile pad")
 
 

@@ -87,20 +87,20 @@ def resized(saved: Leaves, plan: Resize) -> Leaves:
 
     with np.errstate(invalid="ignore", over="ignore"):  # Non-finite values are data here.
         result = saved | {name: rule(name)(saved[name]) for name in plan.leaves}
-        # The mean of the params is not the rounded mean of the masters, and would pass for an edit.
         for param, kept in _masters_of(saved, plan).items():
-            storage = STORAGES[storage_of(saved[kept])]
-            master = plan.grouped(
-                np.asarray(storage.joined(jnp.asarray(saved[param]), saved[kept]))
-            )
-            master = jnp.asarray(plan.spread(_merged(master, live)))
-            nearest = master.astype(saved[param].dtype)
-            result[kept] = np.asarray(storage.kept(master, nearest, result[kept]))
-            rounded = jnp.where(
-                jnp.isinf(master), master, storage.rounded(master, nearest, result[kept])
-            )
-            result[param] = np.asarray(rounded.astype(nearest.dtype))
+            result[param], result[kept] = _merged_masters(saved[param], saved[kept], plan, live)
     return result
+
+
+def _merged_masters(param: Any, kept: Any, plan: Resize, live: np.ndarray) -> tuple[Any, Any]:
+    """The mean of the params is not the rounded mean of the masters, and would pass for an edit."""
+    storage = STORAGES[storage_of(kept)]
+    masters = plan.grouped(np.asarray(storage.joined(jnp.asarray(param), kept)))
+    master = jnp.asarray(plan.spread(_merged(masters, live)))
+    nearest = master.astype(param.dtype)
+    kept = storage.kept(master, nearest, nearest)
+    rounded = jnp.where(jnp.isinf(master), master, storage.rounded(master, nearest, kept))
+    return np.asarray(rounded.astype(param.dtype)), np.asarray(kept)
 
 
 def _is_under(name: Name, prefixes: Any) -> bool:

@@ -33,12 +33,21 @@ def is_statistic(name: Name, names: Container[Name]) -> bool:
     """By their collection in Linen. NNX hides variable types from an optimizer, so also by name."""
     last = name[-1] if name else ""
     is_scale = last.endswith("scale") and (*name[:-1], last[: -len("scale")] + _HISTORY) in names
+    # `optax.partition` may have taken its history away.
+    is_scale |= last.endswith("_scale") and any("Fp8" in parent for parent in name[-2:-1])
     return COLLECTION in name or last.endswith(_HISTORY) or is_scale
 
 
 def statistics_in(tree: Tree) -> Leaves:
     leaves = trees.by_name(tree)
     return {name: leaf for name, leaf in leaves.items() if is_statistic(name, leaves)}
+
+
+def hidden_wrapper_error() -> ValueError:
+    return ValueError(
+        "The params hold FP8 statistics, which cannot follow a wrapper that is inside another "
+        "transformation. Nest the wrappers directly, with optax.chain or partition innermost."
+    )
 
 
 def without(statistics: Leaves, tree: Tree) -> Tree:
@@ -58,7 +67,11 @@ def taken(grads: Tree, params: Tree) -> Statistics | None:
 def with_updates(updates: Tree, params: Tree, new: Leaves) -> Tree:
     def update(path: jax.tree_util.KeyPath, update: Any, param: Any) -> Any:
         target = new.get(trees.leaf_name(path))
-        return update if target is None else dtypes.step_to(target, param)
+        if target is None:
+            return update
+        # A scale can shrink too far for the sum to reach, and must not land on 0.
+        step = dtypes.step_to(target, param)
+        return jnp.where((target > 0) & (step == -param), step * (1 - 2.0**-23), step)
 
     return trees.map_with_params(update, updates, params)
 

@@ -17,6 +17,7 @@ from ampgrad._core.state import (
     LossScaleState,
     MasterWeightsState,
     all_states,
+    outermost_states,
 )
 from ampgrad._core.trees import Tree
 
@@ -56,7 +57,12 @@ class Wrapper(abc.ABC):
         return ()
 
     def with_statistics(self, state: Any, statistics: Tree) -> Tree:
-        """Adds to a fresh state what the outermost wrapper needs for FP8 statistics."""
+        """Adds to a fresh state what the wrappers need for FP8 statistics."""
+        if isinstance(self.inner, Wrapper):
+            inner_state = self.inner.with_statistics(state.inner_state, statistics)
+            return state._replace(inner_state=inner_state)
+        if outermost_states(state.inner_state):
+            raise fp8.hidden_wrapper_error()
         return state
 
     def around_own_kind(self, inner: Any) -> "Wrapper":

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad._core import arguments, axes, bundling, dtypes, fp8
+from ampgrad._core import arguments, axes, bundling, dtypes, fp8, trees
 from ampgrad._core.arguments import AxisName
 from ampgrad._core.trees import Tree
 
@@ -51,14 +51,14 @@ def replica_drift(
         return jnp.square(jnp.abs(x)).sum(range(first_axis, x.ndim))
 
     centre = mean(own)
-    spread = mean(
-        jax.tree.map(
-            lambda x, c: squared_norm(x - c, 0) if names else squared_norm(x - c[None], 1),
-            own,
-            centre,
-        )
-    )
-    size = jax.tree.map(lambda c: squared_norm(c, 0), centre)
+
+    def squared_distance(x: jax.Array, centre: jax.Array) -> jax.Array:
+        centre = centre if names else centre[None]
+        # A constant may be infinite.
+        return squared_norm(jnp.where(x == centre, 0, x - centre), 0 if names else 1)
+
+    spread = mean(jax.tree.map(squared_distance, own, centre))
+    size = jax.tree.map(lambda x: squared_norm(trees.without_inf(x), 0), centre)
     if not per_leaf:
         spread, size = sum(jax.tree.leaves(spread)), sum(jax.tree.leaves(size))
     return jax.tree.map(lambda a, b: jnp.where(a == 0, 0, jnp.sqrt(a / b)), spread, size)

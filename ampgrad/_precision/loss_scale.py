@@ -197,6 +197,17 @@ class LossScale(Wrapper):
             inner_state=self.inner.initial_state(params),
         )
 
+    def with_statistics(self, state: LossScaleState, statistics: Tree) -> LossScaleState:
+        state = super().with_statistics(state, statistics)
+        if not self.tracks_overflows:
+            return state
+        counts = trees.map_all(
+            lambda count, leaf: count if leaf is None else counters.zero(),
+            state.options["overflows"],
+            statistics,
+        )
+        return state._replace(options={"overflows": counts})
+
     def step(self, call: Call, state: LossScaleState) -> tuple[Proposal, LossScaleState]:
         with jax.named_scope("check_finite"):
             finite = trees.all_finite((call.grads, call.proposed_statistics), self.shard_axes)
@@ -204,11 +215,11 @@ class LossScale(Wrapper):
         proposal, inner_state = self.inner.step(call._replace(active=applied), state.inner_state)
 
         before = state._replace(inner_state=None)
-        after = self._counted(before, finite)._replace(options=self._tracked(state, call.grads))
+        after = self._counted(before, finite)._replace(options=self._tracked(state, call))
         after = jax.tree.map(lambda new, old: jnp.where(call.active, new, old), after, before)
         return proposal, after._replace(applied=applied, inner_state=inner_state)
 
-    def _tracked(self, state: LossScaleState, grads: Tree) -> dict[str, Any]:
+    def _tracked(self, state: LossScaleState, call: Call) -> dict[str, Any]:
         if "overflows" not in state.options:
             if self.tracks_overflows:
                 raise ValueError(
@@ -216,7 +227,10 @@ class LossScale(Wrapper):
                     "ampgrad.adopt(tx.init(params), opt_state)."
                 )
             return state.options
-        counts, leaves = state.options["overflows"], trees.by_name(grads)
+        counts, leaves = (
+            state.options["overflows"],
+            trees.by_name(call.grads) | call.proposed_statistics,
+        )
         finite = jnp.array([trees.all_finite(x) for x in leaves.values()], bool)
         finite = axes.everywhere(finite, self.shard_axes)
         old = trees.by_name(counts)

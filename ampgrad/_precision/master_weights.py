@@ -22,7 +22,8 @@ def master_weights(
 
     `inner` sees the copies. The updates are fp32, and `optax.apply_updates` takes each param to its
     rounded master, which saturates rather than becoming inf. `update` needs `params`. A param that
-    you change yourself, by loading weights for example, overrides its master.
+    you change yourself, by loading weights for example, overrides its master; with
+    `"remainder"` and `"kahan"`, to within half an ulp.
 
     Args:
         inner: Any Optax transformation.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ampgrad._core import arguments, dtypes, processes
+from ampgrad._core import arguments, dtypes, fp8, processes, trees
 from ampgrad._core.arguments import AxisName
 from ampgrad._core.layout import Layout, spec_of
 from ampgrad._core.packing import pack, unpack
@@ -88,7 +88,8 @@ def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
 
     Args:
         tree: A replicated tree.
-        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype.
+        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype; FP8
+            statistics take the maximum.
             Otherwise, and for all other arrays, the first replica is taken.
     """
     mean = arguments.boolean("mean", mean)
@@ -110,7 +111,8 @@ def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
             return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
         # Left to itself, the compiler may scatter the result to where no process can read it all.
         placement = sharding if isinstance(sharding, NamedSharding) else None
-        return _compiled(_mean if mean and dtypes.is_inexact(leaf) else _first, placement)(leaf)
+        merge = _largest if fp8.is_statistic(trees.leaf_name(path), ()) else _mean
+        return _compiled(merge if mean and dtypes.is_inexact(leaf) else _first, placement)(leaf)
 
     return _map_arrays(single, tree)
 
@@ -122,6 +124,10 @@ def _compiled(fn: Callable[..., jax.Array], sharding: Any) -> Callable[..., jax.
 
 def _mean(leaf: jax.Array) -> jax.Array:
     return jnp.mean(dtypes.widened(leaf), axis=0).astype(leaf.dtype)
+
+
+def _largest(leaf: jax.Array) -> jax.Array:
+    return leaf.max(0)
 
 
 def _first(leaf: jax.Array) -> jax.Array:

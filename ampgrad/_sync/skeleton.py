@@ -15,7 +15,7 @@ from ampgrad._core.trees import Leaves, Tree
 from ampgrad._core.wrapper import Wrapper
 from ampgrad._sync import anchor, moments
 from ampgrad._sync.fragments import Fragment, cut, divided
-from ampgrad._sync.mask import shared_part
+from ampgrad._sync.mask import shared_part, shared_statistics
 from ampgrad._sync.merge import Held, Merge, Moment, applied
 from ampgrad._sync.periods import AdaptivePeriod, GivenPeriod, SyncStep
 from ampgrad._sync.timetable import Events, Timetable
@@ -159,7 +159,8 @@ class LocalSGD(Wrapper):
         statistics = local.statistics
         if statistics:  # They are finite on every replica, and have no mean.
             largest = functools.partial(fp8.largest, names=self.replica_axes())
-            statistics = gate(events.ends_period, largest, statistics)
+            sent = shared_statistics(self.mask, call.params, statistics)
+            statistics = statistics | gate(events.ends_period, largest, sent)
         return Proposal(values, is_target, statistics), changed._replace(inner_state=inner_state)
 
     def _exchanged(

@@ -224,6 +224,17 @@ def test_a_broadcast_by_an_outer_vmap_sums_in_fp32(dtype):
     assert_near(gradient(ampgrad.autocast(row_loss, dtype)), gradient(row_loss), dtype)
 
 
+def test_an_index_mapped_by_an_outer_vmap_sums_in_fp32(dtype):
+    def token_loss(w, token):
+        return jnp.sum((X @ w)[token] ** 2)
+
+    def gradient(loss):
+        total = jax.value_and_grad(lambda w, tokens: jax.vmap(loss, (None, 0))(w, tokens).mean())
+        return run(total, W, np.arange(LONG) % 2)
+
+    assert_near(gradient(ampgrad.autocast(token_loss, dtype)), gradient(token_loss), dtype)
+
+
 def test_a_bias_moved_to_16_bits_still_sums_its_gradient_in_fp32(dtype):
     rows = abs(normal(3, LONG, 16))
     case = Case(lambda bias, rows: jnp.sum((rows @ abs(W) + bias) @ abs(V)), ROW[0], rows)

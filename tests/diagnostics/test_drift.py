@@ -30,6 +30,10 @@ def test_it_grows_between_syncs():
     assert ampgrad.replica_drift(stacked(jnp.zeros(3, jnp.float16))) == 0
 
 
+def test_a_constant_infinite_leaf_is_no_drift():
+    assert ampgrad.replica_drift([jnp.array([3.0, 5.0]), jnp.full(2, -jnp.inf)]) == 0.25
+
+
 def test_params_without_a_replica_axis_are_refused():
     with pytest.raises(ValueError, match="no common leading replica axis"):
         ampgrad.replica_drift(at(PARAMS, 0))
