@@ -39,7 +39,7 @@ def print_times(title: str, contenders: dict[str, Contender], params: int) -> No
 def print_results(results: Sequence[Result]) -> None:
     def row(result: Result) -> list[str]:
         bounds = ("at least", result.at_least), ("at most", result.at_most)
-        target = "".join(f"{word} {bound:g}" for word, bound in bounds if bound is not None)
+        target = ", ".join(f"{word} {bound:g}" for word, bound in bounds if bound is not None)
         verdict = "MISSED" if result.missed else "met" if target else ""
         return [result.name, f"{result.measured:.{result.decimals}f}", target, verdict]
 
