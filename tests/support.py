@@ -198,3 +198,9 @@ def finish(process, status=0):
     output, errors = process.communicate(timeout=300)
     assert process.returncode == status, errors
     return output, errors
+
+
+def xfail_if_jax_gathers(axis_type):
+    """Call it once the numbers are checked, before reading a sharded replica's collectives."""
+    if axis_type == AxisType.Explicit and jax.__version_info__ < (0, 12):
+        pytest.xfail("JAX 0.10 gathers the Explicit axes that a shard_map leaves to the compiler")

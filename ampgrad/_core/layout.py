@@ -51,7 +51,9 @@ class Layout(NamedTuple):
         if not arguments.is_traced(leaf):
             return processes.placed(leaf, self.sharding(*spec))
         if AxisType.Explicit in self.mesh.axis_types:
-            return jax.device_put(leaf, self.sharding(*spec))
+            sharding = self.sharding(*spec)
+            place = jax.reshard if sharding.mesh.manual_axes else jax.device_put
+            return place(leaf, sharding)
         # A tracer does not show its sharding on an Auto mesh, so leave the rest to the compiler.
         free = PartitionSpec.UNCONSTRAINED
         spec = tuple(free if entry is None else entry for entry in spec)

@@ -27,6 +27,7 @@ from tests.support import (
     normal,
     run_replicas,
     stacked,
+    xfail_if_jax_gathers,
 )
 
 GRADS = normal(0, 4, 8, 6, 4)  # By replica and call.
@@ -120,6 +121,7 @@ def test_replicas_of_a_sharded_model_exchange_only_their_own_shard(method, axis_
         state = step(*state, call)  # Compiled ahead, so it refuses a sharding that has changed.
     assert_close(optax.tree.get(state, "masters"), optax.tree.get(unsharded.state, "masters"))
 
+    xfail_if_jax_gathers(axis_type)
     (exchange,) = (op for op in collectives(step) if op.size > 4)
     assert (exchange.opcode, exchange.gated) == ("all-reduce", True)
     assert 24 < exchange.size <= 27

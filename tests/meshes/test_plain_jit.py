@@ -21,6 +21,7 @@ from tests.support import (
     make_mesh,
     make_step,
     normal,
+    xfail_if_jax_gathers,
 )
 
 P = jax.P
@@ -158,10 +159,11 @@ def test_local_sgd_between_groups_that_each_defer_their_all_reduce(axis_type):
     grads = np.broadcast_to(np.float32([[1, 3], [5, 7]])[..., None], (2, 2, 8))
     grads = jax.device_put(grads, jax.NamedSharding(mesh, P(AXIS, "data")))
     step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, AXIS))
-    assert all(op.gated for op in collectives(step.lower(*state, grads).compile()))
     for expected in [0, 0], [-2, -6], [-2, -6], [-8, -8]:
         state = step(*state, grads)
         assert np.asarray(state[0])[:, 0].tolist() == expected
+    xfail_if_jax_gathers(axis_type)
+    assert all(op.gated for op in collectives(step.lower(*state, grads).compile()))
 
 
 def test_an_nnx_optimizer_takes_stacked_gradients():
