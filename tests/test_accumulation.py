@@ -204,4 +204,4 @@ def test_one_fp32_all_reduce_per_window():
     (reduction,) = collectives(compile_replicated_step(tx, params, weight=1.0, value=1.0))
     assert (reduction.opcode, reduction.gated) == ("all-reduce", True)
     assert {dtype for dtype, _ in reduction.results} == {"f32"}
-    assert sum(size for _, size in reduction.results if size > 1) == 350
+    assert reduction.size == 350 + 3  # With the sums of weights and values.
