@@ -1,5 +1,17 @@
-"""Gives the tests and the doctests four CPU devices."""
+"""Gives the tests and the doctests four CPU devices, and spares them most of the compile time."""
+
+import gc
+import os
+from unittest import mock
 
 import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# The tests mostly compile tiny programs. These flags skip LLVM's optimisations, and leave XLA's
+# own, which the tests read. Subprocesses, such as the demo, do not inherit them.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+with mock.patch.dict(os.environ, XLA_FLAGS=f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}"):
+    jax.devices()
+
+gc.set_threshold(50_000)  # Tracing makes many objects, and JAX's caches keep them.
