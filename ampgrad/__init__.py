@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ampgrad._api.clipping import clip_by_global_norm
 from ampgrad._api.export import anchor_params, master_params
 from ampgrad._api.gradients import scale_loss, unscale, value_and_grad
 from ampgrad._api.local_sgd import adaptive_local_sgd, local_sgd
@@ -52,6 +53,7 @@ __all__ = [
     "autocast",
     "autocast_report",
     "check_health",
+    "clip_by_global_norm",
     "diloco",
     "dynamic_loss_scale",
     "inner_state",

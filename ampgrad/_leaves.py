@@ -24,6 +24,10 @@ _STACKED = (
     "With `mesh`, pass {} stacked gradients: map the gradient function with ampgrad.per_replica("
     "..., mesh, axis_name, in_axes=(None, 0)), over a batch from ampgrad.split_batch."
 )
+_PER_EXAMPLE = (
+    " Per-example gradients, as for dpsgd, cannot be summed before they are clipped: chain "
+    "optax.contrib.differentially_private_aggregate in front of the wrapper."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,10 @@ class LeafTable:
     trained: Leaves  # Their gradients, as given.
     statistics: Leaves  # Their proposed values.
     integers: dict[Name, tuple[tuple[int, ...], Any]]  # Their shapes and dtypes.
+
+    @property
+    def frozen(self) -> set[Name]:
+        return self.paths.keys() - {*self.trained, *self.statistics, *self.integers}
 
     def label(self, name: Name) -> str:
         return f"params{jax.tree_util.keystr(self.paths[name])}"
@@ -63,7 +71,7 @@ class LeafTable:
 
         def update(name: Name, param: Any) -> Any:
             if name in updates:
-                return updates[name]
+                return updates[name] if param is None else trees.sharded_like(updates[name], param)
             if name in statistics:  # A scale can shrink too far to reach, and must not land on 0.
                 step = dtypes.step_to(statistics[name], param)
                 vanishes = (statistics[name] > 0) & (step == -param)
@@ -94,6 +102,7 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
         shape = np.shape(grad)[len(rows) :] if param is None else np.shape(param)
         if np.shape(grad) != rows + shape:
             fix = _STACKED.format(*rows) if rows else "Pass the gradient of the same params."
+            fix += _PER_EXAMPLE if np.shape(grad)[len(rows) + 1 :] == shape else ""
             raise ValueError(
                 f"grads{jax.tree_util.keystr(paths[name])} has shape {np.shape(grad)}, but its "
                 f"param has shape {shape}. {fix}"
@@ -105,7 +114,8 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
             dtype = dtypes.dtype_of(like)
             integers[name] = shape, jnp.int32 if dtype == jax.dtypes.float0 else dtype
 
-    proposed = {n: _widened(x, known[n]) for n, x in floating.items() if is_statistic(n, floating)}
+    places = trees.places(grads)
+    proposed = {n: _widened(x, known[n]) for n, x in floating.items() if is_statistic(n, places)}
     if proposed and params is None:
         raise ValueError("FP8 statistics need the params. Call update(grads, opt_state, params).")
     trained = {name: grad for name, grad in floating.items() if name not in proposed}
@@ -118,22 +128,21 @@ def _widened(grad: jax.Array, param: Any) -> jax.Array:
     """At least fp32, and complex or float64 if its param is."""
     grad = dtypes.widened(grad)
     like = jnp.float32 if param is None or dtypes.is_narrow(param) else jnp.result_type(param)
-    return grad.astype(jnp.promote_types(grad.dtype, like))
+    with jax.numpy_dtype_promotion("standard"):
+        return grad.astype(jnp.promote_types(grad.dtype, like))
 
 
 def is_statistic(name: Name, names: Container[Name]) -> bool:
-    """By their collection in Linen. NNX hides variable types from an optimizer, so also by name."""
+    """By their collection in Linen. NNX hides that, so also a history, and the scale beside it."""
     last = name[-1] if name else ""
     history = (*name[:-1], last.removesuffix("scale") + _FP8_HISTORY)
     is_scale = last.endswith("scale") and history in names
-    # `optax.partition` may have taken its history away.
-    is_scale |= last.endswith("_scale") and any("Fp8" in parent for parent in name[-2:-1])
     return _FP8_COLLECTION in name or last.endswith(_FP8_HISTORY) or is_scale
 
 
 def statistics_in(tree: Tree) -> Leaves:
-    leaves = trees.by_name(tree)
-    return {name: leaf for name, leaf in leaves.items() if is_statistic(name, leaves)}
+    places = trees.places(tree)
+    return {name: x for name, x in trees.by_name(tree).items() if is_statistic(name, places)}
 
 
 def without_statistics(tree: Tree) -> Tree:

@@ -48,13 +48,17 @@ def anchor_params(opt_state: Any, params: Tree) -> Tree:
             or `TrainState` around it.
         params: The current params; for NNX, `nnx.state(model, nnx.Param)`.
     """
+    states = [
+        state
+        for state in all_states(optimizer_state(opt_state))
+        if isinstance(state, LocalSGDState) and "anchor" in state.options
+    ]
     anchors = {
         name: (anchor, jnp.max(unboxed(state.steps)) > 0)
-        for state in all_states(optimizer_state(opt_state))
-        if isinstance(state, LocalSGDState)
-        for name, anchor in trees.by_name(state.options.get("anchor")).items()
+        for state in states
+        for name, anchor in trees.by_name(state.options["anchor"]).items()
     }
-    if not anchors:
+    if not states:
         raise ValueError(
             "opt_state holds no anchor, which only local SGD with `outer`, `codec` or `delay` "
             "keeps. Otherwise the shared model is ampgrad.unreplicate(params, mean=True)."

@@ -12,6 +12,7 @@ from ampgrad._api.microbatches import Settings, mean_over
 from ampgrad._base import arguments, axes, dtypes, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import statistics_in
+from ampgrad._sharding import unreduced
 from ampgrad._state import LossScaleState, required_states, unboxed
 
 
@@ -72,6 +73,8 @@ def value_and_grad(
         0.75 0.75
     """
     _scale_states(opt_state)
+    if kwargs:
+        arguments.require_known(kwargs, value_and_grad, passed_to=using)
     has_state = arguments.boolean("has_state", has_state)
     settings = None
     if microbatches is not None:
@@ -86,7 +89,7 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def loss_and_gradients(*args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
-        scale = _current_scale(opt_state)
+        scale, terms = _current_scale(opt_state), {}
 
         def differentiate(factor: Any, /, *args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
             def scaled(*args: Any, **fun_kwargs: Any) -> tuple[jax.Array, Any]:
@@ -95,13 +98,14 @@ def value_and_grad(
                 return _scaled(_loss_in(result, has_aux, has_state), scale * factor), result
 
             (_, result), grads = using(scaled, has_aux=True, **kwargs)(*args, **fun_kwargs)
-            return result, grads
+            terms.update(unreduced.shardings_in(grads))
+            return result, unreduced.as_rows(grads, terms)
 
         if settings:  # The sum is unscaled once.
             result, grads = mean_over(differentiate, settings, args, fun_kwargs)
         else:
             result, grads = differentiate(1, *args, **fun_kwargs)
-        return result, _unscaled(grads, scale)
+        return result, unreduced.from_rows(_unscaled(grads, scale), terms)
 
     return loss_and_gradients
 
@@ -132,7 +136,9 @@ def unscale(grads: Tree, opt_state: Any) -> Tree:
         grads: The gradients of a loss from `scale_loss`.
         opt_state: As for `value_and_grad`.
     """
-    return _unscaled(grads, _current_scale(opt_state))
+    terms = unreduced.shardings_in(grads)
+    unscaled = _unscaled(unreduced.as_rows(grads, terms), _current_scale(opt_state))
+    return unreduced.from_rows(unscaled, terms)
 
 
 def _loss_in(result: Any, has_aux: bool, has_state: bool) -> Any:
@@ -171,8 +177,7 @@ def _scaled(loss: Any, scale: jax.Array) -> jax.Array:
 
 def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
     # A per-replica scale would make an already summed gradient look local from here on.
-    inexact = jax.tree.map(lambda grad: grad if dtypes.is_inexact(grad) else None, grads)
-    axes.require_local(inexact, axes.varying(scale))
+    axes.require_local(grads, axes.varying(scale))
 
     # XLA may divide by multiplying with the reciprocal, and that of 2**127 flushes to zero.
     excess = jnp.where(scale > 2.0**64, jnp.float32(2.0**-32), jnp.float32(1))
@@ -183,7 +188,9 @@ def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
             return grad
         grad = dtypes.widened(jnp.asarray(grad))
         grad = grad / divisor.astype(grad.dtype)
-        return jnp.where(jnp.isinf(grad), jnp.nan, grad) * excess.astype(grad.dtype)
+        # The factor is NaN beside an overflow. That makes it NaN, and also any derivative through
+        # it, such as a gradient penalty's, which a selection or a later relu would turn into 0.
+        return grad * (excess.astype(grad.dtype) + 0 * jax.lax.stop_gradient(grad))
 
     with jax.named_scope("unscale"):
         return trees.replaced(jax.tree.map(unscaled, grads), statistics_in(grads))

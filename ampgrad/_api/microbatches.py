@@ -70,8 +70,7 @@ def mean_over(
             factor = weight if weighs_loss else 1
             result, grads = differentiate(factor, params, *state, *batch, **keywords)
             # Times a replica's own weight, a gradient that JAX has summed would pass for local.
-            floats = jax.tree.map(lambda x: x if dtypes.is_inexact(x) else None, grads)
-            axes.require_local(floats, frozenset() if weight is None else axes.varying(weight))
+            axes.require_local(grads, frozenset() if weight is None else axes.varying(weight))
             loss, state, aux = _taken_apart(settings, result, state)
             after = crossing.pack(own)
             structures.append(jax.tree.structure(after))

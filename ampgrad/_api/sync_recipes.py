@@ -47,9 +47,7 @@ def diloco(
     """
     rate = arguments.rate("outer_learning_rate", outer_learning_rate)
     outer = optax.sgd(rate, _checked_momentum(outer_momentum), nesterov=True)
-    return local_sgd(
-        inner, axis_name, period, outer=outer, **arguments.spread(settings, "settings")
-    )
+    return local_sgd(inner, axis_name, period, outer=outer, **_passed_on(diloco, settings))
 
 
 def slowmo(
@@ -87,15 +85,14 @@ def slowmo(
     ) -> tuple[Tree, Tree]:
         rate: Any = inner_rate(completed_steps) if callable(inner_rate) else inner_rate
         moves = rate > 0  # At a rate of 0, v has no effect and Δ/η no value; Δ itself still counts.
-        divisor = jnp.where(moves, rate, jnp.inf)
-        speeds, state = momentum.update(jax.tree.map(lambda x: x / divisor, deltas), state)
+        divisor = jnp.where(moves, rate, 1)
+        quotients = jax.tree.map(lambda x: jnp.where(moves, x / divisor, 0), deltas)
+        speeds, state = momentum.update(quotients, state)
         steps = jax.tree.map(lambda v, delta: jnp.where(moves, rate * v, delta), speeds, deltas)
         return optax.tree.scale(-outer_rate, steps), state
 
     outer = optax.GradientTransformationExtraArgs(momentum.init, update)  # pyright: ignore[reportArgumentType]
-    return local_sgd(
-        inner, axis_name, period, outer=outer, **arguments.spread(settings, "settings")
-    )
+    return local_sgd(inner, axis_name, period, outer=outer, **_passed_on(slowmo, settings))
 
 
 def quadratic_sync_rule(
@@ -133,6 +130,14 @@ def quadratic_sync_rule(
         arguments.integer("warmup_steps", warmup_steps, minimum=0),
         None if total_steps is None else arguments.integer("total_steps", total_steps, minimum=1),
     )
+
+
+def _passed_on(recipe: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    settings = arguments.spread(settings, "settings")
+    if "outer" in settings:
+        raise TypeError(f"{recipe.__name__} makes its own `outer`. Pass yours to local_sgd.")
+    arguments.require_known(settings, recipe, passed_to=local_sgd)
+    return settings
 
 
 def _checked_momentum(momentum: Any) -> Any:

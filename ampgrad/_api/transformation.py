@@ -8,6 +8,7 @@ import optax
 
 from ampgrad._base import trees
 from ampgrad._base.trees import Tree
+from ampgrad._sharding import unreduced
 from ampgrad._step import stack, step
 from ampgrad._step.plan import check_state, make_plan
 from ampgrad._step.stack import Part, Stack
@@ -55,12 +56,20 @@ def apply_gradients(
     check_state(own, opt_state, params)
     arrays = jax.tree.map(_without_settings, grads, params, is_leaf=trees.is_none)
     if own.state_types:
-        plan = make_plan(own, grads, opt_state, arrays, extra_args, writes_params=True)
-        arrays, opt_state = step.run(plan, opt_state)
+        arrays, opt_state = _step(own, grads, opt_state, arrays, extra_args, writes_params=True)
     else:
         updates, opt_state = own.optimizer.update(grads, opt_state, arrays, **extra_args)
         arrays = jax.tree.map(_applied, updates, arrays, is_leaf=trees.is_none)
-    return jax.tree.map(_unless_none, arrays, params, is_leaf=trees.is_none), opt_state
+    return trees.filled_from(params, arrays), opt_state
+
+
+def _step(
+    own: Stack, grads: Tree, state: Tree, params: Tree, extra_args: Any, *, writes_params: bool
+) -> tuple[Tree, Tree]:
+    plain = jax.tree.map(unreduced.plain, params)
+    plan = make_plan(own, grads, state, plain, extra_args, writes_params=writes_params)
+    results, state = step.run(plan, state)
+    return unreduced.typed_for(params, results), state
 
 
 def _without_settings(grad: Any, param: Any) -> Any:
@@ -74,10 +83,6 @@ def _applied(update: Any, param: Any) -> Any:
     return param if update is None else optax.apply_updates(param, update)
 
 
-def _unless_none(new: Any, old: Any) -> Any:
-    return old if new is None else new
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Transformation:
     stack: Stack
@@ -89,8 +94,7 @@ class _Transformation:
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
         check_state(self.stack, state, params)
-        plan = make_plan(self.stack, updates, state, params, extra_args, writes_params=False)
-        return step.run(plan, state)
+        return _step(self.stack, updates, state, params, extra_args, writes_params=False)
 
 
 def wrap(inner: Any, part: Part) -> optax.GradientTransformationExtraArgs:

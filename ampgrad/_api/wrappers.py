@@ -25,6 +25,7 @@ def mixed_precision(
     inner: optax.GradientTransformation,
     *,
     every: int | Schedule = 1,
+    average: bool = True,
     axis_name: AxisName | None = None,
     mesh: Mesh | None = None,
     codec: Codec | str | None = None,
@@ -32,6 +33,7 @@ def mixed_precision(
     storage: str = "float32",
     seed: int = 0,
     loss_scale: str | Scalar = "dynamic",
+    check: str = "gradient",
     track_overflows: bool = False,
     **scale_settings: Any,
 ) -> optax.GradientTransformationExtraArgs:
@@ -42,6 +44,7 @@ def mixed_precision(
     Args:
         inner: Any Optax transformation. Chain clipping inside it.
         every: Micro-batches per window, as for `accumulate`.
+        average: If false, `inner` gets the window's sum, as for `accumulate`.
         axis_name: The data-parallel axis, as for `accumulate`.
         mesh: The mesh of that axis under plain `jit`, as for `accumulate`.
         codec: Compresses the gradients' reduction, as for `accumulate`.
@@ -51,6 +54,7 @@ def mixed_precision(
         seed: Of the stochastic rounding, as for `master_weights`.
         loss_scale: `"dynamic"`, or a number for a static scale. 1 suits bf16, and still skips
             non-finite steps.
+        check: What makes a step be skipped, as for `dynamic_loss_scale`.
         track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
         **scale_settings: Passed to `dynamic_loss_scale`, such as `initial_scale`.
 
@@ -68,7 +72,12 @@ def mixed_precision(
         0.75
     """
     scale_settings = spread(scale_settings, "scale_settings")
-    checks: Any = {"model_axis_name": model_axis_name, "track_overflows": track_overflows}
+    arguments.require_known(scale_settings, mixed_precision, passed_to=dynamic_loss_scale)
+    checks: Any = {
+        "model_axis_name": model_axis_name,
+        "check": check,
+        "track_overflows": track_overflows,
+    }
     if isinstance(loss_scale, str):
         if loss_scale != "dynamic":
             raise ValueError(f"loss_scale={loss_scale!r} is unknown. Pass 'dynamic' or a number.")
@@ -82,7 +91,7 @@ def mixed_precision(
         scale = _checked_scale("loss_scale", loss_scale)
         scaled = static_loss_scale(inner, scale, **checks)
     mastered = master_weights(scaled, storage=storage, seed=seed)
-    return accumulate(mastered, every, axis_name=axis_name, mesh=mesh, codec=codec)
+    return accumulate(mastered, every, average=average, axis_name=axis_name, mesh=mesh, codec=codec)
 
 
 def accumulate(
@@ -172,6 +181,7 @@ def dynamic_loss_scale(
     min_scale: Scalar | None = 1.0,
     max_scale: Scalar | None = 2.0**32,
     model_axis_name: AxisName | None = None,
+    check: str = "gradient",
     track_overflows: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Skips steps with a non-finite gradient, and keeps the loss scale as high as it can be.
@@ -190,7 +200,11 @@ def dynamic_loss_scale(
         min_scale: The floor. With `None`, a change that would leave fp32's range is not made.
         max_scale: The ceiling, likewise.
         model_axis_name: The axis or axes over which the model is split by hand. All its shards
-            then skip together.
+            then skip together. Clip with `ampgrad.clip_by_global_norm`: Optax's sees one shard.
+        check: `"gradient"` skips a gradient that is not finite. It also skips one whose squared
+            norm is not, if `inner` remembers gradients, as Adam does, or takes their norm.
+            `"result"` skips those too, and any step whose new params or state would not be
+            finite, which costs a second pass.
         track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
 
     Examples:
@@ -220,7 +234,7 @@ def dynamic_loss_scale(
     arguments.ordered("min_scale", rule.min_scale, "max_scale", rule.max_scale)
     arguments.ordered("min_scale", rule.min_scale, "initial_scale", rule.initial_scale)
     arguments.ordered("initial_scale", rule.initial_scale, "max_scale", rule.max_scale)
-    return _loss_scale(inner, rule, model_axis_name, track_overflows)
+    return _loss_scale(inner, rule, model_axis_name, check, track_overflows)
 
 
 def static_loss_scale(
@@ -228,6 +242,7 @@ def static_loss_scale(
     scale: Scalar,
     *,
     model_axis_name: AxisName | None = None,
+    check: str = "gradient",
     track_overflows: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Like `dynamic_loss_scale`, with a scale that never moves. A scale of 1 suits bf16.
@@ -236,6 +251,7 @@ def static_loss_scale(
         inner: Any Optax transformation.
         scale: The scale. It wins over that of a restored state.
         model_axis_name: As for `dynamic_loss_scale`.
+        check: As for `dynamic_loss_scale`.
         track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
 
     Examples:
@@ -246,9 +262,8 @@ def static_loss_scale(
         >>> print(report["loss_scale"], report["skipped_steps"])
         128.0 1
     """
-    return _loss_scale(
-        inner, StaticRule(_checked_scale("scale", scale)), model_axis_name, track_overflows
-    )
+    rule = StaticRule(_checked_scale("scale", scale))
+    return _loss_scale(inner, rule, model_axis_name, check, track_overflows)
 
 
 def _checked_scale(name: str, scale: Any) -> Any:
@@ -261,8 +276,13 @@ def _checked_scale(name: str, scale: Any) -> Any:
 
 
 def _loss_scale(
-    inner: Any, rule: DynamicRule | StaticRule, model_axis_name: Any, track_overflows: Any
+    inner: Any,
+    rule: DynamicRule | StaticRule,
+    model_axis_name: Any,
+    check: Any,
+    track_overflows: Any,
 ) -> optax.GradientTransformationExtraArgs:
     model_axes = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
     tracks = arguments.boolean("track_overflows", track_overflows)
-    return wrap(inner, LossScale(rule, model_axes, tracks))
+    checks_result = arguments.one_of("check", check, ("gradient", "result")) == "result"
+    return wrap(inner, LossScale(rule, model_axes, tracks, checks_result))

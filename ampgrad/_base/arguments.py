@@ -1,7 +1,9 @@
 """Checks on settings. A traced setting has no value yet, so only its type is checked."""
 
+import difflib
+import inspect
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -54,6 +56,20 @@ def static_integer(name: str, value: Any, *, minimum: int) -> int:
 def spread(settings: dict[str, Any], name: str) -> dict[str, Any]:
     """`optax.inject_hyperparams` passes `**name` on as one argument of that name."""
     return {key: value for key, value in settings.items() if key != name} | settings.get(name, {})
+
+
+def require_known(settings: Iterable[str], own: Any, *, passed_to: Callable[..., Any]) -> None:
+    """For the `**settings` of the function `own`. Otherwise the error would name `passed_to`."""
+    parameters = [*inspect.signature(passed_to).parameters.values()]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    parameters += inspect.signature(own).parameters.values()
+    known = sorted({x.name for x in parameters if x.kind is not x.VAR_KEYWORD})
+    for setting in settings:
+        if setting not in known:
+            close = difflib.get_close_matches(setting, known, n=1)
+            fix = f"Did you mean `{close[0]}`?" if close else f"It has {', '.join(known)}."
+            raise TypeError(f"{own.__name__} has no argument `{setting}`. {fix}")
 
 
 def integer_or_schedule(name: str, value: Any) -> Any:

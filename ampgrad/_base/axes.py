@@ -5,7 +5,10 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+
+from ampgrad._base import dtypes
 
 Axes = tuple[Hashable, ...]
 
@@ -54,8 +57,7 @@ def require_local(grads: Any, axes: frozenset[Hashable]) -> None:
     if not axes:
         return
     for path, grad in jax.tree.leaves_with_path(grads):
-        summed = axes - varying(grad)
-        if summed and grad.size:
+        if dtypes.is_inexact(grad) and np.size(grad) and (summed := axes - varying(grad)):
             names = ", ".join(sorted(map(repr, summed)))
             raise ValueError(
                 f"grads{jax.tree_util.keystr(path)} does not vary over axis {names}. In "

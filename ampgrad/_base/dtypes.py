@@ -39,6 +39,18 @@ def widened(leaf: Any) -> Any:
     return jnp.asarray(leaf).astype(jnp.float32) if is_narrow(leaf) else leaf
 
 
+def real_parts(x: jax.Array) -> list[jax.Array]:
+    return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
+
+
+def stacked(floats: list[jax.Array]) -> jax.Array:
+    """`jnp.stack` in the widest dtype among them, even where JAX is told not to promote."""
+    if not floats:
+        return jnp.zeros(0, jnp.float32)
+    widest = max((x.dtype for x in floats), key=lambda dtype: dtype.itemsize)
+    return jnp.stack([x.astype(widest) for x in floats])
+
+
 def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """The nearest finite value of the narrow `dtype`, still in fp32.
 
@@ -51,7 +63,8 @@ def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     if info.nexp == 8:
         return normal
     spacing = float(info.smallest_subnormal)
-    subnormal = jnp.round(x * (1 / spacing)) * spacing
+    fixed = lax.stop_gradient(x)  # `round` has derivative 0, and the difference restores it.
+    subnormal = jnp.round(fixed * (1 / spacing)) * spacing - (fixed - x)
     return jnp.where(jnp.abs(x) < float(info.smallest_normal), subnormal, normal)
 
 

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.core
+import jax.custom_batching
 import jax.numpy as jnp
 from jax import lax
 
-from ampgrad._base import axes, trees, versions
+from ampgrad._base import axes, dataflow, dtypes, trees
 from ampgrad._base.arguments import is_traced
 
 Carry = TypeVar("Carry")
@@ -31,7 +32,10 @@ class _Body:
     suspects: int  # So many of the first leaves may be NaN when the gate is shut.
 
     def __call__(self, captured: Arrays, carry: Arrays) -> Arrays:
-        return jax.core.eval_jaxpr(self.jaxpr, captured, *carry)
+        return jax.core.eval_jaxpr(self.jaxpr, (), *captured, *carry)
+
+    def on_zeros_unless(self, is_open: jax.Array, carry: Arrays) -> Arrays:
+        return [*trees.zero_unless(is_open, carry[: self.suspects]), *carry[self.suspects :]]
 
 
 Form = Callable[[_Body, jax.Array, Arrays, Arrays], Arrays]
@@ -53,7 +57,8 @@ def branch(
     `as_cond` spares an accelerator the loop's second wait when the gate opens. But XLA copies the
     carry of a shut `lax.cond`, unless `body` overwrites each leaf in the pass that last reads it.
     """
-    return _gate(_Forms(_cpu_loop, _cond if as_cond else _loop, _cond), is_open, body, carry)
+    forms = _Forms(_cpu_loop, _cond if as_cond else _loop, _differentiable_cond)
+    return _gate(forms, is_open, body, carry)
 
 
 def select(
@@ -63,7 +68,7 @@ def select(
 
     `carry[0]` may be NaN when the gate is shut.
     """
-    forms = _Forms(_select if always_run else _cpu_loop, _select, _select_on_zeros)
+    forms = _Forms(_select if always_run else _cpu_loop, _select, _differentiable_select)
     return _gate(forms, is_open, body, carry, suspects=len(jax.tree.leaves(carry[0])))
 
 
@@ -97,8 +102,10 @@ def _gate(
         if all(new is old for new, old in zip(wider, leaves, strict=True)):
             break
         leaves = wider
-    run = _Body(traced.jaxpr, suspects)
-    return structure.unflatten(_by_platform(forms, run, is_open, list(traced.consts), leaves))
+    # A jaxpr may hold on to the tracers that it captured, and the derivative's rule outlives them.
+    captured, evaluate = list(traced.consts), functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    run = _Body(jax.make_jaxpr(evaluate)(captured, *leaves).jaxpr, suspects)
+    return structure.unflatten(_by_platform(forms, run, is_open, captured, leaves))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -153,14 +160,35 @@ def _cpu_loop(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -
 def _select(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
     # A line search might not end on NaN. Others are spared the zeros, which cost a pass of their
     # own: without them, the pass that decides `is_open` also takes a clip's norm.
-    if any(eqn.primitive is lax.while_p for eqn in versions.nested_equations({"": run.jaxpr})):
-        return _select_on_zeros(run, is_open, captured, carry)
-    return _chosen(is_open, run(captured, carry), carry)
+    loops = any(eqn.primitive is lax.while_p for eqn in dataflow.nested(run.jaxpr.eqns))
+    given = run.on_zeros_unless(is_open, carry) if loops else carry
+    return _chosen(is_open, run(captured, given), carry)
 
 
-def _select_on_zeros(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
-    safe = [*trees.zero_unless(is_open, carry[: run.suspects]), *carry[run.suspects :]]
-    return _chosen(is_open, run(captured, safe), carry)
+def _differentiable_select(
+    run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays
+) -> Arrays:
+    """A discarded run may have a NaN derivative, which must not flow back into its inputs."""
+
+    def cut_off(x: jax.Array) -> jax.Array:
+        return jnp.where(is_open, x, lax.stop_gradient(x)) if dtypes.is_inexact(x) else x
+
+    captured, given = jax.tree.map(cut_off, (captured, run.on_zeros_unless(is_open, carry)))
+    return _chosen(is_open, run(captured, given), carry)
+
+
+def _differentiable_cond(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
+    """JAX cannot transpose a `cond` whose flag `vmap` has batched after it was differentiated."""
+    opened = functools.partial(_differentiable_select, run, is_open)
+    return lax.cond(_any_in_batch(is_open), opened, lambda _, carry: carry, captured, carry)
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: jax.Array) -> jax.Array:
+    return flag
+
+
+_any_in_batch.def_vmap(lambda _, __, flags: (_any_in_batch(flags.any()), False))
 
 
 def _chosen(is_open: jax.Array, new: Arrays, old: Arrays) -> Arrays:

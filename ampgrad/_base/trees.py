@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from optax import MaskedNode
 
 from ampgrad._base import axes, dtypes
 
@@ -32,16 +33,10 @@ def zero_unless(condition: Any, tree: Tree) -> Tree:
     )
 
 
-def all_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
-    """With `model_axes`, on every shard of a model that is split by hand."""
-    # x - x is 0 or NaN. Unlike `isfinite(x).all()`, its sum needs no temporary on the CPU.
-    # Adding the leaves' sums up instead makes JAX 0.10 compile 1,000 leaves many times slower.
-    sums = [
-        lax.reduce_sum(lax.sub(x, x), range(x.ndim))
-        for x in map(jnp.asarray, jax.tree.leaves(tree))
-    ]
-    finite = jnp.isfinite(jnp.stack(sums)).all() if sums else jnp.array(True)
-    return axes.everywhere(finite, model_axes)
+def all_finite(tree: Tree) -> jax.Array:
+    from ampgrad._base import finite
+
+    return finite.throughout(tree)
 
 
 def without_inf(leaf: jax.Array) -> jax.Array:
@@ -59,12 +54,18 @@ def typed_like(new: Tree, old: Tree) -> Tree:
         have, want = jax.typeof(new), jax.typeof(old)
         if have.dtype != want.dtype or have.weak_type:
             new = lax.convert_element_type(new, want.dtype)
-        if have.sharding.spec != want.sharding.spec and have.shape == want.shape:
-            mesh = have.sharding.mesh if want.sharding.mesh.empty else want.sharding.mesh
-            new = jax.reshard(new, jax.NamedSharding(mesh, want.sharding.spec))
-        return axes.vary(new, want.mat.varying)
+        return axes.vary(sharded_like(new, old), want.mat.varying)
 
     return jax.tree.map(leaf_like, new, old, is_leaf=is_none)
+
+
+def sharded_like(new: Any, old: Any) -> Any:
+    """Moves `new` to where `old` lies on the Explicit axes of a mesh, if they have one shape."""
+    have, want = jax.typeof(new), jax.typeof(old)
+    if have.sharding.spec == want.sharding.spec or have.shape != want.shape:
+        return new
+    mesh = have.sharding.mesh if want.sharding.mesh.empty else want.sharding.mesh
+    return jax.reshard(new, jax.NamedSharding(mesh, want.sharding.spec))
 
 
 def path_name(path: jax.tree_util.KeyPath) -> Name:
@@ -82,8 +83,19 @@ def by_name(tree: Tree) -> Leaves:
     return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def places(tree: Tree) -> set[Name]:
+    """The names of the leaves, and of those that `None` or an Optax mask has taken away."""
+    entries = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None or type(x) is MaskedNode)
+    return {leaf_name(path) for path, _ in entries}
+
+
 def replaced(tree: Tree, leaves: Leaves) -> Tree:
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(leaf_name(path), leaf), tree)
+
+
+def filled_from(whole: Tree, part: Tree) -> Tree:
+    """`part`, with what `whole` has wherever it is `None`."""
+    return jax.tree.map(lambda x, other: other if x is None else x, part, whole, is_leaf=is_none)
 
 
 def selected(tree: Tree, leaves: Leaves) -> Tree:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampgrad._base import axes, dtypes, gate, noise, trees
+from ampgrad._base import axes, dtypes, finite, gate, noise, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._sharding.layout import Layout
 
@@ -73,20 +73,20 @@ def differ(leaves: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array
         weights = noise.uniform(noise.bits(x.shape, jnp.uint32(index))) - 0.5
         return jnp.stack([jnp.sum(x * weights), jnp.sum(x * x)])
 
-    numbered = enumerate(_bundles(leaves))
+    numbered = enumerate(bundles(leaves))
     sums = sum(itertools.starmap(projected, numbered), jnp.zeros(2, jnp.float32))
     projection, square = axes.total(sums, model_axes) if model_axes else sums
     own = lax.stop_gradient(jnp.stack([projection, -projection, jnp.sqrt(square)]))
-    own = jnp.where(jnp.isfinite(square), own, -jnp.inf)
+    own = jnp.where(finite.each(square), own, -jnp.inf)
     highest, minus_lowest, norm = lax.pmax(axes.vary(own, axes.tracked(names)), names)
     return highest + minus_lowest > 1e-6 * norm
 
 
 def all_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
-    return trees.all_finite(_bundles(tree), model_axes)
+    return finite.throughout(bundles(tree), model_axes)
 
 
-def _bundles(tree: Tree) -> Arrays:
+def bundles(tree: Tree) -> Arrays:
     """The same values in few arrays, for a reduction that would compile a kernel for each leaf."""
     leaves = list(map(jnp.asarray, jax.tree.leaves(tree)))
     small = [leaf for leaf in leaves if leaf.size <= _TINY]

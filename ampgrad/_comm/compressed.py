@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from ampgrad._base import axes, dtypes, trees
+from ampgrad._base import axes, dtypes, finite, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, wire
 from ampgrad._comm.codecs import Codec
@@ -29,7 +30,7 @@ class Exchanged(NamedTuple):
     values: Leaves  # The sum, or the mean, over the live replicas.
     residuals: Leaves  # A replica that is not live keeps its own.
     live: jax.Array  # The number of live replicas.
-    finite: jax.Array  # Whether `values` are.
+    is_finite: jax.Array  # Whether `values` are.
 
 
 def zero_residuals(params: Tree) -> Tree:
@@ -63,20 +64,20 @@ def exchange(
     totals, live = collectives.total((plain, is_live.astype(jnp.float32)), names)
     divisor = jnp.maximum(live, 1) if average else jnp.float32(1)
     totals = {name: x / divisor.astype(x.dtype) for name, x in totals.items()}
-    finite, residuals = trees.all_finite(totals), dict(residuals)
+    is_finite, residuals = finite.throughout(totals), dict(residuals)
 
     # One exchange, unless that would make leaves vary over an axis that a model is split over.
     kinds = {axes.varying(x) for x in coded.values()}
     for varying in sorted(kinds, key=lambda x: sorted(map(repr, x))):
         group = {name: x for name, x in coded.items() if axes.varying(x) == varying}
-        decoded, missed, is_finite = _shard_by_shard(
+        decoded, missed, fits = _shard_by_shard(
             functools.partial(_exchange, codec, names), group, is_live, divisor
         )
-        totals, finite = totals | decoded, finite & is_finite
+        totals, is_finite = totals | decoded, is_finite & fits
         for name in filter(residuals.__contains__, group):
-            miss = jnp.where(jnp.isfinite(missed[name]), missed[name], 0)
+            miss = jnp.where(finite.each(missed[name]), missed[name], 0)
             residuals[name] = jnp.where(is_live, miss, fed[name])
-    return Exchanged(totals, residuals, live, finite)
+    return Exchanged(totals, residuals, live, is_finite)
 
 
 def _shard_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tuple[Any, Any, Any]:
@@ -96,8 +97,8 @@ def _shard_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tuple
         return PartitionSpec(*entries)
 
     def on_shard(*args: Any) -> tuple[Leaves, Leaves, jax.Array]:
-        decoded, missed, finite = exchange(*args)
-        return decoded, missed, axes.everywhere(finite, others)
+        decoded, missed, is_finite = exchange(*args)
+        return decoded, missed, axes.everywhere(is_finite, others)
 
     specs, whole = jax.tree.map(spec, leaves), PartitionSpec()
     return jax.shard_map(
@@ -109,6 +110,7 @@ def _shard_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tuple
     )(leaves, *scalars)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _exchange(
     codec: Codec, names: axes.Axes, leaves: Leaves, is_live: jax.Array, divisor: jax.Array
 ) -> tuple[Leaves, Leaves, jax.Array]:
@@ -144,7 +146,17 @@ def _exchange(
         wholes.append(replicas * decode(all_codes, start, stop) / divisor)
         results |= _from_blocks(wholes[-1], run)
         missed |= _from_blocks(miss, run)
-    return results, missed, trees.all_finite(wholes)
+    return results, missed, finite.throughout(wholes)
+
+
+@_exchange.defjvp
+def _as_if_exact(codec: Codec, names: axes.Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Codes have no derivative, so it is that of the sum which they stand for."""
+    (_, is_live, divisor), results = primals, _exchange(codec, names, *primals)
+    sums = axes.total(trees.zero_unless(is_live, tangents[0]), names)
+    exact = trees.typed_like({name: x / divisor for name, x in sums.items()}, results[0])
+    missed = jax.tree.map(jnp.zeros_like, results[1])
+    return results, (exact, missed, np.zeros((), jax.dtypes.float0))
 
 
 def _runs(leaves: Leaves) -> list[Leaves]:

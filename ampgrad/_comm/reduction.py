@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import PartitionSpec
 
-from ampgrad._base import axes, trees
+from ampgrad._base import axes, finite, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm import collectives, compressed
@@ -82,7 +81,7 @@ class Reduction(NamedTuple):
         return Reduction(tuple(sorted(bound, key=repr)), stack, self.codec or other.codec)
 
     def total(
-        self, sums: WindowSums, residuals: Leaves, params: Leaves, model_axes: axes.Axes
+        self, sums: WindowSums, residuals: Leaves, params: Leaves
     ) -> tuple[WindowSums, Leaves]:
         like = self.zero_updates(sums.gradient_sum, params) if self.stack else None
         if self.codec and self.stack:
@@ -90,7 +89,7 @@ class Reduction(NamedTuple):
                 sums, residuals, self.codec, self.axis_names, self.stack
             )
         elif self.codec:
-            sums, residuals = _compressed(sums, residuals, self.codec, self.axis_names, model_axes)
+            sums, residuals = _compressed(sums, residuals, self.codec, self.axis_names)
         else:
             sums = collectives.total_of_rows(sums, self.stack) if self.stack else sums
             sums = collectives.total(sums, self.axis_names) if self.axis_names else sums
@@ -105,18 +104,19 @@ class Reduction(NamedTuple):
 
 
 def _compressed(
-    sums: WindowSums, residuals: Leaves, codec: Codec, names: axes.Axes, model_axes: axes.Axes = ()
+    sums: WindowSums, residuals: Leaves, codec: Codec, names: axes.Axes
 ) -> tuple[WindowSums, Leaves]:
     """Codes cannot carry an overflow, so it is counted, and put back after the exchange."""
-    grads = sums.gradient_sum
-    faults = {name: (~trees.all_finite(grad)).astype(jnp.float32) for name, grad in grads.items()}
-    is_finite = trees.all_finite(grads, model_axes)
-    totals, new, live, _ = compressed.exchange(grads, residuals, is_finite, codec, names)
+    sound = {name: finite.throughout(grad) for name, grad in sums.gradient_sum.items()}
+    grads = {name: trees.zero_unless(sound[name], x) for name, x in sums.gradient_sum.items()}
+    totals, new, *_ = compressed.exchange(grads, residuals, jnp.array(True), codec, names)
+    faults = {name: (~is_sound).astype(jnp.float32) for name, is_sound in sound.items()}
     scalars, faults = collectives.total((sums._replace(gradient_sum=None), faults), names)
-    totals = {name: jnp.where(faults[name] > 0, jnp.nan, x) for name, x in totals.items()}
-    # A window that is not applied has delivered nothing.
-    applies = (live == axes.size(names)) & (scalars.weight_sum != 0)
-    return scalars._replace(gradient_sum=totals), optax.tree.where(applies, new, residuals)
+    totals = {name: x + finite.nan_unless(faults[name] == 0, x.dtype) for name, x in totals.items()}
+    # A leaf that is not applied has delivered nothing.
+    delivered = {name: (faults[name] == 0) & (scalars.weight_sum != 0) for name in totals}
+    kept = {name: jnp.where(delivered[name], new[name], x) for name, x in residuals.items()}
+    return scalars._replace(gradient_sum=totals), kept
 
 
 def _compressed_rows(

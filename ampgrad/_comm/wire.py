@@ -17,12 +17,10 @@ from ampgrad._base.trees import Tree
 
 def pack(codes: Tree, rows: int) -> jax.Array:
     """Each of the `rows` holds the codes of an equal share of the blocks."""
-    leaves, planes = jax.tree.leaves(codes), []
+    leaves, planes = list(map(_as_unsigned, jax.tree.leaves(codes))), []
     word = min(map(_bits, leaves))
     for code in leaves:
-        unsigned = _unsigned(_bits(code))
-        code = code.astype(unsigned) if code.dtype == bool else code
-        code = lax.bitcast_convert_type(code, unsigned).reshape(rows, -1)
+        code = code.reshape(rows, -1)
         planes += [(code >> shift).astype(_unsigned(word)) for shift in range(0, _bits(code), word)]
     # Or XLA may skip a rounding in the sender's own decoding, and the residual would miss it.
     return lax.optimization_barrier(jnp.concatenate(planes, axis=1))
@@ -39,9 +37,22 @@ def unpack(packed: jax.Array, like: Tree) -> Tree:
         parts = (x.astype(_unsigned(_bits(shape))) << (word * i) for i, x in enumerate(own))
         bits = functools.reduce(jnp.bitwise_or, parts)
         bits = bits.reshape(len(packed) * shape.shape[0], *shape.shape[1:])
-        return bits != 0 if shape.dtype == bool else lax.bitcast_convert_type(bits, shape.dtype)
+        return _from_unsigned(bits, shape.dtype)
 
     return jax.tree.map(code, like)
+
+
+def _as_unsigned(code: jax.Array) -> jax.Array:
+    """A code of fewer than 8 bits takes a byte."""
+    if code.dtype != bool:
+        code = lax.bitcast_convert_type(code, _unsigned(jax.dtypes.itemsize_bits(code.dtype)))
+    return code.astype(_unsigned(_bits(code)))
+
+
+def _from_unsigned(bits: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    if jnp.issubdtype(dtype, bool):
+        return bits != 0
+    return lax.bitcast_convert_type(bits.astype(_unsigned(jax.dtypes.itemsize_bits(dtype))), dtype)
 
 
 def _bits(code: jax.Array | jax.ShapeDtypeStruct) -> int:

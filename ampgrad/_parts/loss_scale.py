@@ -1,16 +1,19 @@
 """The loss scale: how it moves, and the counts of skipped steps."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import axes, counters, dtypes, trees
+from ampgrad._base import axes, counters, dtypes, finite, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._state import LossScaleState, other_settings_error
 
 SMALLEST_SCALE = 2.0**-126
+
+ByLeaf = Callable[[], Leaves]  # Whether each was finite.
 
 
 class DynamicRule(NamedTuple):
@@ -25,7 +28,7 @@ class DynamicRule(NamedTuple):
     def grown(self, scale: jax.Array) -> jax.Array:
         higher = scale * self.growth_factor
         if self.max_scale is None:
-            return jnp.where(jnp.isfinite(higher), higher, scale)
+            return jnp.where(finite.each(higher), higher, scale)
         return jnp.minimum(higher, self.max_scale)
 
     def backed_off(self, scale: jax.Array) -> jax.Array:
@@ -37,13 +40,16 @@ class DynamicRule(NamedTuple):
     def at_maximum(self, scale: jax.Array) -> jax.Array:
         return (self.grown(scale) <= scale) & (self.growth_factor > 1)
 
-    def moved(self, state: LossScaleState, finite: jax.Array) -> LossScaleState:
-        good_steps = jnp.where(finite, counters.incremented(state.good_steps), 0)
-        bad_steps = jnp.where(finite, 0, counters.incremented(state.bad_steps))
+    def moved(self, state: LossScaleState, is_finite: jax.Array) -> LossScaleState:
+        good_steps = jnp.where(is_finite, counters.incremented(state.good_steps), 0)
+        bad_steps = jnp.where(is_finite, 0, counters.incremented(state.bad_steps))
         grows, backs_off = good_steps >= self.growth_interval, bad_steps >= self.backoff_after
         scale = jnp.where(grows, self.grown(state.loss_scale), state.loss_scale)
+        scale = jnp.where(backs_off, self.backed_off(scale), scale)
+        # A restored scale may lie outside new bounds.
+        within_bounds = jnp.clip(scale, self.min_scale, self.max_scale)
         return state._replace(
-            loss_scale=jnp.where(backs_off, self.backed_off(scale), scale),
+            loss_scale=jnp.where(grows | backs_off, within_bounds, scale),
             good_steps=jnp.where(grows, 0, good_steps),
             bad_steps=jnp.where(backs_off, 0, bad_steps),
         )
@@ -58,7 +64,7 @@ class StaticRule(NamedTuple):
     def at_maximum(self, scale: jax.Array) -> jax.Array:
         return jnp.zeros_like(scale, bool)
 
-    def moved(self, state: LossScaleState, finite: jax.Array) -> LossScaleState:
+    def moved(self, state: LossScaleState, is_finite: jax.Array) -> LossScaleState:
         # The setting wins over a restored state's scale.
         return state._replace(loss_scale=jnp.full_like(state.loss_scale, self.initial_scale))
 
@@ -67,6 +73,7 @@ class LossScale(NamedTuple):
     rule: DynamicRule | StaticRule
     model_axes: axes.Axes
     tracks_overflows: bool
+    checks_result: bool
 
 
 def init(scale: LossScale, params: Tree, inner_state: Tree) -> LossScaleState:
@@ -89,30 +96,30 @@ def init(scale: LossScale, params: Tree, inner_state: Tree) -> LossScaleState:
 
 
 def advance(
-    scale: LossScale, state: LossScaleState, checked: Leaves, finite: Any, active: Any
+    scale: LossScale, state: LossScaleState, is_finite: Any, by_leaf: ByLeaf, active: Any
 ) -> LossScaleState:
     """Counts one step, unless it had no weight. The result has no `inner_state`."""
     rule, before = scale.rule, state._replace(inner_state=None)
-    stuck = ~finite & (rule.backed_off(state.loss_scale) >= state.loss_scale)
-    after = rule.moved(before, finite)
+    stuck = ~is_finite & (rule.backed_off(state.loss_scale) >= state.loss_scale)
+    after = rule.moved(before, is_finite)
     after = after._replace(
-        skipped_steps=counters.incremented(state.skipped_steps, ~finite),
-        consecutive_skips=jnp.where(finite, 0, counters.incremented(state.consecutive_skips)),
+        skipped_steps=counters.incremented(state.skipped_steps, ~is_finite),
+        consecutive_skips=jnp.where(is_finite, 0, counters.incremented(state.consecutive_skips)),
         skips_at_minimum=jnp.where(stuck, counters.incremented(state.skips_at_minimum), 0),
         at_maximum=rule.at_maximum(after.loss_scale),
-        options=_count_overflows(scale, state.options, checked),
+        options=_count_overflows(scale, state.options, by_leaf),
     )
     counted = after if active is True else optax.tree.where(active, after, before)
-    return counted._replace(applied=finite & active)
+    return counted._replace(applied=is_finite & active)
 
 
-def _count_overflows(scale: LossScale, options: dict[str, Any], checked: Leaves) -> dict[str, Any]:
+def _count_overflows(scale: LossScale, options: dict[str, Any], by_leaf: ByLeaf) -> dict[str, Any]:
     if "overflows" not in options:
         if scale.tracks_overflows:
             raise other_settings_error("without track_overflows")
         return options
-    finite = jnp.array([trees.all_finite(x) for x in checked.values()], bool)
-    finite = axes.everywhere(finite, scale.model_axes)
+    flags = by_leaf()
+    faults = ~axes.everywhere(jnp.array(list(flags.values()), bool), scale.model_axes)
     old = trees.by_name(options["overflows"])
-    new = {name: counters.incremented(old[name], ~finite[i]) for i, name in enumerate(checked)}
+    new = {name: counters.incremented(old[name], faults[i]) for i, name in enumerate(flags)}
     return options | {"overflows": trees.replaced(options["overflows"], new)}

@@ -51,7 +51,12 @@ def join(params: Leaves, kept: Leaves) -> Leaves:
 
 def current(param: Any, kept: jax.Array) -> jax.Array:
     """The master, except where the param was edited from outside."""
-    return STORAGES[storage_of(kept)].joined(jnp.asarray(param), kept)
+    return STORAGES[storage_of(kept)].joined(_beside(kept, jnp.asarray(param)), kept)
+
+
+def _beside(kept: jax.Array, leaf: jax.Array) -> jax.Array:
+    """Masters may be sharded apart from their params. The work is done where the master lies."""
+    return trees.sharded_like(leaf, kept)
 
 
 @jax.named_scope("master_weights")
@@ -66,6 +71,8 @@ def store(
         return targets, kept
     storage = STORAGES[storage_of(next(iter(kept.values())))]
     staged = gate.staged if storage.is_staged else lambda tree: tree
+    given = params
+    params = {name: _beside(kept[name], params[name]) for name in targets if name in kept}
     new = {
         name: trees.typed_like(target, dtypes.widened(params[name]))
         for name, target in targets.items()
@@ -81,6 +88,7 @@ def store(
         name: finish(storage.rounded(x, params[name].dtype, keeps[name]), params[name])
         for name, x in new.items()
     }
+    results = {name: trees.sharded_like(x, given[name]) for name, x in results.items()}
     return targets | results, kept | keeps
 
 
@@ -102,7 +110,9 @@ def round_again(targets: Leaves, params: Leaves) -> Leaves:
 
 def _written(rounded: jax.Array, param: Any) -> jax.Array:
     """Rounding saturates, but a param that is infinite on purpose stays."""
-    return jnp.where(jnp.isinf(param), param, rounded.astype(param.dtype))
+    return jnp.where(
+        jnp.isinf(param), param, trees.sharded_like(rounded.astype(param.dtype), param)
+    )
 
 
 def _lands(master: jax.Array, param: Any) -> jax.Array:

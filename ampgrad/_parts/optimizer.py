@@ -1,6 +1,7 @@
 """The user's own Optax transformation, which may hide further wrappers."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from ampgrad._base import axes, dtypes, fresh, trees
+from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
 from ampgrad._state import (
@@ -20,13 +22,17 @@ from ampgrad._state import (
 
 RELAY_ARGUMENT = "ampgrad_relay"
 
+# While an optimizer is traced inside a loss scale, the axes over which its shards skip together.
+SKIPS_TOGETHER: Any = jax.make_user_context(None)
+
 
 @dataclasses.dataclass
 class Relay:
     """Tells the wrappers behind a foreign transformation whether the step is applied."""
 
     active: Any
-    reached: set[Name] = dataclasses.field(default_factory=set)  # The leaves that they update.
+    # The leaves that they update, as they see them, with the number of values in each.
+    reached: set[tuple[Name, int]] = dataclasses.field(default_factory=set)
 
 
 def init(tx: optax.GradientTransformation, params: Tree) -> Tree:
@@ -45,18 +51,34 @@ def update(
     params: Leaves,
 ) -> tuple[Leaves, Tree]:
     """Returns the updates of the leaves in `grads`, and the new state."""
-    given = leaves.gradient_tree(grads | _stand_ins(leaves, grads, state))
+    owned = _owned_by_frozen(leaves, state)
+    given = leaves.gradient_tree(_stand_ins(leaves, owned.values()) | grads)
     seen = leaves.tree(_widened(params, state)) if leaves.has_params else None
     with jax.named_scope("inner_optimizer"):
         returned, stepped = tx.update(given, state, seen, **extra_args)
+    updates = _by_name(returned, given, grads)
+    updates, stepped = trees.typed_like((updates, stepped), (grads, state))
+
+    # A leaf that its whole window left without a gradient is frozen, and so is its state.
+    moves = {name: jnp.any(x != 0) for name, x in grads.items() if name not in leaves.trained}
+    updates |= {name: trees.zero_unless(flag, updates[name]) for name, flag in moves.items()}
+    if owned:
+        old, new = trees.by_name(state), trees.by_name(stepped)
+        held = {
+            name: jnp.where(moves[param], new[name], old[name]) if param in moves else old[name]
+            for name, param in owned.items()
+        }
+        stepped = trees.replaced(stepped, held)
+    return updates, stepped
+
+
+def _by_name(returned: Tree, given: Tree, grads: Leaves) -> Leaves:
     entries, structure = jax.tree.flatten_with_path(given, is_leaf=trees.is_none)
-    updates = {}
-    for (path, grad), update in zip(entries, structure.flatten_up_to(returned), strict=True):
-        if (name := trees.leaf_name(path)) in grads:
-            update = jnp.zeros_like(grad) if update is None else update
-            # A leaf that its whole window left without a gradient is frozen, and must not decay.
-            updates[name] = trees.zero_unless(name in leaves.trained or jnp.any(grad != 0), update)
-    return trees.typed_like((updates, stepped), (grads, state))
+    return {
+        trees.leaf_name(path): jnp.zeros_like(grad) if update is None else update
+        for (path, grad), update in zip(entries, structure.flatten_up_to(returned), strict=True)
+        if trees.leaf_name(path) in grads
+    }
 
 
 def hides_collectives(state: Tree) -> bool:
@@ -81,7 +103,7 @@ def undo_unless(relay: Relay, updates: Leaves, new: Tree, old: Tree) -> tuple[Le
             "A skipped step cannot reach an inner ampgrad wrapper, because a transformation "
             "around it drops extra arguments. Move that transformation inside the wrapper."
         )
-    others = {name: x for name, x in updates.items() if name not in relay.reached}
+    others = _not_reached(relay, updates)
     state = jax.tree.map(
         lambda new, old: new if is_wrapper_state(new) else jnp.where(relay.active, new, old),
         new,
@@ -89,6 +111,19 @@ def undo_unless(relay: Relay, updates: Leaves, new: Tree, old: Tree) -> tuple[Le
         is_leaf=is_wrapper_state,
     )
     return updates | trees.zero_unless(relay.active, others), state
+
+
+def _not_reached(relay: Relay, updates: Leaves) -> Leaves:
+    """A link such as `optax.flatten` renames the leaves, but keeps the number of their values."""
+    own = {(name, x.size) for name, x in updates.items()}
+    others = {name: updates[name] for name, _ in sorted(own - relay.reached)}
+    renamed = sum(size for _, size in relay.reached - own)
+    if renamed and renamed < sum(x.size for x in others.values()):
+        raise ValueError(
+            "A transformation restructures some of the params for an inner ampgrad wrapper, so a "
+            "skipped step cannot tell them from the others. Move it inside that wrapper."
+        )
+    return {} if renamed else others
 
 
 def _widened(params: Leaves, state: Tree) -> Leaves:
@@ -107,15 +142,23 @@ def _widened(params: Leaves, state: Tree) -> Leaves:
     return {name: x if name in mastered else dtypes.widened(x) for name, x in params.items()}
 
 
-def _stand_ins(leaves: LeafTable, grads: Leaves, state: Tree) -> Leaves:
+def _owned_by_frozen(leaves: LeafTable, state: Tree) -> dict[Name, Name]:
+    """The state of the params that have no gradient. Hidden wrappers look after their own."""
+    frozen = leaves.frozen
+    if not frozen:
+        return {}
+    own = jax.tree.map(
+        lambda x: None if is_wrapper_state(x) else x, state, is_leaf=is_wrapper_state
+    )
+    return {name: param for name, param in owners(own, leaves.paths).items() if param in frozen}
+
+
+def _stand_ins(leaves: LeafTable, with_state: Iterable[Name]) -> Leaves:
     """Optax needs a gradient wherever it keeps state, so absent ones become zeros there."""
     zeros = {name: jnp.zeros(shape, jnp.float32) for name, (shape, _) in leaves.integers.items()}
-    frozen = leaves.params.keys() - grads.keys() - zeros.keys() - leaves.statistics.keys()
-    if not frozen:
-        return zeros
-    endings = {name[start:] for name in trees.by_name(state) for start in range(len(name))}
+    params = {name: leaves.params[name] for name in with_state}
     return zeros | {
         name: jnp.zeros_like(param, jnp.float32)
-        for name, param in leaves.params.items()
-        if name in frozen and name in endings and hasattr(param, "shape")
+        for name, param in params.items()
+        if hasattr(param, "shape")
     }

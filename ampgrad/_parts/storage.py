@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampgrad._base import dtypes, noise
+from ampgrad._base import dtypes, finite, noise
+from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Name
 
 
@@ -33,6 +34,12 @@ def _unless_edited(master: jax.Array, param: jax.Array) -> jax.Array:
     return jnp.where(dtypes.rounded(master, param.dtype) == wide, master, wide)
 
 
+def _with_copy(param: jax.Array, master: jax.Array) -> jax.Array:
+    """Its derivative is the param's, refined by the master's: either may be what is varied."""
+    refined = dtypes.widened(param) + (master - dtypes.rounded(master, param.dtype))
+    return _unless_edited(differentiated_as(master, refined), param)
+
+
 def _saturated(master: jax.Array, dtype: Any) -> jax.Array:
     return jnp.clip(master, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
 
@@ -48,9 +55,9 @@ def _floats(bits: jax.Array) -> jax.Array:
 def _with_remainder(param: jax.Array, remainder: jax.Array) -> jax.Array:
     # By bits, or XLA might use a param that it has not rounded yet.
     high = lax.bitcast_convert_type(param, jnp.int16).astype(jnp.int32) << 16
-    master = _floats(high + remainder.astype(jnp.int32))
+    master = differentiated_as(_floats(high + remainder.astype(jnp.int32)), dtypes.widened(param))
     # An old remainder on a param edited to 0 or inf would make a NaN.
-    return jnp.where((param == 0) | ~jnp.isfinite(param), dtypes.widened(param), master)
+    return jnp.where((param == 0) | ~finite.each(param), dtypes.widened(param), master)
 
 
 def _remainder(master: jax.Array, dtype: Any, _: jax.Array) -> jax.Array:
@@ -59,7 +66,8 @@ def _remainder(master: jax.Array, dtype: Any, _: jax.Array) -> jax.Array:
 
 def _without_remainder(master: jax.Array, dtype: Any, remainder: jax.Array) -> jax.Array:
     bits = _bits(_saturated(master, dtype)) - remainder.astype(jnp.int32)
-    return jnp.where(jnp.isnan(master), master, _floats((bits + 0x8000) & -0x10000))
+    target = differentiated_as(_floats((bits + 0x8000) & -0x10000), master)
+    return jnp.where(jnp.isnan(master), master, target)
 
 
 def _ulps(dtype: Any) -> float:
@@ -97,14 +105,14 @@ def _rounded_at_random(master: jax.Array, dtype: Any, counter: jax.Array) -> jax
         steps = jnp.floor(steps) + rises.astype(jnp.float32)
         subnormal = jnp.copysign(steps * float(info.smallest_subnormal), master)
         target = jnp.where(jnp.abs(master) < float(info.smallest_normal), subnormal, target)
-    return jnp.where(jnp.isnan(master), master, target)
+    return jnp.where(jnp.isnan(master), master, differentiated_as(target, master))
 
 
 STORAGES = {
     "float32": Storage(
         serves=None,
         initial=lambda param, *_: dtypes.widened(param),
-        joined=lambda param, master: _unless_edited(master, param),
+        joined=_with_copy,
         kept=lambda master, *_: master,
         rounded=lambda master, dtype, _: dtypes.rounded(master, dtype),
     ),

@@ -3,21 +3,29 @@
 With stacked gradients, each sum has a leading replica axis.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
-from ampgrad._base import arguments, axes, counters, dtypes, trees
+from ampgrad._base import arguments, counters, dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import compressed
 from ampgrad._comm.reduction import Reduction
 from ampgrad._leaves import LeafTable
 from ampgrad._sharding import processes
-from ampgrad._state import AccumulateState, WindowSums, other_settings_error
+from ampgrad._state import (
+    AccumulateState,
+    LossScaleState,
+    WindowSums,
+    all_states,
+    other_settings_error,
+)
 
 
 class Window(NamedTuple):
@@ -102,19 +110,25 @@ def count(
     active: Any,
     extra_args: dict[str, Any],
     closing_flags: Iterable[str],
+    rows_are_terms: bool,
 ) -> Tally:
+    """With `rows_are_terms`, stacked gradients add up to one, whose weight counts once."""
     reduction = window.reduction
     dtype = _scalar_dtype([leaves.trained, [leaves.params[name] for name in leaves.trained]])
     given, value = extra_args.get("weight"), extra_args.get("value")
-    weight = _argument("weight", 1 if given is None else given, reduction.rows, dtype)
+    read = functools.partial(_argument, rows=reduction.rows, dtype=dtype, is_scalar=rows_are_terms)
+    weight = read("weight", 1 if given is None else given)
     require_valid_weight(given)
     weight = jnp.where(active, weight, 0)
     factor = None if given is None and active is True else weight
     if value is None:
         value_sums = jnp.zeros_like(weight), jnp.zeros_like(weight)
     else:
-        value_sums = _weighted(_argument("value", value, reduction.rows, dtype), factor), weight
-    sums = reduction.placed(WindowSums(None, weight, *value_sums))
+        value_sums = _weighted(read("value", value), factor), weight
+    sums = WindowSums(None, weight, *value_sums)
+    if rows_are_terms:
+        sums = trees.zero_unless(jnp.arange(*reduction.rows) == 0, sums)
+    sums = reduction.placed(sums)
     statistics = {
         name: jnp.maximum(jnp.where(_by_row(weight != 0, proposed), proposed, 0), 0)
         for name, proposed in leaves.statistics.items()
@@ -178,16 +192,12 @@ def idle(window: Window, state: AccumulateState) -> AccumulateState:
 
 
 def close(
-    window: Window,
-    sums: WindowSums,
-    state: AccumulateState,
-    params: Leaves,
-    model_axes: axes.Axes,
+    window: Window, sums: WindowSums, state: AccumulateState, params: Leaves
 ) -> tuple[WindowSums, AccumulateState]:
     """Adds up the replicas' windows. The gradients' sum is then what the optimizer gets."""
     key = window.reduction.key("residual")
     residuals = trees.by_name(state.options.get(key))
-    sums, residuals = window.reduction.total(sums, residuals, params, model_axes)
+    sums, residuals = window.reduction.total(sums, residuals, params)
     if key in state.options:
         kept = trees.replaced(state.options[key], residuals)
         state = state._replace(options=state.options | {key: kept})
@@ -196,14 +206,28 @@ def close(
     return sums, state
 
 
+def undeliver_if_skipped(
+    window: Window, closed: AccumulateState, before: AccumulateState
+) -> AccumulateState:
+    """A codec's miss on a dropped window must not be sent with the next."""
+    key = window.reduction.key("residual")
+    scales = [x for x in all_states(closed.inner_state) if isinstance(x, LossScaleState)]
+    if not (scales and key in closed.options):
+        return closed
+    is_kept = jnp.stack([scale.consecutive_skips == 0 for scale in scales]).all()
+    residuals = optax.tree.where(is_kept, closed.options[key], before.options[key])
+    return closed._replace(options=closed.options | {key: residuals})
+
+
 def summarize(extra_args: dict[str, Any], sums: WindowSums) -> dict[str, Any]:
     """The extra arguments, with `weight` and `value` as those of the whole window."""
     extra_args = dict(extra_args)
     if extra_args.get("weight") is not None:
         extra_args["weight"] = sums.weight_sum
     if extra_args.get("value") is not None:
-        mean = _divided(sums.value_sum, sums.value_weight_sum)
-        extra_args["value"] = jnp.where(sums.value_weight_sum != 0, mean, jnp.nan)
+        # A window with no weight is not applied. In any other, no value at all gives NaN.
+        divisor = jnp.where(sums.weight_sum != 0, sums.value_weight_sum, 1)
+        extra_args["value"] = sums.value_sum / divisor
     return extra_args
 
 
@@ -239,9 +263,11 @@ def _scalar_dtype(tree: Tree) -> Any:
     return jnp.float64 if doubles else jnp.float32
 
 
-def _argument(name: str, given: Any, rows: tuple[int, ...], dtype: Any) -> jax.Array:
-    if not rows:
-        return arguments.scalar_argument(name, given, dtype)
+def _argument(
+    name: str, given: Any, rows: tuple[int, ...], dtype: Any, is_scalar: bool
+) -> jax.Array:
+    if is_scalar or not rows:
+        return jnp.broadcast_to(arguments.scalar_argument(name, given, dtype), rows)
     if np.shape(given) not in ((), rows):
         raise ValueError(
             f"`{name}` has shape {np.shape(given)}. Pass update() one for each of the "

@@ -1,11 +1,15 @@
 """Checks one call, and decides all that is known while tracing."""
 
+import warnings
 from typing import Any, NamedTuple
 
+import jax
+
 from ampgrad._base import axes, dtypes
-from ampgrad._base.trees import Name, Tree
+from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable, classify
 from ampgrad._parts import optimizer
+from ampgrad._sharding import unreduced
 from ampgrad._state import WRAPPER_NAMES, LocalSGDState, MasterWeightsState, all_states
 from ampgrad._step.stack import Stack
 
@@ -18,6 +22,7 @@ class Plan(NamedTuple):
     writes_params: bool
     active: Any  # False if a wrapper further out skips this step.
     closing_flags: tuple[str, ...]  # The extra arguments that close a window.
+    rows_are_terms: bool  # Whether stacked gradients add up to one, as unreduced ones do.
 
     @property
     def must_not_branch(self) -> bool:
@@ -41,6 +46,16 @@ class Plan(NamedTuple):
         return narrow if self.borrows_sums else set()
 
 
+class Batch(NamedTuple):
+    """What the optimizer steps on: a closed window, or without one the call itself."""
+
+    grads: Leaves  # In at least fp32.
+    statistics: Leaves  # The proposed FP8 statistics.
+    extra_args: dict[str, Any]
+    # False if it had no weight. That may differ between replicas, so it gates no collective.
+    active: Any
+
+
 def make_plan(
     stack: Stack,
     grads: Tree,
@@ -50,18 +65,36 @@ def make_plan(
     *,
     writes_params: bool,
 ) -> Plan:
-    leaves = classify(grads, params, stack.window.reduction.rows if stack.window else ())
+    reduction = stack.window.reduction if stack.window else None
+    grads, rows_are_terms = _without_unreduced(stack, grads)
+    leaves = classify(grads, params, reduction.rows if reduction else ())
     floating = leaves.tree(leaves.trained | leaves.statistics)
     for names in stack.reduced_over, *(sync.axis_names for sync in stack.syncs):
         axes.require_local(floating, axes.tracked(names))
 
     extra_args = dict(extra_args)
     if relay := extra_args.pop(optimizer.RELAY_ARGUMENT, None):
-        relay.reached.update(leaves.trained, leaves.statistics)
+        relay.reached.update((name, x.size) for name, x in leaves.trained.items())
     # A forced sync can only happen at the end of a window.
     syncs = any(isinstance(inner, LocalSGDState) for inner in all_states(state))
     flags = ("flush", "sync") if syncs else ("flush",)
-    return Plan(stack, leaves, extra_args, writes_params, relay.active if relay else True, flags)
+    active = relay.active if relay else True
+    return Plan(stack, leaves, extra_args, writes_params, active, flags, rows_are_terms)
+
+
+def _without_unreduced(stack: Stack, grads: Tree) -> tuple[Tree, bool]:
+    """Also returns whether the gradients became rows, which a window sums before it reduces."""
+    if not unreduced.shardings_in(grads):
+        return grads, False
+    if stack.window and (layout := stack.window.reduction.stack):
+        return jax.tree.map(lambda grad: unreduced.stacked(grad, layout), grads), True
+    if stack.window and stack.window.keeps_sums:
+        warnings.warn(
+            "The gradients are unreduced, and are reduced on every call. To do that once per "
+            "window, give accumulate or mixed_precision the data axis as axis_name, and its mesh.",
+            stacklevel=2,
+        )
+    return jax.tree.map(unreduced.plain, grads), False
 
 
 def check_state(stack: Stack, state: Tree, params: Tree) -> None:

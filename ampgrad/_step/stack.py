@@ -19,7 +19,7 @@ from ampgrad._parts.masters import Masters
 from ampgrad._parts.sync import skeleton
 from ampgrad._parts.sync.skeleton import Sync
 from ampgrad._parts.window import Window
-from ampgrad._sharding import placement
+from ampgrad._sharding import placement, unreduced
 from ampgrad._state import (
     WRAPPER_NAMES,
     AccumulateState,
@@ -75,6 +75,15 @@ class Stack(NamedTuple):
         """The axes over which the model is split by hand."""
         return self.scale.model_axes if self.scale else ()
 
+    @property
+    def synced_and_model_axes(self) -> axes.Axes:
+        synced = (axis for sync in self.syncs for axis in sync.axis_names)
+        return tuple(dict.fromkeys([*synced, *self.model_axes]))
+
+    @property
+    def checks_result(self) -> bool:
+        return self.scale is not None and self.scale.checks_result
+
     def layers(self, state: Tree) -> Layers:
         """Takes apart the state inside the window."""
 
@@ -127,7 +136,7 @@ def _concrete(leaf: Any) -> Any:
     """Zeros stand in for abstract params. Masters then adopt the real ones as an outside edit."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
-    return jnp.asarray(leaf) if dtypes.is_inexact(leaf) else leaf
+    return unreduced.plain(jnp.asarray(leaf)) if dtypes.is_inexact(leaf) else leaf
 
 
 def _refuse_hidden_harm(state: Tree) -> None:

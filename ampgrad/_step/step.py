@@ -4,8 +4,9 @@
     if the window closes:                     a branch
         reduce it over the replicas
         check the gradients
-        if they are finite:                   a selection
+        if they are sound:                    a selection
             run the optimizer on the masters
+        check the result, if asked to
         move the loss scale
         if a sync is due:                     a branch
             average the masters
@@ -24,27 +25,17 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ampgrad._base import dtypes, gate, trees
+from ampgrad._base import dtypes, finite, gate, trees
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._comm import collectives
 from ampgrad._parts import loss_scale, masters, optimizer, window
+from ampgrad._parts.checks import Verdict
 from ampgrad._parts.sync import skeleton
 from ampgrad._parts.window import Tally, Window
 from ampgrad._state import AccumulateState, LocalSGDState
-from ampgrad._step.plan import Plan
+from ampgrad._step.optimize import FullParams, GatedOptimizer, moved_by
+from ampgrad._step.plan import Batch, Plan
 
-# Returns the params in full precision. A gate that captured those would hold an fp32 copy.
-FullParams = Callable[[], Leaves]
-
-
-class Batch(NamedTuple):
-    """What the optimizer steps on: a closed window, or without one the call itself."""
-
-    grads: Leaves  # In at least fp32.
-    statistics: Leaves  # The proposed FP8 statistics.
-    extra_args: dict[str, Any]
-    # False if it had no weight. That may differ between replicas, so it gates no collective.
-    active: Any
+AnchoredSync = tuple[skeleton.Sync, skeleton.Shared, LocalSGDState]
 
 
 class Result(NamedTuple):
@@ -77,7 +68,9 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
 def _accumulate(plan: Plan, part: Window, state: AccumulateState) -> tuple[Result, AccumulateState]:
     leaves = plan.leaves
     stored = window.stored_sums(part, state, leaves)
-    tally = window.count(part, state, leaves, plan.active, plan.extra_args, plan.closing_flags)
+    tally = window.count(
+        part, state, leaves, plan.active, plan.extra_args, plan.closing_flags, plan.rows_are_terms
+    )
     close = functools.partial(_close, plan, part, tally)
     if stored is None:  # Every call is a window.
         result, state = close(window.alone(part, tally, leaves.gradients()), leaves.params, state)
@@ -129,12 +122,13 @@ def _close(
 ) -> tuple[Result, AccumulateState]:
     with jax.named_scope("reduce_window"):
         sums = tally.sums._replace(gradient_sum=totals)
-        sums, state = window.close(part, sums, state, params, plan.stack.model_axes)
+        sums, closed = window.close(part, sums, state, params)
         statistics = part.reduction.largest(tally.statistics)
     active = True if tally.weight is None else sums.weight_sum != 0
     batch = Batch(sums.gradient_sum, statistics, window.summarize(plan.extra_args, sums), active)
     result, inner_state = _apply(plan, batch, params, state.inner_state)
-    return result, state._replace(applied=jnp.asarray(active), inner_state=inner_state)
+    closed = closed._replace(applied=jnp.asarray(active), inner_state=inner_state)
+    return result, window.undeliver_if_skipped(part, closed, state)
 
 
 def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Result, Tree]:
@@ -142,46 +136,34 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     stack, leaves, old = plan.stack, plan.leaves, plan.stack.layers(state)
     params = params | dict.fromkeys(leaves.statistics)  # No part may take them for params.
     kept = masters.stored(stack.masters, old.masters, leaves) if stack.masters else {}
-    full_params = functools.partial(masters.join, params, kept)
+    inner = GatedOptimizer(plan, batch, params, kept)
+    full_params = inner.full_params
 
-    checked = batch.grads | batch.statistics
     with jax.named_scope("check_finite"):
-        finite = collectives.all_finite(checked, stack.model_axes) if stack.scale else True
-    applies = finite & batch.active
+        verdict = inner.check_gradients(old.optimizer)
+    applies = verdict.is_sound & batch.active
+    syncs, after_anchors = _anchored(plan, old.syncs, full_params)
 
-    # `after_anchors` is always true. The optimizer waits for it, or XLA would copy the old params
-    # on every step, in case an anchor still had to read them.
-    syncs, after_anchors = [], True
-    for part, sync_state in zip(stack.syncs, old.syncs, strict=True):
-        shared = skeleton.find_shared(part, sync_state, leaves, full_params(), stack.model_axes)
-        sync_state, is_taken = skeleton.take_anchor(part, shared, sync_state, full_params)
-        syncs.append((part, shared, sync_state))
-        after_anchors &= is_taken
-
-    def inside_scale(optimizer_state: Tree) -> Tree:
-        if not stack.scale:
-            return optimizer_state
-        counted = loss_scale.advance(stack.scale, old.scale, checked, finite, batch.active)
-        return counted._replace(inner_state=optimizer_state)
-
-    statistics = _next_statistics(plan, batch, applies)
-    if plan.writes_params and not (syncs or optimizer.hides_collectives(old.optimizer)):
-        values, kept, stepped = _optimize_in_place(
-            plan, batch, applies, params, kept, old.optimizer
-        )
-        nested = inside_scale(stepped)
+    is_last = not (syncs or stack.checks_result or optimizer.hides_collectives(old.optimizer))
+    if plan.writes_params and is_last:
+        values, kept, nested = inner.in_place(applies, old.optimizer)
+        nested = _counted(plan, old.scale, verdict, batch, nested)
+        statistics = _next_statistics(plan, batch, applies)
     else:
-        updates, stepped = _optimize(
-            plan, batch, applies, after_anchors, full_params, old.optimizer
-        )
-        nested = inside_scale(stepped)
+        updates, nested = inner.to_updates(applies, after_anchors, old.optimizer)
+        if stack.checks_result:
+            verdict, updates, nested = inner.undone_unless_finite(
+                verdict, updates, old.optimizer, nested
+            )
+            applies &= verdict.is_sound
+        nested = _counted(plan, old.scale, verdict, batch, nested)
+
         own = {n: x for n, x in updates.items() if not (plan.writes_params or n in kept)}
-        targets = _moved_by(full_params, {n: x for n, x in updates.items() if n not in own})
+        targets = moved_by(full_params, {n: x for n, x in updates.items() if n not in own})
         rounded = masters.round_early(targets, params, kept) if plan.writes_params else {}
-        moved = Moved(targets, own, rounded, statistics)
-        for part, shared, sync_state in reversed(syncs):
-            sync_state = sync_state._replace(inner_state=nested)
-            moved, nested = _synchronize(plan, part, shared, batch, moved, full_params, sync_state)
+        moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies))
+        for sync in reversed(syncs):
+            moved, nested = _synchronize(plan, sync, batch, applies, full_params, moved, nested)
         values, kept = masters.store(moved.targets, params, kept, plan.writes_params)
         values, statistics = values | moved.rounded | moved.updates, moved.statistics
 
@@ -191,68 +173,52 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     return Result(values, statistics), nested
 
 
-def _optimize_in_place(
-    plan: Plan, batch: Batch, applies: Any, params: Leaves, kept: Leaves, state: Tree
-) -> tuple[Leaves, Leaves, Tree]:
-    """With no sync to follow, one gate writes the params, their masters and the state."""
+def _anchored(
+    plan: Plan, states: list[LocalSGDState], full_params: FullParams
+) -> tuple[list[AnchoredSync], Any]:
+    """The flag is always true, and the optimizer waits for it.
 
-    def step(carry: tuple[Leaves, Leaves, Leaves, Tree]) -> tuple[Leaves, Leaves, Leaves, Tree]:
-        grads, trained, kept, state = carry
-        full = masters.join(params | trained, kept)
-        updates, state = _update(plan, batch, grads, state, full)
-        return grads, *masters.store(_moved_by(lambda: full, updates), trained, kept, True), state
-
-    carry = batch.grads, {name: params[name] for name in batch.grads}, kept, state
-    _, trained, kept, state = gate.select(applies, step, carry, always_run=plan.must_not_branch)
-    return trained, masters.count_skip(kept, trained, applies), state
-
-
-def _optimize(
-    plan: Plan, batch: Batch, applies: Any, ready: Any, full_params: FullParams, state: Tree
-) -> tuple[Leaves, Tree]:
-    """The optimizer's updates and state. Nothing moves unless the step `applies`."""
-    if applies is not True and optimizer.hides_collectives(state):
-        # No replica may miss those, so the hidden wrappers always run, and are told of a skip.
-        relay, grads = optimizer.Relay(applies), trees.zero_unless(applies, batch.grads)
-        relayed = batch._replace(extra_args=batch.extra_args | {optimizer.RELAY_ARGUMENT: relay})
-        updates, stepped = _update(plan, relayed, grads, state, full_params())
-        return optimizer.undo_unless(relay, updates, stepped, state)
-
-    runs = applies & ready
-    updates, state = gate.select(
-        runs,
-        lambda carry: _update(plan, batch, carry[0], carry[1], full_params()),
-        (batch.grads, state),  # The updates overwrite the gradients.
-        always_run=plan.must_not_branch,
-    )
-    return trees.zero_unless(runs, updates), state
+    Otherwise XLA would copy the old params on every step, in case an anchor still had to read them.
+    """
+    stack, syncs, after_anchors = plan.stack, [], True
+    for part, state in zip(stack.syncs, states, strict=True):
+        shared = skeleton.find_shared(part, state, plan.leaves, full_params(), stack.model_axes)
+        state, is_taken = skeleton.take_anchor(part, shared, state, full_params)
+        syncs.append((part, shared, state))
+        after_anchors &= is_taken
+    return syncs, after_anchors
 
 
-def _update(
-    plan: Plan, batch: Batch, grads: Leaves, state: Tree, params: Leaves
-) -> tuple[Leaves, Tree]:
-    return optimizer.update(
-        plan.stack.optimizer, plan.leaves, batch.extra_args, grads, state, params
-    )
+def _counted(plan: Plan, state: Any, verdict: Verdict, batch: Batch, inner_state: Tree) -> Tree:
+    """`inner_state`, inside the state of the loss scale if there is one."""
+    if not plan.stack.scale:
+        return inner_state
+    counted = loss_scale.advance(plan.stack.scale, state, *verdict, batch.active)
+    return counted._replace(inner_state=inner_state)
 
 
 def _synchronize(
     plan: Plan,
-    part: skeleton.Sync,
-    shared: skeleton.Shared,
+    anchored: AnchoredSync,
     batch: Batch,
-    moved: Moved,
+    applies: Any,
     full_params: FullParams,
-    state: LocalSGDState,
+    moved: Moved,
+    inner_state: Tree,
 ) -> tuple[Moved, LocalSGDState]:
     """Only counters decide, never a skip, so every replica joins the same syncs."""
-    events, state = skeleton.schedule(part, state, batch.extra_args)
+    part, shared, state = anchored
+    events, state = skeleton.schedule(
+        part, state._replace(inner_state=inner_state), batch.extra_args
+    )
+    value, all_axes = batch.extra_args.get("value"), plan.stack.synced_and_model_axes
+    step = skeleton.LocalStep(applies, batch.active, value, plan.writes_params, all_axes)
 
     def sync(carry: tuple[Moved, LocalSGDState]) -> tuple[Moved, LocalSGDState]:
         moved, state = carry
         old = full_params() if moved.updates else {}
-        local = moved.targets | _moved_by(full_params, moved.updates)
-        new, state = skeleton.exchange(part, shared, events, local, state, plan.writes_params)
+        local = moved.targets | moved_by(full_params, moved.updates)
+        new, state = skeleton.exchange(part, shared, events, step, local, state)
         targets = {name: new.get(name, x) for name, x in moved.targets.items()}
         updates = {n: dtypes.step_to(new[n], old[n]) for n in moved.updates if n in new}
         rounded = masters.round_again(targets, moved.rounded)
@@ -262,13 +228,8 @@ def _synchronize(
     carried = state if part.sync_state else state._replace(inner_state=None)
     with jax.named_scope("sync"):
         moved, synced = gate.branch(events.any, sync, (moved, carried))
-    state = synced if part.sync_state else synced._replace(inner_state=state.inner_state)
-    return moved, skeleton.advance(part, state, events, batch.extra_args.get("value"))
-
-
-def _moved_by(full_params: FullParams, updates: Leaves) -> Leaves:
-    params = full_params() if updates else {}
-    return {name: dtypes.widened(params[name]) + update for name, update in updates.items()}
+    state = synced if part.sync_state else synced._replace(inner_state=inner_state)
+    return moved, skeleton.advance(part, state, events, step)
 
 
 def _pinned(sums: Leaves, names: set[trees.Name]) -> Leaves:
@@ -281,5 +242,5 @@ def _current_statistics(plan: Plan) -> Leaves:
 
 
 def _next_statistics(plan: Plan, batch: Batch, applies: Any) -> Leaves:
-    is_sound = applies & trees.all_finite(batch.statistics)
+    is_sound = applies & finite.throughout(batch.statistics)
     return optax.tree.where(is_sound, batch.statistics, _current_statistics(plan))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import axes, dtypes, fresh, gate, trees
+from ampgrad._base import axes, dtypes, finite, fresh, gate, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
@@ -38,6 +38,8 @@ class Context(NamedTuple):
     model_axes: axes.Axes
     narrow: dict[Name, Any]  # The dtype of each 16-bit param that has no master.
     writes_params: bool
+    is_applied: Any  # This replica's step.
+    all_axes: axes.Axes
 
 
 class _Held(NamedTuple):
@@ -81,7 +83,14 @@ def exchange(
             average = functools.partial(_average, merge, fragment, context)
             own, live = gate.branch(sends, average, (own, live))
         else:
-            held = gate.branch(sends, functools.partial(_send, merge, fragment, context, own), held)
+            steps = sends
+            if events.is_forced is not False:
+                # Only the last fragment is sure to have been sent on the step that ended a period.
+                was_sent = (state.steps_since_sync == 0) & (state.syncs > 0)
+                was_sent &= index == len(fragments) - 1
+                is_idle = _is_idle(fragment, context, was_sent, own, held.anchors)
+                steps &= ~(events.is_forced & is_idle)
+            held = gate.branch(steps, functools.partial(_send, merge, fragment, context, own), held)
             applies = sends & events.at_once[index] & (held.live > 0)
             applies |= False if events.arrives is None else events.arrives[index]
             arrive = functools.partial(_arrive, merge, fragment, context, held.anchors)
@@ -105,6 +114,18 @@ def _part(fragment: Fragment, leaves: Leaves) -> Leaves:
     return {name: leaves[name] for name in fragment if name in leaves}
 
 
+def _is_idle(
+    fragment: Fragment, context: Context, was_sent: jax.Array, params: Leaves, anchors: Leaves
+) -> jax.Array:
+    """Whether no replica has trained since its last sync. Momentum alone must not move it then."""
+    anchors, is_at_anchor = cut(fragment, anchors), jnp.array(True)
+    for name, param in cut(fragment, params).items():
+        rounding = 2.0**-22 * jnp.abs(anchors[name]).max(initial=0)  # As `update` leaves behind.
+        is_at_anchor &= jnp.abs(param - anchors[name]).max(initial=0) <= rounding
+    rests = (was_sent | is_at_anchor) & jnp.logical_not(context.is_applied)
+    return axes.everywhere((rests | ~context.is_live) & ~context.anchors_differ, context.all_axes)
+
+
 def _average(
     merge: Merge, fragment: Fragment, context: Context, carry: tuple[Leaves, jax.Array]
 ) -> tuple[Leaves, jax.Array]:
@@ -126,10 +147,10 @@ def _send(merge: Merge, fragment: Fragment, context: Context, params: Leaves, he
         sent = compressed.exchange(
             deltas, residuals, context.is_live, merge.codec, merge.axis_names, average=True
         )
-        means, residuals, live, finite = sent
+        means, residuals, live, is_finite = sent
     else:
         means, live = collectives.live_mean(deltas, context.is_live, merge.axis_names)
-        finite = collectives.all_finite(means)
+        is_finite = collectives.all_finite(means)
     means |= {
         name: jnp.zeros_like(x) for name, x in anchors.items() if name not in means
     }  # Frozen.
@@ -142,7 +163,7 @@ def _send(merge: Merge, fragment: Fragment, context: Context, params: Leaves, he
     else:
         stepped = _outer_step(merge.outer, context, means, anchors, held.outer_state)
         stepped = stepped if merge.codec else optax.tree.where(restarts, plain_step(), stepped)
-    is_sound = (live > 0) & axes.everywhere(finite, context.model_axes)
+    is_sound = (live > 0) & axes.everywhere(is_finite, context.model_axes)
     anchors, outer_state = optax.tree.where(is_sound, stepped, (anchors, held.outer_state))
     return _Held(
         pasted(fragment, held.anchors, anchors),
@@ -187,7 +208,7 @@ def _move_to(
         if name in context.narrow:  # Or a tie could round either way.
             new = dtypes.rounded(new, context.narrow[name])
         # No update can repair a value that is not finite, so writing it does not either.
-        return jnp.where(jnp.isfinite(own), new, own) if context.writes_params else new
+        return jnp.where(finite.each(own), new, own) if context.writes_params else new
 
     parts = {name: moved(name, own) for name, own in cut(fragment, params).items()}
     return pasted(fragment, params, parts)
@@ -199,7 +220,14 @@ def _key(name: Name) -> str:
 
 def _sealed(state: Tree) -> dict[str, Any]:
     """Flat, so that `optax.tree.get` finds only the inner optimizer's `count` or `trace`."""
-    return {_key(name): leaf for name, leaf in trees.by_name(state).items()}
+    leaves = trees.by_name(state)
+    sealed = {_key(name): leaf for name, leaf in leaves.items()}
+    if len(sealed) < len(leaves):
+        raise ValueError(
+            "Two params have paths that read alike when joined by dots, as 'a.b' and 'b' within "
+            "'a' do, so they would share their state of `outer`. Rename one."
+        )
+    return sealed
 
 
 def _unsealed(sealed: dict[str, Any], like: Tree) -> Tree:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import arguments, axes, dtypes, gate, trees
+from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives
 from ampgrad._parts.sync.what import Fragment, Piece, cut, pasted
-from ampgrad._state import without_wrappers
+from ampgrad._state import is_wrapper_state
 
 
 def checked_periods(sync_state: Any) -> dict[str, Any]:
@@ -52,24 +53,28 @@ def fragments_of(field: str, state: Tree, params: Leaves, plan: list[Fragment]) 
 def _field_leaves(field: str, state: Tree, params: Leaves) -> dict[Name, tuple[Any, Any]]:
     """The field's floating leaves, each with the name of its param."""
 
-    def keys_above_param(name: Name) -> Name:
-        return name[: len(name) - len(trees.owner(name[1:], params) or ())]
-
-    found = {
-        name: (leaf, trees.owner(name[1:], params))
-        for name, leaf in trees.by_name(state).items()
-        if field in keys_above_param(name) and dtypes.is_inexact(leaf)
-    }
+    owned, floats = owners(state, params), _floats_outside_wrappers(state)
+    fields = {name: name[: len(name) - len(owned.get(name, ()))] for name in floats}
+    found = {name: (x, owned.get(name)) for name, x in floats.items() if field in fields[name]}
     if not found:
-        own = trees.by_name(without_wrappers(state))
-        keys = {
-            key for name in own if dtypes.is_inexact(own[name]) for key in keys_above_param(name)
-        }
+        keys = {key for path in fields.values() for key in path} - {"inner_state"}
         raise ValueError(
             f"sync_state names {field!r}, which is no floating field of the inner optimizer's "
             f"state. It has {sorted(key for key in keys if not key.isdigit()) or 'none'}."
         )
     return found
+
+
+def _floats_outside_wrappers(state: Tree) -> Leaves:
+    """By their names in `state`. A loss scale or a hidden master is not the optimizer's."""
+
+    def hollow(node: Any) -> Any:
+        if not is_wrapper_state(node):
+            return node if dtypes.is_inexact(node) else None
+        inner = jax.tree.map(hollow, node.inner_state, is_leaf=is_wrapper_state)
+        return node._replace(**dict.fromkeys(node._fields) | {"inner_state": inner})
+
+    return trees.by_name(jax.tree.map(hollow, state, is_leaf=is_wrapper_state))
 
 
 def average(

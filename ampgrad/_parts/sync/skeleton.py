@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import arguments, axes, counters, dtypes, gate, trees
+from ampgrad._base import arguments, axes, counters, dtypes, finite, gate, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._leaves import LeafTable
@@ -42,6 +42,16 @@ class Shared(NamedTuple):
     fragments: list[Fragment]
     statistics: list[Name]
     model_axes: axes.Axes
+
+
+class LocalStep(NamedTuple):
+    """What a sync needs to know of the step before it."""
+
+    is_applied: Any
+    has_weight: Any
+    value: Any
+    writes_params: bool
+    all_axes: axes.Axes  # Of every sync and of the model, along which a decision must be equal.
 
 
 def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
@@ -107,27 +117,27 @@ def take_anchor(
 def schedule(
     sync: Sync, state: LocalSGDState, extra_args: dict[str, Any]
 ) -> tuple[Events, LocalSGDState]:
-    is_full = state.steps < sync.warmup_steps
-    if (forced := extra_args.get("sync")) is not None:
-        is_full |= arguments.scalar_argument("sync", forced, bool)
+    given = extra_args.get("sync")
+    is_forced = False if given is None else arguments.scalar_argument("sync", given, bool)
+    is_full = (state.steps < sync.warmup_steps) | is_forced
     position, period = counters.incremented(state.steps_since_sync), sync.when.current(state)
     events, options = sync.timetable.events(state.options, position, period, is_full)
-    return events, state._replace(options=options)
+    return events._replace(is_forced=is_forced), state._replace(options=options)
 
 
 def exchange(
     sync: Sync,
     shared: Shared,
     events: Events,
+    step: LocalStep,
     params: Leaves,
     state: LocalSGDState,
-    writes_params: bool,
 ) -> tuple[Leaves, LocalSGDState]:
     """Takes the trained params after the local step, and returns the shared ones."""
     names = {name for fragment in shared.fragments for name in fragment}
     own = {name: x for name, x in params.items() if name in names}
     # A local leaf may hold inf on purpose, as an attention mask does, but not NaN.
-    local = {name: trees.without_inf(x) for name, x in params.items() if name not in names}
+    local = {name: finite.without_inf(x) for name, x in params.items() if name not in names}
     is_live = collectives.all_finite(own | local, shared.model_axes)
     context = how.Context(
         is_live=is_live,
@@ -136,7 +146,9 @@ def exchange(
         anchors_differ=state.options.get("anchors_differ"),
         model_axes=shared.model_axes,
         narrow={name: x.dtype for name, x in shared.params.items() if dtypes.is_narrow(x)},
-        writes_params=writes_params,
+        writes_params=step.writes_params,
+        is_applied=step.is_applied,
+        all_axes=step.all_axes,
     )
     own, state = how.exchange(sync.merge, events, shared.fragments, context, own, state)
 
@@ -157,7 +169,7 @@ def share_statistics(sync: Sync, shared: Shared, events: Events, statistics: Lea
     return statistics | gate.branch(events.ends_period, largest, sent)
 
 
-def advance(sync: Sync, state: LocalSGDState, events: Events, value: Any) -> LocalSGDState:
+def advance(sync: Sync, state: LocalSGDState, events: Events, step: LocalStep) -> LocalSGDState:
     due = events.ends_period
     stepped = state._replace(
         steps=counters.incremented(state.steps),
@@ -166,7 +178,8 @@ def advance(sync: Sync, state: LocalSGDState, events: Events, value: Any) -> Loc
         replicas=jnp.full_like(state.replicas, axes.size(sync.axis_names)),
     )
     adapts = due & (state.steps >= sync.warmup_steps)
-    return sync.when.adapted(stepped, SyncStep(sync.axis_names, state.steps, adapts, value))
+    seen = SyncStep(sync.axis_names, state.steps, adapts, step.value, step.has_weight)
+    return sync.when.adapted(stepped, seen)
 
 
 def _fragments(sync: Sync, shared: Leaves) -> list[Fragment]:

@@ -1,14 +1,18 @@
 """When replicas sync: the period, and which fragments are sent and arrive on each of its steps."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import arguments, axes, counters, gate
+from ampgrad._base import arguments, axes, counters, dataflow, finite, gate
 from ampgrad._state import LocalSGDState, PeriodReference, other_settings_error
+
+# The named scope of a rule that is read at a period's first step, and held until its last.
+_HELD = "ampgrad_held_period"
 
 
 class SyncStep(NamedTuple):
@@ -18,6 +22,7 @@ class SyncStep(NamedTuple):
     completed: jax.Array  # Steps before this one.
     ends_period: jax.Array  # It synced, and not as part of the warm-up.
     value: Any
+    has_weight: Any  # Without any, `value` means nothing.
 
 
 def _rate_at(rate: Any, completed: Any) -> jax.Array:
@@ -32,10 +37,11 @@ class QuadraticRule:
     warmup_steps: Any
     total_steps: Any
 
+    @jax.named_scope(_HELD)
     def __call__(self, completed: jax.Array) -> jax.Array:
         rate = _rate_at(self.learning_rate, jnp.maximum(completed, self.warmup_steps))
-        # Clamped before the cast, since the rate reaches 0. 3.9999995 is 4 with a rounding error.
-        length = jnp.floor(jnp.square(self.growth / rate) * (1 + 1e-6))
+        rate = jnp.maximum(jnp.abs(rate), self.growth * 2.0**-16)  # It may reach 0.
+        length = jnp.floor(jnp.square(self.growth / rate) * (1 + 1e-6))  # 3.9999995 is 4.
         period = jnp.maximum(counters.whole_steps(length), self.min_period)
         if self.total_steps is None:
             return period
@@ -43,16 +49,24 @@ class QuadraticRule:
         return jnp.where(left > 0, jnp.minimum(period, left), self.min_period)
 
 
-class GivenPeriod(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class GivenPeriod:
     period: Any
+
+    @functools.cached_property
+    def is_held(self) -> bool:
+        step = jax.ShapeDtypeStruct((), jnp.int32)
+        jaxpr = dataflow.jaxpr_of(self.period, step) if callable(self.period) else None
+        equations = dataflow.nested(jaxpr.eqns if jaxpr else ())
+        return any(dataflow.is_in_scope(eqn, _HELD) for eqn in equations)
 
     def initial(self) -> tuple[jax.Array, dict[str, Any]]:
         return jnp.copy(counters.length_at(self.period, counters.zero())), {}
 
     def current(self, state: LocalSGDState) -> jax.Array:
         # From the setting, so that a run can resume with another period.
-        is_held = isinstance(self.period, QuadraticRule)
-        return counters.length_at(self.period, state.steps - is_held * state.steps_since_sync)
+        step = state.steps - state.steps_since_sync if self.is_held else state.steps
+        return counters.length_at(self.period, step)
 
     def adapted(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
         return state._replace(period=self.current(state))
@@ -85,7 +99,7 @@ class AdaptivePeriod(NamedTuple):
 
         def adapt(carry: tuple[jax.Array, PeriodReference]) -> tuple[jax.Array, PeriodReference]:
             period, reference = carry
-            loss = _mean_of_finite(local_loss, step.axis_names)
+            loss = _mean_of_finite(local_loss, step.has_weight, step.axis_names)
             usable = _is_positive(loss) & _is_positive(rate)
             is_first = usable & (reference.reference_loss == 0)
             reference = optax.tree.where(is_first, PeriodReference(loss, rate), reference)
@@ -108,13 +122,13 @@ class AdaptivePeriod(NamedTuple):
 
 
 def _is_positive(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x) & (x > 0)
+    return finite.each(x) & (x > 0)
 
 
-def _mean_of_finite(loss: jax.Array, axis_names: axes.Axes) -> jax.Array:
-    """The mean over replicas whose loss is finite; 0 if there is none."""
-    finite = jnp.isfinite(loss)
-    local = jnp.stack([jnp.where(finite, loss, 0), finite.astype(jnp.float32)])
+def _mean_of_finite(loss: jax.Array, has_weight: Any, axis_names: axes.Axes) -> jax.Array:
+    """The mean over replicas that have a finite loss; 0 if there is none."""
+    counts = has_weight & finite.each(loss)
+    local = jnp.stack([jnp.where(counts, loss, 0), counts.astype(jnp.float32)])
     total, replicas = axes.total(local, axis_names)
     return total / jnp.maximum(replicas, 1)
 
@@ -124,6 +138,7 @@ class Events(NamedTuple):
     arrives: jax.Array | None  # Per fragment; None without a delay.
     at_once: jax.Array  # Per fragment, whether sending it also applies it.
     is_full: Any  # Everything is sent, and applied at once and unmixed.
+    is_forced: Any = False  # By the extra argument `sync`.
 
     @property
     def ends_period(self) -> jax.Array:

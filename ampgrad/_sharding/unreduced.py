@@ -1,0 +1,95 @@
+"""Gradients that JAX types as `unreduced`: each device holds a term of a sum still to be made.
+
+JAX allows only linear work on them, and they cannot be saved. So the terms become the rows of an
+ordinary array, where they lie.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ampgrad._base import dtypes, trees
+from ampgrad._base.arguments import is_traced
+from ampgrad._base.axes import Axes
+from ampgrad._base.trees import Leaves, Tree
+from ampgrad._sharding.layout import Layout
+
+
+def shardings_in(tree: Tree) -> Leaves:
+    """Those of its unreduced leaves."""
+    shardings = {name: _sharding(leaf) for name, leaf in trees.by_name(tree).items()}
+    return {name: x for name, x in shardings.items() if x and x.spec.unreduced}
+
+
+def plain(leaf: Any) -> Any:
+    """Makes the sum, if `leaf` is unreduced. A param typed as `reduced` only loses that type."""
+    sharding = _sharding(leaf)
+    if not (sharding and (sharding.spec.unreduced or sharding.spec.reduced)):
+        return leaf
+    return jax.reshard(leaf, NamedSharding(sharding.mesh, PartitionSpec(*_entries(sharding))))
+
+
+def typed_for(params: Tree, results: Tree) -> Tree:
+    """Gives the type `reduced` back to the new params, or to the updates that are added to them."""
+    shardings = {name: _sharding(param) for name, param in trees.by_name(params).items()}
+    reduced = {name: x for name, x in shardings.items() if x and x.spec.reduced}
+    if not reduced:
+        return results
+    leaves = trees.by_name(results)
+    return trees.replaced(results, {n: jax.reshard(leaves[n], x) for n, x in reduced.items()})
+
+
+def as_rows(tree: Tree, shardings: Leaves) -> Tree:
+    leaves = trees.by_name(tree)
+    return trees.replaced(tree, {n: _rows(leaves[n], _axes(x)) for n, x in shardings.items()})
+
+
+def from_rows(tree: Tree, shardings: Leaves) -> Tree:
+    def terms(rows: jax.Array, sharding: NamedSharding) -> jax.Array:
+        spec = PartitionSpec(_axes(sharding), *_entries(sharding))
+        return _on_devices(lambda row: jnp.squeeze(row, 0), sharding, spec, sharding.spec)(rows)
+
+    leaves = trees.by_name(tree)
+    return trees.replaced(tree, {name: terms(leaves[name], x) for name, x in shardings.items()})
+
+
+def stacked(leaf: Any, layout: Layout) -> Any:
+    """A row for each replica of `layout`, such that the rows add up to `leaf`."""
+    if (sharding := _sharding(leaf)) and sharding.spec.unreduced == set(layout.axes):
+        return _rows(leaf, layout.axes)
+    leaf = jnp.asarray(plain(leaf))
+    is_first = jnp.arange(layout.replicas).reshape(-1, *[1] * leaf.ndim) == 0
+    return layout.over_replicas(jnp.where(is_first, leaf[None], 0))
+
+
+def _rows(leaf: jax.Array, axes: Axes) -> jax.Array:
+    sharding: Any = _sharding(leaf)
+    spec = PartitionSpec(axes, *_entries(sharding))
+    return _on_devices(lambda term: term[None], sharding, sharding.spec, spec)(leaf)
+
+
+def _on_devices(fn: Any, sharding: NamedSharding, given: Any, returned: Any) -> Any:
+    mesh = sharding.mesh
+    names = set(mesh.explicit_axes)
+    return jax.jit(
+        jax.shard_map(
+            fn, mesh=mesh, in_specs=given, out_specs=returned, axis_names=names, check_vma=False
+        )
+    )
+
+
+def _sharding(leaf: Any) -> NamedSharding | None:
+    if not (isinstance(leaf, jax.Array) and dtypes.is_inexact(leaf)):
+        return None
+    sharding = (jax.typeof(leaf) if is_traced(leaf) else leaf).sharding
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _axes(sharding: NamedSharding) -> Axes:
+    return tuple(axis for axis in sharding.mesh.axis_names if axis in sharding.spec.unreduced)
+
+
+def _entries(sharding: NamedSharding) -> tuple[Any, ...]:
+    return tuple(sharding.spec.partitions)
