@@ -1,8 +1,10 @@
 """Reading an optimizer state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ampgrad._base.trees import Tree
 from ampgrad._state import (
@@ -16,6 +18,14 @@ from ampgrad._state import (
 )
 
 Metrics = dict[str, jax.Array]
+Rules = dict[str, Callable[[jax.Array, jax.Array], jax.Array]]
+
+# How two wrappers side by side make one figure: that of the one which is worse off.
+WORST: Rules = {
+    **dict.fromkeys(("finite", "applied", "synced"), jnp.logical_and),
+    **dict.fromkeys(("skipped_steps", "consecutive_skips", "micro_step", "period"), jnp.maximum),
+    **dict.fromkeys(("loss_scale", "windows", "syncs", "live_replicas"), jnp.minimum),
+}
 
 
 def metrics(opt_state: Any) -> Metrics:
@@ -23,7 +33,11 @@ def metrics(opt_state: Any) -> Metrics:
 
     A loss scale gives `loss_scale`, `skipped_steps`, `consecutive_skips`, `finite` and `applied`;
     `accumulate` gives `micro_step`, `windows` and `applied`; local SGD gives `period`, `syncs`,
-    `live_replicas` and `synced`. Of two wrappers alike, the outer or first is reported.
+    `live_replicas` and `synced`. Of two nested wrappers alike, the outer is reported.
+
+    Of wrappers side by side, as under `optax.partition`, the worst figure is reported: a flag is
+    true if it is for all; the skips, `micro_step` and `period` are the highest, and the rest the
+    lowest.
 
     `finite` (no overflow was found), `applied` (the optimizer ran) and `synced` describe the last
     call. Gradients are checked when their window closes, so `finite` is true in mid-window.
@@ -39,9 +53,14 @@ def metrics(opt_state: Any) -> Metrics:
         >>> float(report["loss_scale"]), bool(report["applied"])
         (4.0, False)
     """
+    return combined(optimizer_state(opt_state), WORST)
+
+
+def combined(tree: Tree, rules: Rules) -> Metrics:
     found: Metrics = {}
-    for state in outermost_states(optimizer_state(opt_state)):
-        found = _report(state, metrics(state.inner_state)) | found
+    for state in outermost_states(tree):
+        for key, figure in _report(state, combined(state.inner_state, rules)).items():
+            found[key] = rules[key](found[key], figure) if key in found else figure
     return found
 
 

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import ampgrad
-from tests.support import AXIS, INF, SGD, assert_same_bits, run_replicas
+from tests.support import AXIS, INF, NAN, SGD, assert_same_bits, run_replicas
 
 SCALE_KEYS = {"loss_scale", "skipped_steps", "consecutive_skips", "finite", "applied"}
 
@@ -67,3 +67,34 @@ def test_counters_saturate_and_the_run_goes_on():
     assert result.metrics["loss_scale"][0, -1] == 4
     for key in "windows", "syncs", "skipped_steps", "consecutive_skips":
         assert result.metrics[key][0, 1] == 2**31 - 1
+
+
+@pytest.mark.parametrize("faulty", ["a", "b"])
+def test_an_overflow_in_either_branch_shows(faulty):
+    branches = {name: ampgrad.mixed_precision(SGD, initial_scale=8) for name in "ab"}
+    tx, params = optax.partition(branches, {"a": "a", "b": "b"}), {"a": 1.0, "b": 1.0}
+    _, state = jax.jit(tx.update)(params | {faulty: INF}, tx.init(params), params)
+    assert ampgrad.metrics(state) == {
+        **{"finite": False, "applied": False, "skipped_steps": 1, "consecutive_skips": 1},
+        **{"loss_scale": 4, "micro_step": 0, "windows": 1},
+    }
+    assert ampgrad.update_model_state(1.0, 2.0, state) == 1
+
+
+@pytest.mark.parametrize("labels", [{"a": "a", "b": "b"}, {"a": "b", "b": "a"}])
+def test_of_two_branches_the_one_that_is_behind_is_reported(labels):
+    branches = {
+        labels["a"]: ampgrad.local_sgd(ampgrad.accumulate(SGD, 1), AXIS, 1),
+        labels["b"]: ampgrad.local_sgd(ampgrad.accumulate(SGD, 2), AXIS, 2),
+    }
+    params, grads = {"a": [0.0, 0.0], "b": [0.0, NAN]}, dict.fromkeys("ab", [[1.0] * 4] * 2)
+    report = run_replicas(optax.partition(branches, labels), params, grads).metrics
+    assert {key: values[0, 1:].tolist() for key, values in report.items()} == {
+        "applied": [1, 0, 1],
+        "synced": [0, 0, 1],
+        "micro_step": [0, 1, 0],
+        "windows": [1, 1, 2],
+        "period": [2, 2, 2],
+        "syncs": [0, 0, 1],
+        "live_replicas": [2, 2, 1],
+    }
