@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -164,3 +165,55 @@ def test_mistakes_are_named():
         ampgrad.update_model_state({"mean": 1.0}, {"batch_stats": {"mean": 1.0}}, state, AXIS)
     with pytest.raises(TypeError, match=r"nnx\.Optimizer"):
         ampgrad.updating_model_state(NNXModel(), state).__enter__()
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_padding_leaves_batch_norm_as_it_was(every):
+    model = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, ampgrad.accumulate(SGD, every), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, weight):
+        with ampgrad.updating_model_state(model, optimizer):
+            grads = nnx.grad(lambda model: model(jnp.zeros((2, 1))).sum())(model)
+            optimizer.update(model, grads, weight=weight)
+        return model.var[0]
+
+    weights = np.array([0, 2, 0, 2, 0, 2, 0, 0, 0])  # At each place of a window.
+    variances = [step(model, optimizer, weight) for weight in weights]
+    assert variances == list(0.5 ** np.cumsum(weights > 0))
+
+
+def test_without_the_earlier_state_only_a_window_of_padding_shows():
+    tx = ampgrad.accumulate(SGD, 3)
+    state, update, kept = tx.init(0.0), jax.jit(tx.update), []
+    for weight in 0, 1, 0:
+        _, state = update(1.0, state, weight=weight)
+        kept += [[ampgrad.update_model_state(1.0, 2.0, state, weight=w) for w in (None, weight)]]
+    assert kept == [[1, 1], [2, 2], [2, 1]]
+
+
+def test_a_given_weight_shows_the_padding_of_one_replica():
+    model, mesh = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), make_mesh()
+    optimizer = nnx.Optimizer(model, ampgrad.accumulate(SGD, 1, axis_name=AXIS), wrt=nnx.Param)
+
+    def step(model, optimizer, weight):
+        with ampgrad.updating_model_state(model, optimizer, AXIS, weight=weight):
+            grads = nnx.grad(lambda model: model(jnp.zeros((2, 1))).sum())(model)
+            optimizer.update(model, grads, weight=weight)
+        return model.var[0]
+
+    pair, weights = ampgrad.replicate((model, optimizer), mesh, AXIS), jnp.array([0, 1, 1, 1])
+    variances = ampgrad.per_replica(step, mesh, AXIS)(*pair, weights)
+    assert variances.tolist() == [(1 + 3 * 0.5) / 4] * 4
+
+
+def test_a_sync_of_any_branch_averages():
+    branches = {"a": ampgrad.local_sgd(SGD, AXIS, 9), "b": ampgrad.local_sgd(SGD, AXIS, 1)}
+    tx, params = optax.partition(branches, {"a": "a", "b": "b"}), {"a": 0.0, "b": 0.0}
+
+    def step(new):
+        _, state = tx.update(params, tx.init(params), params)
+        return ampgrad.update_model_state(0.0, new, state, AXIS)
+
+    assert launch(step)(jnp.arange(4.0)).tolist() == [1.5] * 4

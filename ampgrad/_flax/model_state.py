@@ -12,18 +12,22 @@ from ampgrad._base import arguments, axes, dtypes, gate, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
-from ampgrad._diagnostics.metrics import metrics
-from ampgrad._state import AccumulateState, all_states, optimizer_state, unboxed
+from ampgrad._diagnostics.metrics import WORST, combined
+from ampgrad._state import AccumulateState, WindowSums, all_states, optimizer_state, unboxed
+
+# The state is averaged whenever any branch of the optimizer syncs, or ends a window.
+_RULES = WORST | {"synced": jnp.logical_or, "micro_step": jnp.minimum}
 
 
 def update_model_state(
-    old: Tree, new: Tree, opt_state: Any, axis_name: AxisName | None = None
+    old: Tree, new: Tree, opt_state: Any, axis_name: AxisName | None = None, *, weight: Any = None
 ) -> Tree:
     """Returns the model state to keep after a micro-batch. Call it after the optimizer's update.
 
-    That is `old` if the batch made the state non-finite, or the optimizer found it to be so, and
-    otherwise `new`. With `axis_name`, it is also averaged at each sync of local SGD, or without
-    local SGD at the end of each window. Integers and PRNG keys always come from `new`.
+    That is `old` if the batch had no weight, made the state non-finite, or was found by the
+    optimizer to be so, and otherwise `new`. With `axis_name`, it is also averaged at each sync of
+    local SGD, or without local SGD at the end of each window. Integers and PRNG keys always come
+    from `new`.
 
     For NNX, use `updating_model_state`.
 
@@ -33,6 +37,8 @@ def update_model_state(
         opt_state: The optimizer state after the update, or the `TrainState` that holds it.
         axis_name: The replica axis or axes, as given to the optimizer; of two nested `local_sgd`,
             the outer one's.
+        weight: The micro-batch's weight, as given to the optimizer. Pass it if it may be 0:
+            `opt_state` shows that only while the whole window has no weight.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -42,7 +48,7 @@ def update_model_state(
         1.0
     """
     names = arguments.axis_names("axis_name", axis_name, optional=True)
-    report = metrics(opt_state)
+    report = combined(optimizer_state(opt_state), _RULES)
     _check(old, new, report, names)
     old_floats, new_floats = (
         jax.tree.map(lambda x: jnp.asarray(x) if dtypes.is_inexact(x) else None, tree)
@@ -51,6 +57,7 @@ def update_model_state(
     with jax.named_scope("model_state"):
         is_sound = _stayed_finite(old_floats, new_floats) & _had_finite_loss(opt_state)
         is_sound &= report.get("finite", True)
+        is_sound &= _had_weight(opt_state, 0) if weight is None else jnp.any(weight != 0)
         kept = optax.tree.where(is_sound, new_floats, old_floats)
         if names:
             due = report["synced"] if "synced" in report else report.get("micro_step", 0) == 0
@@ -69,7 +76,12 @@ def batch_statistics(path: Any, variable: Any) -> bool:
 
 @contextlib.contextmanager
 def updating_model_state(
-    model: Any, optimizer: Any, axis_name: AxisName | None = None, *, only: Any = batch_statistics
+    model: Any,
+    optimizer: Any,
+    axis_name: AxisName | None = None,
+    *,
+    only: Any = batch_statistics,
+    weight: Any = None,
 ) -> Iterator[None]:
     """`update_model_state` for NNX. Put the forward pass and `optimizer.update` in the block.
 
@@ -78,6 +90,8 @@ def updating_model_state(
         optimizer: Its `nnx.Optimizer`.
         axis_name: As for `update_model_state`.
         only: An NNX filter for the variables to look after; by default, `nnx.BatchStat`.
+        weight: The micro-batch's weight. The optimizer shows a weight of 0 by itself, unless it
+            has no `accumulate`, or has `every=1` and other replicas that had weight.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -98,8 +112,11 @@ def updating_model_state(
             "the block. Pass the nnx.Optimizer, or use update_model_state."
         )
     old = jax.tree.map(lambda x: x, nnx.state(model, only))  # New variables, with the old values.
+    earlier = _open_weight(optimizer)
     yield
-    nnx.update(model, update_model_state(old, nnx.state(model, only), optimizer, axis_name))
+    weight = _had_weight(optimizer, earlier) if weight is None else weight
+    new = nnx.state(model, only)
+    nnx.update(model, update_model_state(old, new, optimizer, axis_name, weight=weight))
 
 
 def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes) -> None:
@@ -131,14 +148,35 @@ def _stayed_finite(old: Tree, new: Tree) -> jax.Array:
 
 def _had_finite_loss(opt_state: Any) -> jax.Array:
     """Gradients are checked when their window closes, but a `value` shows at once."""
-    windows = [
-        window
-        for state in all_states(optimizer_state(opt_state))
-        if isinstance(state, AccumulateState)
-        for key, window in state.options.items()
-        if key.endswith("window")
-    ]
+    windows = filter(None, map(_sums, _accumulators(opt_state)))
     return trees.all_finite([unboxed(window.value_sum) for window in windows])
+
+
+def _open_weight(opt_state: Any) -> Any:
+    """This replica's weight so far, in the window that the next call joins."""
+    state = next(_accumulators(opt_state), None)
+    if state is None or (sums := _sums(state)) is None:
+        return 0
+    return jnp.where(jnp.any(unboxed(state.micro_step) > 0), unboxed(sums.weight_sum), 0)
+
+
+def _had_weight(opt_state: Any, earlier: Any) -> Any:
+    """False where the state shows that the last call added nothing to the `earlier` weight."""
+    if (state := next(_accumulators(opt_state), None)) is None:
+        return True
+    is_fresh = (unboxed(state.micro_step) == 0) & (unboxed(state.windows) == 0)
+    if (sums := _sums(state)) is None:
+        return is_fresh | unboxed(state.applied)
+    return is_fresh | jnp.any(unboxed(sums.weight_sum) != earlier)
+
+
+def _accumulators(opt_state: Any) -> Iterator[AccumulateState]:
+    states = all_states(optimizer_state(opt_state))
+    return (state for state in states if isinstance(state, AccumulateState))
+
+
+def _sums(state: AccumulateState) -> WindowSums | None:
+    return next((sums for key, sums in state.options.items() if key.endswith("window")), None)
 
 
 def _averaged(state: Tree, names: axes.Axes) -> Tree:
