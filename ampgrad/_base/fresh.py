@@ -18,8 +18,11 @@ def initial_state(tx: optax.GradientTransformation, params: Tree) -> Tree:
 
 
 def _strongly_typed(leaf: Any) -> Any:
-    """A weak type would turn strong in the first step, and the second would compile again."""
-    if dtypes.dtype_of(leaf) is None or not jax.typeof(leaf).weak_type:
+    """A weak type would turn strong in the first step, and the second would compile again.
+
+    A Python boolean has none, but `replicate` would take it for a setting and give it no axis.
+    """
+    if dtypes.dtype_of(leaf) is None or not (isinstance(leaf, bool) or jax.typeof(leaf).weak_type):
         return leaf
     return lax.convert_element_type(leaf, dtypes.dtype_of(leaf))
 

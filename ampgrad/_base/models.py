@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from ampgrad._base import dtypes
+from ampgrad._base import dtypes, trees
 from ampgrad._base.trees import Tree
 
 
@@ -64,6 +65,25 @@ class Crossing:
             return tree
         with nnx.merge_context(self._tag, inside) as context:
             return _map_over(_Split, lambda node: context.merge(node.graphdef, node.state), tree)
+
+
+def with_flags_as_arrays(packed: Tree, before: Tree) -> Tree:
+    """Undoes the packing of each Python boolean whose field held an array of flags `before`.
+
+    Packing takes a boolean for a setting, but an optimizer may also assign one to its state.
+    """
+    fields = {
+        name[-1]
+        for name, leaf in trees.by_name(before).items()
+        if name and name[-1].isidentifier() and dtypes.is_of(leaf, bool)
+    }
+
+    def as_array(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        is_flag = isinstance(node, _Static) and node.kind is bool
+        is_state = is_flag and not fields.isdisjoint(trees.leaf_name(path)[-1:])
+        return jnp.asarray(node.value) if is_state else node
+
+    return jax.tree.map_with_path(as_array, packed, is_leaf=lambda node: isinstance(node, _Static))
 
 
 def loaded_nnx() -> Any:

@@ -6,25 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from ampgrad._base import arguments, dtypes, trees
+from ampgrad._base import arguments, dtypes
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing
-from ampgrad._base.trees import Leaves, Tree
-from ampgrad._leaves import statistics_in
-from ampgrad._sharding import processes
-from ampgrad._sharding.layout import Layout, spec_of
+from ampgrad._base.trees import Tree
+from ampgrad._replicas import merging
+from ampgrad._sharding import annotations, memory, processes
+from ampgrad._sharding.layout import Layout
 from ampgrad._state import LocalSGDState, all_states, outermost_states
 
 
 def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool = True) -> Tree:
     """Returns a copy of `tree` in which every array has a leading axis with one entry per replica.
 
-    Each array keeps its sharding over the mesh's other axes. Python ints and floats become arrays,
-    except in Equinox modules; other leaves that are not arrays stay as they are. Replicate an NNX
-    model and its optimizer together, as a tuple. With several processes, all call it, with the same
-    values.
+    Each array keeps its kind of memory and its sharding over the mesh's other axes, and Flax's
+    sharding annotations gain the axis. Python ints and floats become arrays, except in Equinox
+    modules; other leaves that are not arrays stay as they are. Replicate an NNX model and its
+    optimizer together, as a tuple. With several processes, all call it, with the same values.
 
     Args:
         tree: Arrays, `jax.ShapeDtypeStruct`s, NNX objects or Equinox modules.
@@ -61,9 +61,13 @@ def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool =
             )
         is_stream = dtypes.is_key(leaf) and id(leaf) not in in_lockstep
         stack = _stacker(layout, within, split_keys and is_stream)
-        return stack(layout.placed(leaf, *within))
+        return stack(layout.placed(memory.on_device(leaf), *within))
 
-    return _while_packed(functools.partial(jax.tree.map, replicated), tree)
+    def all_replicated(packed: Tree) -> Tree:
+        stacked = jax.tree.map(lambda leaf: memory.stored_like(leaf, replicated(leaf)), packed)
+        return annotations.with_axis(stacked, layout.axes)
+
+    return _while_packed(all_replicated, tree)
 
 
 @functools.lru_cache(maxsize=64)
@@ -85,62 +89,43 @@ def _stacker(layout: Layout, within: tuple[Any, ...], splits: bool) -> Callable[
 def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
     """Returns a copy of `tree` without the replica axis.
 
-    With several processes, all call it, and each gets the result.
+    As in a sync, a replica that holds NaN or inf where others do not is left out of every leaf,
+    unless none would be left. Pass params and optimizer state together, to get a pair that fits.
+    An open window of data-parallel gradients keeps the mean share of all replicas, so that
+    `replicate` restores its sum. With several processes, all call it, and each gets the result.
 
     Args:
         tree: A replicated tree.
-        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype; FP8
-            statistics take the maximum. Otherwise, and for all other arrays, the first replica is
-            taken.
+        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype. A
+            16-bit param beside its master becomes the rounded mean of the masters, FP8 statistics
+            take the maximum, and a loss scale the minimum. Otherwise, and for all other arrays,
+            the first replica is taken.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp
+        >>> print(ampgrad.unreplicate(jnp.array([1, 2, 3, jnp.nan]), mean=True))
+        2.0
     """
     mean = arguments.boolean("mean", mean)
-    sizes: dict[int, str] = {}
 
-    def single(statistics: Leaves, path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        if not hasattr(leaf, "shape"):
-            return leaf
-        sizes.setdefault(leaf.shape[0] if leaf.shape else 0, jax.tree_util.keystr(path))
-        if 0 in sizes or len(sizes) > 1:
-            raise ValueError(
-                f"tree{jax.tree_util.keystr(path)} has shape {leaf.shape}, so the tree has no "
-                "common leading replica axis. Pass what replicate or per_replica returned."
-            )
-        sharding = None if arguments.is_traced(leaf) else getattr(leaf, "sharding", None)
-        if isinstance(sharding, NamedSharding):
-            sharding = NamedSharding(sharding.mesh, PartitionSpec(*spec_of(leaf)[1:]))
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
-        # Left to itself, the compiler may scatter the result to where no process can read it all.
-        placement = sharding if isinstance(sharding, NamedSharding) else None
-        merge = _largest if trees.leaf_name(path) in statistics else _mean
-        return _compiled(merge if mean and dtypes.is_inexact(leaf) else _first, placement)(leaf)
+    def single(packed: Tree) -> Tree:
+        _require_common_axis(packed)
+        packed = annotations.without_leading_axis(packed)
+        return merging.merged(packed, merging.Roles.of(tree), mean)
 
-    def singles(packed: Tree) -> Tree:
-        return jax.tree.map_with_path(functools.partial(single, statistics_in(packed)), packed)
-
-    return _while_packed(singles, tree)
+    return _while_packed(single, tree)
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(fn: Callable[..., jax.Array], sharding: Any) -> Callable[..., jax.Array]:
-    return jax.jit(fn, out_shardings=sharding)
-
-
-def _mean(leaf: jax.Array) -> jax.Array:
-    return jnp.mean(dtypes.widened(leaf), axis=0).astype(leaf.dtype)
-
-
-def _largest(leaf: jax.Array) -> jax.Array:
-    return leaf.max(0)
-
-
-def _first(leaf: jax.Array) -> jax.Array:
-    sharding, spec = jax.typeof(leaf).sharding, spec_of(leaf)
-    if spec[0] is None:
-        return leaf[0]
-    # An explicitly sharded axis cannot be sliced, only gathered from.
-    result = NamedSharding(sharding.mesh, PartitionSpec(None, *spec[1:]))
-    return leaf.at[jnp.zeros(1, jnp.int32)].get(out_sharding=result)[0]
+def _require_common_axis(tree: Tree) -> None:
+    sizes = set()
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if hasattr(leaf, "shape"):
+            sizes.add(leaf.shape[0] if leaf.shape else 0)
+            if 0 in sizes or len(sizes) > 1:
+                raise ValueError(
+                    f"tree{jax.tree_util.keystr(path)} has shape {leaf.shape}, so the tree has no "
+                    "common leading replica axis. Pass what replicate or per_replica returned."
+                )
 
 
 def _while_packed(fn: Callable[[Tree], Tree], tree: Tree) -> Tree:

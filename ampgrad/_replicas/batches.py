@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from ampgrad._base import arguments
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
-from ampgrad._sharding import processes
+from ampgrad._sharding import memory, processes
 from ampgrad._sharding.layout import Layout
 
 _compared: set[Any] = set()  # Kinds of batch that were found equal on all processes.
@@ -47,7 +47,7 @@ def split_batch(batch: Tree, mesh: Mesh, axis_name: AxisName, *, per_process: bo
             )
         shape = (shape[0] // replicas, *shape[1:])
         if not per_process:
-            return _split_whole(layout, leaf, shape)
+            return _split_whole(layout, memory.on_device(leaf), shape)
         if not processes.is_local(leaf):
             raise ValueError(
                 f"{name} is traced or already spans the processes. Pass per_process=False, or "
@@ -59,7 +59,7 @@ def split_batch(batch: Tree, mesh: Mesh, axis_name: AxisName, *, per_process: bo
             (layout.replicas, *shape),
         )
 
-    return jax.tree.map_with_path(split, batch)
+    return jax.tree.map(memory.stored_like, batch, jax.tree.map_with_path(split, batch))
 
 
 def _split_whole(layout: Layout, leaf: Any, shape: tuple[int, ...]) -> jax.Array:

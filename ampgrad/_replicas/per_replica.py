@@ -10,8 +10,9 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from ampgrad._base.arguments import AxisName
-from ampgrad._base.models import Crossing, nnx_objects, watched
+from ampgrad._base.models import Crossing, nnx_objects, watched, with_flags_as_arrays
 from ampgrad._base.trees import Tree
+from ampgrad._sharding import annotations
 from ampgrad._sharding.layout import Layout, spec_of
 
 InAxes = int | None | tuple[int | None, ...]
@@ -56,11 +57,16 @@ def per_replica(
     crossing = Crossing()
 
     def one_replica(mapped: Arguments, shared: Arguments) -> Tree:
-        mapped = jax.tree.map(lambda x: jnp.squeeze(x, 0), mapped)
-        mapped, shared = crossing.unpack((mapped, shared), inside=True)
-        result = _call(fn, mapped, shared)
-        packed = crossing.pack((nnx_objects(mapped), result))
-        return jax.tree.map(lambda x: jnp.expand_dims(x, 0), packed)
+        mapped, shared = jax.tree.map(_unread_if_empty, (mapped, shared))
+        own = jax.tree.map(lambda x: jnp.squeeze(x, 0), mapped)
+        own = annotations.without_axis(own, layout.axes)
+        own, shared = crossing.unpack((own, shared), inside=True)
+        result = _call(fn, own, shared)
+        packed = with_flags_as_arrays(crossing.pack((nnx_objects(own), result)), mapped)
+        packed = jax.tree.map(lambda x: jnp.expand_dims(x, 0), packed)
+        # Otherwise results keep the structure of the arguments, as gradients of shared params must.
+        is_annotated = annotations.has_axis(mapped, layout.axes)
+        return annotations.with_axis(packed, layout.axes) if is_annotated else packed
 
     @jax.jit
     def all_replicas(mapped: Arguments, shared: Arguments) -> Tree:
@@ -83,6 +89,11 @@ def per_replica(
             return crossing.unpack(all_replicas(mapped, shared))[1]
 
     return mapped_fn
+
+
+def _unread_if_empty(leaf: jax.Array) -> jax.Array:
+    """The compiler of JAX 0.11 crashes on an empty operand of `shard_map`, unless it is unused."""
+    return leaf if jnp.size(leaf) else jnp.zeros_like(leaf)
 
 
 def _sorted_arguments(

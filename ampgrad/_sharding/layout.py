@@ -21,7 +21,8 @@ class Layout(NamedTuple):
         if not isinstance(mesh, Mesh):
             raise TypeError(
                 f"mesh={mesh!r} is not a mesh. Make one with "
-                "jax.make_mesh((jax.device_count(),), ('replica',))."
+                "jax.sharding.Mesh(jax.devices(), ('replica',)), which unlike jax.make_mesh also "
+                "takes the devices of several hosts or slices."
             )
         axes = arguments.axis_names("axis_name", axis_name)
         if not set(axes) <= set(mesh.axis_names):

@@ -9,11 +9,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Tree
-from ampgrad._sharding import processes
+from ampgrad._sharding import annotations, processes
 
 
 def placed_with(params: Tree, state: Tree) -> Tree:
-    return _on_the_same_mesh(params, tied(params, state))
+    return _on_the_same_mesh(params, tied(params, _with_fitting_annotations(state)))
+
+
+def _with_fitting_annotations(state: Tree) -> Tree:
+    """Only in the wrappers' own fields: an optimizer maps over its state and the params at once."""
+    if not {"options", "inner_state"} <= set(getattr(state, "_fields", ())):
+        return state
+    own = annotations.cleared_on_scalars(state._replace(inner_state=None))
+    return own._replace(inner_state=_with_fitting_annotations(state.inner_state))
 
 
 def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:

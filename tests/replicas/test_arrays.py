@@ -99,7 +99,7 @@ def test_split_batch_never_drops_rows():
 def test_a_wrong_mesh_or_axis_is_named():
     with pytest.raises(ValueError, match=r"axis_name='data'.*'replica'"):
         ampgrad.replicate(1.0, make_mesh(), "data")
-    with pytest.raises(TypeError, match="make_mesh"):
+    with pytest.raises(TypeError, match=r"Mesh\(jax\.devices\(\).*several hosts"):
         ampgrad.replicate(1.0, jax.devices(), AXIS)
 
 
@@ -115,3 +115,23 @@ def test_an_optimizers_key_is_split_only_under_local_sgd(local, streams):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     ]
     assert list(map(len, keys)) == [4, streams]
+
+
+@pytest.mark.parametrize("how", ["eager", "jit", "abstract"])
+def test_an_offloaded_array_stays_in_host_memory(axis_type, how):
+    mesh, rows = make_mesh(axis_type=axis_type), np.arange(4, dtype=np.float32)
+    offloaded = jax.device_put(rows, jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host"))
+
+    def moved(leaf):
+        replicated = ampgrad.replicate(leaf, mesh, AXIS)
+        singles = [ampgrad.unreplicate(replicated, mean=mean) for mean in (False, True)]
+        return replicated, *singles, ampgrad.split_batch(offloaded, mesh, AXIS)
+
+    abstract = jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=offloaded.sharding)
+    results = (jax.jit(moved) if how == "jit" else moved)(
+        abstract if how == "abstract" else offloaded
+    )
+    assert [result.sharding.memory_kind for result in results] == ["pinned_host"] * 4
+    if how != "abstract":
+        expected = np.tile(rows, (4, 1)), rows, rows, rows[:, None]
+        np.testing.assert_equal(jax.device_get(results), expected)

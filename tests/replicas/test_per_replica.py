@@ -1,6 +1,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -129,3 +131,56 @@ def test_the_fix_that_the_error_names_gives_the_mean():
     specs = jax.P(), jax.P(), jax.P(AXIS)
     mapped = jax.shard_map(step, mesh=make_mesh(), in_specs=specs, out_specs=jax.P())
     assert jax.jit(mapped)(0.0, tx.init(0.0), jnp.arange(4.0))[0] == -1.5
+
+
+def test_empty_leaves_pass_through(axis_type):
+    mesh, empty = make_mesh(axis_type=axis_type), jnp.zeros((0, 3), jnp.float16)
+    tree = ampgrad.replicate({"empty": empty, "w": jnp.ones(2)}, mesh, AXIS)
+    result = ampgrad.per_replica(lambda *args: args, mesh, AXIS, in_axes=(0, None))(tree, empty)
+    assert [leaf.shape for leaf in jax.tree.leaves(result)] == [(4, 0, 3), (4, 2), (4, 0, 3)]
+    assert result[0]["empty"].dtype == jnp.float16
+
+
+def doubling_the_first_step(flag):
+    """SGD that keeps a flag as a Python boolean, after starting with `flag`."""
+
+    def update(grads, state, params=None):
+        factor = jnp.where(state["is_first"], -2, -1)
+        return jax.tree.map(lambda grad: factor * grad, grads), {"is_first": False}
+
+    return optax.GradientTransformation(lambda _: {"is_first": flag}, update)
+
+
+@pytest.mark.parametrize(
+    ("inner", "is_wrapped"),
+    [
+        (optax.optimistic_adam_v2(0.1), True),
+        (doubling_the_first_step(True), True),
+        (doubling_the_first_step(np.True_), False),
+    ],
+)
+def test_a_flag_in_an_optimizers_state_keeps_its_replica_axis(inner, is_wrapped):
+    tx, mesh = ampgrad.local_sgd(inner, AXIS, 2) if is_wrapped else inner, make_mesh()
+    step, expected = ampgrad.per_replica(make_step(tx), mesh, AXIS), (0.0, inner.init(0.0))
+    params, state = ampgrad.replicate((0.0, tx.init(0.0)), mesh, AXIS)
+    for _ in range(2):
+        assert {np.shape(leaf) for leaf in jax.tree.leaves(state)} == {(4,)}
+        params, state = step(params, state, jnp.ones(4))
+        expected = make_step(inner)(*expected, 1.0)
+    assert_close(params, expected[0])
+
+
+def test_a_flag_that_was_saved_as_a_python_boolean_opens(tmp_path):
+    target = ampgrad.local_sgd(doubling_the_first_step(True), AXIS, 2).init(0.0)
+    saved = target._replace(inner_state={"is_first": False})
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", saved)
+    assert not ampgrad.restore(tmp_path / "saved", target).inner_state["is_first"]
+
+
+def test_a_boolean_setting_stays_one():
+    def fn(mask, settings):
+        return {"mask": mask["mask"] if settings["train"] else ~mask["mask"], "train": True}
+
+    mapped = ampgrad.per_replica(fn, make_mesh(), AXIS)
+    assert mapped({"mask": np.ones(4, bool)}, {"train": True})["train"] is True

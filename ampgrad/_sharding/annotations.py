@@ -1,0 +1,155 @@
+"""The names of mesh axes that Flax keeps in a box around a param.
+
+State that is made by mapping over the params inherits their boxes, whatever its own shape. An
+empty annotation fits any shape, so it gains no axis.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ampgrad._base import trees
+from ampgrad._base.axes import Axes
+from ampgrad._base.trees import Name, Tree
+from ampgrad._sharding.layout import spec_of
+
+Names = tuple[Any, ...]  # For each axis: `None`, a name, or a tuple of names.
+
+_NNX_KEYS = "out_sharding", "optimizer_sharding"
+
+
+def with_axis(tree: Tree, axes: Axes) -> Tree:
+    """For arrays that have gained a leading axis over `axes`, which then split no other."""
+
+    def shifted(names: Names, box: Any) -> Names:
+        def kept(entry: Any) -> Any:
+            on_mesh = _as_tuple(_logical_rules(box).get(entry, entry))
+            others = tuple(name for name in on_mesh if name not in axes)
+            return entry if others == on_mesh else _entry(others)
+
+        return (_entry(axes), *map(kept, names))
+
+    return _renamed(shifted, tree)
+
+
+def without_axis(tree: Tree, axes: Axes) -> Tree:
+    """Undoes `with_axis`, in the annotations that show it."""
+    return _without_first(tree, {_entry(axes)})
+
+
+def has_axis(tree: Tree, axes: Axes) -> bool:
+    return any(names[0] == _entry(axes) for names, _ in _annotations(tree))
+
+
+def without_leading_axis(tree: Tree) -> Tree:
+    """`without_axis`, for whichever axes it is. Arrays that were stacked by hand name none."""
+    leading = {
+        names[0]
+        for names, box in _annotations(tree)
+        for leaf in jax.tree.leaves(box)
+        if len(names) == len(spec := spec_of(leaf)) or (names[0] and spec[:1] == names[:1])
+    }
+    return _without_first(tree, leading)
+
+
+def cleared_on_scalars(tree: Tree) -> Tree:
+    def fitted(names: Names, box: Any) -> Names:
+        return () if any(jnp.ndim(leaf) == 0 for leaf in jax.tree.leaves(box)) else names
+
+    return _renamed(fitted, tree)
+
+
+def flattened(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
+    """The arrays of `state` in one mapping, each annotated like its param, if it has its rank."""
+    entries = jax.tree.leaves_with_path(params, is_leaf=_is_box)
+    boxes = {trees.path_name(path): box for path, box in entries if _annotations(box)}
+    whole = trees.by_name(params)
+
+    def boxed(name: Name, leaf: Any) -> Any:
+        owner = trees.owner(name, whole)
+        if owner not in boxes or jnp.ndim(leaf) != whole[owner].ndim:
+            return leaf
+        # A fragment's share of an axis need not divide among its shards.
+        cut = {axis for axis, size in enumerate(leaf.shape) if size != whole[owner].shape[axis]}
+        return _renamed(
+            lambda names, _: tuple(None if axis in cut else x for axis, x in enumerate(names)),
+            jax.tree.map(lambda _: leaf, boxes[owner]),
+        )
+
+    flat = {key(name): boxed(name, leaf) for name, leaf in trees.by_name(state).items()}
+    if not any(map(_is_box, flat.values())):
+        return flat
+    from ampgrad._sharding.hidden_boxes import HiddenBoxes  # It imports Flax.
+
+    return HiddenBoxes.of(flat)
+
+
+def _without_first(tree: Tree, entries: set[Any]) -> Tree:
+    return _renamed(lambda names, _: names[1:] if names[0] in entries else names, tree)
+
+
+def _annotations(tree: Tree) -> list[tuple[Names, Any]]:
+    found = []
+    _renamed(lambda names, box: found.append((names, box)) or names, tree)
+    return found
+
+
+def _renamed(rename: Callable[[Names, Any], Names], tree: Tree) -> Tree:
+    """A copy of `tree` with `rename(names, box)` for each annotation that is not empty."""
+
+    def renamed(node: Any) -> Any:
+        if _hides_boxes(node):
+            return node.of(_renamed(rename, node.shown()))
+        if _is_linen_box(node):
+            return node.replace(names=_respecified(node.names, node, rename))
+        if not (_is_box(node) and (keys := list(filter(node.has_metadata, _NNX_KEYS)))):
+            return node
+        copy = jax.tree.map(lambda leaf: leaf, node)
+        for key in keys:
+            copy.set_metadata(key, _respecified(node.get_metadata(key), node, rename))
+        return copy
+
+    return jax.tree.map(renamed, tree, is_leaf=lambda node: _is_box(node) or _hides_boxes(node))
+
+
+def _respecified(spec: Any, box: Any, rename: Callable[[Names, Any], Names]) -> Any:
+    if isinstance(spec, NamedSharding):
+        return spec.update(spec=_respecified(spec.spec, box, rename))
+    if not (isinstance(spec, tuple | PartitionSpec) and len(spec)):
+        return spec
+    names = rename(tuple(spec), box)
+    return PartitionSpec(*names) if isinstance(spec, PartitionSpec) else names
+
+
+def _logical_rules(box: Any) -> dict[Any, Any]:
+    """Only NNX's matter: Linen itself drops a mesh axis that two names ask for."""
+    if _is_linen_box(box):
+        return {}
+    own = box.get_metadata("sharding_rules", None) or ()
+    return dict((*sys.modules["flax.core.spmd"].get_logical_axis_rules(), *own))
+
+
+def _as_tuple(entry: Any) -> tuple[Any, ...]:
+    return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
+def _entry(axes: tuple[Any, ...]) -> Any:
+    return axes[0] if len(axes) == 1 else axes or None
+
+
+def _is_instance(module: str, kind: str, node: Any) -> bool:
+    """A program that holds such an object has imported its module."""
+    return isinstance(node, getattr(sys.modules.get(module), kind, ()))
+
+
+_is_linen_box = functools.partial(_is_instance, "flax.core.meta", "Partitioned")
+_hides_boxes = functools.partial(_is_instance, "ampgrad._sharding.hidden_boxes", "HiddenBoxes")
+
+
+def _is_box(node: Any) -> bool:
+    return _is_linen_box(node) or _is_instance("flax.nnx", "Variable", node)

@@ -1,0 +1,36 @@
+"""Arrays that are offloaded to the host's memory."""
+
+from typing import Any
+
+import jax
+
+from ampgrad._base.arguments import is_traced
+
+
+def kind_of(leaf: Any) -> str | None:
+    """The kind of memory of an offloaded array, and otherwise `None`."""
+    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return None
+    if is_traced(leaf):
+        return "pinned_host" if jax.typeof(leaf).memory_space == jax.memory.Space.Host else None
+    kind = getattr(leaf.sharding, "memory_kind", None)
+    return None if kind == "device" else kind
+
+
+def on_device(leaf: Any) -> Any:
+    """An accelerator computes only on its own memory."""
+    return _moved(leaf, "device", jax.memory.Space.Device) if kind_of(leaf) else leaf
+
+
+def stored_like(original: Any, array: Any) -> Any:
+    kind = kind_of(original)
+    return _moved(array, kind, jax.memory.Space.Host) if kind else array
+
+
+def _moved(array: Any, kind: str, space: Any) -> Any:
+    if is_traced(array):
+        return jax.device_put(array, space)
+    sharding = array.sharding.with_memory_kind(kind)
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array.update(sharding=sharding)
+    return jax.device_put(array, sharding)

@@ -1,0 +1,156 @@
+"""Params that carry the names of mesh axes, as Flax's `with_partitioning` makes them."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import ampgrad
+from tests.support import AXIS, ON_BOTH_MESHES, SGD, assert_close, make_mesh, normal
+
+P = jax.P
+SPLIT = "model", None
+ROWS = normal(0, 8, 4)
+GRADIENT = np.broadcast_to(ROWS.mean(0)[:, None], (4, 6))
+KEEPS_SCALARS = ampgrad.mixed_precision(
+    SGD, every=2, storage="stochastic", track_overflows=True, initial_scale=4
+)
+
+
+@pytest.fixture
+def mesh():
+    with jax.set_mesh(mesh := make_mesh((2, 2), (AXIS, "model"))):
+        yield mesh
+
+
+def linen_params(names=SPLIT, dtype=jnp.float32, box=nn.Partitioned):
+    return {"kernel": box(jnp.zeros((4, 6), dtype), names)}
+
+
+def linen_loss(params, rows):
+    return (rows @ nn.unbox(params)["kernel"]).mean(0).sum()
+
+
+def nnx_pair(tx, dtype=jnp.float32, **metadata):
+    kernel = nnx.Param(jnp.zeros((4, 6), dtype), **{"out_sharding": SPLIT} | metadata)
+    model = nnx.Dict(kernel=kernel)
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def nnx_step(model, optimizer, rows):
+    optimizer.update(model, nnx.grad(lambda m: (rows @ m.kernel[...]).mean(0).sum())(model))
+
+
+def linen_step(tx):
+    def step(params, state, rows):
+        return ampgrad.apply_gradients(tx, jax.grad(linen_loss)(params, rows), state, params)
+
+    return step
+
+
+def specs_by_shape(tree, get_partition_spec):
+    """The specs that Flax gives to the arrays of each shape."""
+    found, specs = {}, jax.tree.leaves(get_partition_spec(tree))
+    for leaf, spec in zip(jax.tree.leaves(tree), specs, strict=True):
+        found.setdefault(leaf.shape, set()).add(spec)
+    return found
+
+
+def linen_specs(tree):
+    return specs_by_shape(tree, nn.get_partition_spec)
+
+
+def nnx_specs(objects):
+    return specs_by_shape(nnx.state(objects), nnx.get_partition_spec)
+
+
+@pytest.mark.parametrize("box", [nn.Partitioned, nn.LogicallyPartitioned])
+def test_linen_scalars_are_not_split(mesh, box):
+    params = linen_params(dtype=jnp.bfloat16, box=box)
+    abstract = jax.eval_shape(KEEPS_SCALARS.init, params)
+    assert linen_specs(abstract) == {(): {P()}, (4, 6): {P(*SPLIT)}}
+    state = jax.jit(KEEPS_SCALARS.init, out_shardings=nn.get_sharding(abstract, mesh))(params)
+    step = jax.jit(linen_step(KEEPS_SCALARS))
+    params, state = step(*step(params, state, ROWS), ROWS)
+    assert_close(params["kernel"].value, -GRADIENT, atol=1e-2)
+    assert jax.tree.structure(state) == jax.tree.structure(abstract)
+
+
+@ON_BOTH_MESHES
+def test_nnx_scalars_are_not_split(axis_type):
+    with jax.set_mesh(make_mesh((2, 2), (AXIS, "model"), axis_type)):
+        pair, step = nnx_pair(KEEPS_SCALARS, jnp.bfloat16), nnx.jit(nnx_step)
+        for _ in range(2):
+            step(*pair, ROWS)
+    assert nnx_specs(pair) == {(): {P()}, (4, 6): {P(*SPLIT)}}
+    assert_close(pair[0].kernel[...], -GRADIENT, atol=1e-2)
+
+
+def test_an_optimizer_that_maps_over_its_scalars_and_the_params_still_can(mesh):
+    tx, params = ampgrad.accumulate(optax.novograd(0.1), 1), linen_params()
+    state = tx.init(params)
+    stepped = jax.eval_shape(linen_step(tx), params, state, ROWS)
+    assert jax.tree.structure(stepped) == jax.tree.structure((params, state))
+
+
+def test_linen_annotations_follow_the_replica_axis(mesh):
+    tx, params = ampgrad.local_sgd(optax.sgd(1.0, momentum=0.5), AXIS, 1), linen_params()
+    single = params, tx.init(params)
+    pair = ampgrad.replicate(single, mesh, AXIS)
+    pair = ampgrad.per_replica(linen_step(tx), mesh, AXIS)(*pair, ROWS.reshape(2, 4, 4))
+    assert linen_specs(pair) == {(2,): {P()}, (2, 4, 6): {P(AXIS, *SPLIT)}}
+    pair = ampgrad.unreplicate(pair)
+    assert jax.tree.structure(pair) == jax.tree.structure(single)
+    assert_close(pair[0]["kernel"].value, -GRADIENT)
+
+
+@ON_BOTH_MESHES
+def test_nnx_annotations_follow_the_replica_axis(axis_type):
+    tx = ampgrad.local_sgd(optax.sgd(1.0, momentum=0.5), AXIS, 1)
+    with jax.set_mesh(mesh := make_mesh((2, 2), (AXIS, "model"), axis_type)):
+        single = nnx_pair(tx)
+        pair = ampgrad.replicate(single, mesh, AXIS)
+
+        def step(model, optimizer, rows):
+            assert model.kernel.out_sharding == SPLIT
+            nnx_step(model, optimizer, rows)
+
+        nnx.jit(ampgrad.per_replica(step, mesh, AXIS))(*pair, ROWS.reshape(2, 4, 4))
+        assert nnx_specs(pair) == {(2,): {P()}, (2, 4, 6): {P(AXIS, *SPLIT)}}
+        pair = ampgrad.unreplicate(pair)
+    assert nnx_specs(pair) == nnx_specs(single) == {(): {P()}, (4, 6): {P(*SPLIT)}}
+    assert_close(pair[0].kernel[...], -GRADIENT)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ({"out_sharding": P("model")}, P(AXIS, "model")),
+        ({"out_sharding": (AXIS, "model")}, P(AXIS, None, "model")),
+        ({"out_sharding": ((AXIS, "model"), None)}, P(AXIS, "model", None)),
+        (
+            {"out_sharding": ("in", "out"), "sharding_rules": (("in", AXIS), ("out", "model"))},
+            P(AXIS, None, "model"),
+        ),
+        ({"out_sharding": (), "optimizer_sharding": SPLIT}, P(AXIS, *SPLIT)),
+    ],
+)
+def test_an_annotation_says_where_its_array_is(mesh, metadata, expected):
+    tx = ampgrad.accumulate(SGD, 2)
+    _, optimizer = ampgrad.replicate(nnx_pair(tx, **metadata), mesh, AXIS)
+    assert nnx_specs(optimizer)[2, 4, 6] == {expected}
+    total = optimizer.opt_state.options["window"].gradient_sum["kernel"][...]
+    assert total.sharding.is_equivalent_to(jax.NamedSharding(mesh, expected), 3)
+    assert nnx_specs(ampgrad.unreplicate(optimizer))[4, 6] == {P(*expected[1:])}
+
+
+def test_boxes_that_do_not_name_the_replica_axis_are_left_alone(mesh):
+    params = linen_params()
+    differentiate = ampgrad.per_replica(jax.grad(linen_loss), mesh, AXIS, in_axes=(None, 0))
+    grads = differentiate(params, ROWS.reshape(2, 4, 4))
+    for tree in grads, ampgrad.per_replica(lambda x: x, mesh, AXIS)(grads):
+        assert jax.tree.structure(tree) == jax.tree.structure(params)
+    assert jax.tree.structure(ampgrad.unreplicate(grads)) == jax.tree.structure(params)
