@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A version of JAX for a new $(VENV), in place of the newest.
+JAX ?=
 # The accelerators' plugins take gigabytes and change how JAX starts, so they live apart.
 COMPILERS ?= .venv-accelerators
 DEVICE ?= cuda13
@@ -43,7 +45,7 @@ $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "ampgrad needs Python 3.11 or newer: add PYTHON=python3.12, say."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python -m pip install -q -e . $(if $(JAX),'jax==$(JAX)')
 	@touch $@
 
 $(VENV)/.dev $(VENV)/.notebooks: $(VENV)/.%: $(VENV)/.base
