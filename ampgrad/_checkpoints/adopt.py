@@ -1,30 +1,44 @@
-"""Carrying a plain optimizer's state over into a wrapped one."""
+"""Carrying an optimizer's state over into one with other wrappers or settings."""
 
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import dtypes, trees
-from ampgrad._base.arguments import is_traced
-from ampgrad._base.trees import Tree
-from ampgrad._checkpoints import names
-from ampgrad._diagnostics.metrics import inner_state
+from ampgrad._base import arguments, dtypes, trees
+from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._checkpoints import carry, names, wrappers
 from ampgrad._sharding import processes
-from ampgrad._state import is_wrapper_state, optimizer_state, outermost_states
+from ampgrad._state import (
+    AccumulateState,
+    LocalSGDState,
+    LossScaleState,
+    MasterWeightsState,
+    all_states,
+    optimizer_state,
+    outermost_states,
+)
 
 
-def adopt(opt_state: Any, plain_state: Any) -> Tree:
-    """Returns `opt_state` with the moments and counts of an optimizer that ran without wrappers.
+def adopt(opt_state: Any, plain_state: Any, *, discard: str | Iterable[str] = ()) -> Tree:
+    """Returns `opt_state` with all that it can take over from another state of the same optimizer.
 
-    It is the inverse of `inner_state`. Moments are copied, widened to the dtype and given the
-    sharding that they have in `opt_state`. The wrappers' own counters stay as they are.
+    From plain Optax, that is the moments and counts. From other wrappers, it is also the masters,
+    the loss scale, the counters, an open window, anchors, outer momentum and residuals. Arrays are
+    copied, and given the dtype and sharding that they have in `opt_state`.
 
     Args:
         opt_state: From the wrapped optimizer's `init` on the restored params, or the
             `nnx.Optimizer` or `TrainState` that holds it.
-        plain_state: The state of the same inner optimizer, its holder, or the nested dicts that
-            Orbax restores without a target.
+        plain_state: The state of the same inner optimizer, with or without wrappers; its holder;
+            or the nested dicts that Orbax restores without a target.
+        discard: What to start afresh instead: any of `"window"`, `"masters"`, `"loss_scale"`,
+            `"local_sgd"`, `"outer"` and `"residual"`.
+
+    Raises:
+        ValueError: The inner optimizers differ, or `opt_state` has no place for something that
+            training would miss and `discard` does not name.
 
     Examples:
         >>> import ampgrad, optax
@@ -35,26 +49,114 @@ def adopt(opt_state: Any, plain_state: Any) -> Tree:
         >>> print(optax.tree.get(opt_state, "count"), optax.tree.get(opt_state, "mu"))
         1 0.5
     """
+    parts = discard if isinstance(discard, Iterable) and not isinstance(discard, str) else [discard]
+    discard = [arguments.one_of("discard", part, carry.PARTS) for part in parts]
     opt_state = optimizer_state(opt_state)
     if not outermost_states(opt_state):
         raise ValueError(
             "opt_state holds no ampgrad wrapper. Call adopt(tx.init(params), plain_state), with "
             "the wrapped optimizer as tx."
         )
-    fresh = inner_state(opt_state)
-    saved, wanted = (
-        {names.unboxed(name): leaf for name, leaf in names.stored_leaves(tree).items()}
-        for tree in (inner_state(plain_state), fresh)
-    )
+    new = _Parts.of(opt_state)
+    wrapped = [wrappers.place_of(state, new.wrappers) or () for state in new.wrappers]
+    old = _Parts.of(optimizer_state(plain_state), [*new.places(), *wrapped])
+
+    taken = _inner(old, new)
+    if "masters" not in discard:
+        taken |= _masters(old, new, _wide_params(opt_state))
+    for kind in AccumulateState, LocalSGDState, LossScaleState:
+        if kind is AccumulateState or carry.PART_OF_KIND[kind] not in discard:
+            for before, after in _pairs(kind, old, new, discard):
+                fresh = {} if after is None else new.own(after)
+                own = carry.carried(kind, old.own(before), fresh, discard)
+                taken |= names.prefixed(after or (), own)
+    return trees.replaced(opt_state, {n: _like(x, new.leaves[n]) for n, x in taken.items()})
+
+
+class _Parts(NamedTuple):
+    leaves: Leaves
+    wrappers: wrappers.Wrappers
+
+    @classmethod
+    def of(cls, state: Tree, plain: Collection[Name] | None = None) -> "_Parts":
+        return cls(trees.by_name(state), wrappers.find(state, plain))
+
+    def places(self) -> dict[Name, Name]:
+        """The names of the inner optimizer's leaves, by those that they have without wrappers."""
+        places = {name: wrappers.place_of(name, self.wrappers) for name in self.leaves}
+        return {place: name for name, place in places.items() if place is not None}
+
+    def states(self, kind: type) -> dict[Name | None, list[Name]]:
+        """The wrappers of one kind, by their place in the inner optimizer."""
+        found: dict[Name | None, list[Name]] = {}
+        for state in (state for state, other in self.wrappers.items() if other is kind):
+            found.setdefault(wrappers.place_of(state, self.wrappers), []).append(state)
+        return found
+
+    def own(self, state: Name) -> Leaves:
+        return wrappers.own_leaves(self.leaves, state)
+
+
+def _inner(old: _Parts, new: _Parts) -> Leaves:
+    places = new.places()
+    saved = names.unboxed({place: old.leaves[n] for place, n in old.places().items()}, places)
+    wanted = {place: new.leaves[name] for place, name in places.items()}
     if found := names.differences(saved, wanted, "opt_state"):
-        raise ValueError(
-            f"plain_state does not fit the wrapped optimizer: {names.summary(found)}. Wrap the "
-            "same chain, initialise it on the same params, and adopt before you replicate."
-        )
-    adopted = jax.tree.map_with_path(
-        lambda path, leaf: _like(saved[names.unboxed(trees.path_name(path))], leaf), fresh
-    )
-    return _with_inner(opt_state, adopted)
+        raise carry.misfit(found)
+    return {name: saved[place] for place, name in places.items()}
+
+
+def _masters(old: _Parts, new: _Parts, wide: Collection[Name]) -> Leaves:
+    """Masters go by their params, so they may move into or out of a partition's branches."""
+    homes: dict[Name, dict[Name | None, Name]] = {}
+    for place, (state, *_) in new.states(MasterWeightsState).items():
+        for param in names.under(new.leaves, (*state, "masters")):
+            homes.setdefault(param, {})[place] = (*state, "masters", *param)
+
+    taken, known = {}, {*homes, *wide}
+    for place, (state, *_) in old.states(MasterWeightsState).items():
+        saved = names.unboxed(names.under(old.leaves, (*state, "masters")), known)
+        for param, kept in saved.items():
+            found = homes.get(param, {})
+            home = next(iter(found.values())) if len(found) == 1 else found.get(place)
+            if home is not None:
+                taken[home] = carry.master(param, kept, new.leaves[home])
+            elif param not in wide:
+                carry.master(param, kept, None)
+    return taken
+
+
+def _wide_params(opt_state: Tree) -> set[Name]:
+    """Those that are their own masters."""
+    return {
+        trees.leaf_name(path)
+        for state in all_states(opt_state)
+        if isinstance(state, MasterWeightsState)
+        for path, kept in jax.tree.leaves_with_path(state.masters, is_leaf=trees.is_none)
+        if kept is None
+    }
+
+
+def _pairs(
+    kind: type, old: _Parts, new: _Parts, discard: Collection[str]
+) -> Iterator[tuple[Name, Name | None]]:
+    """Each old wrapper with its successor: the one at its place, or the only one of its kind."""
+    before, after = old.states(kind), new.states(kind)
+    if len(before) == len(after) == 1:
+        after = dict.fromkeys(before, *after.values())
+    part = carry.PART_OF_KIND[kind]
+    for place, states in before.items():
+        if len(successors := after.get(place, [])) == len(states):
+            yield from zip(states, successors, strict=True)
+        elif (successors or after.keys() - before.keys()) and part not in discard:
+            raise carry.refusal(
+                f"Cannot tell which {wrappers.TITLES[kind]} in opt_state continues the one at "
+                f"{names.shown(states[0])}",
+                "Keep the wrappers where they were",
+                part,
+            )
+        else:
+            yield from ((state, None) for state in states)
 
 
 def _like(saved: Any, fresh: Any) -> Any:
@@ -63,15 +165,6 @@ def _like(saved: Any, fresh: Any) -> Any:
     # A copy, so that donating the new state leaves the old one whole.
     is_key = dtypes.is_key(fresh)
     copy = saved.copy() if is_key else jnp.array(saved, fresh.dtype)
-    if is_traced(fresh) or not fresh.committed:
+    if arguments.is_traced(fresh) or not fresh.committed:
         return copy
     return processes.placed(copy, fresh.sharding)
-
-
-def _with_inner(state: Tree, inner: Tree) -> Tree:
-    def replaced(node: Any, new: Any) -> Any:
-        if is_wrapper_state(node):
-            return node._replace(inner_state=_with_inner(node.inner_state, new))
-        return new
-
-    return jax.tree.map(replaced, state, inner, is_leaf=is_wrapper_state)

@@ -1,51 +1,44 @@
 """Trees as checkpoints store them: leaves by name, with no types to tell what they are."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from ampgrad._base.trees import Name, Tree, path_name
+from ampgrad._base.trees import Leaves, Name, Tree, leaf_name, path_name
 
-# A pair of fields that only this wrapper's state has.
-_SIGNATURES = {
-    "accumulate": ("micro_step", "windows"),
-    "local_sgd": ("steps_since_sync", "syncs"),
-    "loss scale": ("loss_scale", "good_steps"),
-}
 _MOST_SHOWN = 4
 
 
-def stored_leaves(tree: Tree) -> dict[Name, Any]:
+def stored_leaves(tree: Tree) -> Leaves:
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def unboxed(name: Name) -> Name:
-    """The name without the part that a Flax variable adds."""
-    return name[:-1] if name[-1:] == ("value",) else name
+def leaf_names(tree: Tree) -> dict[Name, Name]:
+    """The name that the step knows each leaf by, from the name that it is stored under."""
+    return {path_name(path): leaf_name(path) for path, _ in jax.tree.leaves_with_path(tree)}
 
 
-def wrappers(names: Collection[Name]) -> dict[Name, str]:
-    """The kind of each wrapper that has counters, by the name of its state, outermost first."""
-    plain = set(map(unboxed, names))
-    found = {
-        name[:-1]: kind
-        for name in plain
-        for kind, (first, second) in _SIGNATURES.items()
-        if name[-1:] == (first,) and (*name[:-1], second) in plain
+def unboxed(saved: Leaves, wanted: Container[Name]) -> Leaves:
+    """In dicts, a Flax variable looks like a param called `value`. `wanted` tells them apart."""
+    return {
+        name[:-1] if name[-1:] == ("value",) and name not in wanted else name: leaf
+        for name, leaf in saved.items()
     }
-    return dict(sorted(found.items(), key=lambda entry: (len(entry[0]), entry[0])))
 
 
-def settings(names: Collection[Name]) -> list[str]:
-    """The wrappers that shaped a tree, each with the options that keep state."""
-    found = []
-    for state, kind in wrappers(names).items():
-        prefix = (*state, "options")
-        options = sorted({name[len(prefix)] for name in names if name[: len(prefix)] == prefix})
-        found.append(f"{kind} (with {' and '.join(options)})" if options else kind)
-    return found + (["master weights"] if any("masters" in name for name in names) else [])
+def is_under(name: Name, *prefixes: Name) -> bool:
+    return any(name[: len(prefix)] == prefix for prefix in prefixes)
+
+
+def under(leaves: Leaves, prefix: Name) -> Leaves:
+    """The leaves of one subtree, by their names within it."""
+    return {name[len(prefix) :]: x for name, x in leaves.items() if is_under(name, prefix)}
+
+
+def prefixed(prefix: Name, leaves: Leaves) -> Leaves:
+    return {prefix + name: leaf for name, leaf in leaves.items()}
 
 
 def differences(saved: Mapping[Name, Any], wanted: Mapping[Name, Any], owner: str) -> list[str]:

@@ -5,7 +5,7 @@ every new replica of that group starts from the result.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,11 @@ import numpy as np
 
 from ampgrad._base import dtypes
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._checkpoints import names
+from ampgrad._checkpoints import names, wrappers
+from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._leaves import is_statistic
 from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._state import AccumulateState, LocalSGDState, LossScaleState, MasterWeightsState
 
 _SUMS = "window", "residual", "maxima"
 
@@ -37,7 +39,7 @@ class Resize(NamedTuple):
         return np.repeat(merged, self.after // self.groups, axis=0)
 
 
-def planned(saved: Mapping[Name, Any], wanted: Mapping[Name, Any]) -> Resize | None:
+def planned(saved: Leaves, wanted: Leaves, states: Wrappers) -> Resize | None:
     """The change of replica count, if that explains every shape that differs."""
     if saved.keys() != wanted.keys():
         return None
@@ -51,27 +53,33 @@ def planned(saved: Mapping[Name, Any], wanted: Mapping[Name, Any]) -> Resize | N
         return None
 
     # A model that merely has fewer rows somewhere must not pass for one with fewer replicas.
-    states = names.wrappers(wanted)
     stacks = [(*state, "options", f"stacked_{key}") for state in states for key in _SUMS]
-    if states:
-        counters = {name for name in wanted if names.unboxed(name)[:-1] in states}
-        rows = {name for name in wanted if _is_under(name, stacks)}
+    if counters := {name for state in states for name in _counters(wanted, state, states)}:
+        rows = {name for name in wanted if names.is_under(name, *stacks)}
         is_replica_axis = not counters.isdisjoint(changed) or changed.keys() == rows
     else:
         is_replica_axis = all(name in changed for name, (shape, _) in shapes.items() if shape)
     return Resize(before[0], after[0], frozenset(changed)) if is_replica_axis else None
 
 
-def resized(saved: Leaves, plan: Resize) -> Leaves:
-    """Takes and returns arrays on the host."""
-    states, plain = names.wrappers(saved), set(map(names.unboxed, saved))
-    windows = [(*state, "options") for state, kind in states.items() if kind == "accumulate"]
-    counted = {names.unboxed(name)[:-1] for name in plan.leaves}
-    local_sgds = [state for state in counted if states.get(state) == "local_sgd"]
+def resized(saved: Leaves, plan: Resize, states: Wrappers, known_as: Mapping[Name, Name]) -> Leaves:
+    """Takes and returns arrays on the host. `known_as` has the leaves' names without Flax boxes."""
+
+    def of_kind(kind: type) -> list[Name]:
+        return [state for state in states if states[state] is kind]
+
+    windows = [(*state, "options") for state in of_kind(AccumulateState)]
+    local_sgds = [s for s in of_kind(LocalSGDState) if _counters(plan.leaves, s, states)]
     # Under local SGD each replica applies a window of its own. Otherwise they add up to one.
-    own = [window for window in windows if any(_is_under(s, [window[:-1]]) for s in local_sgds)]
-    sums = {name for name in plan.leaves if _is_under(name, windows)}
-    statistics = {name for name in plan.leaves if is_statistic(names.unboxed(name), plain)}
+    own = [window for window in windows if any(names.is_under(s, window[:-1]) for s in local_sgds)]
+    sums = {name for name in plan.leaves if names.is_under(name, *windows)}
+    scales = {
+        name
+        for state in of_kind(LossScaleState)
+        for name in wrappers.counter_names(saved, state, "loss_scale")
+    }
+    plain = set(known_as.values())
+    statistics = {name for name in plan.leaves if is_statistic(known_as[name], plain)}
     live = _live_replicas([saved[name] for name in plan.leaves - sums], plan)
 
     def rule(name: Name) -> Callable[[np.ndarray], np.ndarray]:
@@ -79,16 +87,16 @@ def resized(saved: Leaves, plan: Resize) -> Leaves:
             return lambda keys: _streams(keys, plan)
         if name in statistics:
             return lambda leaf: plan.spread(plan.grouped(leaf).max(1))
-        if name in sums and not _is_under(name, own):
+        if name in sums and not names.is_under(name, *own):
             share = plan.after // plan.groups
             return lambda leaf: plan.spread(plan.grouped(leaf).sum(1) / share).astype(leaf.dtype)
-        if names.unboxed(name)[-1:] == ("loss_scale",) and names.unboxed(name)[:-1] in states:
+        if name in scales:
             return lambda leaf: plan.spread(plan.grouped(leaf).min(1))
         return lambda leaf: plan.spread(_merged(plan.grouped(leaf), live))
 
     with np.errstate(invalid="ignore", over="ignore"):  # Non-finite values are data here.
         result = saved | {name: rule(name)(saved[name]) for name in plan.leaves}
-        for param, kept in _masters_of(saved, plan).items():
+        for param, kept in _masters_of(saved, plan, states, known_as).items():
             result[param], result[kept] = _merged_masters(saved[param], saved[kept], plan, live)
     return result
 
@@ -103,8 +111,9 @@ def _merged_masters(param: Any, kept: Any, plan: Resize, live: np.ndarray) -> tu
     return np.asarray(rounded.astype(param.dtype)), np.asarray(kept)
 
 
-def _is_under(name: Name, prefixes: Any) -> bool:
-    return any(name[: len(prefix)] == prefix for prefix in prefixes)
+def _counters(leaves: Collection[Name], state: Name, states: Wrappers) -> set[Name]:
+    fields = wrappers.counters(states[state])
+    return {name for field in fields for name in wrappers.counter_names(leaves, state, field)}
 
 
 def _live_replicas(leaves: list[Any], plan: Resize) -> np.ndarray:
@@ -142,27 +151,36 @@ def _streams(keys: Any, plan: Resize) -> Any:
     return jax.vmap(jnp.vectorize(jax.random.fold_in))(firsts, salts)
 
 
-def _masters_of(saved: Leaves, plan: Resize) -> dict[Name, Name]:
-    """What each 16-bit param's master keeps, where names and values leave no doubt."""
-    narrow = [
-        name
-        for name in plan.leaves
-        if dtypes.is_narrow(saved[name]) and {"masters", "inner_state", "options"}.isdisjoint(name)
-    ]
-    by_ending: dict[Name, list[Name]] = {}
-    for name in narrow:
-        for start in range(len(plain := names.unboxed(name)) + 1):
-            by_ending.setdefault(plain[start:], []).append(name)
+def _masters_of(
+    saved: Leaves, plan: Resize, states: Wrappers, known_as: Mapping[Name, Name]
+) -> dict[Name, Name]:
+    """What each 16-bit param's master keeps, where structure and values leave no doubt."""
+    stored_as = {known_as[name]: name for name in plan.leaves}
+    narrow = {
+        plain: name
+        for plain, name in stored_as.items()
+        if dtypes.is_narrow(saved[name]) and not names.is_under(name, *states)
+    }
+    subtrees = {name[:length] for name in narrow for length in range(len(name) + 1)}
 
     found = {}
-    for name in plan.leaves:
-        if "masters" in name and (storage := storage_of(saved[name])) != "stochastic":
-            ending = names.unboxed(name[name.index("masters") + 1 :])
-            params = [p for p in by_ending.get(ending, []) if saved[p].shape == saved[name].shape]
-            if storage == "float32":  # An average of the weights may go by the same names.
-                params = [p for p in params if _rounds_to(saved[name], saved[p])]
-            if storage == "float32" or len(params) == 1:
-                found |= dict.fromkeys(params, name)
+    for state in (state for state in states if states[state] is MasterWeightsState):
+        masters = names.under(stored_as, (*state, "masters"))
+        storages = {storage_of(saved[name]) for name in masters.values()}
+        # The params are a subtree with a 16-bit leaf for each master.
+        candidates = [
+            {narrow[root + param]: kept for param, kept in masters.items()}
+            for root in subtrees
+            if all(
+                root + param in narrow and saved[narrow[root + param]].shape == saved[kept].shape
+                for param, kept in masters.items()
+            )
+        ]
+        if storages == {"float32"}:  # An average of the weights may have the same structure.
+            pairs = (pair for candidate in candidates for pair in candidate.items())
+            found |= {param: kept for param, kept in pairs if _rounds_to(saved[kept], saved[param])}
+        elif "stochastic" not in storages and len(candidates) == 1:
+            found |= candidates[0]
     return found
 
 

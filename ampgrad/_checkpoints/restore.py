@@ -1,7 +1,6 @@
 """Restoring an Orbax checkpoint, after checking that it fits."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,21 +9,26 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from ampgrad._base import arguments, dtypes, trees
-from ampgrad._base.trees import Name, Tree
-from ampgrad._checkpoints import names
+from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._checkpoints import folders, names, options, wrappers
 from ampgrad._checkpoints.resize import Resize, planned, resized
+from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._sharding import processes
+
+# For each leaf of an option, the name of its wrapper's state and its key there.
+Options = dict[Name, tuple[Name, str]]
 
 
 def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False) -> Tree:
     """Restores a tree that Orbax saved, or raises an error that says how it differs from `target`.
 
-    Orbax alone would cast other dtypes, and can drop replicas, without a word. With several
+    Orbax alone would cast other dtypes, and can drop replicas, without a word. State that can start
+    from zeros, such as a window, may be new in `target`, or gone if it holds nothing. With several
     processes, all call it.
 
     Args:
-        path: What `ocp.StandardCheckpointer` saved, or a step's folder of an
-            `ocp.CheckpointManager` with one item.
+        path: The folder of an Orbax save, of a `CheckpointManager`'s step, or of one of their
+            items.
         target: Arrays or `jax.ShapeDtypeStruct`s with the wanted structure, dtypes and shardings.
         resize: Whether the number of replicas may differ. With more, each saved replica is
             copied. With fewer, neighbours are averaged, even params that `mask` keeps local. An
@@ -32,7 +36,7 @@ def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False)
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
-        ValueError: The checkpoint does not fit `target`.
+        ValueError: The checkpoint does not fit `target`, or holds several trees.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp, orbax.checkpoint as ocp, tempfile
@@ -46,22 +50,85 @@ def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False)
     import orbax.checkpoint as ocp  # Importing it takes a second, which other users are spared.
 
     resize = arguments.boolean("resize", resize)
-    folder = _folder(path)
-    abstract = jax.tree.map(_abstract, target)
-    with ocp.StandardCheckpointer() as checkpointer:
-        metadata: Any = checkpointer.metadata(folder).item_metadata
-        saved = names.stored_leaves(metadata.tree)
-        wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
-        plan = planned(saved, wanted)
-        _require_fit(path, saved, wanted, plan, resize)
-        if plan is None:
-            restored = checkpointer.restore(folder, abstract)
-        else:
-            restored = _resized_into(abstract, _on_host(folder, metadata.tree), plan)
-    return jax.tree.map(_as_movable, restored, target)
+    folder = folders.tree_folder(path)
+    abstract = names.stored_leaves(jax.tree.map(_abstract, target))
+    stored: Any = ocp.StandardCheckpointHandler().metadata(folder).tree
+    saved, states = names.stored_leaves(stored), wrappers.find(target)
+    wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
+    dropped, added = _changed_options(saved, wanted, states)
+    saved = {name: leaf for name, leaf in saved.items() if name not in dropped}
+    wanted = {name: leaf for name, leaf in wanted.items() if name not in added}
+
+    plan = planned(saved, wanted, states)
+    if found := _misfits(saved, wanted, plan):
+        raise _misfit_error(path, names.summary(found), _advice(stored, target))
+    if plan and not resize:
+        raise ValueError(
+            f"Checkpoint {os.fspath(path)} has {plan.before} replicas, and the target has "
+            f"{plan.after}. Pass resize=True to merge or copy them."
+        )
+
+    leaves = _on_host(folder, stored) if plan else _read(folder, stored, abstract, dropped)
+    _require_no_loss(path, leaves, dropped)
+    leaves = {name: leaves[name] for name in wanted}
+    if plan:
+        leaves = resized(_with_keys(leaves, abstract), plan, states, names.leaf_names(target))
+        leaves = {name: _placed(leaf, abstract[name]) for name, leaf in leaves.items()}
+    leaves |= {name: _zeros(abstract[name]) for name in added}
+    return jax.tree.map_with_path(
+        lambda path, like: _as_movable(leaves[trees.path_name(path)], like), target
+    )
 
 
-def _on_host(folder: Any, metadata: Tree) -> dict[Name, Any]:
+def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[Options, Options]:
+    """The leaves of the options that were turned off, and of those turned on, that can be."""
+    dropped, added = {}, {}
+    for state in states:
+        old, new = (wrappers.own_leaves(leaves, state) for leaves in (saved, wanted))
+        for key in filter(options.starts_at_zero, wrappers.option_keys({*old, *new})):
+            before, after = (names.under(own, ("options", key)) for own in (old, new))
+            # These have an entry for each fragment.
+            is_recut = key in ("sent", "wait") and _last_sizes(before) != _last_sizes(after)
+            if old and (is_recut or not (before and after)):
+                prefix = (*state, "options", key)
+                dropped |= dict.fromkeys(names.prefixed(prefix, before), (state, key))
+                added |= dict.fromkeys(names.prefixed(prefix, after), (state, key))
+    return dropped, added
+
+
+def _last_sizes(leaves: Leaves) -> list[tuple[int, ...]]:
+    return [np.shape(leaf)[-1:] for leaf in leaves.values()]
+
+
+def _require_no_loss(path: Any, leaves: Leaves, dropped: Options) -> None:
+    for state, key in sorted(set(dropped.values())):
+        if lost := options.loss(key, names.unboxed(wrappers.own_leaves(leaves, state), ())):
+            raise _misfit_error(
+                path,
+                f"it holds {lost.what}, which the target has no place for",
+                f"Restore it with the old settings. {lost.remedy}, or move over with "
+                f"ampgrad.adopt(..., discard={lost.part!r}).",
+            )
+
+
+def _read(folder: Any, stored: Tree, abstract: Leaves, dropped: Options) -> Leaves:
+    """Straight onto the target's devices. Of what is dropped, only what has to be checked."""
+    import orbax.checkpoint as ocp
+
+    def request(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        if (name := trees.path_name(path)) not in dropped:
+            return abstract[name]
+        if options.is_judged_by_value(dropped[name][1]):
+            return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+        return ocp.PLACEHOLDER
+
+    item = jax.tree.map_with_path(request, stored)
+    args = ocp.args.PyTreeRestore(item, ocp.checkpoint_utils.construct_restore_args(item))
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        return names.stored_leaves(checkpointer.restore(folder, args=args))
+
+
+def _on_host(folder: Any, metadata: Tree) -> Leaves:
     import orbax.checkpoint as ocp
 
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), metadata)
@@ -80,20 +147,6 @@ def _as_movable(leaf: Any, like: Any) -> Any:
         data = jnp.asarray(np.asarray(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     return jnp.asarray(np.asarray(leaf))
-
-
-def _folder(path: str | os.PathLike[str]) -> Any:
-    from etils import epath  # Orbax's paths, which may be in cloud storage.
-
-    name = os.fspath(path)
-    folder = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
-    for candidate in folder, folder / "default":
-        if (candidate / "_METADATA").exists():
-            return candidate
-    raise FileNotFoundError(
-        f"{name} holds no Orbax checkpoint of a tree. Pass the folder that was given to save(), or "
-        "that of one step or item of a CheckpointManager."
-    )
 
 
 def _abstract(leaf: Any) -> Any:
@@ -123,29 +176,22 @@ def _as_stored(leaf: Any) -> Any:
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
 
 
-def _require_fit(
-    path: Any, saved: Mapping[Name, Any], wanted: Mapping[Name, Any], plan: Any, resize: bool
-) -> None:
+def _misfits(saved: Leaves, wanted: Leaves, plan: Resize | None) -> list[str]:
     found = [] if plan else names.differences(saved, wanted, "the target")
     for name, leaf in wanted.items():
         # Only arrays have a storage layout; Python numbers have no dtype to keep.
         is_array = hasattr(leaf, "dtype") and getattr(saved.get(name), "storage", None)
         if is_array and saved[name].dtype != leaf.dtype:
             found.append(f"{names.shown(name)} is saved as {saved[name].dtype}, not {leaf.dtype}")
-    if found:
-        raise ValueError(
-            f"Checkpoint {os.fspath(path)} does not fit the target: {names.summary(found)}. "
-            f"{_advice(saved, wanted)}"
-        )
-    if plan and not resize:
-        raise ValueError(
-            f"Checkpoint {os.fspath(path)} has {plan.before} replicas, and the target has "
-            f"{plan.after}. Pass resize=True to merge or copy them."
-        )
+    return found
 
 
-def _advice(saved: Mapping[Name, Any], wanted: Mapping[Name, Any]) -> str:
-    had, has = names.settings(saved), names.settings(wanted)
+def _misfit_error(path: Any, problem: str, advice: str) -> ValueError:
+    return ValueError(f"Checkpoint {os.fspath(path)} does not fit the target: {problem}. {advice}")
+
+
+def _advice(stored: Tree, target: Tree) -> str:
+    had, has = wrappers.described(stored), wrappers.described(target)
     if has and not had:
         return (
             "It is from a plain optimizer: restore it with that optimizer's state as the target, "
@@ -156,19 +202,26 @@ def _advice(saved: Mapping[Name, Any], wanted: Mapping[Name, Any]) -> str:
             f"Its optimizer had {', '.join(had)}; the target's has {', '.join(has) or 'no wrapper'}"
             ". Use the same, or restore with the old one and move over with ampgrad.adopt."
         )
-    return "Build the target from the same model, dtypes and optimizer."
+    advice = "Build the target from the same model, dtypes and optimizer."
+    return advice + " To change a wrapper's settings, move over with ampgrad.adopt." * bool(has)
 
 
-def _resized_into(target: Tree, stored: dict[Name, Any], plan: Resize) -> Tree:
-    for name, leaf in names.stored_leaves(target).items():
-        if dtypes.is_key(leaf):
-            stored[name] = jax.random.wrap_key_data(stored[name], dtype=leaf.dtype)
-    leaves = resized(stored, plan)
+def _with_keys(leaves: Leaves, abstract: Leaves) -> Leaves:
+    return leaves | {
+        name: jax.random.wrap_key_data(leaf, dtype=abstract[name].dtype)
+        for name, leaf in leaves.items()
+        if dtypes.is_key(abstract[name])
+    }
 
-    def placed(path: jax.tree_util.KeyPath, like: Any) -> Any:
-        leaf = leaves[trees.path_name(path)]
-        if isinstance(like, jax.ShapeDtypeStruct):
-            return processes.placed(leaf, like.sharding)
-        return type(like)(leaf) if isinstance(like, int | float) else leaf
 
-    return jax.tree.map_with_path(placed, target)
+def _placed(leaf: Any, like: Any) -> Any:
+    if isinstance(like, jax.ShapeDtypeStruct):
+        return processes.placed(leaf, like.sharding)
+    return type(like)(leaf) if isinstance(like, int | float) else leaf
+
+
+def _zeros(like: Any) -> Any:
+    if not isinstance(like, jax.ShapeDtypeStruct):
+        return np.zeros_like(like)
+    shard = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda _: shard.copy())

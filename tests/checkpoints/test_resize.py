@@ -1,5 +1,6 @@
 """A run saved on 4 replicas resumes on another number."""
 
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,3 +120,28 @@ def test_lean_masters_are_averaged_whole(save, storage, atol):
     path, before = save((params, state)), ampgrad.master_params(state, params)
     params, state = on(2, path, tx)
     assert_close(ampgrad.master_params(state, params), (before[0::2] + before[1::2]) / 2, 0, atol)
+
+
+@pytest.mark.parametrize("has_types", [True, False])
+def test_no_name_of_a_param_changes_the_merge(save, has_types):
+    tx = ampgrad.local_sgd(ampgrad.master_weights(SGD, storage="kahan"), AXIS, 8)
+    half = jnp.asarray(GRADS[:2, 0], jnp.bfloat16)
+    params = dict.fromkeys(["masters", "options", "inner_state", "value", "w"], half)
+    params["layer"] = {"masters": {"w": half}}
+    params["head"] = dict.fromkeys(["micro_step", "windows", "applied", "loss_scale"], half)
+    state = jax.vmap(tx.init)(params)
+    state = state._replace(masters=jax.tree.map(lambda x: x / 4, params))
+    expected = jax.tree.map(lambda x: x.mean(0)[None], ampgrad.master_params(state, params))
+
+    stored = (lambda tree: tree) if has_types else flax.serialization.to_state_dict
+    target = at((params, state), slice(1))
+    merged = ampgrad.restore(save(stored((params, state))), stored(target), resize=True)
+    params, state = merged if has_types else flax.serialization.from_state_dict(target, merged)
+    assert_close(ampgrad.master_params(state, params), expected, 1e-4, 0)
+
+
+def test_a_param_called_value_does_not_pass_for_a_counter(save):
+    tx = ampgrad.accumulate(optax.GradientTransformation(lambda params: params, SGD.update), 1)
+    path = save(tx.init({"value": jnp.ones(4)}))
+    with pytest.raises(ValueError, match=r"saved with shape \(4,\), not \(2,\)"):
+        ampgrad.restore(path, tx.init({"value": jnp.ones(2)}), resize=True)

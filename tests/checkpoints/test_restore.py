@@ -6,16 +6,19 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax.sharding import AxisType
+from orbax.checkpoint import v1 as ocp_v1
 
 import ampgrad
 from tests.support import (
     AXIS,
     INF,
+    assert_close,
     assert_same_bits,
     at,
     make_mesh,
     make_step,
     normal,
+    run,
     run_replicas,
     stacked,
 )
@@ -84,7 +87,8 @@ def test_every_mismatch_is_named(save, resize):
         (state(b=None), "/b is saved, but not in the target"),
         (state(c=jnp.ones(1)), "/c is in the target, but not saved"),
         (state(ampgrad.mixed_precision(optax.sgd(1), every=2)), "count is saved, but not in"),
-        (state(ampgrad.mixed_precision(ADAM)), r"had accumulate \(with window\),.*has accumulate,"),
+        (state(ampgrad.accumulate(ADAM, 1)), r"had accumulate \(with window\),.*has accumulate\."),
+        (state(ampgrad.mixed_precision(ADAM, storage="kahan")), "not bfloat16.*ampgrad.adopt"),
         (state(ADAM), "the target's has no wrapper"),
         (state(ampgrad.local_sgd(ADAM, AXIS, 2)), "the target's has local_sgd"),
     ]:
@@ -100,3 +104,88 @@ def test_another_replica_count_needs_consent(save):
 def test_a_plain_checkpoint_points_to_adopt(save):
     with pytest.raises(ValueError, match=r"plain optimizer.*ampgrad\.adopt"):
         ampgrad.restore(save(state(ADAM)), state())
+
+
+def test_a_run_that_gains_a_window_keeps_its_master_and_scale(save):
+    old, new = (
+        ampgrad.mixed_precision(optax.sgd(0.001), every=every, track_overflows=every > 1)
+        for every in (1, 4)
+    )
+    param = jnp.ones((), jnp.bfloat16)
+    path = save(run(old, param, [1.0, INF]).state)
+    for target in new.init(param), jax.eval_shape(new.init, param):
+        restored = ampgrad.restore(path, target)
+        assert ampgrad.metrics(restored)["loss_scale"] == 16384
+        result = run(new, param, [1.0, 2.0, 3.0, 6.0], restored)
+        assert_close(ampgrad.master_params(result.state, result.params[-1]), 0.999 - 0.003)
+
+
+def test_state_is_left_behind_only_if_it_holds_nothing(save):
+    def fresh(every=1, **settings):
+        inner = ampgrad.accumulate(ADAM, every)
+        return ampgrad.local_sgd(inner, AXIS, 4, **settings).init(PARAMS)
+
+    def ones(state):
+        return jax.tree.map(jnp.ones_like, state)
+
+    closed = ones(fresh(2))._replace(micro_step=jnp.int32(0))
+    assert_same_bits(ampgrad.restore(save(closed), fresh()), closed._replace(options={}))
+    assert_same_bits(
+        ampgrad.restore(save(fresh(fragments=2)), fresh(fragments=3)), fresh(fragments=3)
+    )
+    for old, new, message in [
+        (fresh(2), fresh(), "an open window.*discard='window'"),
+        (fresh(fragments=2), fresh(fragments=3), "only some fragments were sent"),
+        (fresh(codec=ampgrad.quantize(4)), fresh(codec="bf16"), "residuals"),
+        (fresh(), fresh(codec="bf16"), "anchor/b is in the target, but not saved"),
+    ]:
+        with pytest.raises(ValueError, match=f"does not fit the target.*{message}"):
+            ampgrad.restore(save(ones(old)), new)
+
+
+def test_a_window_and_the_replica_count_may_change_at_once(save):
+    old, new = (state(ampgrad.accumulate(ADAM, every)) for every in (1, 2))
+    restored = ampgrad.restore(save(stacked(old)), stacked(new, 2), resize=True)
+    assert_same_bits(restored, stacked(new, 2))
+
+
+def by_manager(**items):
+    def save(path, tree):
+        with ocp.CheckpointManager(path) as manager:
+            manager.save(5, args=ocp.args.Composite(state=ocp.args.StandardSave(tree), **items))
+        return path / "5"
+
+    return save
+
+
+def by_v1(path, tree):
+    ocp_v1.save_checkpointables(path, {"model": tree})
+    return path
+
+
+def by_v1_steps(path, tree):
+    with ocp_v1.training.Checkpointer(path) as checkpointer:
+        checkpointer.save_checkpointables(5, {"state": tree})
+    return path / "5"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [by_manager(), by_manager(config=ocp.args.JsonSave({"rate": 1})), by_v1, by_v1_steps],
+    ids=["named_item", "beside_json", "v1", "v1_steps"],
+)
+def test_the_one_tree_of_a_step_is_found(tmp_path, saved):
+    def tree(x):
+        return {"jax": jnp.full(2, x), "numpy": np.full(2, x), "float": x}
+
+    assert_close(ampgrad.restore(saved(tmp_path / "run", tree(3.0)), tree(0.0)), tree(3.0))
+
+
+def test_several_trees_are_listed_and_none_is_guessed(tmp_path, save):
+    step = by_manager(params=ocp.args.StandardSave(PARAMS))(tmp_path / "run", PARAMS)
+    with pytest.raises(ValueError, match="several items: params, state"):
+        ampgrad.restore(step, PARAMS)
+    assert_same_bits(ampgrad.restore(step / "params", PARAMS), PARAMS)
+    for folder in save(PARAMS).parent, step.rename(step.with_name("5.orbax-checkpoint-tmp")):
+        with pytest.raises(FileNotFoundError):
+            ampgrad.restore(folder, PARAMS)

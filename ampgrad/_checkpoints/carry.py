@@ -1,0 +1,116 @@
+"""What each wrapper takes over from an old state, and what it refuses to lose.
+
+All work on a wrapper's own leaves, by their names within its state, and return those to replace.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._checkpoints import conversions, names, options, wrappers
+from ampgrad._parts.storage import storage_of
+from ampgrad._state import AccumulateState, LocalSGDState, LossScaleState, MasterWeightsState
+
+# What `discard` calls each kind of wrapper, and then the options that it can name apart.
+PART_OF_KIND: dict[type, str] = {
+    AccumulateState: "window",
+    MasterWeightsState: "masters",
+    LocalSGDState: "local_sgd",
+    LossScaleState: "loss_scale",
+}
+PARTS = (*PART_OF_KIND.values(), "outer", "residual")
+
+
+def refusal(problem: str, remedy: str, part: str) -> ValueError:
+    return ValueError(f"{problem}. {remedy}, or pass discard={part!r} to do without it.")
+
+
+def misfit(found: list[str]) -> ValueError:
+    return ValueError(
+        f"plain_state does not fit the wrapped optimizer: {names.summary(found)}. Wrap the same "
+        "chain, and initialise it on the same params. Replicate both states alike, or neither."
+    )
+
+
+def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> Leaves:
+    """For a wrapper with counters. `new` is empty if it has no successor."""
+    old = names.unboxed(old, new)
+    taken = {(field,): old[(field,)] for field in wrappers.counters(kind) if new}
+    if found := names.differences(taken, {name: new[name] for name in taken}, "opt_state"):
+        raise misfit(found)
+    if new and kind is LocalSGDState:
+        _require_anchors(old, new)
+        if "adaptive" in set(wrappers.option_keys(new)) - set(wrappers.option_keys(old)):
+            del taken[("period",)]
+    if new and kind is LossScaleState:
+        taken[("loss_scale",)] = _scale(old, new)
+    if new and kind is AccumulateState and "window" in discard:
+        del taken[("micro_step",)]
+
+    for key in wrappers.option_keys(old):
+        if options.part_of(key) in discard:
+            continue
+        saved, wanted = (names.under(own, ("options", key)) for own in (old, new))
+        if key == "anchor":  # A param that `mask` now keeps local needs none.
+            saved = {name: leaf for name, leaf in saved.items() if name in wanted}
+        if key == "outer" and wanted:
+            saved = _outer(old, new)
+        if not names.differences(saved, wanted, "opt_state"):
+            taken |= names.prefixed(("options", key), saved)
+        elif lost := options.loss(key, old):
+            problem = f"plain_state holds {lost.what}, which opt_state has no place for"
+            raise refusal(problem, lost.remedy, lost.part)
+    return taken
+
+
+def master(name: Name, kept: Any, fresh: Any | None) -> Any:
+    """What to keep beside one 16-bit param. `fresh` is `None` if the new state keeps nothing."""
+    old, shown = storage_of(kept), names.shown(name)
+    new = None if fresh is None else storage_of(fresh)
+    if (old == "stochastic") == (new == "stochastic") and new and kept.shape != fresh.shape:
+        raise misfit(names.differences({name: kept}, {name: fresh}, "opt_state"))
+    if fresh is None and old == "stochastic":
+        return None
+    if fresh is None or (new == "stochastic" and old != new):
+        problem = f"plain_state holds a master of {shown}, which opt_state has no place for"
+        raise refusal(problem, "Keep master weights with a storage that holds them", "masters")
+    if (converted := conversions.converted_master(kept, fresh)) is None:
+        problem = f"The master of {shown} cannot move from storage={old!r} straight to {new!r}"
+        raise refusal(problem, "Adopt it into a state with storage='float32' first", "masters")
+    return converted
+
+
+def _scale(old: Leaves, new: Leaves) -> Any:
+    """A static scale of 1 means none. A dynamic one would take 30,000 steps to recover from it."""
+    scale = old[("loss_scale",)]
+    is_static = (old[("good_steps",)] == 0) & (old[("consecutive_skips",)] == 0)
+    if options.is_zero((scale == 1) & is_static):
+        return scale
+    return jnp.where((scale == 1) & is_static, new[("loss_scale",)], scale)
+
+
+def _require_anchors(old: Leaves, new: Leaves) -> None:
+    """An anchor is only taken at step 0, from params that `init` may not have seen."""
+    saved, wanted = (names.under(own, ("options", "anchor")) for own in (old, new))
+    shared = {name: leaf for name, leaf in saved.items() if name in wanted}
+    if found := names.differences(shared, {name: wanted[name] for name in shared}, "opt_state"):
+        raise misfit(found)
+    if wanted.keys() - saved.keys() and not options.is_zero(old[("steps",)]):
+        raise refusal(
+            "opt_state needs an anchor that plain_state lacks, and local SGD only takes one when "
+            "it counts its steps from 0, so it would lose its count",
+            "Keep `outer`, `codec`, `delay` and `mask`",
+            "local_sgd",
+        )
+
+
+def _outer(old: Leaves, new: Leaves) -> Leaves:
+    outer = names.under(old, ("options", "outer"))
+    before, after = (np.shape(own.get(("options", "sent"), [0]))[-1] for own in (old, new))
+    if before == after:
+        return outer
+    anchors = names.under(old, ("options", "anchor"))
+    return conversions.recut_outer(outer, anchors, before, after, np.ndim(old[("steps",)]))

@@ -1,0 +1,67 @@
+"""State that other settings hold in another form: masters, and the outer optimizer's fragments."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ampgrad._base import dtypes
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._checkpoints import names
+from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._parts.sync.what import Piece, divided
+
+
+def converted_master(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
+    """`kept` in the storage of `fresh`; `None` if that takes the param, which neither holds."""
+    old, new = storage_of(kept), storage_of(fresh)
+    if old == "stochastic" and new != old:
+        return fresh  # The param was its own master.
+    if kept.dtype == fresh.dtype:
+        return kept
+    if new == "stochastic" or "float32" not in (old, new):
+        return None
+
+    lean = fresh if old == "float32" else kept
+    dtype = jnp.bfloat16 if storage_of(lean) == "remainder" else lean.dtype
+    wide = jnp.asarray(kept) if old == "float32" else jnp.asarray(fresh)
+    param = jnp.where(jnp.isinf(wide), wide, dtypes.rounded(wide, dtype)).astype(dtype)
+    master, storage = STORAGES[old].joined(param, jnp.asarray(kept)), STORAGES[new]
+    # The storages round a tie differently. One fp32 ulp toward the param settles it.
+    survives = storage.joined(param, storage.kept(master, dtype, fresh)) == master
+    master = jnp.where(survives, master, jnp.nextafter(master, dtypes.widened(param)))
+    return storage.kept(master, dtype, fresh)
+
+
+def recut_outer(outer: Leaves, anchors: Leaves, before: int, after: int, lead: int) -> Leaves:
+    """The outer optimizer's state, for another number of fragments. It has `lead` replica axes.
+
+    What is not shaped like its piece of a param, such as a count, is taken from the first fragment.
+    """
+    shapes = {name: np.shape(anchor)[lead:] for name, anchor in anchors.items()}
+    # A fragment's state is flat, with each leaf's path joined by dots.
+    owners = {".".join(("", *name)) if name else "": name for name in anchors}
+
+    def owner(key: str) -> Name | None:
+        endings = (key[start:] for start in range(len(key) + 1))
+        return next((owners[ending] for ending in endings if ending in owners), None)
+
+    def shifted(piece: Piece) -> Piece:
+        return piece if piece.axis is None else piece._replace(axis=piece.axis + lead)
+
+    wholes, others = {}, {}
+    for index, fragment in enumerate(divided(shapes, before)):
+        for (key,), leaf in names.under(outer, (str(index),)).items():
+            if (name := owner(key)) in fragment:
+                piece, anchor = shifted(fragment[name]), jnp.asarray(anchors[name])
+                if np.shape(leaf) == piece.of(anchor).shape:
+                    whole = wholes[key] if key in wholes else jnp.zeros_like(anchor, leaf.dtype)
+                    wholes[key] = piece.into(whole, jnp.asarray(leaf))
+                    continue
+            others.setdefault(key, leaf)
+
+    recut = {}
+    for index, fragment in enumerate(divided(shapes, after)):
+        own = {key: fragment[name] for key in wholes if (name := owner(key)) in fragment}
+        parts = {key: shifted(piece).of(wholes[key]) for key, piece in own.items()}
+        recut |= {(str(index), key): leaf for key, leaf in (parts | others).items()}
+    return recut

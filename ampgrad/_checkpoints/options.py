@@ -1,0 +1,65 @@
+"""What it costs to change a setting that keeps state under a wrapper's `options`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ampgrad._base.arguments import is_traced
+from ampgrad._base.trees import Leaves
+from ampgrad._checkpoints import names
+from ampgrad._sharding import processes
+
+
+class Loss(NamedTuple):
+    what: str
+    remedy: str
+    part: str  # As `adopt` calls it in `discard`.
+
+
+_SYNC_FIRST = "Take a step with sync=True first"
+_OPEN_WINDOW = Loss("an open window", "Close it first, with flush=True", "window")
+_LOSSES = {
+    "window": _OPEN_WINDOW,
+    "maxima": _OPEN_WINDOW,
+    "residual": Loss("residuals of error feedback", "Keep the codec, mask and mesh", "residual"),
+    "outer": Loss("the outer optimizer's state", "Keep `outer` and `mask`", "outer"),
+    "sent": Loss("a period in which only some fragments were sent", _SYNC_FIRST, "local_sgd"),
+    "wait": Loss("a fragment that has not arrived", _SYNC_FIRST, "local_sgd"),
+}
+# These are all zeros after `init`, and may begin at any step.
+_START_AT_ZERO = "window", "maxima", "residual", "sent", "wait", "overflows"
+_JUDGED_BY_VALUE = "residual", "outer", "sent", "wait"
+
+
+def starts_at_zero(key: str) -> bool:
+    return _option(key) in _START_AT_ZERO
+
+
+def is_judged_by_value(key: str) -> bool:
+    """Whether `loss` reads the option's own arrays."""
+    return _option(key) in _JUDGED_BY_VALUE
+
+
+def part_of(key: str) -> str | None:
+    return found.part if (found := _LOSSES.get(_option(key))) else None
+
+
+def loss(key: str, own: Leaves) -> Loss | None:
+    """What training would miss without the option `key` of a wrapper's state."""
+    found = _LOSSES.get(_option(key))
+    if found is _OPEN_WINDOW:  # Between windows, the sums are stale.
+        return None if is_zero(own[("micro_step",)]) else found
+    if found and not all(map(is_zero, names.under(own, ("options", key)).values())):
+        return found
+    return None
+
+
+def is_zero(leaf: Any) -> bool:
+    """False where that cannot be known."""
+    if processes.is_local(leaf):
+        return not np.asarray(leaf).any()
+    return not is_traced(leaf) and hasattr(leaf, "any") and not leaf.any()
+
+
+def _option(key: str) -> str:
+    return key.removeprefix("stacked_")

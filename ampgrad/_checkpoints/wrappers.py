@@ -1,0 +1,122 @@
+"""Finds the wrappers' states in a tree, by their types or, where those are lost, their layout.
+
+Checkpoints and `nnx.state` keep no types. A field's name alone never decides, since a param may
+have any name.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base import trees
+from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._checkpoints import names
+from ampgrad._state import (
+    AccumulateState,
+    LocalSGDState,
+    LossScaleState,
+    MasterWeightsState,
+    is_wrapper_state,
+)
+
+# The type of each state, by its name in the tree, outermost first.
+Wrappers = dict[Name, type]
+
+TITLES: dict[type, str] = {
+    AccumulateState: "accumulate",
+    MasterWeightsState: "master weights",
+    LocalSGDState: "local_sgd",
+    LossScaleState: "loss scale",
+}
+_INNER = "inner_state"
+
+
+def counters(kind: Any) -> list[str]:
+    """The fields that hold one number."""
+    return [field for field in kind._fields if field not in ("masters", "options", _INNER)]
+
+
+def counter_names(leaves: Collection[Name], state: Name, field: str) -> set[Name]:
+    """The name of a counter among `leaves`, in a Flax variable or not; if it is there."""
+    return {name for name in ((*state, field), (*state, field, "value")) if name in leaves}
+
+
+def find(tree: Tree, plain: Collection[Name] | None = None) -> Wrappers:
+    """`plain` has the names that `tree` should have without its wrappers, if they are known."""
+    found, leaves = dict(_by_type(tree, ())), names.stored_leaves(tree)
+    has_types, expected = bool(found), _children(plain or ())
+    for name, fields in sorted(_children(leaves).items(), key=lambda entry: len(entry[0])):
+        if name in found or (place := place_of(name, found)) is None:
+            continue
+        if kind := _counted_kind(leaves, name, fields):
+            found[name] = kind
+        elif not has_types and fields <= {"masters", _INNER}:
+            if plain is not None:
+                is_state = not fields <= expected.get(place, set())
+            else:  # Around a stateless optimizer, only its position sets it apart from a param.
+                is_held = name[-1:] in (("opt_state",), (_INNER,))
+                is_state = "masters" in fields and (_INNER in fields or is_held)
+            if is_state:
+                found[name] = MasterWeightsState
+    return dict(sorted(found.items(), key=lambda entry: (len(entry[0]), entry[0])))
+
+
+def place_of(name: Name, wrappers: Wrappers) -> Name | None:
+    """What `name` would be without the wrappers; `None` for what a wrapper keeps for itself."""
+    steps = [(key, name[:index] in wrappers) for index, key in enumerate(name)]
+    if any(is_field and key != _INNER for key, is_field in steps):
+        return None
+    return tuple(key for key, is_field in steps if not is_field)
+
+
+def own_leaves(leaves: Leaves, state: Name) -> Leaves:
+    """What one wrapper keeps for itself, by the names within its state."""
+    return {name: x for name, x in names.under(leaves, state).items() if name[0] != _INNER}
+
+
+def option_keys(own: Collection[Name]) -> list[str]:
+    return sorted({name[1] for name in own if name[0] == "options"})
+
+
+def described(tree: Tree) -> list[str]:
+    """The wrappers that shaped a tree, each with the options that keep state."""
+    leaves, found = names.stored_leaves(tree), []
+    for state, kind in find(tree).items():
+        own = own_leaves(leaves, state)
+        if options := option_keys(own):
+            found.append(f"{TITLES[kind]} (with {' and '.join(options)})")
+        elif own:
+            found.append(TITLES[kind])
+    return found
+
+
+def _by_type(tree: Tree, prefix: Name) -> Iterator[tuple[Name, type]]:
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_wrapper_state):
+        if is_wrapper_state(node):
+            name = prefix + trees.path_name(path)
+            yield name, type(node)
+            yield from _by_type(node.inner_state, (*name, _INNER))
+
+
+def _children(leaves: Collection[Name]) -> dict[Name, set[str]]:
+    children: dict[Name, set[str]] = {}
+    for name in leaves:
+        for index, key in enumerate(name):
+            children.setdefault(name[:index], set()).add(key)
+    return children
+
+
+def _counted_kind(leaves: Leaves, state: Name, fields: set[str]) -> type | None:
+    """A state has exactly its kind's counters, and unlike trained params, integers among them."""
+    for kind in AccumulateState, LocalSGDState, LossScaleState:
+        if fields - {"options", _INNER} == set(counters(kind)):
+            found = [counter_names(leaves, state, field) for field in counters(kind)]
+            if all(found) and any(_is_integer(leaves[name]) for (name,) in found):
+                return kind
+    return None
+
+
+def _is_integer(leaf: Any) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.integer)
