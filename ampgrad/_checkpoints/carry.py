@@ -69,14 +69,15 @@ def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> L
 def master(name: Name, kept: Any, fresh: Any | None) -> Any:
     """What to keep beside one 16-bit param. `fresh` is `None` if the new state keeps nothing."""
     old, shown = storage_of(kept), names.shown(name)
-    new = None if fresh is None else storage_of(fresh)
-    if (old == "stochastic") == (new == "stochastic") and new and kept.shape != fresh.shape:
-        raise misfit(names.differences({name: kept}, {name: fresh}, "opt_state"))
     if fresh is None and old == "stochastic":
         return None
-    if fresh is None or (new == "stochastic" and old != new):
+    if fresh is None or (new := storage_of(fresh)) == "stochastic" != old:
         problem = f"plain_state holds a master of {shown}, which opt_state has no place for"
         raise refusal(problem, "Keep master weights with a storage that holds them", "masters")
+    if old == "stochastic" != new:
+        return fresh  # The param was its own master.
+    if found := names.differences({name: kept}, {name: fresh}, "opt_state"):
+        raise misfit(found)
     if (converted := conversions.converted_master(kept, fresh)) is None:
         problem = f"The master of {shown} cannot move from storage={old!r} straight to {new!r}"
         raise refusal(problem, "Adopt it into a state with storage='float32' first", "masters")

@@ -14,11 +14,9 @@ from ampgrad._parts.sync.what import Piece, divided
 def converted_master(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
     """`kept` in the storage of `fresh`; `None` if that takes the param, which neither holds."""
     old, new = storage_of(kept), storage_of(fresh)
-    if old == "stochastic" and new != old:
-        return fresh  # The param was its own master.
     if kept.dtype == fresh.dtype:
         return kept
-    if new == "stochastic" or "float32" not in (old, new):
+    if "float32" not in (old, new):
         return None
 
     lean = fresh if old == "float32" else kept

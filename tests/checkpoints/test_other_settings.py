@@ -122,6 +122,12 @@ def test_masters_move_between_storages(storage, rtol):
         assert_close(ampgrad.master_params(adopted, params), masters, rtol, 0)
 
 
+def test_after_stochastic_rounding_the_params_are_the_masters():
+    old = ampgrad.master_weights(SGD, storage="stochastic").init(HALF)
+    for tx in ampgrad.master_weights(SGD), ampgrad.accumulate(SGD, 2):
+        assert_same_bits(ampgrad.adopt(tx.init(HALF), old), tx.init(HALF))
+
+
 def test_masters_follow_their_params_into_a_partition_and_are_not_needed_in_fp32():
     tx = ampgrad.master_weights(SGD)
     old = used(tx.init(PARAMS))
