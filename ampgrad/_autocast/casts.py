@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend.core import primitives
 
+from ampgrad._autocast.matmuls import bind_with_fp32_result
 from ampgrad._autocast.narrowing import Narrowing
 from ampgrad._autocast.policy import MATMULS
-from ampgrad._autocast.steps import FP32, Program, Step, Value
+from ampgrad._autocast.steps import FP32, Program, Step, Value, cast
 
 # Up to this many gradients of one value are added in 16 bits: enough for queries, keys and values.
 _FEW_USES = 4
@@ -35,13 +35,13 @@ def with_casts(
             return Value(value.aval, dtype, np.asarray(value.literal).astype(dtype), value.fill)
         if value not in twins:
             twins[value] = Value(value.aval, dtype, fill=value.fill)
-            steps.append(_cast(value, twins[value], user))
+            steps.append(cast(value, twins[value], user))
         return twins[value]
 
     def widen(value: Value, user: Step) -> None:
         if value in only_narrow:
             only_narrow.remove(value)
-            steps.append(_cast(twins[value], value, user))
+            steps.append(cast(twins[value], value, user))
 
     for step in program.steps:
         if step in narrow.steps:
@@ -50,12 +50,14 @@ def with_casts(
                 for index, operand in enumerate(step.operands)
             ]
             for result in step.results:
-                if result.is_fp32:
+                if result in narrow.values:
                     twins[result] = Value(result.aval, dtype)
                     only_narrow.add(result)
             results = [twins.get(result, result) for result in step.results]
             # With fp32 here, the backward matmuls would get an fp32 operand.
             changed = {"preferred_element_type": dtype} if step.name in MATMULS else {}
+            if step in narrow.unrounded:
+                step.rule = bind_with_fp32_result
             params = step.params | changed
             step = dataclasses.replace(step, params=params, operands=operands, results=results)
         elif step.name == "remat2" and step.rule:
@@ -75,12 +77,6 @@ def with_casts(
 def _is_lowered(step: Step, index: int) -> bool:
     """A matmul may mix its two operands' dtypes; a third holds group sizes."""
     return index < 2 if step.name in MATMULS else step.operands[index].is_fp32
-
-
-def _cast(source: Value, target: Value, user: Step) -> Step:
-    is_weak = target.is_fp32 and target.aval.weak_type
-    params = {"new_dtype": target.dtype, "weak_type": is_weak, "sharding": None}
-    return Step(lax.convert_element_type_p, params, [source], [target], user.names, user.origin)
 
 
 def _with_fan_outs(steps: list[Step], narrow: set[Value]) -> list[Step]:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from ampgrad._autocast.steps import Step
+from ampgrad._autocast.steps import FP32, Step, Value
 from ampgrad._base.versions import is_closed, opened
 
-Evaluate: TypeAlias = Callable[[Any, Sequence[Any]], list[Any]]  # (body, arrays) -> arrays
+Evaluate: TypeAlias = Callable[..., list[Any]]  # `Interpreter.evaluate`
 
 # The parameters that hold each primitive's bodies.
 BODIES = {
@@ -34,6 +34,11 @@ def with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequen
         if isinstance(body, tuple):
             return tuple(map(rewritten, body))
         avals = [var.aval for var in opened(body)[0].invars]
+        if step.is_widened:
+            avals = [
+                x.update(dtype=FP32, weak_type=False) if Value.typed(x).is_half else x
+                for x in avals
+            ]
         if step.name == "remat2":
             avals = [
                 aval.update(dtype=x.dtype, weak_type=False) if x.is_narrowed else aval

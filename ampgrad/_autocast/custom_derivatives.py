@@ -5,6 +5,8 @@ differentiation, and evaluates that trace in mixed precision.
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from ampgrad._autocast.control_flow import Evaluate
-from ampgrad._autocast.steps import Step
+from ampgrad._autocast.steps import Step, Value
 
 
 @jax.tree_util.register_dataclass
@@ -21,6 +23,7 @@ from ampgrad._autocast.steps import Step
 class _Residuals:
     pullback: Any
     perturbed: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    traced_dtypes: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
 
 def custom_jvp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
@@ -34,7 +37,13 @@ def custom_jvp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[An
             _, changes, results = jax.jvp(original, moving, directions, has_aux=True)
             return results, changes
 
-        results, changes = _mixed(evaluate, traced_rule, primals, [tangents[i] for i in perturbed])
+        dtypes, directions = _dtypes(step.origin.invars), [tangents[i] for i in perturbed]
+        (results, changes), _ = _mixed(
+            functools.partial(evaluate, tangents=len(directions)),
+            traced_rule,
+            (primals, directions),
+            dtypes + [dtypes[i] for i in perturbed],
+        )
         return results, [
             SymbolicZero(jax.typeof(result).to_tangent_aval()) if change is None else change
             for result, change in zip(results, changes, strict=True)
@@ -55,15 +64,18 @@ def custom_vjp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[An
             _, pullback, results = jax.vjp(original, *(primals[i] for i in perturbed), has_aux=True)
             return results, pullback
 
-        results, pullback = _mixed(evaluate, traced_forward, [entry.value for entry in inputs])
-        return results, _Residuals(pullback, perturbed)
+        primals, dtypes = [entry.value for entry in inputs], _dtypes(step.origin.invars)
+        (results, pullback), dtypes = _mixed(evaluate, traced_forward, (primals,), dtypes)
+        return results, _Residuals(pullback, perturbed, tuple(dtypes[len(results) :]))
 
     def backward(residuals: _Residuals, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         dense = [
             ad.zeros_like_aval(ct.aval) if isinstance(ct, SymbolicZero) else ct
-            for ct in _floats(step, cotangents)
+            for ct in _differentiable(step, cotangents)
         ]
-        grads = _mixed(evaluate, lambda pullback, cts: pullback(cts), residuals.pullback, dense)
+        pairs = zip(_dtypes(step.origin.outvars), dense, strict=True)
+        dtypes = [*residuals.traced_dtypes, *(dtype for dtype, ct in pairs if ct is not None)]
+        grads, _ = _mixed(evaluate, operator.call, (residuals.pullback, dense), dtypes)
         by_operand = dict(zip(residuals.perturbed, grads, strict=True))
         return tuple(map(by_operand.get, range(len(step.operands))))
 
@@ -72,12 +84,13 @@ def custom_vjp(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[An
 
 
 def _perturbed(step: Step, flags: list[bool]) -> tuple[int, ...]:
-    return tuple(i for i, flag in enumerate(flags) if flag and step.operands[i].is_float)
+    return tuple(i for i, flag in enumerate(flags) if flag and step.operands[i].has_derivative)
 
 
-def _floats(step: Step, results: Sequence[Any]) -> list[Any]:
+def _differentiable(step: Step, results: Sequence[Any]) -> list[Any]:
     """`None` in place of each result that has no derivative."""
-    return [x if value.is_float else None for x, value in zip(results, step.results, strict=True)]
+    pairs = zip(results, step.results, strict=True)
+    return [x if value.has_derivative else None for x, value in pairs]
 
 
 def _original(step: Step, primals: Sequence[Any], perturbed: Sequence[int]) -> Callable[..., Any]:
@@ -86,11 +99,26 @@ def _original(step: Step, primals: Sequence[Any], perturbed: Sequence[int]) -> C
     def call(*moving: Any) -> tuple[list[Any], list[Any]]:
         replaced = dict(zip(perturbed, moving, strict=True))
         results = step.bind([replaced.get(i, primal) for i, primal in enumerate(primals)])
-        return _floats(step, results), list(results)
+        return _differentiable(step, results), list(results)
 
     return call
 
 
-def _mixed(evaluate: Evaluate, fn: Callable[..., Any], *args: Any) -> Any:
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return jax.tree.structure(shapes).unflatten(evaluate(closed, jax.tree.leaves(args)))
+def _dtypes(atoms: Sequence[Any]) -> list[Any]:
+    return [Value.typed(atom.aval).dtype for atom in atoms]
+
+
+def _mixed(
+    evaluate: Evaluate, fn: Callable[..., Any], args: tuple[Any, ...], dtypes: Sequence[Any]
+) -> tuple[Any, list[Any]]:
+    """The result, and its leaves' traced dtypes. A widened leaf is traced as one of `dtypes`."""
+
+    def as_traced(leaf: Any, dtype: Any) -> Any:
+        aval = jax.typeof(leaf)
+        return leaf if Value.typed(aval).dtype == dtype else aval.update(dtype=dtype)
+
+    leaves, tree = jax.tree.flatten(args)
+    traced = tree.unflatten(as_traced(*pair) for pair in zip(leaves, dtypes, strict=True))
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*traced)
+    result = jax.tree.structure(shapes).unflatten(evaluate(closed, leaves))
+    return result, _dtypes(closed.jaxpr.outvars)

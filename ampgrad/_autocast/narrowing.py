@@ -3,20 +3,18 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from ampgrad._autocast.matmuls import has_explicit_precision, is_sum_of_products, with_fp32_results
 from ampgrad._autocast.policy import ARITHMETIC, MATMULS, Policy, names
 from ampgrad._autocast.steps import Program, Step, Value, flattened
 
 # Leaves room for the other operand: 64 * 1024 already overflows fp16.
 _LARGEST_LITERAL = 1024.0
-_DEFAULT_PRECISIONS = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
 # Their derivatives add up repeated rows, count ties, or wrap a rule that was traced in fp32.
 # An outer `vmap` turns `dynamic_slice` into `gather`.
 _SUMMING = names("gather dynamic_slice reduce_max reduce_min convert_element_type custom_jvp_call")
@@ -29,12 +27,17 @@ class Narrowing:
 
     steps: set[Step]
     values: set[Value]
+    unrounded: Collection[Step]  # Matmuls whose results stay in fp32.
 
 
 def narrowing(
-    program: Program, policy: Policy, inputs: Collection[Value], exempt: Collection[Step]
+    program: Program,
+    policy: Policy,
+    inputs: Collection[Value],
+    exempt: Collection[Step],
+    on_tangents: set[Step],
 ) -> Narrowing:
-    """`inputs` are those that arrive in 16 bits.
+    """`inputs` are those that arrive in 16 bits. Steps `on_tangents` will be transposed.
 
     Arithmetic whose result is wanted in fp32 gains nothing from rounding it first, and can lose
     everything: `log(1 - sigmoid(x))` would be -inf. So a second pass leaves that in fp32.
@@ -51,34 +54,22 @@ def narrowing(
             wanted_wide.update(step.operands)
             if step.name in ARITHMETIC:
                 kept.add(step)
-    return _propagate(program, policy, inputs, kept)
 
+    def runs_in_fp32(step: Step) -> bool:
+        return step in kept or not hopeful.values.issuperset(step.results)
 
-def is_sum_of_products(step_name: str, params: dict[str, Any], shapes: Sequence[Any]) -> bool:
-    """Whether a `dot_general` is only an outer or an inner product, which no matmul unit speeds up.
-
-    The first multiplies positions by frequencies; the second is how squared norms overflow.
-    """
-    if step_name != "dot_general":
-        return False
-    summed, free = [], []
-    for shape, contracting, batch in zip(shapes, *params["dimension_numbers"], strict=True):
-        for axis, length in enumerate(shape):
-            if axis not in batch:
-                (summed if axis in contracting else free).append(length)
-    return all(length == 1 for length in summed) or all(length == 1 for length in free)
-
-
-def has_explicit_precision(params: dict[str, Any]) -> bool:
-    precision = params.get("precision")
-    entries = precision if isinstance(precision, tuple) else (precision,)
-    return any(entry not in _DEFAULT_PRECISIONS for entry in entries)
+    unrounded = with_fp32_results(program, policy, runs_in_fp32) - on_tangents
+    return _propagate(program, policy, inputs, kept, unrounded)
 
 
 def _propagate(
-    program: Program, policy: Policy, inputs: Collection[Value], kept: Collection[Step]
+    program: Program,
+    policy: Policy,
+    inputs: Collection[Value],
+    kept: Collection[Step],
+    unrounded: Collection[Step] = (),
 ) -> Narrowing:
-    narrow = Narrowing(set(), set(inputs))
+    narrow = Narrowing(set(), set(inputs), unrounded)
     for step in program.steps:
         if step in kept:
             continue
@@ -92,7 +83,7 @@ def _propagate(
             continue
         if runs_narrow:
             narrow.steps.add(step)
-        if is_chosen:
+        if is_chosen and step not in unrounded:
             narrow.values.update(result for result in step.results if result.is_fp32)
     return narrow
 

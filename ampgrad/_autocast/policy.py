@@ -29,12 +29,29 @@ MOVEMENT = names("""
 SELECTION = names("""
     abs clamp max min neg reduce_max reduce_min reduce_window_max reduce_window_min select_n sign
 """)
-_FOLLOWING = (
+FOLLOWING = (
     ARITHMETIC
     | COMPARISONS
     | MOVEMENT
     | SELECTION
     | names("all_to_all name ppermute reshard sharding_constraint top_k")
+)
+
+# They leave the range of 16 bits or lose its digits, so they are widened if traced in 16 bits.
+_SENSITIVE = names("""
+    cosh cumlogsumexp cumprod cumsum exp exp2 expm1 integer_pow lgamma log log1p log2 pow
+    reduce_prod reduce_sum reduce_window_sum rsqrt scatter-add sinh sqrt square tan
+""")
+ELEMENTWISE_MATHS = names("""
+    acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf_inv erfc exp exp2 expm1 integer_pow
+    log log1p log2 one_minus_square pow rem rsqrt sin sinh sqrt square tan
+""")
+# Other primitives, such as a kernel's, may be tied to the dtypes that they were traced with.
+TAKE_ANY_FLOAT = (
+    FOLLOWING
+    | _SENSITIVE
+    | ELEMENTWISE_MATHS
+    | names("ceil cummax cummin digamma floor iota psum psum_invariant pvary round sort tile")
 )
 
 HAVE_BODIES = names("""
@@ -57,6 +74,10 @@ class Policy:
     moved: frozenset[str]  # Classed by the user.
     fp32_scopes: tuple[str, ...]
 
+    @functools.cached_property
+    def sensitive(self) -> frozenset[str]:
+        return (_SENSITIVE | self.moved) - self.half - self.following
+
     @classmethod
     def checked(
         cls, dtype: Any, *, half_ops: Any, follow_ops: Any, fp32_ops: Any, fp32_scopes: Any
@@ -71,21 +92,21 @@ class Policy:
                 )
         moved = frozenset().union(*classes.values())
         return cls(
-            dtype=_half_dtype(dtype),
+            dtype=_compute_dtype(dtype),
             half=(MATMULS - moved) | classes["half_ops"],
-            following=(_FOLLOWING - moved) | classes["follow_ops"],
+            following=(FOLLOWING - moved) | classes["follow_ops"],
             moved=moved,
             fp32_scopes=_scope_names(fp32_scopes),
         )
 
 
-def _half_dtype(dtype: Any) -> np.dtype:
-    fix = "Pass jnp.bfloat16 or jnp.float16."
+def _compute_dtype(dtype: Any) -> np.dtype:
+    fix = "Pass jnp.bfloat16 or jnp.float16, or else jnp.float32 or None to change nothing."
     try:
-        checked = jnp.dtype(dtype)
+        checked = jnp.dtype(jnp.float32 if dtype is None else dtype)
     except TypeError:
         raise TypeError(f"dtype={dtype!r} is not a dtype. {fix}") from None
-    if checked not in (jnp.bfloat16, jnp.float16):
+    if checked not in (jnp.bfloat16, jnp.float16, jnp.float32):
         raise ValueError(f"dtype={dtype!r} is not a 16-bit float. {fix}")
     return checked
 
@@ -133,4 +154,4 @@ def _known_names() -> frozenset[str]:
     exported = itertools.chain(vars(lax).values(), vars(primitives).values())
     public = {entry.name for entry in exported if isinstance(entry, Primitive)}
     collectives = names("all_gather_invariant psum_invariant pvary reduce_scatter")
-    return MATMULS | _FOLLOWING | HAVE_BODIES | _HAVE_NO_16_BIT_FORM | collectives | public
+    return MATMULS | FOLLOWING | HAVE_BODIES | _HAVE_NO_16_BIT_FORM | collectives | public

@@ -15,7 +15,14 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.source_info_util import NameStack
 
-from ampgrad._autocast.policy import ARITHMETIC, COMPARISONS, MOVEMENT, SELECTION, names
+from ampgrad._autocast.policy import (
+    ARITHMETIC,
+    COMPARISONS,
+    ELEMENTWISE_MATHS,
+    MOVEMENT,
+    SELECTION,
+    names,
+)
 from ampgrad._autocast.steps import Program, Step, Value, read
 from ampgrad._base.versions import nested_equations
 
@@ -26,15 +33,7 @@ _LINEAR = (
     | names("add add_any sub neg reduce_sum reduce_window_sum cumsum iota pvary sign floor ceil")
     | names("and or not xor reduce_and reduce_or round tile")
 )
-_CHEAP = (
-    _LINEAR
-    | ARITHMETIC
-    | SELECTION
-    | names("""
-        acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf_inv erfc exp exp2 expm1 integer_pow
-        log log1p log2 one_minus_square pow rem rsqrt sin sinh sqrt square tan
-    """)
-)
+_CHEAP = _LINEAR | ARITHMETIC | SELECTION | ELEMENTWISE_MATHS
 
 Checkpoints = dict[Hashable, Callable[..., Any]]
 
@@ -62,7 +61,7 @@ class Group:
 
 
 def is_cheap(step: Step) -> bool:
-    if step.rule or step.origin.effects:
+    if (step.rule and not step.is_widened) or step.origin.effects:
         return False
     if step.name != "custom_jvp_call":
         return step.name in _CHEAP
@@ -155,6 +154,7 @@ def _structure(steps: list[Step], inputs: list[Value]) -> Hashable:
             step.primitive,
             tuple(step.params.items()),
             tuple(map(source, step.operands)),
+            step.is_widened,
             step.names.stack,
             step.origin.ctx,
         )

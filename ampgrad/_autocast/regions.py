@@ -23,7 +23,10 @@ def keep_fp32() -> "contextlib._GeneratorContextManager[None]": ...
 @overload
 def keep_fp32(fn: Function, /) -> Function: ...
 def keep_fp32(fn: Any = None, /) -> Any:
-    """Marks a region that `autocast` leaves as written, in the forward and the backward pass.
+    """Marks a region that `autocast` runs in fp32, in the forward and the backward pass.
+
+    Its 16-bit inputs are widened, and its matmuls ask for the highest precision unless they name
+    one themselves.
 
     Use it as `with keep_fp32():`, `@keep_fp32()` or `@keep_fp32`. Without `autocast` it is only a
     named scope.

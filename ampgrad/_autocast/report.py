@@ -3,31 +3,29 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from ampgrad._autocast import regions
-from ampgrad._autocast.narrowing import has_explicit_precision, is_sum_of_products
-from ampgrad._autocast.policy import HAVE_BODIES, MATMULS
+from ampgrad._autocast import flops, regions
+from ampgrad._autocast.matmuls import has_explicit_precision, is_sum_of_products
+from ampgrad._autocast.policy import HAVE_BODIES
 from ampgrad._autocast.steps import Value
 from ampgrad._autocast.tracing import trace
 from ampgrad._base.models import Crossing
 from ampgrad._base.tables import table
 
-_HALF = "bfloat16", "float16"
-
 
 class Matmul(NamedTuple):
-    """One matmul or convolution.
+    """One matmul, convolution or cuDNN attention call.
 
     Attributes:
         scope: The named scopes around it, joined by `/`.
         primitive: The name of its JAX primitive.
-        dtype: The name of its wider operand's dtype.
+        dtype: The name of its wider operand's dtype, or of the one that its algorithm casts to.
         flops: Over all its runs.
         reason: Why it is not in 16 bits, where that is known; otherwise empty.
     """
@@ -58,8 +56,8 @@ class AutocastReport:
 
     @property
     def half_share(self) -> float:
-        """The share of matmul FLOPs with both operands in 16 bits; 0 without matmuls."""
-        half = sum(matmul.flops for matmul in self.matmuls if matmul.dtype in _HALF)
+        """The share of matmul FLOPs with both operands in 16 bits or fewer; 0 without matmuls."""
+        half = sum(matmul.flops for matmul in self.matmuls if _is_narrow(matmul.dtype))
         return half / self.matmul_flops if half else 0.0
 
     def __str__(self) -> str:
@@ -69,17 +67,19 @@ class AutocastReport:
             for name, runs in sorted(self.operations.items())
         ]
         others: dict[tuple[str, ...], int] = collections.Counter()
-        for scope, primitive, dtype, flops, reason in self.matmuls:
-            if dtype not in _HALF:
-                others[scope or "-", primitive, dtype, reason or "-"] += flops
+        for scope, primitive, dtype, count, reason in self.matmuls:
+            if not _is_narrow(dtype):
+                others[scope or "-", primitive, dtype, reason or "-"] += count
         largest = sorted(others.items(), key=lambda entry: -entry[1])
         # Rounded down, so that 100% means all.
         share = math.floor(1000 * self.half_share) / 10
+        has_fp8 = any(jnp.dtype(matmul.dtype).itemsize == 1 for matmul in self.matmuls)
+        width = "16 bits or fewer" if has_fp8 else "16 bits"
         sections = [
-            f"{share}% of {self.matmul_flops:,} matmul FLOPs run in 16 bits.",
+            f"{share}% of {self.matmul_flops:,} matmul FLOPs run in {width}.",
             table(
                 ["Scope", "Not in 16 bits", "dtype", "Reason", "FLOPs"],
-                [[*key, f"{flops:,}"] for key, flops in largest],
+                [[*key, f"{count:,}"] for key, count in largest],
             ),
             table(["Primitive", *dtypes], counts),
         ]
@@ -91,7 +91,8 @@ def autocast_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Aut
 
     `fn` may be any function: the result of `autocast`, its gradient, or a whole training step.
     An operation counts under its widest float operand. Unused ones are left out, a `scan`'s body
-    counts for each step, and a `while_loop`'s body and every branch of a `cond` count once.
+    counts for each step and a Pallas kernel for each point of its grid, and a `while_loop`'s body
+    and every branch of a `cond` count once.
 
     Args:
         fn: The function to describe.
@@ -125,14 +126,20 @@ def autocast_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Aut
         name, operands = eqn.primitive.name, [Value.typed(var.aval) for var in eqn.invars]
         if not (floats := [operand.dtype for operand in operands if operand.is_float]):
             continue
-        dtype = jnp.dtype(max(floats, key=lambda dtype: dtype.itemsize)).name
+        is_matmul = flops.is_matmul(name)
+        widest = flops.multiplied_in(eqn) if is_matmul else max(floats, key=lambda x: x.itemsize)
+        dtype = jnp.dtype(widest).name
         by_dtype = operations.setdefault(name, {})
         by_dtype[dtype] = by_dtype.get(dtype, 0) + runs
-        if name in MATMULS:
-            reason = "" if dtype in _HALF else _reason(eqn, path)
+        if is_matmul:
+            reason = "" if _is_narrow(dtype) else _reason(eqn, path)
             scope = "/".join(part for part in path if part != regions.MARK)
-            matmuls.append(Matmul(scope, name, dtype, runs * _flops(eqn), reason))
+            matmuls.append(Matmul(scope, name, dtype, runs * flops.count(eqn), reason))
     return AutocastReport(operations, tuple(matmuls))
+
+
+def _is_narrow(dtype: str) -> bool:
+    return jnp.dtype(dtype).itemsize <= 2
 
 
 def _leaf_equations(
@@ -148,6 +155,8 @@ def _leaf_equations(
         repeats = params["length"] if name == "scan" else 1
         if name == "shard_map":
             repeats = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+        if name == "pallas_call":  # An axis whose length is an array counts once.
+            repeats = math.prod(n for n in params["grid_mapping"].grid if isinstance(n, int))
         if name not in HAVE_BODIES:
             path += (f"{name}()",)
         for body in bodies:
@@ -159,26 +168,8 @@ def _reason(eqn: JaxprEqn, path: regions.Path) -> str:
         return "kept in fp32"
     if calls := [part for part in path if part.endswith("()")]:
         return f"inside {calls[0][:-2]}"
+    if is_sum_of_products(eqn.primitive.name, eqn.params, flops.shapes(eqn.invars)):
+        return "inner or outer product"
     if has_explicit_precision(eqn.params):
         return "explicit precision"
-    if is_sum_of_products(eqn.primitive.name, eqn.params, _shapes(eqn.invars)):
-        return "inner or outer product"
     return ""
-
-
-def _flops(eqn: JaxprEqn) -> int:
-    lhs, rhs = _shapes(eqn.invars[:2])
-    if eqn.primitive.name == "conv_general_dilated":
-        output_features = rhs[eqn.params["dimension_numbers"].rhs_spec[0]]
-        return 2 * math.prod(_shapes(eqn.outvars)[0]) * math.prod(rhs) // max(output_features, 1)
-    if ragged := eqn.params.get("ragged_dot_dimension_numbers"):
-        numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
-    else:
-        numbers, groups = eqn.params["dimension_numbers"], ()
-    (_, contracting), (_, batch) = numbers
-    shared = {*contracting, *batch, *groups}
-    return 2 * math.prod(lhs) * math.prod(n for axis, n in enumerate(rhs) if axis not in shared)
-
-
-def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
-    return [atom.aval.shape for atom in atoms]

@@ -10,6 +10,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.extend.source_info_util import NameStack
@@ -18,6 +19,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._base.versions import opened
 
 FP32 = np.dtype(np.float32)
+HALF = np.dtype(jnp.bfloat16), np.dtype(jnp.float16)
 
 # Plain calls, and the parameter that holds each one's body.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat_opt": "fwd_jaxpr"}
@@ -42,6 +44,15 @@ class Value:
     @property
     def is_fp32(self) -> bool:
         return self.dtype is not None and self.dtype == FP32
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype is not None and self.dtype in HALF
+
+    @property
+    def has_derivative(self) -> bool:
+        """Floats do, and so do some extended dtypes, such as Flax's `fp32_max_grad`."""
+        return self.dtype is not None and self.aval.to_tangent_aval().dtype != jax.dtypes.float0
 
     @property
     def is_narrowed(self) -> bool:
@@ -69,6 +80,7 @@ class Step:
     names: NameStack
     origin: JaxprEqn
     rule: Callable[["Step", list[Any]], Sequence[Any]] | None = None  # Runs in place of `bind`.
+    is_widened: bool = False  # Whether it takes and gives fp32 for all that was traced in 16 bits.
 
     @property
     def name(self) -> str:
@@ -98,6 +110,12 @@ class Program:
     constants: dict[Value, Any]
     steps: list[Step]
     outputs: list[Value]
+
+
+def cast(source: Value, target: Value, user: Step) -> Step:
+    is_weak = not target.is_narrowed and target.aval.weak_type
+    params = {"new_dtype": target.dtype, "weak_type": is_weak, "sharding": None}
+    return Step(lax.convert_element_type_p, params, [source], [target], user.names, user.origin)
 
 
 def read(env: dict[Value, Any], values: Sequence[Value]) -> list[Any]:

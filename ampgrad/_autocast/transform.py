@@ -1,8 +1,9 @@
 """The public transformation."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax.numpy as jnp
@@ -20,10 +21,13 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Primitives: TypeAlias = str | Primitive | Iterable[str | Primitive]
 
+# How JAX's messages begin, without and with a mask.
+_CUDNN_REFUSALS = "Q must be fp16/bf16", "Unsupported dtype for inputs."
+
 
 def autocast(
     fn: Callable[Arguments, Result],
-    dtype: DTypeLike = jnp.bfloat16,
+    dtype: DTypeLike | None = jnp.bfloat16,
     *,
     half_ops: Primitives = (),
     follow_ops: Primitives = (),
@@ -41,11 +45,11 @@ def autocast(
 
     Args:
         fn: A function or a module, written for fp32.
-        dtype: `jnp.bfloat16` or `jnp.float16`.
+        dtype: `jnp.bfloat16` or `jnp.float16`. With `jnp.float32` or `None`, `fn` is returned.
         half_ops: More primitives, or their names, whose operands are cast to `dtype`.
         follow_ops: More primitives that run in `dtype` if their operands already are in it.
-        fp32_ops: Primitives to run as traced.
-        fp32_scopes: Regions to run as traced. Each is the name of a `jax.named_scope` or a Linen
+        fp32_ops: Primitives to run in fp32.
+        fp32_scopes: Regions to run in fp32. Each is the name of a `jax.named_scope` or a Linen
             module, the attribute or class name of an NNX module, or a path such as
             `"block0/attention"`. The call raises if one of them never occurs.
         recompute: Whether the backward pass recomputes fp32 stretches, such as a softmax, from
@@ -66,16 +70,33 @@ def autocast(
         dtype, half_ops=half_ops, follow_ops=follow_ops, fp32_ops=fp32_ops, fp32_scopes=fp32_scopes
     )
     recomputes = arguments.boolean("recompute", recompute)
+    if policy.dtype == jnp.float32:
+        return fn
 
     # The attributes of a module or of a compiled function would not describe the new function.
     @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
     def mixed(*args: Any, **kwargs: Any) -> Any:
         crossing = Crossing()
         with crossing.opened():
-            closed, finish = trace(fn, args, kwargs, crossing, policy.fp32_scopes)
+            with _explaining_cudnn(policy.dtype.name):
+                closed, finish = trace(fn, args, kwargs, crossing, policy.fp32_scopes)
             regions.require_scopes(closed.jaxpr, policy.fp32_scopes)
             if closed.jaxpr.invars:
                 raise TypeError("An argument holds a ShapeDtypeStruct. Use jax.eval_shape.")
             return finish(Interpreter(policy, recomputes).evaluate(closed, []))
 
     return mixed
+
+
+@contextlib.contextmanager
+def _explaining_cudnn(dtype: str) -> Iterator[None]:
+    try:
+        yield
+    except (NotImplementedError, ValueError) as error:
+        if str(error).startswith(_CUDNN_REFUSALS):
+            error.add_note(
+                "cuDNN attention refuses fp32 in Python, before autocast can lower anything. Cast "
+                f"its query, key, value and bias with .astype(jnp.{dtype}), and its result with "
+                ".astype(jnp.float32). The rest of the function needs no change."
+            )
+        raise

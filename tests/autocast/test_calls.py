@@ -56,8 +56,14 @@ def test_without_jit(dtype):
 
 def test_numpy_arguments_are_traced(dtype):
     product = ampgrad.autocast(lambda x, w: x @ w, dtype)(X, W)
-    np.testing.assert_array_equal(product, product.astype(dtype).astype(np.float32))
-    np.testing.assert_allclose(product, X @ W, atol=0.03)
+    assert 1e-4 < abs(product - X @ W).max() < 0.03
+
+
+@pytest.mark.parametrize("off", [None, jnp.float32, "float32"])
+def test_fp32_or_none_turns_it_off(off):
+    assert ampgrad.autocast(loss, off, fp32_scopes="head") is loss
+    with pytest.raises(ValueError, match="dot_genral"):
+        ampgrad.autocast(loss, off, half_ops="dot_genral")
 
 
 def test_a_closure_is_read_on_every_call():

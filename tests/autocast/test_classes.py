@@ -198,7 +198,7 @@ def test_a_value_is_cast_once(uses):
         ({"follow_ops": None}, TypeError, "follow_ops=None"),
         ({"fp32_scopes": [1]}, TypeError, r"fp32_scopes=\[1\]"),
         ({"fp32_scopes": "a//b"}, ValueError, "fp32_scopes='a//b'"),
-        ({"dtype": jnp.float32}, ValueError, "dtype=.*float32.*jnp.bfloat16"),
+        ({"dtype": jnp.float64}, ValueError, "dtype=.*float64.*jnp.bfloat16"),
         ({"dtype": "fp16"}, TypeError, "dtype='fp16'"),
         ({"recompute": "no"}, TypeError, "recompute='no'"),
         ({"fn": jnp.float16}, TypeError, r"fn=.*autocast\(fn, dtype\)"),

@@ -213,7 +213,9 @@ def test_exports_for_accelerators(platform, dtype):
     module = jax.export.export(step, platforms=[platform])(*case.args).mlir_module()
     matmuls = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
     assert len(matmuls) > 40
-    assert not any("f32>" in line for line in matmuls)
+    assert not any("f32>" in line.rpartition("->")[0] for line in matmuls)
+    # The head's logits are scaled down, so fp16 does not round them.
+    assert sum("f32>" in line for line in matmuls) == (dtype == jnp.float16)
 
 
 def test_trains_with_mixed_precision_as_in_fp32(dtype):

@@ -8,10 +8,12 @@ from flax import linen, nnx
 from jax import lax
 
 import ampgrad
-from tests.autocast.oracles import Case, flops, normal, operand_dtypes, run
+from tests.autocast.oracles import MATMULS, Case, find, flops, normal, operand_dtypes, run
+from tests.autocast.test_nested import NESTED
 
 X, W = normal(0, 8, 16), normal(1, 16, 16, scale=0.25)
 ONE_MATMUL = 2 * 8 * 16 * 16
+HIGHEST = (lax.Precision.HIGHEST,) * 2
 
 
 def overflowing(w, x):
@@ -52,6 +54,40 @@ def test_a_marked_function_gives_the_bits_of_fp32(dtype):
 
     mixed = ampgrad.autocast(ampgrad.keep_fp32(fn), dtype)
     np.testing.assert_array_equal(run(mixed, W, X), run(fn, W, X))
+
+
+def precisions(fn, *args):
+    matmuls = [eqn for name in MATMULS for eqn in find(name, fn, *args)]
+    return [eqn.params["precision"] for eqn in matmuls]
+
+
+KEPT = {
+    **{name: NESTED[name] for name in ("scan", "switch", "checkpoint", "custom_jvp", "shard_map")},
+    "custom_vjp": NESTED["custom_vjp with a matmul only backward"],
+    "convolution": lambda w, x: lax.conv(x[..., None], w[..., None], (1,), "SAME"),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_matmuls_in_a_region_ask_for_fp32_in_both_passes(name):
+    mixed = ampgrad.autocast(ampgrad.keep_fp32(lambda w, x: KEPT[name](w, x).sum()))
+    assert set(precisions(jax.value_and_grad(mixed, (0, 1)), W, X)) == {HIGHEST}
+
+
+def test_every_way_to_stay_in_fp32_asks_for_it():
+    head = jax.named_scope("head")(jnp.matmul)
+    for mixed, x in (
+        (ampgrad.autocast(head, fp32_scopes="head"), X),
+        (ampgrad.autocast(head, fp32_ops="dot_general"), X),
+        (ampgrad.autocast(head), X[:, :1]),
+    ):
+        assert precisions(mixed, x, W[: x.shape[1]]) == [HIGHEST]
+
+
+def test_a_region_keeps_a_precision_that_is_named_and_asks_for_none_without_autocast():
+    named = ampgrad.keep_fp32(lambda x, w: jnp.matmul(x, w, precision="high"))
+    assert precisions(ampgrad.autocast(named), X, W) == [(lax.Precision.HIGH,) * 2]
+    assert precisions(ampgrad.keep_fp32(jnp.matmul), X, W) == [None]
 
 
 def test_a_jitted_function_can_run_both_ways():

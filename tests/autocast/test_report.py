@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import pallas
 from jax.sharding import PartitionSpec as P
 
 import ampgrad
@@ -65,6 +66,47 @@ def test_a_call_that_autocast_does_not_enter_shows():
     fn = ampgrad.autocast(jax.custom_batching.sequential_vmap(lambda x, w: x @ w))
     (matmul,) = ampgrad.autocast_report(fn, X, W).matmuls
     assert (matmul.dtype, matmul.reason) == ("float32", "inside custom_vmap_call")
+
+
+def test_a_kernel_counts_for_each_point_of_its_grid():
+    def kernel(x, w, out):
+        out[...] = x[...] @ w[...]
+
+    blocks = (
+        pallas.BlockSpec((2, 16), lambda i, j: (i, 0)),
+        pallas.BlockSpec((16, 8), lambda i, j: (0, j)),
+    )
+    result = pallas.BlockSpec((2, 8), lambda i, j: (i, j))
+    fn = pallas.pallas_call(kernel, X, grid=(4, 2), in_specs=blocks, out_specs=result)
+    assert ampgrad.autocast_report(fn, X, W).matmul_flops == ONE_MATMUL
+    batched = jax.vmap(fn, (0, None))
+    assert ampgrad.autocast_report(batched, np.stack([X] * 3), W).matmul_flops == 3 * ONE_MATMUL
+
+
+@pytest.mark.parametrize(
+    ("operands", "precision", "counted", "share"),
+    [
+        ("float32", "BF16_BF16_F32", "bfloat16", 1),
+        ("float32", lax.DotAlgorithm("float16", "float16", "float32"), "float16", 1),
+        ("float32", "BF16_BF16_F32_X3", "float32", 0),
+        ("float32", lax.DotAlgorithm("bfloat16", "bfloat16", "float32", 1, 1, 3), "float32", 0),
+        ("bfloat16", "F32_F32_F32", "float32", 0),
+        ("float8_e4m3fn", None, "float8_e4m3fn", 1),
+        ("float8_e5m2", "ANY_F8_ANY_F8_F32", "float8_e5m2", 1),
+    ],
+)
+def test_a_matmul_counts_under_the_dtype_it_multiplies_in(operands, precision, counted, share):
+    x, w = X.astype(operands), W.astype(operands)
+    report = ampgrad.autocast_report(lax.dot, x, w, precision=precision)
+    assert (report.operations["dot_general"], report.half_share) == ({counted: 1}, share)
+    assert ("Not in 16 bits" in str(report)) == (share == 0)
+
+
+def test_a_block_scaled_matmul_counts_as_the_plain_one():
+    x, w = (jax.ShapeDtypeStruct((1, rows, 64), jnp.float8_e4m3fn) for rows in (8, 4))
+    scales = (jax.ShapeDtypeStruct((1, rows, 2), jnp.float8_e8m0fnu) for rows in (8, 4))
+    report = ampgrad.autocast_report(jax.nn.scaled_matmul, x, w, *scales)
+    assert (report.matmul_flops, report.half_share) == (2 * 8 * 64 * 4, 1)
 
 
 def test_takes_shapes_and_changes_no_module():
