@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh
 
 from ampgrad.demo import DemoError
 
@@ -34,6 +35,11 @@ def join(*, always: bool = False) -> None:
             jax.config.update("jax_num_cpu_devices", max(CPU_DEVICES // (size or launched), 1))
     if jax.process_index() > 0:  # By descriptor, because Gloo prints too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def replica_mesh(axis_name: str) -> Mesh:
+    """One replica on each device. `jax.make_mesh` refuses several GPU hosts or TPU slices."""
+    return Mesh(jax.devices(), (axis_name,), axis_types=(AxisType.Auto,))
 
 
 def _setting(name: str) -> int | None:

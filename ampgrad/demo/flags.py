@@ -1,6 +1,7 @@
 """The demo's command-line flags."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -29,6 +30,10 @@ def _integer_from(minimum: int) -> Callable[[str], int]:
 def _path(text: str) -> Path:
     if not text:  # An unset shell variable would otherwise mean the current folder.
         raise argparse.ArgumentTypeError("the path is empty")
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text):  # Path would make gs://a the folder gs:/a.
+        raise argparse.ArgumentTypeError(
+            f"{text} is a URL, and the demo needs a local path. Mount the storage, or copy from it"
+        )
     return Path(text)
 
 

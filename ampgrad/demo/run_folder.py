@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import optax
 import orbax.checkpoint as ocp
 
 import ampgrad
@@ -32,7 +31,7 @@ class RunFolder:
         if step is None:
             return initial, 0
         try:
-            return _restored(self._path / str(step), initial), step
+            return ampgrad.restore(self._path / str(step), initial, resize=True), step
         except Exception as error:  # Orbax reports damage with many types.
             raise DemoError(
                 f"Checkpoint {self._path / str(step)} is damaged ({type(error).__name__}). Move it "
@@ -50,30 +49,17 @@ class RunFolder:
             ) from error
 
 
-def _restored(path: Path, target: Any) -> Any:
-    """Format 1 also saved the sums of a window. It had just closed, so they hold nothing."""
-    try:
-        return ampgrad.restore(path, target, resize=True)
-    except ValueError:
-        opt_state = target["opt_state"]
-    windowed = jax.vmap(ampgrad.accumulate(optax.identity(), every=2).init)
-    rows = opt_state.windows.sharding
-    options = opt_state.options | jax.jit(windowed, out_shardings=rows)(target["params"]).options
-    older = target | {"opt_state": opt_state._replace(options=options)}
-    state = ampgrad.restore(path, older, resize=True)
-    del state["opt_state"].options["window"]
-    return state
-
-
 @contextlib.contextmanager
 def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]:
     """Writes nothing unless the folder is new, or holds a run with the same `settings`."""
     with contextlib.ExitStack() as stack:
         with cluster.failing_together(), _explained(path):
             if jax.process_index() == 0:
+                made = [folder for folder in (path, *path.parents) if not folder.exists()]
                 path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(path))
                 if not (path / _RECORD).exists():
+                    stack.enter_context(_undone_on_failure(path, made))
                     _start(path, settings)
         with cluster.failing_together(), _explained(path):
             if not (path / _RECORD).exists():
@@ -112,6 +98,21 @@ def _locked(path: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _undone_on_failure(path: Path, made: list[Path]) -> Iterator[None]:
+    """A record with no checkpoint would only refuse the corrected flags."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            if {entry.name for entry in path.iterdir()} <= {_RECORD, _DRAFT}:
+                for name in _RECORD, _DRAFT:
+                    (path / name).unlink(missing_ok=True)
+                for folder in made:
+                    folder.rmdir()
+        raise
 
 
 def _start(path: Path, settings: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The flags that decide a run's numbers, and the optimizer that they describe."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +48,15 @@ class Settings(NamedTuple):
         return codec.bits_per_value if isinstance(codec, ampgrad.Codec) else CODECS[self.codec]
 
 
+@contextlib.contextmanager
+def refusals_explained() -> Iterator[None]:
+    """The library refuses some settings at once, and others only when it sees the params."""
+    try:
+        yield
+    except ValueError as error:
+        raise DemoError(str(error).partition("\n")[0]) from None
+
+
 def make_loss(settings: Settings, loss: Callable[..., Any]) -> Callable[..., Any]:
     if not settings.autocast:
         return loss
@@ -64,11 +74,9 @@ def make_optimizer(settings: Settings) -> optax.GradientTransformationExtraArgs:
         options |= {"axis_name": AXIS, "codec": _codec(settings)}
     adamw = optax.adamw(_decaying_rate if settings.sync == "qsr" else _RATE, b2=0.95)
     inner = optax.chain(optax.clip_by_global_norm(1.0), adamw)
-    tx = ampgrad.mixed_precision(inner, **options)
-    try:
+    with refusals_explained():
+        tx = ampgrad.mixed_precision(inner, **options)
         return tx if settings.sync == "allreduce" else _local_sgd(tx, settings)
-    except ValueError as error:
-        raise DemoError(str(error)) from None
 
 
 def _local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformationExtraArgs:

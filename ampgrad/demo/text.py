@@ -1,21 +1,17 @@
 """Reading a user's text file, and making any text safe to print."""
 
-import codecs
 import unicodedata
 from pathlib import Path
+
+import chardet
 
 from ampgrad.demo import DemoError
 
 MIN_BYTES = 1_000
 MAX_BYTES = 50_000_000
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Code pages cannot be told apart for sure, and a wrong guess would train on the wrong text.
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _DIRECTION_OVERRIDES = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
@@ -48,7 +44,8 @@ def read_text(path: Path) -> str:
 
 
 def _decoded(raw: bytes, path: Path) -> str:
-    encoding = _encoding(raw)
+    found = chardet.detect(raw, include_encodings=_ENCODINGS, no_match_encoding=None)
+    encoding = found["encoding"] or "utf-8"
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -58,17 +55,6 @@ def _decoded(raw: bytes, path: Path) -> str:
     if "\0" in text:
         raise DemoError(f"{path} holds NUL characters, so it is not text. Save it as UTF-8.")
     return text
-
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if raw.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each space, line end and Latin letter.
-    even, odd = raw[0::2].count(0), raw[1::2].count(0)
-    if max(even, odd) > max(10 * min(even, odd), len(raw) / 100):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def printable(text: str, keep: str = "") -> str:

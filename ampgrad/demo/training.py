@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.sharding import AxisType
 
 import ampgrad
+from ampgrad.demo import DemoError, cluster
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel, Params
-from ampgrad.demo.settings import AXIS, Settings, make_loss, make_optimizer
+from ampgrad.demo.settings import AXIS, Settings, make_loss, make_optimizer, refusals_explained
 
 ROWS_PER_REPLICA = 8
 HELD_OUT_ROWS = 256
@@ -38,7 +38,7 @@ def make_step(
 class Trainer:
     def __init__(self, settings: Settings, model: LanguageModel, corpus: Corpus) -> None:
         self.settings, self.model, self.corpus = settings, model, corpus
-        self.mesh = jax.make_mesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
+        self.mesh = cluster.replica_mesh(AXIS)
         self._tx = make_optimizer(settings)
         step = make_step(self._tx, make_loss(settings, model.loss), settings.window)
         self._step = jax.jit(ampgrad.per_replica(step, self.mesh, AXIS), donate_argnums=0)
@@ -53,19 +53,15 @@ class Trainer:
             params = self.model.init(self.settings.seed, self.settings.param_dtype)
             return {"params": params, "opt_state": self._tx.init(params)}
 
-        return ampgrad.replicate(init(), self.mesh, AXIS)
+        with refusals_explained():
+            state = init()
+        return ampgrad.replicate(state, self.mesh, AXIS)
 
     def step(self, state: State, completed: int) -> tuple[State, Status]:
         """Runs one window. It consumes `state`."""
-        window, replicas = self.settings.window, self.mesh.size
-        batches = [
-            self.corpus.batch(ROWS_PER_REPLICA * replicas, seed=self.settings.seed, index=index)
-            for index in range(completed * window, (completed + 1) * window)
-        ]
-        # Each replica gets its share of every micro-batch, in their order.
-        by_replica = np.hstack([rows.reshape(replicas, ROWS_PER_REPLICA, -1) for rows in batches])
-        rows = ampgrad.split_batch(by_replica.reshape(-1, by_replica.shape[-1]), self.mesh, AXIS)
-        state, loss = self._step(state, rows)
+        rows = ampgrad.split_batch(self._window_rows(completed), self.mesh, AXIS)
+        with refusals_explained():  # The first call traces.
+            state, loss = self._step(state, rows)
         return state, self.status(state, loss=loss)
 
     def status(self, state: State, **others: Any) -> Status:
@@ -80,6 +76,22 @@ class Trainer:
         sample = functools.partial(self.model.sample, seed=self.settings.seed, length=length)
         tokens = jax.jit(sample)(self._averaged(state), prompt)
         return bytes(tokens.tolist()).decode(errors="replace")
+
+    def _window_rows(self, completed: int) -> np.ndarray:
+        """Each replica gets its share of every micro-batch, in their order."""
+        window, replicas, length = self.settings.window, self.mesh.size, self.model.context + 1
+        try:
+            rows = np.empty((replicas, window, ROWS_PER_REPLICA, length), np.int32)
+        except MemoryError:
+            raise DemoError(f"--window {window} does not fit in memory. Lower it.") from None
+        for offset in range(window):
+            batch = self.corpus.batch(
+                ROWS_PER_REPLICA * replicas,
+                seed=self.settings.seed,
+                index=completed * window + offset,
+            )
+            rows[:, offset] = batch.reshape(replicas, ROWS_PER_REPLICA, length)
+        return rows.reshape(-1, length)
 
     def _averaged(self, state: State) -> Params:
         return jax.device_get(self._mean_masters(state))

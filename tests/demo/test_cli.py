@@ -16,8 +16,9 @@ import pytest
 from rich.console import Console
 
 import ampgrad
-from ampgrad.demo import display, settings, training
+from ampgrad.demo import DemoError, cluster, display, settings, training
 from ampgrad.demo.cli import main
+from ampgrad.demo.flags import parse_flags
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import open_run_folder
 from ampgrad.demo.text import bundled_text
@@ -122,6 +123,7 @@ def error_of(capsys):
         (["--seed", "9" * 30], "--seed"),
         (["--precision", "fp8"], "fp16"),
         (["--fragments", "9"], "fragments=9 is above"),
+        (["--fragments", "1000000", "--period", "2000000"], "fragments=1000000 is more than"),
         (["--sync", "allreduce", "--delay", "1"], "--delay needs"),
         (["--autocast", "--precision", "fp32"], "needs a 16-bit"),
         (["--storage", "remainder"], "needs --precision bf16"),
@@ -133,8 +135,56 @@ def error_of(capsys):
     ],
 )
 def test_bad_input_gets_one_line_and_creates_nothing(error_of, tmp_path, flags, message):
-    assert message in error_of(*flags, "--checkpoint", tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+    assert message in error_of(*flags, "--checkpoint", tmp_path / "runs" / "first")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_setting_refused_while_tracing_gets_one_line_too(capsys, monkeypatch, tmp_path):
+    def step_without_the_loss(tx, *_):
+        def step(state, rows):
+            return tx.update(state["params"], state["opt_state"], state["params"])
+
+        return step
+
+    monkeypatch.setattr(training, "make_step", step_without_the_loss)
+    monkeypatch.setattr(training.Trainer, "held_out_loss", lambda *_: 0.0)
+    monkeypatch.setattr(LanguageModel, "init", lambda *_: {"w": np.ones(1, np.float32)})
+    assert main(["--checkpoint", str(tmp_path)]) == 2
+    assert re.fullmatch("error: adaptive_local_sgd needs the loss.*\n", capsys.readouterr().err)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_window_too_large_for_memory_is_named(monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    chosen = settings.Settings("fp32", window=2**31 - 1, sync="local", period=8, seed=0)
+    trainer = training.Trainer(chosen, LanguageModel(), corpus=None)
+    monkeypatch.setattr(np, "empty", refuse)
+    with pytest.raises(DemoError, match="--window 2147483647 does not fit"):
+        trainer.step({}, 0)
+
+
+@pytest.mark.parametrize("flag", ["--checkpoint", "--text"])
+def test_a_url_is_not_taken_for_a_local_path(flag):
+    with pytest.raises(DemoError, match="gs://bucket/run is a URL"):
+        parse_flags([flag, "gs://bucket/run"])
+    assert getattr(parse_flags([flag, "C://run"]), flag[2:]) == Path("C://run")
+
+
+def test_the_mesh_spans_several_slices(monkeypatch):
+    class Device:
+        platform, device_kind = "gpu", "NVIDIA H100"
+
+        def __init__(self, number):
+            self.id, self.slice_index, self.process_index = number, number // 2, number // 2
+
+    devices = list(map(Device, range(4)))
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    with pytest.raises(ValueError, match="multi-slice"):
+        jax.make_mesh((4,), (AXIS,), devices=devices)
+    mesh = cluster.replica_mesh(AXIS)
+    assert (mesh.auto_axes, list(mesh.devices)) == ((AXIS,), devices)
 
 
 def test_other_settings_overwrite_nothing(finished, error_of, tmp_path):

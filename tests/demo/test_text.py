@@ -32,6 +32,31 @@ def test_saved_forms_read_like_clean_text(tmp_path, raw):
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param("\x1b[31mred\x1b[0m ok\n" * 100, id="colour codes"),
+        pytest.param("GIF89a is a format.\n" * 100, id="a magic number"),
+        pytest.param('<meta charset="iso-8859-1">café\n' * 100, id="a wrong declaration"),
+        pytest.param("a" * 250_000 + "é", id="a late accent"),
+    ],
+)
+def test_utf8_is_never_taken_for_something_else(tmp_path, content):
+    (tmp_path / "text").write_bytes(content.encode())
+    assert text.read_text(tmp_path / "text") == content
+
+
+def test_japanese_with_long_lines_needs_a_mark_in_utf16(tmp_path):
+    sentence, path = "今日は朝から雨が降っていて、駅まで歩くのが大変でした。", tmp_path / "text"
+    short, long = f"{sentence}\n" * 20, f"{sentence * 10}\n" * 2
+    for content, encoding in (short, "utf-16-le"), (long, "utf-16"):
+        path.write_bytes(content.encode(encoding))
+        assert text.read_text(path) == content
+    path.write_bytes(long.encode("utf-16-le"))
+    with pytest.raises(DemoError, match="Save it as UTF-8"):
+        text.read_text(path)
+
+
+@pytest.mark.parametrize(
     ("raw", "message"),
     [
         pytest.param(b"", "empty", id="empty"),
