@@ -13,7 +13,7 @@ from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing, nnx_objects, watched, with_flags_as_arrays
 from ampgrad._base.trees import Tree
 from ampgrad._sharding import annotations
-from ampgrad._sharding.layout import Layout, spec_of
+from ampgrad._sharding.layout import Layout, spec_of, unread_if_empty
 
 InAxes = int | None | tuple[int | None, ...]
 Arguments = dict[str, Tree]
@@ -57,7 +57,7 @@ def per_replica(
     crossing = Crossing()
 
     def one_replica(mapped: Arguments, shared: Arguments) -> Tree:
-        mapped, shared = jax.tree.map(_unread_if_empty, (mapped, shared))
+        mapped, shared = unread_if_empty((mapped, shared))
         own = jax.tree.map(lambda x: jnp.squeeze(x, 0), mapped)
         own = annotations.without_axis(own, layout.axes)
         own, shared = crossing.unpack((own, shared), inside=True)
@@ -89,11 +89,6 @@ def per_replica(
             return crossing.unpack(all_replicas(mapped, shared))[1]
 
     return mapped_fn
-
-
-def _unread_if_empty(leaf: jax.Array) -> jax.Array:
-    """The compiler of JAX 0.11 crashes on an empty operand of `shard_map`, unless it is unused."""
-    return leaf if jnp.size(leaf) else jnp.zeros_like(leaf)
 
 
 def _sorted_arguments(

@@ -53,7 +53,7 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
         return node
 
     def unbox(self) -> Any:
-        return meta.unbox(self.shown())
+        return dict(self)  # With no constraint, since it may hold specs in place of arrays.
 
     def replace_boxed(self, val: Any) -> Self:
         return type(self)(val, self._boxes)

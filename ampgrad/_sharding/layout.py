@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from ampgrad._base import arguments
 from ampgrad._base.axes import Axes
+from ampgrad._base.trees import Tree
 from ampgrad._sharding import processes
 
 
@@ -72,6 +73,11 @@ def spec_of(leaf: Any) -> tuple[Any, ...]:
     sharding = getattr(jax.typeof(leaf) if arguments.is_traced(leaf) else leaf, "sharding", None)
     spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
     return spec + (None,) * (len(getattr(leaf, "shape", ())) - len(spec))
+
+
+def unread_if_empty(operands: Tree) -> Tree:
+    """For the body of a `shard_map`. JAX 0.11's compiler crashes if that reads an empty operand."""
+    return jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), operands)
 
 
 def may_be_split(leaf: jax.Array) -> bool:
