@@ -20,6 +20,7 @@ import ampgrad
 AXIS = "replica"
 SGD = optax.sgd(1.0)
 LAUNCHERS = ["per_replica", "per_replica_explicit", "pmap", "vmap", "shard_map"]
+IN_BOTH_WAYS = pytest.mark.parametrize("direct", [False, True], ids=["update", "apply_gradients"])
 ON_BOTH_MESHES = pytest.mark.parametrize(
     "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
@@ -215,3 +216,17 @@ def xfail_if_jax_gathers(axis_type):
     """Call it once the numbers are checked, before reading a sharded replica's collectives."""
     if axis_type == AxisType.Explicit and jax.__version_info__ < (0, 12):
         pytest.xfail("JAX 0.10 gathers the Explicit axes that a shard_map leaves to the compiler")
+
+
+def assert_all_gated(found):
+    """There are collectives, and each is inside a gate."""
+    assert found
+    assert all(op.gated for op in found)
+
+
+def stepped(tx, params, grads, state=None, *, direct=False, **extra_args):
+    """The params and the state after one call, by `apply_gradients` if `direct`."""
+    state = tx.init(params) if state is None else state
+    if direct:
+        return ampgrad.apply_gradients(tx, grads, state, params, **extra_args)
+    return make_step(tx)(params, state, grads, **extra_args)

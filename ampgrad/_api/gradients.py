@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ampgrad._api import cutting
 from ampgrad._api.microbatches import Settings, mean_over
-from ampgrad._base import arguments, axes, dtypes, trees
+from ampgrad._base import arguments, axes, dtypes, finite, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import statistics_in
 from ampgrad._sharding import unreduced
@@ -188,9 +188,7 @@ def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
             return grad
         grad = dtypes.widened(jnp.asarray(grad))
         grad = grad / divisor.astype(grad.dtype)
-        # The factor is NaN beside an overflow. That makes it NaN, and also any derivative through
-        # it, such as a gradient penalty's, which a selection or a later relu would turn into 0.
-        return grad * (excess.astype(grad.dtype) + 0 * jax.lax.stop_gradient(grad))
+        return finite.inf_as_nan(grad) * excess.astype(grad.dtype)
 
     with jax.named_scope("unscale"):
         return trees.replaced(jax.tree.map(unscaled, grads), statistics_in(grads))

@@ -133,7 +133,8 @@ def _start(
     def widen_to(x: Any, like: Any) -> jax.Array:
         x = jnp.asarray(x)
         if x.dtype != like.dtype:  # A sum may start as the integer 0.
-            x = x.astype(jnp.result_type(x, like.dtype))
+            with jax.numpy_dtype_promotion("standard"):
+                x = x.astype(jnp.result_type(x, like.dtype))
         return axes.vary(x, like.mat.varying | weighted_over)
 
     def zeros(like: Any) -> Any:

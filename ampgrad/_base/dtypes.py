@@ -39,6 +39,12 @@ def widened(leaf: Any) -> Any:
     return jnp.asarray(leaf).astype(jnp.float32) if is_narrow(leaf) else leaf
 
 
+def is_inf(x: Any) -> jax.Array:
+    """`jnp.isinf` compares with an inf, which stops a clean run under `jax.debug_infs`."""
+    x = jnp.asarray(x)
+    return jnp.abs(x) > jnp.finfo(x.dtype).max
+
+
 def real_parts(x: jax.Array) -> list[jax.Array]:
     return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 
@@ -71,4 +77,4 @@ def rounded(x: jax.Array, dtype: Any) -> jax.Array:
 def step_to(target: jax.Array, param: Any) -> jax.Array:
     """The update that takes `param` to `target`. An infinite param stays, rather than turn NaN."""
     param = widened(param)
-    return jnp.where(jnp.isinf(param), 0, target - param)
+    return jnp.where(is_inf(param), 0, target - param)

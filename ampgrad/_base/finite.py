@@ -18,8 +18,7 @@ def each(x: Any) -> jax.Array:
         return each(x.real) & each(x.imag)
     info = jnp.finfo(x.dtype)
     exponent = (2**info.nexp - 1) << info.nmant
-    bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.dtype(f"int{info.bits}"))
-    return bits & exponent != exponent
+    return _bits(lax.stop_gradient(x)) & exponent != exponent
 
 
 def throughout(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
@@ -38,13 +37,33 @@ def newly_broken(old: Any, new: Any) -> Any:
     return jnp.where((new == old) | jnp.isnan(old), 0, new) if dtypes.is_inexact(new) else None
 
 
+@jax.custom_jvp
+def inf_as_nan(x: jax.Array) -> jax.Array:
+    """By bits, since a NaN literal would stop a clean run under `jax.debug_nans`."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(inf_as_nan(x.real), inf_as_nan(x.imag))
+    quiet = 1 << (jnp.finfo(x.dtype).nmant - 1)
+    return lax.bitcast_convert_type(jnp.where(each(x), _bits(x), _bits(x) | quiet), x.dtype)
+
+
+@inf_as_nan.defjvp
+def _spoil_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A gradient penalty must overflow with its inner gradient, even behind a relu."""
+    (x,), (tangent,) = primals, tangents
+    return inf_as_nan(x), tangent * (1 + nan_unless(each(x), x.dtype))
+
+
 def nan_unless(condition: jax.Array, dtype: Any) -> jax.Array:
-    """0 where it holds. A NaN literal would stop a clean run under `jax.debug_nans`."""
+    """0 where it holds, and again without a NaN literal."""
     return jnp.zeros_like(condition, dtype) / condition.astype(dtype)
 
 
 def without_inf(leaf: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isinf(leaf), 0, leaf)
+    return jnp.where(dtypes.is_inf(leaf), 0, leaf)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.dtype(f"int{jnp.finfo(x.dtype).bits}"))
 
 
 def _sums(tree: Tree, term: Callable[[jax.Array], jax.Array]) -> jax.Array:

@@ -77,9 +77,9 @@ def differ(leaves: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array
     sums = sum(itertools.starmap(projected, numbered), jnp.zeros(2, jnp.float32))
     projection, square = axes.total(sums, model_axes) if model_axes else sums
     own = lax.stop_gradient(jnp.stack([projection, -projection, jnp.sqrt(square)]))
-    own = jnp.where(finite.each(square), own, -jnp.inf)
+    own = jnp.where(finite.each(square), own, jnp.finfo(jnp.float32).min)
     highest, minus_lowest, norm = lax.pmax(axes.vary(own, axes.tracked(names)), names)
-    return highest + minus_lowest > 1e-6 * norm
+    return (norm >= 0) & (highest + minus_lowest > 1e-6 * norm)
 
 
 def all_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:

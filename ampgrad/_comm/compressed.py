@@ -75,7 +75,7 @@ def exchange(
         )
         totals, is_finite = totals | decoded, is_finite & fits
         for name in filter(residuals.__contains__, group):
-            miss = jnp.where(finite.each(missed[name]), missed[name], 0)
+            miss = jnp.where(jnp.isfinite(missed[name]), missed[name], 0)
             residuals[name] = jnp.where(is_live, miss, fed[name])
     return Exchanged(totals, residuals, live, is_finite)
 

@@ -1,5 +1,6 @@
 """Whether a step is sound. One that is not is skipped, and counts as an overflow."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,14 +75,12 @@ def _as_used(update: Update, grads: Leaves, state: Tree) -> tuple[Leaves, bool]:
     """The gradients that are read, and whether one whose square overflows would do harm."""
     if (jaxpr := dataflow.jaxpr_of(update, grads, state)) is None:
         return grads, True
-    inputs = dict(zip(sorted(grads), jaxpr.invars, strict=False))
-    needed = dataflow.needed(jaxpr)
-    equations, reached = dataflow.following(jaxpr, inputs.values())
-    remembers = any(
-        id(result) in reached and dtypes.is_inexact(leaf)
-        for leaf, result in zip(jax.tree.leaves(state), jaxpr.outvars[len(grads) :], strict=True)
+    # Arguments and results both start with one for each gradient, in the order of their names.
+    is_read = dict(
+        zip(sorted(grads), dataflow.needed(jaxpr, [True] * len(jaxpr.outvars)), strict=False)
     )
-    overflows = any(
-        eqn.primitive.name in _OVERFLOWING for eqn in dataflow.nested(equations, outside=SAFE_SCOPE)
-    )
-    return {n: x for n, x in grads.items() if id(inputs[n]) in needed}, remembers or overflows
+    equations, follows = dataflow.following(jaxpr, [True] * len(grads), outside=SAFE_SCOPE)
+    remembered = itertools.compress(jax.tree.leaves(state), follows[len(grads) :])
+    overflows = any(eqn.primitive.name in _OVERFLOWING for eqn in equations)
+    is_fragile = overflows or any(map(dtypes.is_inexact, remembered))
+    return {name: grad for name, grad in grads.items() if is_read[name]}, is_fragile

@@ -111,7 +111,7 @@ def round_again(targets: Leaves, params: Leaves) -> Leaves:
 def _written(rounded: jax.Array, param: Any) -> jax.Array:
     """Rounding saturates, but a param that is infinite on purpose stays."""
     return jnp.where(
-        jnp.isinf(param), param, trees.sharded_like(rounded.astype(param.dtype), param)
+        dtypes.is_inf(param), param, trees.sharded_like(rounded.astype(param.dtype), param)
     )
 
 

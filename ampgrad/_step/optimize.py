@@ -28,7 +28,7 @@ class GatedOptimizer:
         self.full_params: FullParams = functools.partial(masters.join, params, kept)
         self._update = functools.partial(_update, plan, params, batch.extra_args)
         # The check reads the optimizer's jaxpr, and the gate then finds it in this cache.
-        self._traced_once = jax.jit(self._update, inline=True)
+        self._traced_once = jax.jit(self._update)
 
     def check_gradients(self, state: Tree) -> Verdict:
         stack, batch = self._plan.stack, self._batch

@@ -13,6 +13,7 @@ from tests.support import (
     LAUNCHERS,
     ON_BOTH_MESHES,
     SGD,
+    assert_all_gated,
     assert_close,
     assert_same_bits,
     at,
@@ -168,7 +169,7 @@ def test_plain_jit_compresses_its_deferred_reduction(axis_type):
         params, _ = step(*step(*state, calls[0]), calls[1])
     assert_close(params, -grads.mean((0, 1)), atol=0.02)
     xfail_if_jax_gathers(axis_type)
-    assert all(op.gated for op in collectives(step))
+    assert_all_gated(collectives(step))
     assert sum(op.traffic for op in collectives(step)) <= 0.3 * 8 * params.size / 2
 
 
@@ -183,3 +184,14 @@ def test_bad_codecs_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             make()
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.float4_e2m1fn, jnp.float8_e4m3fn])
+def test_codes_may_be_narrower_than_a_byte(dtype):
+    codec = ampgrad.Codec(lambda x: x.astype(dtype), lambda x: x.astype(jnp.float32), block_size=2)
+    tx, sign = (
+        ampgrad.accumulate(SGD, 1, axis_name=AXIS, codec=codec),
+        -1 + 2 * (dtype == jnp.uint4),
+    )
+    params = run_replicas(tx, [0.0, 0.0], [[sign * 1.0], [sign * 3.0]]).params
+    assert params.tolist() == [[-2 * sign]] * 2

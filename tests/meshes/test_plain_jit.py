@@ -16,6 +16,7 @@ from tests.support import (
     NAN,
     ON_BOTH_MESHES,
     SGD,
+    assert_all_gated,
     assert_close,
     collectives,
     make_mesh,
@@ -163,7 +164,7 @@ def test_local_sgd_between_groups_that_each_defer_their_all_reduce(axis_type):
         state = step(*state, grads)
         assert np.asarray(state[0])[:, 0].tolist() == expected
     xfail_if_jax_gathers(axis_type)
-    assert all(op.gated for op in collectives(step.lower(*state, grads).compile()))
+    assert_all_gated(collectives(step.lower(*state, grads).compile()))
 
 
 def test_an_nnx_optimizer_takes_stacked_gradients():

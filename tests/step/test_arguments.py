@@ -36,6 +36,9 @@ BAD_SETTINGS = [
     (static, "scale", [0, None]),
     (mixed, "loss_scale", ["static", 0, None]),
     (mixed, "storage", ["float64"]),
+    (mixed, "check", ["update", None]),
+    (mixed, "average", [0]),
+    (ampgrad.clip_by_global_norm, "max_norm", [-1.0, NAN, "1"]),
     (local, "period", [0, 1.5]),
     (local, "warmup_steps", [-1]),
     (local, "axis_name", [None, ()]),
@@ -114,3 +117,31 @@ def test_a_schedule_must_return_one_number():
     tx = accumulate(every=lambda _: jnp.ones(2))
     with pytest.raises(ValueError, match="schedule returned shape"):
         jax.jit(tx.update)(1.0, tx.init(1.0))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ampgrad.mixed_precision(SGD, evry=4), "mixed_precision .* `evry`.* `every`"),
+        (lambda: ampgrad.mixed_precision(SGD, loss_scale=1, evry=4), "Did you mean `every`"),
+        (lambda: ampgrad.mixed_precision(SGD, init_scale=4), "Did you mean `initial_scale`"),
+        (lambda: ampgrad.mixed_precision(SGD, xyz=4), "It has average, axis_name"),
+        (lambda: ampgrad.diloco(SGD, AXIS, outer_momentun=0), "diloco .* `outer_momentum`"),
+        (lambda: ampgrad.slowmo(SGD, AXIS, fragment=2), "slowmo .* `fragments`"),
+        (lambda: ampgrad.diloco(SGD, AXIS, outer=SGD), "Pass yours to local_sgd"),
+        (
+            lambda: ampgrad.value_and_grad(
+                abs, ampgrad.mixed_precision(SGD).init(1.0), microbatch=2
+            ),
+            "Did you mean `microbatches`",
+        ),
+    ],
+)
+def test_an_unknown_setting_is_blamed_on_the_function_that_was_called(make, message):
+    with pytest.raises(TypeError, match=message):
+        make()
+
+
+def test_mixed_precision_sums_a_window_without_averaging():
+    tx = ampgrad.mixed_precision(SGD, every=2, average=False)
+    assert run(tx, 1.0, [1.0, 3.0]).params.tolist() == [1, -3]

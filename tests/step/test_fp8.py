@@ -15,6 +15,7 @@ from tests.support import (
     LAUNCHERS,
     NAN,
     SGD,
+    assert_all_gated,
     assert_close,
     collectives,
     compile_replicated_step,
@@ -99,7 +100,7 @@ def test_local_sgd_takes_the_maximum_at_a_sync_with_no_outer_step():
     grads = tree(jnp.ones((4, 2)).at[1, 1].set(INF), PROPOSED)
     result = run_replicas(tx, stacked(tree(0.0, 9.0)), grads)
     assert statistic(result.params).T.tolist() == [[1, 7, 4, 2], [7] * 4]
-    assert all(op.gated for op in collectives(compile_replicated_step(tx, tree(*jnp.ones(2)))))
+    assert_all_gated(collectives(compile_replicated_step(tx, tree(*jnp.ones(2)))))
 
 
 class Network(nn.Module):

@@ -11,6 +11,7 @@ from tests.support import (
     LAUNCHERS,
     NAN,
     SGD,
+    assert_all_gated,
     collectives,
     compile_replicated_step,
     run_replicas,
@@ -86,5 +87,5 @@ def test_the_loss_is_required():
 def test_the_loss_too_travels_only_behind_a_gate():
     tx = ampgrad.adaptive_local_sgd(SGD, AXIS, 4)
     found = collectives(compile_replicated_step(tx, jnp.ones(100), value=1.0))
-    assert all(op.gated for op in found)
+    assert_all_gated(found)
     assert sorted(sum(size for _, size in op.results) for op in found) == [2, 101]

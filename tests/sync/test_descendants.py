@@ -301,3 +301,7 @@ def test_settings_that_do_not_fit_the_params_or_state_are_named():
 def test_settings_may_be_injected(factory, settings):
     injected = optax.inject_hyperparams(factory)(inner=SGD, axis_name=AXIS, period=3, **settings)
     assert_close(train(injected).params, train(factory(SGD, AXIS, 3, **settings)).params, atol=1e-5)
+
+
+def test_with_nothing_shared_the_anchor_params_are_the_params():
+    assert ampgrad.anchor_params(ampgrad.diloco(SGD, AXIS, mask=False).init(1.0), 3.0) == 3

@@ -6,7 +6,7 @@ import pytest
 
 import ampgrad
 from ampgrad._parts.sync.what import divided
-from tests.support import AXIS, SGD, collectives, compile_replicated_step
+from tests.support import AXIS, SGD, assert_all_gated, collectives, compile_replicated_step
 
 MODELS = {
     "stacked_layers": [(12, 16, 48), (12, 16), (50, 16)],
@@ -37,6 +37,6 @@ def test_the_largest_exchange_in_the_compiled_program(model):
     whole = sum(leaf.size for leaf in params)
     found = collectives(compile_replicated_step(ampgrad.diloco(SGD, AXIS, 8, fragments=4), params))
     sizes = [op.size for op in found if op.size > 3]
-    assert all(op.gated for op in found)
+    assert_all_gated(found)
     assert (len(sizes), sum(sizes)) == (4, whole + 4)
     assert max(sizes) <= 1.25 * whole / 4

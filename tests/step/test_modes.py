@@ -1,0 +1,87 @@
+"""JAX's strict and debugging modes must find nothing to object to in a clean run."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import ampgrad
+from tests.support import AXIS, assert_close, stepped
+
+INNER = optax.chain(ampgrad.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.5))
+WINDOW = ampgrad.mixed_precision(INNER, every=2, track_overflows=True, initial_scale=8)
+RULE = ampgrad.quadratic_sync_rule(lambda step: 0.1 * (1 - jnp.minimum(step, 1).astype(float)), 0.1)
+STACKS = {
+    "data_parallel": ampgrad.mixed_precision(
+        INNER,
+        every=2,
+        axis_name=AXIS,
+        codec=ampgrad.quantize(4),
+        storage="kahan",
+        loss_scale=1,
+        check="result",
+    ),
+    "adaptive": ampgrad.adaptive_local_sgd(WINDOW, AXIS, 1, sync_state={"trace": 1}),
+    "streaming": ampgrad.diloco(WINDOW, AXIS, 2, fragments=2, delay=1, mix=0.5, codec="bf16"),
+    "slowmo": ampgrad.slowmo(
+        ampgrad.mixed_precision(INNER, storage="stochastic", loss_scale=1), AXIS, RULE
+    ),
+}
+PARAMS = {"half": jnp.ones((2, 3), jnp.float16), "single": jnp.ones(())}
+
+
+def loss_fn(params, rows):
+    return (params["half"].astype(jnp.float32) * rows).mean() * params["single"]
+
+
+def one_replica(tx, rows):
+    carry = PARAMS, tx.init(PARAMS)
+    for direct in False, True:
+        differentiate = ampgrad.value_and_grad(
+            loss_fn, carry[1], microbatches=2, weight=lambda rows: rows.sum()
+        )
+        loss, grads = differentiate(carry[0], rows)
+        extra_args = {"value": loss, "weight": 3, "sync": direct}
+        carry = stepped(tx, carry[0], grads, carry[1], direct=direct, **extra_args)
+    return ampgrad.master_params(carry[1], carry[0]), ampgrad.metrics(carry[1])["applied"]
+
+
+def train(tx):
+    rows = jnp.arange(1.0, 25).reshape(2, 4, 3)
+    return jax.vmap(lambda rows: one_replica(tx, rows), axis_name=AXIS)(rows)
+
+
+@contextlib.contextmanager
+def strictly():
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+        jax.enable_checks(),
+        jax.debug_key_reuse(True),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("tx", STACKS.values(), ids=STACKS)
+def test_the_step_traces_in_the_strict_modes(tx):
+    expected = jax.eval_shape(lambda: train(tx))
+    with strictly():
+        assert jax.eval_shape(lambda: train(tx)) == expected
+
+
+@pytest.mark.parametrize("tx", STACKS.values(), ids=STACKS)
+def test_no_operation_makes_a_nan_or_an_inf(tx):
+    with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(True):
+        params, applied = train(tx)
+    assert applied.all()
+    assert_close(params["single"][0], params["single"][1])
+    assert params["single"][0] < 1
+
+
+def test_a_window_of_padding_makes_no_nan():
+    with jax.disable_jit(), jax.debug_nans(True):
+        _, state = stepped(WINDOW, 1.0, 0.0, weight=0, value=0.0, flush=True)
+    assert ampgrad.metrics(state)["windows"] == 1

@@ -1,0 +1,59 @@
+"""`sync=True` on a call that trains nothing, as at the end of an epoch."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ampgrad
+from tests.support import AXIS, SGD, assert_close, run_replicas, stacked
+
+INNER = ampgrad.mixed_precision(SGD)
+
+
+def ending(tx, weights, dtype=jnp.float32):
+    """The last call is forced. Gradients are 1."""
+    weights = np.broadcast_to(weights, (2, np.shape(weights)[-1]))
+    forced = stacked(np.arange(weights.shape[1]) == weights.shape[1] - 1, 2)
+    grads = jnp.ones((*weights.shape, 2))
+    result = run_replicas(
+        tx, jnp.zeros((2, 2), dtype), grads, launcher="vmap", weight=weights, sync=forced
+    )
+    assert result.metrics["synced"][:, -1].all()
+    return result.params[0, -1]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"delay": 1}, {"mix": 0.5}, {"codec": ampgrad.quantize(8)}], ids=str
+)
+def test_momentum_alone_does_not_move_the_model(settings):
+    tx = ampgrad.diloco(INNER, AXIS, 2, **settings)
+    assert_close(ending(tx, [1, 1, 0]), np.full(2, -2.66))
+
+
+def test_nor_after_more_padding():
+    assert_close(ending(ampgrad.diloco(INNER, AXIS, 2), [1, 1, 0, 0]), np.full(2, -2.66))
+
+
+def test_nor_where_params_cannot_hold_the_anchor():
+    tx = ampgrad.diloco(ampgrad.accumulate(SGD, 1), AXIS, 2)
+    assert (ending(tx, [1, 1, 0], jnp.bfloat16) == jnp.bfloat16(-2.66)).all()
+
+
+def nesterov(*deltas):
+    anchor = speed = 0
+    for delta in deltas:
+        speed = 0.9 * speed + delta
+        anchor -= 0.7 * (delta + 0.9 * speed)
+    return anchor
+
+
+@pytest.mark.parametrize(
+    ("weights", "delta"), [([[1, 1, 0], [1, 1, 1]], 0.5), ([1, 1, 1, 0], 1)], ids=["one", "earlier"]
+)
+def test_any_progress_takes_its_outer_step(weights, delta):
+    assert_close(ending(ampgrad.diloco(INNER, AXIS, 2), weights), np.full(2, nesterov(2, delta)))
+
+
+def test_only_the_fragment_that_has_trained_since_it_was_sent_steps():
+    tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2)
+    assert_close(ending(tx, [1, 1, 0]), np.array([nesterov(1, 1), nesterov(2)]))
