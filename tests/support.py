@@ -214,7 +214,7 @@ def finish(process, status=0):
 
 def xfail_if_jax_gathers(axis_type):
     """Call it once the numbers are checked, before reading a sharded replica's collectives."""
-    if axis_type == AxisType.Explicit and jax.__version_info__ < (0, 12):
+    if axis_type == AxisType.Explicit and jax.__version_info__ < (0, 11):
         pytest.xfail("JAX 0.10 gathers the Explicit axes that a shard_map leaves to the compiler")
 
 

@@ -131,6 +131,7 @@ def _groups(leaves: Arrays, stack: Layout | None) -> list[list[int]]:
     for index, leaf in enumerate(leaves):
         is_large = index in largest and sizes[index] >= LARGE
         alone = is_large or (leaf.ndim > skip and _may_be_sharded(leaf, stacked_over))
+        alone |= not leaf.size  # JAX cannot reshape an empty array that is explicitly sharded.
         groups[index if alone else (leaf.dtype, axes.varying(leaf))].append(index)
     return list(groups.values())
 

@@ -15,8 +15,8 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
-from ampgrad._sharding import placement
-from ampgrad._sharding.layout import Layout
+from ampgrad._sharding import annotations, placement
+from ampgrad._sharding.layout import Layout, unread_if_empty
 from ampgrad._state import WindowSums
 
 
@@ -52,7 +52,7 @@ class Reduction(NamedTuple):
                 return stack.placed(jnp.broadcast_to(zero, shape), stack.axes, *spec)
             return jnp.zeros(shape, zero.dtype, device=stack.sharding(stack.axes, *spec))
 
-        return jax.tree.map(rows, placement.tied(params, zeros))
+        return annotations.with_axis(jax.tree.map(rows, placement.tied(params, zeros)), stack.axes)
 
     def placed(self, sums: Tree) -> Tree:
         return jax.tree.map(self.stack.over_replicas, sums) if self.stack else sums
@@ -123,7 +123,7 @@ def _compressed_rows(
     sums: WindowSums, residuals: Leaves, codec: Codec, names: axes.Axes, stack: Layout
 ) -> tuple[WindowSums, Leaves]:
     def on_one_row(rows: tuple[WindowSums, Leaves]) -> tuple[WindowSums, Leaves]:
-        sums, residuals = jax.tree.map(lambda x: jnp.squeeze(x, 0), rows)
+        sums, residuals = jax.tree.map(lambda x: jnp.squeeze(x, 0), unread_if_empty(rows))
         sums, residuals = _compressed(sums, residuals, codec, (*stack.axes, *names))
         return sums, jax.tree.map(lambda x: x[None], residuals)
 

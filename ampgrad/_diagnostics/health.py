@@ -35,11 +35,15 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
         RuntimeWarning: A dynamic loss scale is at its maximum.
     """
     patience = arguments.integer("patience", patience, minimum=1)
+    scales = []
     for state in all_states(optimizer_state(opt_state)):
         if isinstance(state, LossScaleState):
-            _check_scale(state, patience)
+            _check_skips(state, patience)
+            scales.append(state)
         elif isinstance(state, LocalSGDState):
             _check_replicas(state)
+    if scales:  # Only the smallest scales the loss, so the others may well grow to their maximum.
+        _check_maximum(min(scales, key=lambda state: _worst(state.loss_scale)))
 
 
 def _check_replicas(state: LocalSGDState) -> None:
@@ -58,7 +62,7 @@ def _check_replicas(state: LocalSGDState) -> None:
         )
 
 
-def _check_scale(state: LossScaleState, patience: int) -> None:
+def _check_skips(state: LossScaleState, patience: int) -> None:
     if _worst(state.skips_at_minimum) >= patience:
         raise RuntimeError(
             f"The last {_worst(state.consecutive_skips)} steps were skipped, and the loss scale "
@@ -66,6 +70,9 @@ def _check_scale(state: LossScaleState, patience: int) -> None:
             "the data or params, a forward pass that overflows fp16 (compute the loss in fp32, or "
             f"use bf16), or too high a learning rate. {_culprits(state)}"
         )
+
+
+def _check_maximum(state: LossScaleState) -> None:
     if _worst(state.at_maximum):
         warnings.warn(
             f"The loss scale is at its maximum, {_worst(state.loss_scale):g}. In fp16 that "

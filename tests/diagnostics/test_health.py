@@ -39,3 +39,13 @@ def test_health_sees_one_stuck_replica():
 def test_health_is_for_the_host():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(ampgrad.check_health)(ampgrad.mixed_precision(SGD).init(1.0))
+
+
+def test_a_scale_that_does_not_scale_the_loss_may_be_at_its_maximum():
+    def state(*scales):
+        txs = [ampgrad.dynamic_loss_scale(SGD, initial_scale=x, max_scale=8) for x in scales]
+        return [tx.init(1.0) for tx in txs]
+
+    ampgrad.check_health(state(8, 2))
+    with pytest.warns(RuntimeWarning, match="maximum"):
+        ampgrad.check_health(state(8, 8))

@@ -5,11 +5,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import ampgrad
-from tests.support import AXIS, ON_BOTH_MESHES, SGD, assert_close, make_mesh, normal
+from tests.support import (
+    AXIS,
+    ON_BOTH_MESHES,
+    SGD,
+    assert_close,
+    assert_same_bits,
+    make_mesh,
+    normal,
+)
 
 P = jax.P
 SPLIT = "model", None
@@ -154,3 +163,81 @@ def test_boxes_that_do_not_name_the_replica_axis_are_left_alone(mesh):
     for tree in grads, ampgrad.per_replica(lambda x: x, mesh, AXIS)(grads):
         assert jax.tree.structure(tree) == jax.tree.structure(params)
     assert jax.tree.structure(ampgrad.unreplicate(grads)) == jax.tree.structure(params)
+
+
+def test_stacked_linen_sums_name_the_data_axis(mesh):
+    tx, params = ampgrad.accumulate(SGD, 2, axis_name=AXIS, mesh=mesh), linen_params()
+    abstract = jax.eval_shape(tx.init, params)
+    assert linen_specs(abstract)[2, 4, 6] == {P(AXIS, *SPLIT)}
+    state = jax.jit(tx.init, out_shardings=nn.get_sharding(abstract, mesh))(params)
+    differentiate = ampgrad.per_replica(jax.grad(linen_loss), mesh, AXIS, in_axes=(None, 0))
+
+    @jax.jit
+    def step(params, state, rows):
+        return ampgrad.apply_gradients(tx, differentiate(params, rows), state, params)
+
+    for rows in ROWS.reshape(2, 2, 2, 4):
+        params, state = step(params, state, rows)
+    assert_close(params["kernel"].value, -GRADIENT)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"), [(SPLIT, P(AXIS, *SPLIT)), ((AXIS, "model"), P(AXIS, None, "model"))]
+)
+def test_stacked_nnx_sums_name_the_data_axis(mesh, names, expected):
+    tx = ampgrad.accumulate(SGD, 2, axis_name=AXIS, mesh=mesh)
+    assert nnx_specs(nnx_pair(tx, out_sharding=names))[2, 4, 6] == {expected}
+
+
+DILOCO = ampgrad.diloco(SGD, AXIS, 1)
+OUTER_STEP = -0.7 * 1.9 * GRADIENT  # Nesterov's first.
+
+
+def test_linen_outer_momentum_is_split(mesh):
+    params = linen_params()
+    abstract = jax.eval_shape(DILOCO.init, params)
+    assert linen_specs(abstract) == {(): {P()}, (4, 6): {P(*SPLIT)}}
+    state = jax.jit(DILOCO.init, out_shardings=nn.get_sharding(abstract, mesh))(params)
+    (momentum,) = jax.tree.leaves(state.options["outer"])
+    assert momentum.addressable_shards[0].data.shape == (2, 6)
+
+    pair = ampgrad.replicate((params, state), mesh, AXIS)
+    pair = ampgrad.per_replica(linen_step(DILOCO), mesh, AXIS)(*pair, ROWS.reshape(2, 4, 4))
+    assert linen_specs(pair) == {(2,): {P()}, (2, 4, 6): {P(AXIS, *SPLIT)}}
+    params, state = ampgrad.unreplicate(pair)
+    assert jax.tree.structure(state) == jax.tree.structure(abstract)
+    assert_close(params["kernel"].value, OUTER_STEP)
+
+
+def test_nnx_outer_momentum_is_split(mesh):
+    pair = nnx_pair(DILOCO)
+    assert nnx_specs(pair) == {(): {P()}, (4, 6): {P(*SPLIT)}}
+    pair = ampgrad.replicate(pair, mesh, AXIS)
+    ampgrad.per_replica(nnx_step, mesh, AXIS)(*pair, ROWS.reshape(2, 4, 4))
+    assert nnx_specs(pair) == {(2,): {P()}, (2, 4, 6): {P(AXIS, *SPLIT)}}
+    assert_close(pair[0].kernel[...], np.stack([OUTER_STEP] * 2))
+
+
+def test_outer_momentum_follows_logical_rules_except_along_a_fragments_cut(mesh):
+    params = linen_params(("in", "out"), box=nn.LogicallyPartitioned)
+    state = jax.eval_shape(ampgrad.diloco(SGD, AXIS, 4, fragments=4).init, params)
+    specs = nn.get_partition_spec(state).options["outer"]
+    shardings = nn.logical_to_mesh_sharding(specs, mesh, [("in", AXIS), ("out", "model")])
+    assert [sharding.spec for sharding in jax.tree.leaves(shardings)] == [P(None, "model")] * 4
+
+
+def test_annotated_outer_momentum_is_saved_under_the_names_of_a_plain_dict(mesh, tmp_path):
+    target = DILOCO.init(linen_params())
+    unboxed = jax.tree.structure(DILOCO.init(nn.unbox(linen_params())))
+    for tree in target, nn.get_partition_spec(target):
+        assert jax.tree.structure(nn.unbox(tree)) == unboxed
+    ones = jax.tree.map(jnp.ones_like, target)
+    outer = ({"outer.0.trace.kernel": jnp.ones((4, 6))},)
+    plain = ones._replace(options=ones.options | {"outer": outer})
+    assert serialization.to_bytes(ones) == serialization.to_bytes(plain)
+    assert_same_bits(serialization.from_bytes(target, serialization.to_bytes(plain)), ones)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "plain", plain)
+        checkpointer.save(tmp_path / "annotated", ones)
+    assert_same_bits(ampgrad.restore(tmp_path / "plain", target), ones)
+    assert_same_bits(ampgrad.restore(tmp_path / "annotated", plain), plain)

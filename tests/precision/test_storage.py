@@ -193,7 +193,7 @@ def test_a_dtype_or_state_that_a_storage_cannot_serve_is_named():
         remainder.update(1.0, ampgrad.master_weights(SGD).init(BF16(1)), BF16(1))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA drops the barriers too early")
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA drops the barriers too early")
 @pytest.mark.parametrize("storage", LEAN)
 def test_no_temporary_undoes_the_saving(storage):
     tx = ampgrad.mixed_precision(optax.adamw(0.1), every=2, storage=storage)

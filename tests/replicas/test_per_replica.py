@@ -141,6 +141,14 @@ def test_empty_leaves_pass_through(axis_type):
     assert result[0]["empty"].dtype == jnp.float16
 
 
+@pytest.mark.parametrize("codec", [None, "bf16"])
+def test_empty_stacked_gradients_are_reduced(axis_type, codec):
+    mesh, params = make_mesh(axis_type=axis_type), {"empty": jnp.zeros((0, 3)), "w": jnp.ones(2)}
+    tx = ampgrad.accumulate(SGD, 1, axis_name=AXIS, mesh=mesh, codec=codec)
+    grads = ampgrad.replicate(params, mesh, AXIS)
+    assert jax.jit(make_step(tx))(params, tx.init(params), grads)[0]["w"].tolist() == [0, 0]
+
+
 def doubling_the_first_step(flag):
     """SGD that keeps a flag as a Python boolean, after starting with `flag`."""
 

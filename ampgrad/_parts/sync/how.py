@@ -13,7 +13,7 @@ from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
 from ampgrad._parts.sync.what import Fragment, cut, pasted
 from ampgrad._parts.sync.when import Events
-from ampgrad._sharding import placement
+from ampgrad._sharding import annotations, placement
 from ampgrad._state import LocalSGDState, other_settings_error
 
 
@@ -53,7 +53,8 @@ class _Held(NamedTuple):
 
 def initial_outer_state(outer: Any, fragment: Fragment, anchor_tree: Tree) -> Tree:
     pieces = trees.selected(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
-    return _sealed(placement.tied(pieces, fresh.initial_state(outer, pieces)))
+    state = placement.tied(pieces, fresh.initial_state(outer, pieces))
+    return annotations.flattened(state, anchor_tree, _key)
 
 
 def exchange(
@@ -186,7 +187,8 @@ def _outer_step(
             completed_steps=context.completed_steps,
         )
     moved = trees.by_name(optax.apply_updates(anchor_tree, updates))
-    return moved, trees.typed_like(_sealed(stepped), state)
+    stepped = trees.replaced(state, trees.by_name(_sealed(stepped)))  # It may hold annotations.
+    return moved, trees.typed_like(stepped, state)
 
 
 def _arrive(
