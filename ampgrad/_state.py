@@ -55,7 +55,7 @@ class LocalSGDState(NamedTuple):
     syncs: jax.Array
     period: jax.Array
     lost_replicas: jax.Array  # Left out of the last sync.
-    replicas: jax.Array  # 0 until the first step, because `init` runs outside the mapped axis.
+    replicas: jax.Array  # 0 until the first step takes the anchor; `init` sees no mapped axis.
     # "adaptive": PeriodReference. "anchor" and "residual": like the shared params.
     # "anchors_differ": a flag. Per fragment: "outer", a flat state; "sent"; and "wait".
     options: dict[str, Any]

@@ -54,7 +54,7 @@ def anchor_params(opt_state: Any, params: Tree) -> Tree:
         if isinstance(state, LocalSGDState) and "anchor" in state.options
     ]
     anchors = {
-        name: (anchor, jnp.max(unboxed(state.steps)) > 0)
+        name: (anchor, jnp.max(unboxed(state.replicas)) > 0)
         for state in states
         for name, anchor in trees.by_name(state.options["anchor"]).items()
     }

@@ -15,7 +15,7 @@ from ampgrad._autocast.narrowing import narrowing
 from ampgrad._autocast.policy import MATMULS, Policy
 from ampgrad._autocast.steps import FP32, Program, Step, Value, flattened, read
 from ampgrad._autocast.widening import widened
-from ampgrad._base.versions import nested_equations
+from ampgrad._base.dataflow import nested_equations
 
 _RULES = {
     **dict.fromkeys(control_flow.BODIES, control_flow.with_new_bodies),

@@ -24,7 +24,7 @@ from ampgrad._autocast.policy import (
     names,
 )
 from ampgrad._autocast.steps import Program, Step, Value, read
-from ampgrad._base.versions import nested_equations
+from ampgrad._base.dataflow import nested_equations
 
 # Linear, or constant wherever they have a derivative.
 _LINEAR = (

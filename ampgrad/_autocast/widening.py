@@ -23,7 +23,7 @@ from ampgrad._autocast.policy import (
     Policy,
 )
 from ampgrad._autocast.steps import FP32, HALF, Program, Step, Value, cast
-from ampgrad._base.versions import nested_equations
+from ampgrad._base.dataflow import nested_equations
 
 
 def widened(program: Program, policy: Policy, kept: Collection[Step], *, ends: bool) -> Program:

@@ -33,7 +33,7 @@ def needed(jaxpr: Jaxpr, results: Iterable[bool]) -> list[bool]:
 def following(
     jaxpr: Jaxpr, arguments: Iterable[bool], *, outside: str
 ) -> tuple[list[JaxprEqn], list[bool]]:
-    """What depends on the chosen `arguments`: the equations `outside` a scope, and which results."""
+    """What depends on the chosen `arguments`: equations `outside` a scope, and which results."""
     equations, found = [], _chosen(jaxpr.invars, arguments)
     for eqn in jaxpr.eqns:
         given = _among(eqn.invars, found)
@@ -52,8 +52,13 @@ def nested(equations: Iterable[JaxprEqn], *, outside: str = "") -> Iterator[Jaxp
     for eqn in equations:
         if not (outside and is_in_scope(eqn, outside)):
             yield eqn
-            for body in jaxprs_in_params(eqn.params):
-                yield from nested(body.eqns, outside=outside)
+            yield from nested_equations(eqn.params, outside=outside)
+
+
+def nested_equations(params: dict[str, Any], *, outside: str = "") -> Iterator[JaxprEqn]:
+    """Those within the equation that has these `params`."""
+    for body in jaxprs_in_params(params):
+        yield from nested(body.eqns, outside=outside)
 
 
 def is_in_scope(eqn: JaxprEqn, scope: str) -> bool:

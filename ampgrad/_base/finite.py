@@ -73,4 +73,5 @@ def _sums(tree: Tree, term: Callable[[jax.Array], jax.Array]) -> jax.Array:
         for leaf in filter(dtypes.is_inexact, jax.tree.leaves(tree))
         for part in dtypes.real_parts(dtypes.widened(jnp.asarray(leaf)))
     ]
-    return dtypes.stacked(sums)
+    # Fast math takes any result for finite, unless it is read back from memory.
+    return lax.optimization_barrier(dtypes.stacked(sums))

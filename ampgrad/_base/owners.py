@@ -5,7 +5,7 @@ place for each of them. The ending of one name proves nothing, since a param may
 """
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import jax
 
@@ -15,23 +15,38 @@ from ampgrad._base.trees import Name, Tree
 
 def owners(state: Tree, params: Collection[Name]) -> dict[Name, Name]:
     """The name of its param, for each leaf of `state` that has one."""
-    leaves = trees.by_name(state)
+    return {root + name: name for root, names in _mirrors(state, params) for name in names}
+
+
+def left_out(state: Tree, params: Collection[Name]) -> set[Name]:
+    """The params that were `None` when the optimizer was initialised, as far as `state` shows."""
+    entries = jax.tree.leaves_with_path(state, is_leaf=trees.is_none)
+    nones = {trees.leaf_name(path) for path, node in entries if node is None}
+    return {
+        param
+        for root, _ in _mirrors(state, params)
+        for param in params
+        if not nones.isdisjoint(_places(root, param))
+    }
+
+
+def _mirrors(state: Tree, params: Collection[Name]) -> Iterator[tuple[Name, set[Name]]]:
+    """Each field that mirrors the params, with those it has a leaf for. Outer ones come last."""
     entries = jax.tree.leaves_with_path(state, is_leaf=_is_empty)
     empty = {trees.leaf_name(path) for path, node in entries if _is_empty(node)}
     below: dict[Name, set[Name]] = collections.defaultdict(set)
-    for name in leaves:
+    for name in trees.by_name(state):
         for depth in range(len(name) + 1):
             below[name[:depth]].add(name[depth:])
+    for root, names in sorted(below.items(), key=lambda entry: -len(entry[0])):
+        has_place = (x in names or not empty.isdisjoint(_places(root, x)) for x in params)
+        if all(name in params for name in names) and all(has_place):
+            yield root, names
 
-    def has_place(root: Name, param: Name) -> bool:
-        places = (root + param[:depth] for depth in range(len(param) + 1))
-        return param in below[root] or not empty.isdisjoint(places)
 
-    found: dict[Name, Name] = {}
-    for root in sorted(below, key=len, reverse=True):  # An outer mirror has the last word.
-        if all(name in params for name in below[root]) and all(has_place(root, x) for x in params):
-            found |= {root + name: name for name in below[root]}
-    return found
+def _places(root: Name, param: Name) -> Iterator[Name]:
+    """Where an empty node may stand for a param: at its name, or at that of a subtree around it."""
+    return (root + param[:depth] for depth in range(len(param) + 1))
 
 
 def _is_empty(node: Tree) -> bool:

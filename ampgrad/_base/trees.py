@@ -1,6 +1,6 @@
 """Trees, and their leaves by name."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,16 +31,6 @@ def zero_unless(condition: Any, tree: Tree) -> Tree:
         lambda x: jnp.where(condition, x, complex(-0.0, -0.0) if jnp.iscomplexobj(x) else -0.0),
         tree,
     )
-
-
-def all_finite(tree: Tree) -> jax.Array:
-    from ampgrad._base import finite
-
-    return finite.throughout(tree)
-
-
-def without_inf(leaf: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isinf(leaf), 0, leaf)
 
 
 def typed_like(new: Tree, old: Tree) -> Tree:
@@ -124,8 +114,3 @@ def widened_with(join: Callable[..., Any], params: Tree, kept: Leaves, what: str
         return dtypes.widened(param) if entry is None else join(path, entry, param)
 
     return jax.tree.map_with_path(wide, params)
-
-
-def owner(name: Name, params: Container[Name]) -> Any:
-    """The name of the param that a leaf of state belongs to: the longest ending, or `None`."""
-    return next((name[start:] for start in range(len(name) + 1) if name[start:] in params), None)

@@ -42,7 +42,8 @@ def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> L
     if found := names.differences(taken, {name: new[name] for name in taken}, "opt_state"):
         raise misfit(found)
     if new and kind is LocalSGDState:
-        _require_anchors(old, new)
+        if _needs_first_anchor(old, new):  # As in a fresh state, the next step takes it.
+            del taken[("replicas",)], taken[("lost_replicas",)]
         if "adaptive" in set(wrappers.option_keys(new)) - set(wrappers.option_keys(old)):
             del taken[("period",)]
     if new and kind is LossScaleState:
@@ -93,19 +94,20 @@ def _scale(old: Leaves, new: Leaves) -> Any:
     return jnp.where((scale == 1) & is_static, new[("loss_scale",)], scale)
 
 
-def _require_anchors(old: Leaves, new: Leaves) -> None:
-    """An anchor is only taken at step 0, from params that `init` may not have seen."""
+def _needs_first_anchor(old: Leaves, new: Leaves) -> bool:
     saved, wanted = (names.under(own, ("options", "anchor")) for own in (old, new))
     shared = {name: leaf for name, leaf in saved.items() if name in wanted}
     if found := names.differences(shared, {name: wanted[name] for name in shared}, "opt_state"):
         raise misfit(found)
-    if wanted.keys() - saved.keys() and not options.is_zero(old[("steps",)]):
+    is_missing = bool(wanted.keys() - saved.keys())
+    if is_missing and shared and not options.is_zero(old[("replicas",)]):
         raise refusal(
-            "opt_state needs an anchor that plain_state lacks, and local SGD only takes one when "
-            "it counts its steps from 0, so it would lose its count",
-            "Keep `outer`, `codec`, `delay` and `mask`",
+            "opt_state needs an anchor for some params that plain_state lacks, and local SGD takes "
+            "all its anchors at once, so it would lose the others",
+            "Keep `mask`",
             "local_sgd",
         )
+    return is_missing
 
 
 def _outer(old: Leaves, new: Leaves) -> Leaves:

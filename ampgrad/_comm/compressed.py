@@ -130,7 +130,9 @@ def _exchange(
 
     unpack = functools.partial(wire.unpack, like=codec.codes_for(share))
     sent = wire.pack(jax.tree.map(joined, *map(codec.encode, blocks)), replicas)
-    received = lax.all_to_all(axes.vary(sent, tracked), names, 0, 0, tiled=True)
+    # Under `vmap`, JAX's rule fails for an operand that does not depend on the replica.
+    mapped = axes.vary(sent, tracked) | (0 * lax.axis_index(names)).astype(sent.dtype)
+    received = lax.all_to_all(mapped, names, 0, 0, tiled=True)
     mean = (decode(unpack(received)).reshape(replicas, share, size) / replicas).sum(0)
     answer = wire.pack(codec.encode(mean), 1)
     gathered = lax.all_gather(answer, names, tiled=True, to="invarying" if tracked else "varying")

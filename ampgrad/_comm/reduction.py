@@ -115,8 +115,9 @@ def _compressed(
     totals = {name: x + finite.nan_unless(faults[name] == 0, x.dtype) for name, x in totals.items()}
     # A leaf that is not applied has delivered nothing.
     delivered = {name: (faults[name] == 0) & (scalars.weight_sum != 0) for name in totals}
-    kept = {name: jnp.where(delivered[name], new[name], x) for name, x in residuals.items()}
-    return scalars._replace(gradient_sum=totals), kept
+    fed = sorted(residuals.keys() & totals.keys())
+    kept = {name: jnp.where(delivered[name], new[name], residuals[name]) for name in fed}
+    return scalars._replace(gradient_sum=totals), residuals | kept
 
 
 def _compressed_rows(

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import arguments, axes, dtypes, trees
+from ampgrad._base import arguments, axes, dtypes, finite
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
@@ -60,7 +60,7 @@ def replica_drift(
         return squared_norm(jnp.where(x == centre, 0, x - centre), 0 if names else 1)
 
     spread = mean(jax.tree.map(squared_distance, own, centre))
-    size = jax.tree.map(lambda x: squared_norm(trees.without_inf(x), 0), centre)
+    size = jax.tree.map(lambda x: squared_norm(finite.without_inf(x), 0), centre)
     if not per_leaf:
         spread, size = sum(jax.tree.leaves(spread)), sum(jax.tree.leaves(size))
     return jax.tree.map(lambda a, b: jnp.where(a == 0, 0, jnp.sqrt(a / b)), spread, size)

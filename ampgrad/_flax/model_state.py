@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import arguments, axes, dtypes, gate, trees
+from ampgrad._base import arguments, axes, dtypes, finite, gate, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
@@ -55,16 +55,15 @@ def update_model_state(
         for tree in (old, new)
     )
     with jax.named_scope("model_state"):
-        is_sound = _stayed_finite(old_floats, new_floats) & _had_finite_loss(opt_state)
+        changed = jax.tree.map(finite.newly_broken, old_floats, new_floats)
+        is_sound = finite.throughout(changed) & _had_finite_loss(opt_state)
         is_sound &= report.get("finite", True)
         is_sound &= _had_weight(opt_state, 0) if weight is None else jnp.any(weight != 0)
         kept = optax.tree.where(is_sound, new_floats, old_floats)
         if names:
             due = report["synced"] if "synced" in report else report.get("micro_step", 0) == 0
             kept = gate.branch(due, lambda kept: _averaged(kept, names), kept)
-    return jax.tree.map(
-        lambda kept, new: new if kept is None else kept, kept, new, is_leaf=trees.is_none
-    )
+    return trees.filled_from(new, kept)
 
 
 def batch_statistics(path: Any, variable: Any) -> bool:
@@ -141,15 +140,10 @@ def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes)
         )
 
 
-def _stayed_finite(old: Tree, new: Tree) -> jax.Array:
-    """A value may be infinite from the start, as a running minimum is."""
-    return trees.all_finite(jax.tree.map(lambda a, b: jnp.where(a == b, 0, b), old, new))
-
-
 def _had_finite_loss(opt_state: Any) -> jax.Array:
     """Gradients are checked when their window closes, but a `value` shows at once."""
     windows = filter(None, map(_sums, _accumulators(opt_state)))
-    return trees.all_finite([unboxed(window.value_sum) for window in windows])
+    return finite.throughout([unboxed(window.value_sum) for window in windows])
 
 
 def _open_weight(opt_state: Any) -> Any:
@@ -180,5 +174,5 @@ def _sums(state: AccumulateState) -> WindowSums | None:
 
 
 def _averaged(state: Tree, names: axes.Axes) -> Tree:
-    is_live = trees.all_finite(jax.tree.map(trees.without_inf, state))
+    is_live = finite.throughout(jax.tree.map(finite.without_inf, state))
     return collectives.live_mean(state, is_live, names)[0]

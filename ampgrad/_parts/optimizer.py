@@ -18,9 +18,11 @@ from ampgrad._state import (
     MasterWeightsState,
     all_states,
     is_wrapper_state,
+    outermost_states,
 )
 
 RELAY_ARGUMENT = "ampgrad_relay"
+_OF_WRAPPERS = {"weight", "flush", "sync", "value"}
 
 # While an optimizer is traced inside a loss scale, the axes over which its shards skip together.
 SKIPS_TOGETHER: Any = jax.make_user_context(None)
@@ -55,7 +57,7 @@ def update(
     given = leaves.gradient_tree(_stand_ins(leaves, owned.values()) | grads)
     seen = leaves.tree(_widened(params, state)) if leaves.has_params else None
     with jax.named_scope("inner_optimizer"):
-        returned, stepped = tx.update(given, state, seen, **extra_args)
+        returned, stepped = _called(tx, (given, state, seen), extra_args)
     updates = _by_name(returned, given, grads)
     updates, stepped = trees.typed_like((updates, stepped), (grads, state))
 
@@ -70,6 +72,18 @@ def update(
         }
         stepped = trees.replaced(stepped, held)
     return updates, stepped
+
+
+def _called(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) -> Any:
+    """SAM and the line searches reject extra arguments, which may have been meant for a wrapper."""
+    try:
+        return tx.update(*args, **extra_args)
+    except TypeError as error:
+        _, _, complaint = str(error).lower().partition("unexpected keyword")
+        rejected = {name for name in _OF_WRAPPERS & extra_args.keys() if repr(name) in complaint}
+        if not rejected or outermost_states(args[1]):  # A hidden wrapper needs them.
+            raise
+    return _called(tx, args, {name: x for name, x in extra_args.items() if name not in rejected})
 
 
 def _by_name(returned: Tree, given: Tree, grads: Leaves) -> Leaves:

@@ -111,10 +111,12 @@ def _is_sound(leaf: jax.Array) -> jax.Array:
 
 def _merged_masters(arrays: list[tuple[Name, Any]], roles: Roles, live: Any) -> dict[int, Any]:
     """The mean of the params is not the rounded mean of the masters, and would pass for an edit."""
-    candidates: dict[Name, list[Any]] = {}
+    candidates: dict[Name | None, list[Any]] = {}
     for name, leaf in arrays:
         if dtypes.is_narrow(leaf) and id(leaf) not in roles.state:
-            candidates.setdefault(trees.owner(name, roles.masters), []).append(leaf)
+            endings = (name[start:] for start in range(len(name) + 1))
+            longest = next(filter(roles.masters.__contains__, endings), None)
+            candidates.setdefault(longest, []).append(leaf)
 
     results = {}
     for name, (kept, *others) in roles.masters.items():

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad._base import trees
 from ampgrad._base.axes import Axes
+from ampgrad._base.owners import owners
 from ampgrad._base.trees import Name, Tree
 from ampgrad._sharding.layout import spec_of
 
@@ -69,9 +70,10 @@ def flattened(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
     entries = jax.tree.leaves_with_path(params, is_leaf=_is_box)
     boxes = {trees.path_name(path): box for path, box in entries if _annotations(box)}
     whole = trees.by_name(params)
+    owned = owners(state, whole)
 
     def boxed(name: Name, leaf: Any) -> Any:
-        owner = trees.owner(name, whole)
+        owner = owned.get(name)
         if owner not in boxes or jnp.ndim(leaf) != whole[owner].ndim:
             return leaf
         # A fragment's share of an axis need not divide among its shards.

@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
+from ampgrad._base.owners import owners
 from ampgrad._base.trees import Tree
 from ampgrad._sharding import annotations, processes
 
@@ -39,9 +40,10 @@ def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
 
 def tied(params: Tree, state: Tree) -> Tree:
     by_name = trees.by_name(params)
+    owned = {name: by_name[param] for name, param in owners(state, by_name).items()}
 
     def tied_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        param = by_name.get(trees.owner(trees.leaf_name(path), by_name))
+        param = owned.get(trees.leaf_name(path))
         same_shape = getattr(param, "shape", None) == getattr(leaf, "shape", ())
         return sharded_like(param, leaf) if same_shape else leaf
 

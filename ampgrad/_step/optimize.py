@@ -25,7 +25,7 @@ class GatedOptimizer:
 
     def __init__(self, plan: Plan, batch: Batch, params: Leaves, kept: Leaves) -> None:
         self._plan, self._batch, self._params, self._kept = plan, batch, params, kept
-        self.full_params: FullParams = functools.partial(masters.join, params, kept)
+        self._full_params: FullParams = functools.partial(masters.join, params, kept)
         self._update = functools.partial(_update, plan, params, batch.extra_args)
         # The check reads the optimizer's jaxpr, and the gate then finds it in this cache.
         self._traced_once = jax.jit(self._update)
@@ -36,7 +36,7 @@ class GatedOptimizer:
             return Verdict(True, dict)
 
         def update(grads: Leaves, state: Tree) -> tuple[Leaves, Tree]:
-            return self._traced_once(grads, state, _arrays(self.full_params()))
+            return self._traced_once(grads, state, _arrays(self._full_params()))
 
         return checks.of_gradients(batch.grads, batch.statistics, update, state, stack.model_axes)
 
@@ -63,7 +63,7 @@ class GatedOptimizer:
         update = self._traced_once if is_traced(runs) else self._update
         updates, state = self._select(
             runs,
-            lambda carry: update(*carry, _arrays(self.full_params())),
+            lambda carry: update(*carry, _arrays(self._full_params())),
             (self._batch.grads, state),  # The updates overwrite the gradients.
         )
         return trees.zero_unless(runs, updates), state
@@ -72,7 +72,7 @@ class GatedOptimizer:
         self, verdict: Verdict, updates: Leaves, old: Tree, new: Tree
     ) -> tuple[Verdict, Leaves, Tree]:
         model_axes = self._plan.stack.model_axes
-        verdict = checks.of_result(verdict, self.full_params(), updates, old, new, model_axes)
+        verdict = checks.of_result(verdict, self._full_params(), updates, old, new, model_axes)
         state = optax.tree.where(verdict.is_sound, new, old)
         return verdict, trees.zero_unless(verdict.is_sound, updates), state
 
@@ -80,7 +80,7 @@ class GatedOptimizer:
         """No replica may miss a hidden wrapper's collective, so it runs, and is told of a skip."""
         relay, grads = optimizer.Relay(applies), trees.zero_unless(applies, self._batch.grads)
         extra_args = self._batch.extra_args | {optimizer.RELAY_ARGUMENT: relay}
-        result = _update(self._plan, self._params, extra_args, grads, state, self.full_params())
+        result = _update(self._plan, self._params, extra_args, grads, state, self._full_params())
         return optimizer.undo_unless(relay, *result, state)
 
     def _select(self, is_open: Any, body: Callable[[Any], Any], carry: Any) -> Any:

@@ -11,6 +11,7 @@ from ampgrad._leaves import LeafTable, classify
 from ampgrad._parts import optimizer
 from ampgrad._sharding import unreduced
 from ampgrad._state import WRAPPER_NAMES, LocalSGDState, MasterWeightsState, all_states
+from ampgrad._step import callbacks
 from ampgrad._step.stack import Stack
 
 
@@ -73,6 +74,8 @@ def make_plan(
         axes.require_local(floating, axes.tracked(names))
 
     extra_args = dict(extra_args)
+    if stack.window and (stack.window.keeps_sums or stack.window.reduction.has_replicas):
+        extra_args = callbacks.for_a_window(extra_args, grads)
     if relay := extra_args.pop(optimizer.RELAY_ARGUMENT, None):
         relay.reached.update((name, x.size) for name, x in leaves.trained.items())
     # A forced sync can only happen at the end of a window.

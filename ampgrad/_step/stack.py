@@ -112,6 +112,11 @@ def add(stack: Stack, part: Part) -> Stack:
 
 def init(stack: Stack, params: Tree) -> Tree:
     """Builds the state from the inside out."""
+    if isinstance(params, optax.LookaheadParams):
+        raise ValueError(
+            "optax.lookahead takes the gradient of only its fast params, and updates both. Put "
+            "the wrapper inside it, around the fast optimizer, with every=1 and no master weights."
+        )
     params = jax.tree.map(_concrete, params)
     statistics = statistics_in(params)
     trained = without_statistics(params)

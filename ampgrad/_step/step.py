@@ -26,6 +26,7 @@ import optax
 from jax import lax
 
 from ampgrad._base import dtypes, finite, gate, trees
+from ampgrad._base.owners import left_out
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import loss_scale, masters, optimizer, window
 from ampgrad._parts.checks import Verdict
@@ -136,13 +137,14 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     stack, leaves, old = plan.stack, plan.leaves, plan.stack.layers(state)
     params = params | dict.fromkeys(leaves.statistics)  # No part may take them for params.
     kept = masters.stored(stack.masters, old.masters, leaves) if stack.masters else {}
+    full_params = functools.partial(masters.join, params, kept)
+    syncs, after_anchors = _anchored(plan, old.syncs, full_params)
+    batch = _with_resting_leaves(plan, batch, syncs, old.optimizer)
     inner = GatedOptimizer(plan, batch, params, kept)
-    full_params = inner.full_params
 
     with jax.named_scope("check_finite"):
         verdict = inner.check_gradients(old.optimizer)
     applies = verdict.is_sound & batch.active
-    syncs, after_anchors = _anchored(plan, old.syncs, full_params)
 
     is_last = not (syncs or stack.checks_result or optimizer.hides_collectives(old.optimizer))
     if plan.writes_params and is_last:
@@ -187,6 +189,16 @@ def _anchored(
         syncs.append((part, shared, state))
         after_anchors &= is_taken
     return syncs, after_anchors
+
+
+def _with_resting_leaves(plan: Plan, batch: Batch, syncs: list[AnchoredSync], state: Tree) -> Batch:
+    """A shared param with no gradient in this call may have had one before, so it syncs too."""
+    shared = {name for _, sync, _ in syncs for fragment in sync.fragments for name in fragment}
+    if not (resting := shared - batch.grads.keys()):
+        return batch
+    names = sorted(resting - left_out(state, plan.leaves.paths))
+    zeros = {name: jnp.zeros_like(dtypes.widened(plan.leaves.params[name])) for name in names}
+    return batch._replace(grads=batch.grads | zeros)
 
 
 def _counted(plan: Plan, state: Any, verdict: Verdict, batch: Batch, inner_state: Tree) -> Tree:

@@ -178,7 +178,6 @@ LOSSES = [
     (local(outer=MOMENTUM), local(outer=optax.adam(1)), "outer optimizer's state", "outer"),
     (local(outer=MOMENTUM), SCALED, "outer optimizer's state", "outer"),
     (local(codec=ampgrad.quantize(4)), local(codec="bf16"), "residuals", "residual"),
-    (local(), local(outer=MOMENTUM), "needs an anchor", "local_sgd"),
     (local(fragments=2), local(fragments=3), "only some fragments", "local_sgd"),
     (local(delay=1), local(), "has not arrived", "local_sgd"),
     (local(), ampgrad.local_sgd(local(), "far", 8), "which local_sgd", "local_sgd"),
@@ -207,3 +206,12 @@ def test_only_what_is_discarded_starts_afresh():
 def test_it_runs_under_jit():
     fresh = streaming().init(PARAMS)
     assert_same_bits(jax.jit(ampgrad.adopt)(fresh, used(fresh)), used(fresh))
+
+
+def test_local_sgd_goes_on_as_diloco_from_where_its_params_are():
+    before = run_replicas(ampgrad.local_sgd(SGD, AXIS, 1), [0.0, 0.0], [[1.0], [3.0]])
+    tx = ampgrad.diloco(SGD, AXIS, 1)
+    state = ampgrad.adopt(jax.vmap(tx.init)(jnp.zeros(2)), before.state)
+    after = run_replicas(tx, before.params[:, -1], [[1.0], [1.0]], state)
+    assert_close(after.params, np.full((2, 1), -2 - 1.33))
+    assert after.metrics["syncs"].tolist() == [[2], [2]]

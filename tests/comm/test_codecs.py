@@ -195,3 +195,9 @@ def test_codes_may_be_narrower_than_a_byte(dtype):
     )
     params = run_replicas(tx, [0.0, 0.0], [[sign * 1.0], [sign * 3.0]]).params
     assert params.tolist() == [[-2 * sign]] * 2
+
+
+def test_under_vmap_the_replicas_may_share_all_their_inputs():
+    tx, ones = ampgrad.local_sgd(SGD, AXIS, 1, codec=ampgrad.quantize(2)), jnp.ones(3)
+    update = jax.vmap(lambda: tx.update(ones, tx.init(ones), ones)[0], axis_size=2, axis_name=AXIS)
+    assert_close(jax.jit(update)(), -np.ones((2, 3)))

@@ -15,6 +15,9 @@ from tests.support import (
     NAN,
     assert_close,
     assert_same_bits,
+    at,
+    collectives,
+    launch,
     run,
     run_replicas,
     stacked,
@@ -81,3 +84,31 @@ def test_per_example_gradients_are_refused_with_a_recipe_that_works():
     tx = optax.chain(aggregate, ampgrad.accumulate(optax.sgd(1.0), 2))
     params, state = stepped(tx, 0.0, per_example[0])
     assert stepped(tx, params, per_example[1], state)[0] == -0.125
+
+
+@IN_BOTH_WAYS
+@pytest.mark.parametrize(("method", "expected"), [("local_sgd", -2), ("diloco", -2.66)])
+def test_a_leaf_that_rests_in_the_syncing_call_is_synced(method, expected, direct):
+    tx = getattr(ampgrad, method)(optax.sgd(1.0, momentum=0.5), AXIS, 2)
+
+    def train(grad):
+        params, state = stepped(tx, {"w": 0.0}, {"w": grad}, direct=direct)
+        return stepped(tx, params, {"w": None}, state, direct=direct)[0]
+
+    assert_close(launch(train, 2, "vmap")(jnp.array([1.0, 3.0])), {"w": np.full(2, expected)})
+
+
+def test_a_leaf_that_the_optimizer_was_not_initialised_on_is_never_sent():
+    tx, trained = ampgrad.local_sgd(optax.adam(0.1), AXIS, 2), {"base": None, "lora": jnp.ones(3)}
+
+    def step(base):
+        return stepped(tx, trained | {"base": base}, trained, tx.init(trained), direct=True)
+
+    compiled = jax.jit(launch(step, 2)).lower(jnp.ones((2, 1000))).compile()
+    assert 0 < sum(op.size for op in collectives(compiled)) < 10
+
+
+def test_a_codec_keeps_the_residual_of_a_leaf_without_a_gradient():
+    tx = ampgrad.accumulate(optax.sgd(1.0), 1, axis_name=AXIS, codec=ampgrad.quantize(8))
+    result = run_replicas(tx, stacked(PARAMS, 2), {"trained": [[1.0], [1.0]], "frozen": None})
+    assert_close(at(result.params, 0, 0), {"trained": 0, "frozen": 1})

@@ -44,7 +44,12 @@ def one_replica(tx, rows):
         )
         loss, grads = differentiate(carry[0], rows)
         extra_args = {"value": loss, "weight": 3, "sync": direct}
-        carry = stepped(tx, carry[0], grads, carry[1], direct=direct, **extra_args)
+        if direct:
+            carry = ampgrad.apply_gradients(tx, grads, carry[1], carry[0], **extra_args)
+        else:  # Strict promotion refuses the fp16 + fp32 in `optax.apply_updates`.
+            updates, state = tx.update(grads, carry[1], carry[0], **extra_args)
+            moved = optax.apply_updates(optax.tree.cast(carry[0], jnp.float32), updates)
+            carry = optax.tree.cast_like(moved, PARAMS), state
     return ampgrad.master_params(carry[1], carry[0]), ampgrad.metrics(carry[1])["applied"]
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ampgrad
-from tests.support import AXIS, SGD, assert_close, run_replicas, stacked
+from tests.support import AXIS, NAN, SGD, assert_close, run_replicas, stacked
 
 INNER = ampgrad.mixed_precision(SGD)
 
@@ -57,3 +57,26 @@ def test_any_progress_takes_its_outer_step(weights, delta):
 def test_only_the_fragment_that_has_trained_since_it_was_sent_steps():
     tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2)
     assert_close(ending(tx, [1, 1, 0]), np.array([nesterov(1, 1), nesterov(2)]))
+
+
+@pytest.mark.parametrize("settings", [{"delay": 1}, {"mix": 0.5}], ids=str)
+def test_a_fragment_that_has_just_left_takes_no_second_step(settings):
+    tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2, **settings)
+    assert_close(ending(tx, [1, 0]), np.full(2, nesterov(1)))
+
+
+def forced_after_a_sync(params):
+    tx = ampgrad.diloco(INNER, AXIS, 1)
+    state = run_replicas(tx, jnp.zeros(2), jnp.ones((2, 1)), launcher="vmap").state
+    ones = jnp.ones((2, 1))
+    return run_replicas(tx, params, ones, state, "vmap", weight=0 * ones, sync=ones)
+
+
+def test_an_edit_since_the_sync_counts_as_progress():
+    assert_close(forced_after_a_sync([7.0, 7.0]).params[0], nesterov(1, nesterov(1) - 7))
+
+
+def test_a_lost_replica_is_still_noticed():
+    result = forced_after_a_sync([nesterov(1), NAN])
+    assert_close(result.params[0], nesterov(1))
+    assert result.metrics["live_replicas"].tolist() == [[1], [1]]

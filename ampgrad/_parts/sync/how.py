@@ -54,6 +54,11 @@ class _Held(NamedTuple):
 def initial_outer_state(outer: Any, fragment: Fragment, anchor_tree: Tree) -> Tree:
     pieces = trees.selected(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
     state = placement.tied(pieces, fresh.initial_state(outer, pieces))
+    if len(_sealed(state)) < len(jax.tree.leaves(state)):
+        raise ValueError(
+            "Two params have paths that read alike when joined by dots, as 'a.b' and 'b' within "
+            "'a' do, so they would share their state of `outer`. Rename one."
+        )
     return annotations.flattened(state, anchor_tree, _key)
 
 
@@ -86,11 +91,12 @@ def exchange(
         else:
             steps = sends
             if events.is_forced is not False:
-                # Only the last fragment is sure to have been sent on the step that ended a period.
-                was_sent = (state.steps_since_sync == 0) & (state.syncs > 0)
-                was_sent &= index == len(fragments) - 1
-                is_idle = _is_idle(fragment, context, was_sent, own, held.anchors)
-                steps &= ~(events.is_forced & is_idle)
+                is_idle = events.is_forced & _is_idle(
+                    merge, events, index, fragment, context, own, held
+                )
+                count = axes.total(context.is_live.astype(jnp.float32), merge.axis_names)
+                held = held._replace(live=jnp.where(is_idle, count, held.live))
+                steps &= ~is_idle
             held = gate.branch(steps, functools.partial(_send, merge, fragment, context, own), held)
             applies = sends & events.at_once[index] & (held.live > 0)
             applies |= False if events.arrives is None else events.arrives[index]
@@ -116,15 +122,26 @@ def _part(fragment: Fragment, leaves: Leaves) -> Leaves:
 
 
 def _is_idle(
-    fragment: Fragment, context: Context, was_sent: jax.Array, params: Leaves, anchors: Leaves
+    merge: Merge,
+    events: Events,
+    index: int,
+    fragment: Fragment,
+    context: Context,
+    params: Leaves,
+    held: _Held,
 ) -> jax.Array:
-    """Whether no replica has trained since its last sync. Momentum alone must not move it then."""
-    anchors, is_at_anchor = cut(fragment, anchors), jnp.array(True)
+    """Whether no replica has trained it since it was sent. Momentum alone must not move it then."""
+    was_sent = events.just_sent[index]
+    # Beyond the rounding of `update`, or of 16 bits after a sync, a difference is progress.
+    anchors, rounding = cut(fragment, held.anchors), jnp.where(was_sent, 2.0**-7, 2.0**-22)
+    rests = jnp.array(True)
     for name, param in cut(fragment, params).items():
-        rounding = 2.0**-22 * jnp.abs(anchors[name]).max(initial=0)  # As `update` leaves behind.
-        is_at_anchor &= jnp.abs(param - anchors[name]).max(initial=0) <= rounding
-    rests = (was_sent | is_at_anchor) & jnp.logical_not(context.is_applied)
-    return axes.everywhere((rests | ~context.is_live) & ~context.anchors_differ, context.all_axes)
+        distance, size = (jnp.abs(x).max(initial=0) for x in (param - anchors[name], anchors[name]))
+        rests &= distance <= rounding.astype(size.dtype) * size
+    if merge.mix is not None or events.arrives is not None:  # These leave a difference behind.
+        rests |= was_sent
+    rests = (rests & jnp.logical_not(context.is_applied)) | ~context.is_live
+    return axes.everywhere(rests & ~context.anchors_differ, context.all_axes)
 
 
 def _average(
@@ -222,14 +239,7 @@ def _key(name: Name) -> str:
 
 def _sealed(state: Tree) -> dict[str, Any]:
     """Flat, so that `optax.tree.get` finds only the inner optimizer's `count` or `trace`."""
-    leaves = trees.by_name(state)
-    sealed = {_key(name): leaf for name, leaf in leaves.items()}
-    if len(sealed) < len(leaves):
-        raise ValueError(
-            "Two params have paths that read alike when joined by dots, as 'a.b' and 'b' within "
-            "'a' do, so they would share their state of `outer`. Rename one."
-        )
-    return sealed
+    return {_key(name): leaf for name, leaf in trees.by_name(state).items()}
 
 
 def _unsealed(sealed: dict[str, Any], like: Tree) -> Tree:

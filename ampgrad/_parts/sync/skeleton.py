@@ -98,7 +98,10 @@ def find_shared(
 def take_anchor(
     sync: Sync, shared: Shared, state: LocalSGDState, params: Callable[[], Leaves]
 ) -> tuple[LocalSGDState, Any]:
-    """On the first step, so that weights may be loaded after `init`. The flag is always true."""
+    """On this state's first step, so that weights may be loaded after `init`.
+
+    The flag is always true.
+    """
     if "anchor" not in state.options:
         return state, True
 
@@ -108,8 +111,8 @@ def take_anchor(
         differ = collectives.differ(wide, sync.axis_names, shared.model_axes)
         return trees.replaced(carry[0], wide), differ, jnp.array(True)
 
-    carry = state.options["anchor"], state.options["anchors_differ"], state.steps > 0
-    anchor, differ, is_taken = gate.branch(state.steps == 0, take, carry)
+    carry = state.options["anchor"], state.options["anchors_differ"], state.replicas > 0
+    anchor, differ, is_taken = gate.branch(state.replicas == 0, take, carry)
     options = state.options | {"anchor": anchor, "anchors_differ": differ}
     return state._replace(options=options), is_taken
 

@@ -138,6 +138,7 @@ class Events(NamedTuple):
     arrives: jax.Array | None  # Per fragment; None without a delay.
     at_once: jax.Array  # Per fragment, whether sending it also applies it.
     is_full: Any  # Everything is sent, and applied at once and unmixed.
+    just_sent: jax.Array  # Per fragment, whether it is known to have been sent on the step before.
     is_forced: Any = False  # By the extra argument `sync`.
 
     @property
@@ -169,9 +170,11 @@ class Timetable(NamedTuple):
         """At step `position` of a period, counted from 1. Fragment p is due at ⌈(p + 1) H / P⌉."""
         count, ordinal = self.fragments, jnp.arange(1, self.fragments + 1, dtype=jnp.int32)
         whole, rest = jnp.divmod(period, count)  # Split, so that no product overflows.
-        sends = position >= ordinal * whole + (ordinal * rest + count - 1) // count
+        due = ordinal * whole + (ordinal * rest + count - 1) // count
+        sends, just_sent = position >= due, (ordinal == count) & (position == 1)
         changed = {}
         if count > 1:
+            just_sent |= options["sent"] & (position == due + 1)
             sends = (sends & ~options["sent"]) | is_full
             changed["sent"] = (options["sent"] | sends) & ~sends[-1]
         else:
@@ -185,4 +188,4 @@ class Timetable(NamedTuple):
             at_once = (wait > 0) | is_full | (self.delay == 0) | (self.delay >= period)
             started = jnp.where(at_once, 0, self.delay)
             changed["wait"] = jnp.where(sends, started, jnp.maximum(wait - 1, 0))
-        return Events(sends, arrives, at_once, is_full), options | changed
+        return Events(sends, arrives, at_once, is_full, just_sent), options | changed

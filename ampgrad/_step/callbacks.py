@@ -1,0 +1,42 @@
+"""Optimizers that evaluate the model again, such as a line search or SAM.
+
+They call a function among the extra arguments. Written in the usual way, it knows only one call's
+batch, where the gradient is that of several calls or replicas.
+"""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ampgrad._base.trees import Tree
+
+_NAMES = "value_fn", "grad_fn", "obj_fn"  # As Optax's optimizers ask for them.
+_FIX = "To keep the whole batch in one call, use value_and_grad(..., microbatches=k) under jit."
+
+
+def for_a_window(extra_args: dict[str, Any], grads: Tree) -> dict[str, Any]:
+    given, own = jax.tree.leaves(extra_args.get("grad")), jax.tree.leaves(grads)
+    if "value_fn" in extra_args and given and all(map(operator.is_, given, own)):
+        raise ValueError(
+            "`grad` is one call's gradient, but a line search needs that of the whole window, over "
+            f"all replicas, and likewise `value_fn`. {_FIX}"
+        )
+    functions = {name: x for name in _NAMES if callable(x := extra_args.get(name))}
+    return extra_args | {name: _warning_if_called(name, x) for name, x in functions.items()}
+
+
+def _warning_if_called(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def warning(*args: Any, **kwargs: Any) -> Any:
+        warnings.warn(
+            f"The optimizer calls `{name}` once per window. Unless that function covers all of the "
+            f"window's micro-batches and replicas, it steps on only a part of them. {_FIX}",
+            stacklevel=2,
+        )
+        return function(*args, **kwargs)
+
+    return warning
