@@ -3,11 +3,14 @@
 import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ampgrad._base import arguments
+from ampgrad._base import arguments, dtypes
 from ampgrad._diagnostics.overflows import counts_of
 from ampgrad._state import (
+    AccumulateState,
     LocalSGDState,
     LossScaleState,
     all_states,
@@ -16,6 +19,7 @@ from ampgrad._state import (
 )
 
 _MOST_NAMED = 5
+_MOST_COMPARED = 4  # The smallest arrays, since they are copied to the host.
 
 
 def check_health(opt_state: Any, *, patience: int = 5) -> None:
@@ -32,9 +36,11 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
             the last sync, or replicas with a codec started from different params.
 
     Warns:
-        RuntimeWarning: A dynamic loss scale is at its maximum.
+        RuntimeWarning: A dynamic loss scale is at its maximum, or state that differs between
+            devices is typed as replicated, so that a checkpoint would hold only one device's.
     """
     patience = arguments.integer("patience", patience, minimum=1)
+    _check_mapping(optimizer_state(opt_state))
     scales = []
     for state in all_states(optimizer_state(opt_state)):
         if isinstance(state, LossScaleState):
@@ -44,6 +50,28 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
             _check_replicas(state)
     if scales:  # Only the smallest scales the loss, so the others may well grow to their maximum.
         _check_maximum(min(scales, key=lambda state: _worst(state.loss_scale)))
+
+
+def _check_mapping(opt_state: Any) -> None:
+    """Neither `pmap` nor the step can tell that an unmapped state differs between devices."""
+    own = [
+        state.options if isinstance(state, AccumulateState) else state.inner_state
+        for state in all_states(opt_state)
+        if isinstance(state, AccumulateState | LocalSGDState)
+    ]
+    arrays = [x for x in jax.tree.leaves(own) if isinstance(x, jax.Array) and dtypes.is_inexact(x)]
+    shared = [x for x in arrays if not arguments.is_traced(x) and x.is_fully_replicated]
+    for array in sorted(shared, key=lambda x: (x.ndim == 0, x.size))[:_MOST_COMPARED]:
+        if len({np.asarray(shard.data).tobytes() for shard in array.addressable_shards}) > 1:
+            warnings.warn(
+                "The optimizer state differs between devices, but is typed as replicated, as under "
+                "pmap with out_axes=None. Saving or fetching it keeps only the first device's, and "
+                "in mid-window loses the others' gradients. Give the state a replica axis, with "
+                "ampgrad.replicate.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return
 
 
 def _check_replicas(state: LocalSGDState) -> None:

@@ -14,7 +14,14 @@ from ampgrad.demo import settings, training
 from ampgrad.demo.model import LanguageModel
 from benchmarks.accelerators.transformer import Transformer
 from benchmarks.measure import Step
-from benchmarks.steps import CLIPPED_ADAMW, WINDOW, by_apply_gradients, by_update, multi_steps
+from benchmarks.steps import (
+    ADAMW,
+    CLIPPED_ADAMW,
+    WINDOW,
+    by_apply_gradients,
+    by_update,
+    multi_steps,
+)
 
 AXIS = settings.AXIS
 ROWS = 4  # Of one micro-batch.
@@ -101,7 +108,15 @@ def _single_step() -> dict[str, Row]:
         finite = jnp.array([jnp.isfinite(grad).all() for grad in jax.tree.leaves(grads)]).all()
         return optax.tree.where(finite, _on_fp32_gradients(CLIPPED_ADAMW)(state, grads), state)
 
-    return {"run, then select": Row(CLIPPED_ADAMW, select)} | _ours(1)
+    own_clip = optax.chain(ampgrad.clip_by_global_norm(1.0), ADAMW)
+    options = {
+        "ampgrad's clip": ampgrad.mixed_precision(own_clip),
+        'check="result"': ampgrad.mixed_precision(CLIPPED_ADAMW, check="result"),
+    }
+    with_options = {
+        f"{name}, bf16 params": _direct(tx, jnp.bfloat16) for name, tx in options.items()
+    }
+    return {"run, then select": Row(CLIPPED_ADAMW, select)} | _ours(1) | with_options
 
 
 def _window() -> dict[str, Row]:

@@ -75,3 +75,21 @@ def test_micro_batches_equal_the_whole_batch():
     w, x, state = normal(0, 8), normal(1, 32, 8), ampgrad.static_loss_scale(SGD, 1024).init(0.0)
     _, grads = jax.jit(ampgrad.value_and_grad(loss, state, microbatches=4))(w, x)
     assert_close(grads, 2 * x.T @ (x @ w) / 32, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1.0, 2e19, 3e38])
+def test_the_clip_is_right_where_small_factors_flush_to_zero(size):
+    clip, grads = ampgrad.clip_by_global_norm(1e-3), np.float32(size * np.linspace(-1, 1, 4096))
+    clipped, _ = jax.jit(clip.update)(grads, clip.init(grads))
+    assert_close(clipped, 1e-3 * np.float64(grads) / np.linalg.norm(np.float64(grads)), 1e-5, 0)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
+def test_cudnn_attention_runs_under_autocast():
+    def attend(x, implementation):
+        narrow = x.astype(jnp.bfloat16)
+        return jax.nn.dot_product_attention(narrow, narrow, narrow, implementation=implementation)
+
+    x = normal(0, 2, 128, 4, 64)
+    fused = jax.jit(ampgrad.autocast(lambda x: attend(x, "cudnn")))(x)
+    assert_close(fused, np.float32(attend(x, "xla")), atol=0.05)

@@ -1,8 +1,9 @@
 import jax
+import numpy as np
 import pytest
 
 import ampgrad
-from tests.support import NAN, SGD, run, run_replicas
+from tests.support import AXIS, NAN, SGD, make_mesh, run, run_replicas, stacked
 
 
 @pytest.mark.parametrize(
@@ -49,3 +50,21 @@ def test_a_scale_that_does_not_scale_the_loss_may_be_at_its_maximum():
     ampgrad.check_health(state(8, 2))
     with pytest.warns(RuntimeWarning, match="maximum"):
         ampgrad.check_health(state(8, 8))
+
+
+def test_state_that_pmap_leaves_unmapped_is_pointed_out_before_it_is_saved():
+    tx = ampgrad.accumulate(SGD, 2, axis_name=AXIS)
+    update = jax.pmap(tx.update, AXIS, in_axes=(0, None), out_axes=None)
+    ampgrad.check_health(update(np.float32([6, 6]), tx.init(0.0))[1])
+    _, state = update(np.float32([0, 12]), tx.init(0.0))
+    with pytest.warns(RuntimeWarning, match="Give the state a replica axis"):
+        ampgrad.check_health(state)
+
+
+def test_with_a_replica_axis_an_open_window_survives_being_fetched():
+    tx = ampgrad.accumulate(SGD, 2, axis_name=AXIS)
+    update, mesh = jax.pmap(tx.update, AXIS), make_mesh((2,))
+    _, state = update(np.float32([0, 12]), stacked(tx.init(0.0), 2))
+    ampgrad.check_health(state)
+    for fetched in state, ampgrad.replicate(ampgrad.unreplicate(state), mesh, AXIS):
+        assert update(np.float32([6, 6]), jax.device_get(fetched))[0].tolist() == [-6, -6]

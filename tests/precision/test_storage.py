@@ -178,7 +178,7 @@ def test_sharding_changes_no_bit_and_gathers_nothing(storage, axis_type):
     step = jax.jit(make_step(tx)).lower(*state, grads[0]).compile()
     params, state = step(*step(*state, grads[0]), grads[1])
     assert_same_bits(ampgrad.master_params(state, params), masters(expected))
-    assert all(op.size == 1 for op in collectives(step))
+    assert {op.size for op in collectives(step)} == {1}  # Only the overflow check.
 
 
 def test_a_dtype_or_state_that_a_storage_cannot_serve_is_named():

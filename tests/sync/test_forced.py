@@ -23,7 +23,7 @@ def ending(tx, weights, dtype=jnp.float32):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"delay": 1}, {"mix": 0.5}, {"codec": ampgrad.quantize(8)}], ids=str
+    "settings", [{}, {"delay": 1}, {"mix": 0.5}, {"codec": ampgrad.quantize(8)}]
 )
 def test_momentum_alone_does_not_move_the_model(settings):
     tx = ampgrad.diloco(INNER, AXIS, 2, **settings)
@@ -59,7 +59,7 @@ def test_only_the_fragment_that_has_trained_since_it_was_sent_steps():
     assert_close(ending(tx, [1, 1, 0]), np.array([nesterov(1, 1), nesterov(2)]))
 
 
-@pytest.mark.parametrize("settings", [{"delay": 1}, {"mix": 0.5}], ids=str)
+@pytest.mark.parametrize("settings", [{"delay": 1}, {"mix": 0.5}])
 def test_a_fragment_that_has_just_left_takes_no_second_step(settings):
     tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2, **settings)
     assert_close(ending(tx, [1, 0]), np.full(2, nesterov(1)))
