@@ -1,77 +1,180 @@
-"""The whole stack of wrappers in plain NumPy, around SGD with momentum, on flat params."""
+"""The whole stack in NumPy, written from the manual and not from the library's code.
 
-import dataclasses
+Arrays are fp32, with the two axes of the replicas' grid and then all trained values end to end.
+Settings are the wrappers' own keyword arguments, and come anew with each call.
+"""
 
+from types import SimpleNamespace
+
+import ml_dtypes
 import numpy as np
 
-RATE, MOMENTUM, OUTER_RATE, OUTER_MOMENTUM = 0.125, 0.5, 0.75, 0.25
-INITIAL_SCALE, MIN_SCALE, MAX_SCALE = 8.0, 2.0, 32.0
+from tests.properties.cases import B1, B2, CLIP, DECAY, EPS, MOMENTUM, SYNCS, per_value
+from tests.properties.model_sync import Sync, all_finite, at, count_at, sum_over
 
 
-@dataclasses.dataclass(frozen=True)
-class Stack:
-    every: int
-    average: bool
-    sync: str | None  # "all_reduce", "local_sgd" or "diloco".
-    period: int
-    warmup_steps: int
-    growth_interval: int
-    backoff_after: int
+def running_order(wrappers):
+    """The settings of each kind of wrapper, or `None`. How they were nested does not matter."""
+    stack = SimpleNamespace(window=None, storage=None, scale=None, syncs=[])
+    for name, given in wrappers:
+        if name in ("accumulate", "mixed_precision"):
+            other = stack.window or SimpleNamespace(every=1, average=True, axis_name=None)
+            stack.window = SimpleNamespace(
+                every=given["every"] if other.every == 1 else other.every,
+                average=given.get("average", True) and other.average,
+                axis_name=given.get("axis_name") or other.axis_name,
+            )
+        if name in ("master_weights", "mixed_precision"):
+            stack.storage = given["storage"]
+        if name in ("dynamic_loss_scale", "static_loss_scale", "mixed_precision"):
+            stack.scale = given
+        if name in SYNCS:
+            stack.syncs.append((name, given))
+    return stack
+
+
+class Window:
+    def __init__(self):
+        self.micro_step = self.windows = self.grads = self.value = self.weight = 0
+        self.frozen = True
+
+    def add(self, settings, grads, frozen, value, weight, flush):
+        """Returns what `inner` is to get, if this call closes the window."""
+        self.grads += np.where(weight > 0, weight * grads, 0)
+        self.value += np.where(weight > 0, weight * value, 0)
+        self.weight, self.frozen = self.weight + weight, self.frozen & frozen
+        self.micro_step += 1
+        if not flush and self.micro_step < count_at(settings.every, self.windows):
+            return None
+        sums = self.grads, self.value, self.weight
+        grads, value, weight = (sum_over(settings.axis_name, x) for x in sums)
+        closed = grads / weight if settings.average else grads, self.frozen, value / weight, weight
+        self.micro_step = self.grads = self.value = self.weight = 0
+        self.windows, self.frozen = self.windows + 1, True
+        return closed
+
+
+class LossScale:
+    def __init__(self, settings, grid):
+        first = settings.get("initial_scale") or settings.get("scale") or settings["loss_scale"]
+        self.scale = np.full((*grid, 1), first, np.float32)
+        self.clean, self.since_backoff, self.in_a_row, self.skips = np.zeros((4, *grid, 1), int)
+
+    def record(self, settings, clean, overflow):
+        """A window with no weight is neither clean nor an overflow."""
+        self.skips += overflow
+        self.in_a_row = np.where(clean, 0, self.in_a_row + overflow)
+        if "initial_scale" not in settings:
+            return
+        settings = SimpleNamespace(**settings)
+        self.clean = np.where(overflow, 0, self.clean + clean)
+        self.since_backoff = np.where(clean, 0, self.since_backoff + overflow)
+        grows = clean & (self.clean >= settings.growth_interval)
+        shrinks = overflow & (self.since_backoff >= settings.backoff_after)
+        self.clean[grows], self.since_backoff[shrinks] = 0, 0
+        moved = self.scale * np.where(grows, settings.growth_factor, settings.backoff_factor)
+        moved = np.clip(moved, settings.min_scale or 0, settings.max_scale or np.inf)
+        in_range = (moved >= 2.0**-126) & (moved < 2.0**128)
+        self.scale = np.where((grows | shrinks) & in_range, moved, self.scale).astype(np.float32)
+
+
+def init_optimizer(inner, params):
+    names = {"sgd": [], "momentum": ["trace"]}.get(inner.kind, ["mu", "nu"])
+    state = {name: np.zeros_like(params) for name in names}
+    scalars = ["value", "weight"] if inner.records else []
+    state |= {name: np.zeros_like(params[..., :1]) for name in scalars}
+    return state | {"count": np.zeros(params[..., :1].shape, int)}
+
+
+def run_optimizer(inner, state, params, grads, frozen, value, weight):
+    new = state | {"count": state["count"] + 1}
+    if inner.records:
+        new |= {"value": value, "weight": weight}
+    if inner.clip == "values":
+        grads = np.clip(grads, -CLIP, CLIP)
+    elif inner.clip:
+        wide = grads.astype(float if inner.clip == "ampgrad_norm" else np.float32)
+        norm = np.sqrt((wide**2).sum(-1, keepdims=True))
+        grads = np.where(norm < CLIP, grads, grads / norm * CLIP).astype(np.float32)
+    if inner.kind == "momentum":
+        grads = new["trace"] = MOMENTUM * state["trace"] + grads
+    elif inner.kind != "sgd":
+        new["mu"] = B1 * state["mu"] + (1 - B1) * grads
+        new["nu"] = B2 * state["nu"] + (1 - B2) * grads**2
+        mu_bias, nu_bias = (np.float32(1 - b ** new["count"]) for b in (B1, B2))
+        grads = new["mu"] / mu_bias / (np.sqrt(new["nu"] / nu_bias) + EPS)
+        grads = grads + DECAY * params if inner.kind == "adamw" else grads
+    for name in new.keys() & {"trace", "mu", "nu"}:
+        new[name] = np.where(frozen, state[name], new[name])
+    return np.where(frozen, params, params - at(inner.rate, state["count"]) * grads), new
 
 
 class Model:
-    def __init__(self, stack, params, replicas):
-        self.stack, self.anchor, self.outer_speed = stack, params.copy(), 0 * params
-        self.params = np.stack([params] * replicas)
-        self.speed, self.sums = np.zeros((2, *self.params.shape))
-        self.weights, self.clean, self.bad, self.skips = np.zeros((4, replicas))
-        self.scale = np.full(replicas, INITIAL_SCALE)
-        self.micro_step = self.windows = self.since_sync = self.syncs = 0
+    def __init__(self, setting, params, fragment_of):
+        """`params` are the masters, where there are any. They are never rounded here."""
+        stack = running_order(setting.programs[0].wrappers)
+        self.inner, self.params = setting.inner, params
+        self.state = init_optimizer(setting.inner, params)
+        self.window = stack.window and Window()
+        self.scale = stack.scale and LossScale(stack.scale, setting.grid)
+        shared = per_value(setting.tree, lambda leaf: leaf.shared)
+        self.syncs = [Sync(given, shared, fragment_of) for _, given in stack.syncs]
+        self.largest = per_value(setting.tree, lambda leaf: float(ml_dtypes.finfo(leaf.dtype).max))
+        self.is_narrow = per_value(setting.tree, lambda leaf: leaf.dtype != "float32")
+        self.storage = stack.storage
 
-    def call(self, grads, weights, flush):
-        for replica in np.flatnonzero(weights):
-            self.sums[replica] += weights[replica] * grads[replica]
-        self.weights += weights
-        self.micro_step += 1
-        if flush or self.micro_step == self.stack.every:
-            self.close_window()
+    def call(self, program, grads, frozen, weight, value, flush, sync):
+        stack, before = running_order(program.wrappers), self.params
+        self.stepped = self.params
+        self.applied = self.overflow = self.may_move = np.zeros(weight.shape, bool)
+        for part in self.syncs:
+            part.begin_call(self.params)
+        closed = np.where(frozen, 0, grads), frozen, value, weight
+        if self.window:
+            closed = self.window.add(stack.window, *closed, flush or (sync and bool(self.syncs)))
+        if closed is None:
+            return
+        grads, frozen, value, weight = closed
+        self.step(stack.scale, grads, frozen, value, weight)
+        self.stepped, self.may_move = self.params, self.applied | bool(self.syncs)
+        # No sync heals a param, except by an update that replaces the step which spoils it.
+        before = before if program.entry == "update" else self.stepped
+        for part, (name, given) in zip(self.syncs, stack.syncs, strict=True):
+            self.params = part.step(name, given, self.params, self.state, value, self.applied, sync)
+            self.params = np.where(np.isfinite(before), self.params, before)
+        if self.storage in ("kahan", "stochastic"):  # These have only the params' range.
+            self.params = self.saturate(self.params)
 
-    def close_window(self):
-        if self.stack.sync == "all_reduce":
-            self.sums[:], self.weights[:] = self.sums.sum(0), self.weights.sum()
-        for replica in np.flatnonzero(self.weights):
-            self.step(
-                replica, self.sums[replica] / (self.weights[replica] if self.stack.average else 1)
-            )
-        self.sums[:], self.weights[:], self.micro_step = 0, 0, 0
-        self.windows += 1
-        self.since_sync += 1
-        is_due = self.windows <= self.stack.warmup_steps or self.since_sync == self.stack.period
-        if self.stack.sync in ("local_sgd", "diloco") and is_due:
-            self.synchronise()
+    def saturate(self, x):
+        return np.where(self.is_narrow, x.clip(-self.largest, self.largest), x).astype(np.float32)
 
-    def step(self, replica, grad):
-        if np.isfinite(grad).all():
-            self.speed[replica] = MOMENTUM * self.speed[replica] + grad
-            self.params[replica] -= RATE * self.speed[replica]
-            self.clean[replica], self.bad[replica] = self.clean[replica] + 1, 0
-        else:
-            self.skips[replica] += 1
-            self.clean[replica], self.bad[replica] = 0, self.bad[replica] + 1
-        if self.clean[replica] == self.stack.growth_interval:
-            self.scale[replica], self.clean[replica] = min(2 * self.scale[replica], MAX_SCALE), 0
-        if self.bad[replica] == self.stack.backoff_after:
-            self.scale[replica], self.bad[replica] = max(self.scale[replica] / 2, MIN_SCALE), 0
+    def step(self, scale, grads, frozen, value, weight):
+        inner = self.inner
+        params, state = run_optimizer(inner, self.state, self.params, grads, frozen, value, weight)
+        has_weight = weight > 0 if self.window else np.ones(weight.shape, bool)
+        if scale:
+            sound = all_finite(grads)
+            if inner.kind != "sgd" or inner.clip == "optax_norm":
+                sound &= all_finite((grads**2).sum(-1, keepdims=True))
+            if scale.get("check") == "result":
+                sound &= all_finite(np.concatenate([params, *state.values()], -1))
+                if not self.storage:  # Only masters saturate.
+                    sound &= (abs(params) <= self.largest).all(-1, keepdims=True)
+            self.overflow = has_weight & ~sound
+            self.scale.record(scale, has_weight & sound, self.overflow)
+        self.applied = has_weight & ~self.overflow
+        self.params = np.where(self.applied, params, self.params)
+        self.state = {name: np.where(self.applied, state[name], self.state[name]) for name in state}
 
-    def synchronise(self):
-        change = self.anchor - self.params.mean(0)
-        if self.stack.sync == "diloco":
-            self.outer_speed = OUTER_MOMENTUM * self.outer_speed + change
-            change = OUTER_RATE * (change + OUTER_MOMENTUM * self.outer_speed)
-        self.params[:] = self.anchor = self.anchor - change
-        self.since_sync, self.syncs = 0, self.syncs + 1
+    def has_ended(self):
+        """The manual promises nothing once a sync has found no live replica."""
+        return any(part.lost_all for part in self.syncs)
 
     def metrics(self):
-        found = {"loss_scale": self.scale, "skipped_steps": self.skips}
-        found |= {"micro_step": self.micro_step, "windows": self.windows}
-        return found | ({"syncs": self.syncs} if self.stack.sync in ("local_sgd", "diloco") else {})
+        found = self.syncs[-1].metrics() if self.syncs else {}
+        if self.window:
+            found |= {"micro_step": self.window.micro_step, "windows": self.window.windows}
+        if self.scale:
+            found |= {"loss_scale": self.scale.scale, "skipped_steps": self.scale.skips}
+            found |= {"consecutive_skips": self.scale.in_a_row, "finite": ~self.overflow}
+        return found | ({"applied": self.applied} if self.window or self.scale else {})
