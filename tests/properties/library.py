@@ -80,9 +80,7 @@ def sync_settings(setting):
 
 
 def keeps_anchor(setting):
-    given = sync_settings(setting)
-    shares = "mask" not in given or cases.per_value(setting.tree, lambda leaf: leaf.shared).any()
-    return shares and any(map(given.get, ("outer_learning_rate", "codec", "delay")))
+    return any(map(sync_settings(setting).get, ("outer_learning_rate", "codec", "delay")))
 
 
 class Library:

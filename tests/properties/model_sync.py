@@ -37,7 +37,7 @@ class Sync:
         self.steps = self.since_sync = self.syncs = self.live = self.speed = 0
         self.sent, self.lands_at, self.outer_steps = set(), [0] * fragments, [0] * fragments
         self.anchor = self.reference = None
-        self.has_progress = self.lost_all = False
+        self.has_progress, self.lost_all = np.zeros(fragments, bool), False
 
     def begin_call(self, params):
         self.anchor = self.anchor if self.steps else params
@@ -70,8 +70,10 @@ class Sync:
                     state[field] = np.where(part, mean, state[field])
             target = mean_over(axis_name, params, live)
             started_apart = (self.anchor != self.anchor[0, 0])[..., part].any()
-            if (self.has_progress or not forced) and not started_apart:
-                target = self.outer_step(name, given, p, target)
+            if name in ("diloco", "slowmo") and not started_apart:
+                idle = forced and not self.has_progress[p]
+                target = self.anchor if idle else self.outer_step(name, given, p, target)
+            self.has_progress[p] = False
             self.anchor = np.where(part, target, self.anchor)
             if full or self.period <= delay:
                 self.lands_at[p] = self.steps
@@ -89,12 +91,9 @@ class Sync:
             self.period = count_at(given["period"], self.steps)
         if self.synced:
             self.since_sync, self.syncs, self.sent = 0, self.syncs + 1, set()
-            self.has_progress = False
         return params
 
     def outer_step(self, name, given, p, mean):
-        if name not in ("diloco", "slowmo"):
-            return mean
         change, momentum = self.anchor - mean, given["outer_momentum"]
         rate = at(given["outer_learning_rate"], self.outer_steps[p])
         if name == "diloco":
