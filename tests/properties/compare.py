@@ -84,7 +84,7 @@ class Comparison:
         found = self.library.call(which, **inputs)
         model.call(program, frozen=self.freezes & program.freezes, **inputs)
         if model.has_ended():
-            assert model.syncs[-1].live.any() or not found["live_replicas"].any()
+            assert model.syncs[-1].live.any() or not found["live_replicas"].any(), found
             return
         params = found.pop("params")
         masters = self.library.masters() if model.storage else params

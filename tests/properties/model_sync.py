@@ -82,6 +82,7 @@ class Sync:
         for p, part in enumerate(self.fragments):
             if self.lands_at[p] == self.steps:
                 params = self.land(params, part, mix)
+                self.has_progress[p] &= bool(mix)  # Otherwise the steps in between are discarded.
                 self.agreed |= part & (not mix and live.all())
 
         self.synced = full or self.since_sync >= self.period
