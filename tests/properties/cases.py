@@ -67,6 +67,10 @@ class Call(NamedTuple):
     program: int = 0
 
 
+def keeps_anchor(given):
+    return any(given.get(key) for key in ("outer_learning_rate", "codec", "delay"))
+
+
 def trained(tree):
     return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype != "int32"]
 

@@ -79,10 +79,6 @@ def sync_settings(setting):
     return found[-1] if found else {}
 
 
-def keeps_anchor(setting):
-    return any(map(sync_settings(setting).get, ("outer_learning_rate", "codec", "delay")))
-
-
 class Library:
     def __init__(self, setting):
         self.setting, self.replicas = setting, math.prod(setting.grid)
@@ -110,7 +106,7 @@ class Library:
         else:
             params, state = ampgrad.apply_gradients(tx, grads, state, params, **extras)
         found = {"metrics": ampgrad.metrics(state), "inner": ampgrad.inner_state(state)}
-        if keeps_anchor(self.setting):
+        if cases.keeps_anchor(sync_settings(self.setting)):
             found["anchor"] = ampgrad.anchor_params(state, params)
         return params, state, found
 

@@ -42,13 +42,14 @@ class Window:
         """Returns what `inner` is to get, if this call closes the window."""
         self.grads += np.where(weight > 0, weight * grads, 0)
         self.value += np.where(weight > 0, weight * value, 0)
-        self.weight, self.frozen = self.weight + weight, self.frozen & frozen
+        self.weight, self.frozen = self.weight + weight, self.frozen & (frozen | (weight == 0))
         self.micro_step += 1
         if not flush and self.micro_step < count_at(settings.every, self.windows):
             return None
         sums = self.grads, self.value, self.weight
         grads, value, weight = (sum_over(settings.axis_name, x) for x in sums)
-        closed = grads / weight if settings.average else grads, self.frozen, value / weight, weight
+        frozen = sum_over(settings.axis_name, ~self.frozen) == 0
+        closed = grads / weight if settings.average else grads, frozen, value / weight, weight
         self.micro_step = self.grads = self.value = self.weight = 0
         self.windows, self.frozen = self.windows + 1, True
         return closed

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.properties.cases import AXES
+from tests.properties.cases import AXES, keeps_anchor
 
 
 def at(schedule, count):
@@ -36,6 +36,7 @@ class Sync:
         self.period = given.get("initial_period") or count_at(given["period"], 0)
         self.steps = self.since_sync = self.syncs = self.live = self.speed = 0
         self.sent, self.lands_at, self.outer_steps = set(), [0] * fragments, [0] * fragments
+        self.keeps_anchor = keeps_anchor(given)
         self.anchor = self.reference = None
         self.has_progress, self.lost_all = np.zeros(fragments, bool), False
 
@@ -70,9 +71,10 @@ class Sync:
                     state[field] = np.where(part, mean, state[field])
             target = mean_over(axis_name, params, live)
             started_apart = (self.anchor != self.anchor[0, 0])[..., part].any()
-            if name in ("diloco", "slowmo") and not started_apart:
-                idle = forced and not self.has_progress[p]
-                target = self.anchor if idle else self.outer_step(name, given, p, target)
+            if self.keeps_anchor and forced and not self.has_progress[p] and not started_apart:
+                target = self.anchor
+            elif name in ("diloco", "slowmo") and not started_apart:
+                target = self.outer_step(name, given, p, target)
             self.has_progress[p] = False
             self.anchor = np.where(part, target, self.anchor)
             if full or self.period <= delay:
