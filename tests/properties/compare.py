@@ -76,14 +76,19 @@ class Comparison:
             model.params = masters
 
     def call(self, call):
+        edited = call.before in ("edit", "scatter")
+        if edited:
+            self.edit(self.random_params([call.seed, 1], apart=call.before == "scatter"))
+        elif call.before:
+            self.library.resume(call.before)
         model, which = self.model, call.program % len(self.setting.programs)
         program = self.setting.programs[which]
         inputs = draw_inputs(self.setting, program, call, len(self.eps))
         if program.narrow_grads:
             inputs["grads"] = self.rounded(inputs["grads"])
         found = self.library.call(which, **inputs)
-        model.call(program, frozen=self.freezes & program.freezes, **inputs)
-        if model.has_ended():
+        model.call(program, frozen=self.freezes & program.freezes, edited=edited, **inputs)
+        if model.is_open():
             assert model.syncs[-1].live.any() or not found["live_replicas"].any(), found
             return
         params = found.pop("params")
@@ -109,6 +114,7 @@ class Comparison:
         if anchor is not None:
             sync = model.syncs[-1]
             assert_near("anchor", anchor, np.where(sync.shared, sync.anchor, anchor), self.slack())
+            sync.anchor = anchor
 
     def slack(self):
         self.peak("params", self.model.stepped)
@@ -132,15 +138,9 @@ def compare(library, fragment_of, calls):
     comparison = Comparison(library, fragment_of)
     for index, call in enumerate(calls):
         try:
-            if call.before in ("edit", "scatter"):
-                comparison.edit(
-                    comparison.random_params([call.seed, index], call.before == "scatter")
-                )
-            elif call.before:
-                library.resume(call.before)
             comparison.call(call)
         except AssertionError as error:
             error.add_note(f"At call {index}: {call}")
             raise
-        if comparison.model.has_ended():
+        if comparison.model.is_open():
             break

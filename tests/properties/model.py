@@ -119,17 +119,17 @@ class Model:
         self.window = stack.window and Window()
         self.scale = stack.scale and LossScale(stack.scale, setting.grid)
         shared = per_value(setting.tree, lambda leaf: leaf.shared)
-        self.syncs = [Sync(given, shared, fragment_of) for _, given in stack.syncs]
+        self.syncs = [Sync(name, given, shared, fragment_of) for name, given in stack.syncs]
         self.largest = per_value(setting.tree, lambda leaf: float(ml_dtypes.finfo(leaf.dtype).max))
         self.is_narrow = per_value(setting.tree, lambda leaf: leaf.dtype != "float32")
         self.storage = stack.storage
 
-    def call(self, program, grads, frozen, weight, value, flush, sync):
+    def call(self, program, grads, frozen, edited, weight, value, flush, sync):
         stack, before = running_order(program.wrappers), self.params
         self.stepped = self.params
         self.applied = self.overflow = self.may_move = np.zeros(weight.shape, bool)
         for part in self.syncs:
-            part.begin_call(self.params)
+            part.begin_call(self.params, edited)
         closed = np.where(frozen, 0, grads), frozen, value, weight
         if self.window:
             closed = self.window.add(stack.window, *closed, flush or (sync and bool(self.syncs)))
@@ -140,10 +140,10 @@ class Model:
         self.stepped, self.may_move = self.params, self.applied | bool(self.syncs)
         # No sync heals a param, except by an update that replaces the step which spoils it.
         before = before if program.entry == "update" else self.stepped
-        for part, (name, given) in zip(self.syncs, stack.syncs, strict=True):
-            self.params = part.step(name, given, self.params, self.state, value, self.applied, sync)
+        for part, (_, given) in zip(self.syncs, stack.syncs, strict=True):
+            self.params = part.step(given, self.params, self.state, value, self.applied, sync)
             self.params = np.where(np.isfinite(before), self.params, before)
-        if self.storage in ("kahan", "stochastic"):  # These have only the params' range.
+        if self.storage not in (None, "float32"):  # These have only the params' range.
             self.params = self.saturate(self.params)
 
     def saturate(self, x):
@@ -167,9 +167,9 @@ class Model:
         self.params = np.where(self.applied, params, self.params)
         self.state = {name: np.where(self.applied, state[name], self.state[name]) for name in state}
 
-    def has_ended(self):
-        """The manual promises nothing once a sync has found no live replica."""
-        return any(part.lost_all for part in self.syncs)
+    def is_open(self):
+        """Whether the manual leaves the rest of the run open, as when every replica is lost."""
+        return any(part.is_open for part in self.syncs)
 
     def metrics(self):
         found = self.syncs[-1].metrics() if self.syncs else {}

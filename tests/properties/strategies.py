@@ -49,7 +49,9 @@ def trees(dtypes):
         return st.dictionaries(one_of(*NAMES), children, min_size=1, max_size=2)
 
     subtrees = leaves | named(leaves)
-    fp8_alike = st.fixed_dictionaries({"Fp8Block_0": st.fixed_dictionaries({"layer_scale": leaves})})
+    fp8_alike = st.fixed_dictionaries(
+        {"Fp8Block_0": st.fixed_dictionaries({"layer_scale": leaves})}
+    )
     pairs = st.tuples(subtrees, subtrees | fp8_alike)
     return st.one_of(leaves, pairs, named(subtrees)).filter(
         lambda tree: any(math.prod(leaf.shape) for leaf in trained(tree))
@@ -164,11 +166,12 @@ def settings(draw):
         launcher = "per_replica"  # JAX's all-to-all fails over two axes of `vmap`.
 
     entries = draw(st.permutations(["apply_gradients", "update"]))
-    programs = [Program(entries[0], wrappers, draw(one_in(3)), draw(one_in(3)))]
+    may_freeze = not isinstance(tree, Leaf)  # A bare `None` means no gradients at all.
+    programs = [Program(entries[0], wrappers, may_freeze and draw(one_in(3)), draw(one_in(3)))]
     if draw(one_in(3)):
         later = resumed(wrappers) if draw(st.booleans()) else wrappers
         flag = draw(one_of(None, None, "flush", "sync"))
-        programs += [Program(entries[1], later, draw(st.booleans()), flag=flag)]
+        programs += [Program(entries[1], later, may_freeze and draw(st.booleans()), flag=flag)]
 
     extras = [name for name in ("weight", "flush", "sync") if not draw(one_in(4))]
     if any(name == "adaptive_local_sgd" for name, _ in wrappers) or not draw(one_in(4)):
@@ -202,4 +205,9 @@ def runs(draw, setting):
     # Orbax is slow, and refuses empty arrays.
     if all(0 not in leaf.shape for leaf in jax.tree.leaves(setting.tree)) and draw(one_in(8)):
         change(draw(anywhere), before="orbax")
+    # A gradient in the closing call thaws its leaf for the window, even if it has no weight.
+    freezing = [index for index, program in enumerate(setting.programs) if program.freezes]
+    for index, call in enumerate(run):
+        if freezing and "weight" in call.fault:
+            change(index, program=freezing[0])
     return run
