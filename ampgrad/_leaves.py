@@ -20,6 +20,7 @@ from ampgrad._base.trees import Leaves, Name, Tree
 
 _FP8_COLLECTION = "_overwrite_with_gradient"
 _FP8_HISTORY = "amax_history"
+_LONGEST_QUOTE = 300  # JAX prints whole trees.
 _STACKED = (
     "With `mesh`, pass {} stacked gradients: map the gradient function with ampgrad.per_replica("
     "..., mesh, axis_name, in_axes=(None, 0)), over a batch from ampgrad.split_batch."
@@ -87,7 +88,7 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
     """`rows` is the leading axis of stacked gradients, if any."""
     given = jax.tree.structure(grads, is_leaf=trees.is_none)
     if params is not None:
-        given.flatten_up_to(params)  # It raises if they differ.
+        require_same_structure(grads, params)
     entries, structure = jax.tree.flatten_with_path(
         grads if params is None else params, is_leaf=trees.is_none
     )
@@ -122,6 +123,17 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
     return LeafTable(
         structure, given, paths, params is not None, known, trained, proposed, integers
     )
+
+
+def require_same_structure(grads: Tree, params: Tree) -> None:
+    """One `None` may stand for the gradient of a whole subtree."""
+    try:
+        jax.tree.structure(grads, is_leaf=trees.is_none).flatten_up_to(params)
+    except ValueError as error:
+        raise ValueError(
+            "grads does not have the structure of params. Pass the gradient alone, of the same "
+            f"tree that you pass as params. {str(error)[:_LONGEST_QUOTE]}"
+        ) from None
 
 
 def _widened(grad: jax.Array, param: Any) -> jax.Array:

@@ -118,9 +118,10 @@ def required_states(opt_state: Any, kind: type, missing: str) -> list[Any]:
     found = [state for state in all_states(optimizer_state(opt_state)) if isinstance(state, kind)]
     if not found:
         raise ValueError(
-            f"opt_state holds no {missing}. Wrap the optimizer in {WRAPPER_NAMES[kind]}, or in "
-            "mixed_precision, and pass the state from its init(). Restore a checkpoint with that "
-            "state as the target: plain dicts are not recognised."
+            f"opt_state holds no {missing}; it is a {type(opt_state).__name__}. Check the order of "
+            f"the arguments. Wrap the optimizer in {WRAPPER_NAMES[kind]}, or in mixed_precision, "
+            "and pass the state from its init(). Restore a checkpoint with that state as the "
+            "target: plain dicts are not recognised."
         )
     return found
 

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -241,7 +242,31 @@ def change_storage():
     ampgrad.master_weights(SGD, storage="kahan").update(ONE, MASTERED.init(HALF), HALF)
 
 
+def call_back():
+    calling = optax.GradientTransformationExtraArgs(SGD.init, lambda *_, grad_fn: grad_fn())
+    tx = ampgrad.accumulate(calling, 2)
+    with warnings.catch_warnings(action="error"):
+        tx.update(ONE, tx.init(ONE), flush=True, grad_fn=tuple)
+
+
+def leave_unmapped():
+    tx = ampgrad.accumulate(SGD, 2, axis_name=AXIS)
+    step = jax.pmap(tx.update, AXIS, in_axes=(0, None), out_axes=None)
+    ampgrad.check_health(step(np.float32([0, 12]), tx.init(ONE))[1])
+
+
+def reduce_every_call():
+    tx = ampgrad.accumulate(SGD, 2)
+    with jax.set_mesh(make_mesh(axis_type=jax.sharding.AxisType.Explicit)):
+        grads = functools.partial(jnp.zeros, (), out_sharding=jax.P(unreduced={AXIS}))
+        jax.eval_shape(lambda: tx.update(grads(), tx.init(ONE)))
+
+
 MISTAKES = {
+    "The optimizer calls … once per window": call_back,
+    "differs between devices, but is typed as replicated": leave_unmapped,
+    "are reduced on every call": reduce_every_call,
+    "has no place for": lambda: ampgrad.adopt(SCALED.init(HALF), MASTERED.init(HALF)),
     "steps were skipped, and the loss scale is at its minimum": lambda: ampgrad.check_health(
         run(SCALED, 0.0, [NAN] * 5).state
     ),

@@ -155,10 +155,15 @@ def test_lookahead_works_around_a_loss_scale():
 def test_a_line_search_on_one_calls_gradient_is_refused():
     tx, grad = ampgrad.accumulate(optax.lbfgs(), 2), jnp.ones(())
     with pytest.raises(ValueError, match="that of the whole window"):
-        stepped(tx, 1.0, grad, value=1.0, grad=grad, value_fn=jnp.square)
+        stepped(tx, grad, grad, flush=True, value=1.0, grad=grad, value_fn=lambda x: x * x)
 
 
 def test_a_function_that_may_know_only_one_call_is_pointed_out():
     tx = ampgrad.accumulate(OPTIMIZERS["opaque_sam"](), 2)
     with pytest.warns(UserWarning, match="calls `grad_fn` once per window"):
         stepped(tx, 1.0, 1.0, flush=True, grad_fn=lambda params, _: params)
+
+
+def test_the_same_arguments_are_ignored_by_an_optimizer_that_does_not_search():
+    tx, grad = ampgrad.accumulate(optax.sgd(1.0), 2), jnp.ones(())
+    assert stepped(tx, 1.0, grad, flush=True, value=1.0, grad=grad, value_fn=jnp.square)[0] == 0

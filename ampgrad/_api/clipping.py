@@ -10,10 +10,7 @@ import optax
 from ampgrad._base import arguments, axes, dtypes, finite
 from ampgrad._base.arguments import AxisName, Scalar
 from ampgrad._base.trees import Tree
-from ampgrad._parts import checks, optimizer
-
-# Shrunk by this, fp32's largest values still have a finite sum of squares.
-_SHRINK = 2.0**-86
+from ampgrad._parts import checks
 
 
 def clip_by_global_norm(
@@ -52,7 +49,7 @@ def clip_by_global_norm(
 
 
 def _model_axes(given: axes.Axes) -> axes.Axes:
-    if (together := optimizer.SKIPS_TOGETHER.value) is None:
+    if (together := axes.SKIP_TOGETHER.value) is None:
         return given
     if not set(given) <= set(together):
         raise ValueError(
@@ -64,9 +61,13 @@ def _model_axes(given: axes.Axes) -> axes.Axes:
 
 
 def _clipped(grads: Tree, max_norm: Any, model_axes: axes.Axes) -> Tree:
-    square, shrunk_square = _squares(grads, model_axes)
+    # Shrunk by this, the largest values of the widest dtype still have a finite sum of squares.
+    floats = filter(dtypes.is_inexact, jax.tree.leaves(grads))
+    exponent = max([128, *(jnp.finfo(dtypes.dtype_of(x)).maxexp for x in floats)])
+    shrinking = 2.0 ** -(exponent // 2 + 22)
+    square, shrunk_square = _squares(grads, shrinking, model_axes)
     fits = finite.each(square)
-    shrink = jnp.where(fits, 1, jnp.asarray(_SHRINK, square.dtype))
+    shrink = jnp.where(fits, 1, jnp.asarray(shrinking, square.dtype))
     square = jnp.where(fits, square, shrunk_square)
     limit = jnp.asarray(max_norm, square.dtype)
     passes = jnp.sqrt(square) <= limit * shrink
@@ -85,7 +86,7 @@ def _clipped(grads: Tree, max_norm: Any, model_axes: axes.Axes) -> Tree:
     return jax.tree.map(clipped, grads)
 
 
-def _squares(grads: Tree, model_axes: axes.Axes) -> jax.Array:
+def _squares(grads: Tree, shrinking: float, model_axes: axes.Axes) -> jax.Array:
     """The squared norm of `grads`, and of the shrunk `grads`, from one pass over them."""
     tracked = axes.tracked(model_axes)
     groups: dict[axes.Axes, list[jax.Array]] = collections.defaultdict(list)
@@ -96,7 +97,9 @@ def _squares(grads: Tree, model_axes: axes.Axes) -> jax.Array:
 
     def total(parts: list[jax.Array], split_over: axes.Axes) -> jax.Array:
         plain = dtypes.stacked([jnp.square(x).sum() for x in parts])
-        shrunk = dtypes.stacked([jnp.square(x * _SHRINK).sum() for x in parts])
+        # The maximum keeps XLA from squaring a scalar before it is shrunk.
+        shrunk = [jnp.maximum(jnp.abs(x) * shrinking, 0) for x in parts]
+        shrunk = dtypes.stacked([jnp.square(x).sum() for x in shrunk])
         own = jnp.stack([plain.sum(), shrunk.sum()])
         return axes.total(own, split_over) if split_over else own
 

@@ -72,6 +72,10 @@ def value_and_grad(
         >>> print(*differentiate(param, jnp.array([0.0, 0.5, 1.0, 1.5])))
         0.75 0.75
     """
+    if not callable(fun):
+        raise TypeError(
+            f"fun is a {type(fun).__name__}, not a function. Call value_and_grad(fun, opt_state)."
+        )
     _scale_states(opt_state)
     if kwargs:
         arguments.require_known(kwargs, value_and_grad, passed_to=using)
@@ -97,7 +101,13 @@ def value_and_grad(
                 # The loss leaves as it is: dividing the scaled one could round or overflow.
                 return _scaled(_loss_in(result, has_aux, has_state), scale * factor), result
 
-            (_, result), grads = using(scaled, has_aux=True, **kwargs)(*args, **fun_kwargs)
+            first, grads = using(scaled, has_aux=True, **kwargs)(*args, **fun_kwargs)
+            if not (isinstance(first, tuple) and len(first) == 2 and dtypes.is_inexact(first[0])):
+                raise TypeError(
+                    f"using={getattr(using, '__name__', using)} does not return the value with the "
+                    "gradient. Pass jax.value_and_grad, or its like from NNX or Equinox."
+                )
+            result = first[1]
             terms.update(unreduced.shardings_in(grads))
             return result, unreduced.as_rows(grads, terms)
 

@@ -136,7 +136,7 @@ def _passed_on(recipe: Any, settings: dict[str, Any]) -> dict[str, Any]:
     settings = arguments.spread(settings, "settings")
     if "outer" in settings:
         raise TypeError(f"{recipe.__name__} makes its own `outer`. Pass yours to local_sgd.")
-    arguments.require_known(settings, recipe, passed_to=local_sgd)
+    arguments.require_known(settings, recipe, passed_to=local_sgd, taken="outer")
     return settings
 
 

@@ -8,6 +8,7 @@ import optax
 
 from ampgrad._base import trees
 from ampgrad._base.trees import Tree
+from ampgrad._leaves import require_same_structure
 from ampgrad._sharding import unreduced
 from ampgrad._step import stack, step
 from ampgrad._step.plan import check_state, make_plan
@@ -54,6 +55,7 @@ def apply_gradients(
     if params is None:
         raise ValueError("params is None. Call apply_gradients(tx, grads, opt_state, params).")
     check_state(own, opt_state, params)
+    require_same_structure(grads, params)
     arrays = jax.tree.map(_without_settings, grads, params, is_leaf=trees.is_none)
     if own.state_types:
         arrays, opt_state = _step(own, grads, opt_state, arrays, extra_args, writes_params=True)

@@ -18,6 +18,9 @@ Schedule: TypeAlias = Callable[[jax.Array], Any]
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...]
 
 
+_NO_NAMES = int | float | np.number | jax.sharding.Mesh | None
+
+
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
@@ -58,16 +61,21 @@ def spread(settings: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != name} | settings.get(name, {})
 
 
-def require_known(settings: Iterable[str], own: Any, *, passed_to: Callable[..., Any]) -> None:
-    """For the `**settings` of the function `own`. Otherwise the error would name `passed_to`."""
+def require_known(
+    settings: Iterable[str], own: Any, *, passed_to: Callable[..., Any], taken: str = ""
+) -> None:
+    """For the `**settings` of the function `own`. Otherwise the error would name `passed_to`.
+
+    `own` passes the setting `taken` itself.
+    """
     parameters = [*inspect.signature(passed_to).parameters.values()]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return
     parameters += inspect.signature(own).parameters.values()
-    known = sorted({x.name for x in parameters if x.kind is not x.VAR_KEYWORD})
+    known = sorted({x.name for x in parameters if x.kind is not x.VAR_KEYWORD} - {taken})
     for setting in settings:
         if setting not in known:
-            close = difflib.get_close_matches(setting, known, n=1)
+            close = difflib.get_close_matches(setting, known, n=1, cutoff=0.55)
             fix = f"Did you mean `{close[0]}`?" if close else f"It has {', '.join(known)}."
             raise TypeError(f"{own.__name__} has no argument `{setting}`. {fix}")
 
@@ -123,10 +131,7 @@ def axis_names(name: str, value: Any, *, optional: bool = False) -> tuple[Hashab
     names = tuple(value) if isinstance(value, tuple | list) else (value,)
     fix = "Pass the name of a mapped axis, such as 'replica', or a tuple of distinct names."
     # JAX would read a number as a positional axis of each array, and reduce over that.
-    if not all(
-        isinstance(axis, Hashable) and not isinstance(axis, int | float | np.number | None)
-        for axis in names
-    ):
+    if not all(isinstance(axis, Hashable) and not isinstance(axis, _NO_NAMES) for axis in names):
         raise TypeError(f"{name}={value!r} is not an axis name. {fix}")
     if len(set(names)) != len(names) or not (names or optional):
         raise ValueError(f"{name}={value!r} is empty or repeats an axis. {fix}")

@@ -1,5 +1,6 @@
 """Named axes, and what `shard_map` records about them in an array's type."""
 
+import contextlib
 import math
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -12,6 +13,13 @@ from ampgrad._base import dtypes
 
 Axes = tuple[Hashable, ...]
 
+# While an optimizer is traced inside a loss scale, the axes over which its shards skip together.
+SKIP_TOGETHER: Any = jax.make_user_context(None)
+
+
+def split_over(model_axes: Axes | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if model_axes is None else SKIP_TOGETHER(model_axes)
+
 
 def size(axes: Axes) -> int:
     try:
@@ -21,8 +29,8 @@ def size(axes: Axes) -> int:
         raise NameError(
             f"Unbound axis name: the optimizer communicates over {names!r}. Run the step under "
             f"ampgrad.per_replica(step, mesh, {names!r}), or under jax.pmap, jax.vmap or "
-            "jax.shard_map with that name. Under plain jit, accumulate and mixed_precision take "
-            "mesh=mesh instead."
+            "jax.shard_map with that name. For a data-parallel axis under plain jit, accumulate "
+            "and mixed_precision take mesh=mesh instead."
         ) from error
 
 

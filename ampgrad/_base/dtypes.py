@@ -45,6 +45,10 @@ def is_inf(x: Any) -> jax.Array:
     return jnp.abs(x) > jnp.finfo(x.dtype).max
 
 
+def unless_inf(old: Any, new: jax.Array) -> jax.Array:
+    return jnp.where(is_inf(old), old, new)
+
+
 def real_parts(x: jax.Array) -> list[jax.Array]:
     return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampgrad._base import axes, dtypes
+from ampgrad._base import axes, dtypes, gate
 from ampgrad._base.trees import Tree
 
 
@@ -27,9 +27,9 @@ def throughout(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
     return axes.everywhere(each(_sums(tree, lambda x: x * 2.0**-64)).all(), model_axes)
 
 
-def in_norm(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
+def in_norm(tree: Tree) -> jax.Array:
     """Whether the sum of all squares is finite too. XLA shares it with a clip's norm."""
-    return axes.everywhere(each(_sums(tree, jnp.square).sum()), model_axes)
+    return each(_sums(tree, jnp.square).sum())
 
 
 def newly_broken(old: Any, new: Any) -> Any:
@@ -73,5 +73,5 @@ def _sums(tree: Tree, term: Callable[[jax.Array], jax.Array]) -> jax.Array:
         for leaf in filter(dtypes.is_inexact, jax.tree.leaves(tree))
         for part in dtypes.real_parts(dtypes.widened(jnp.asarray(leaf)))
     ]
-    # Fast math takes any result for finite, unless it is read back from memory.
-    return lax.optimization_barrier(dtypes.stacked(sums))
+    # The CPU's fast math takes any result for finite, unless it is read back from memory.
+    return gate.staged(dtypes.stacked(sums))

@@ -171,7 +171,10 @@ def _differentiable_select(
     """A discarded run may have a NaN derivative, which must not flow back into its inputs."""
 
     def cut_off(x: jax.Array) -> jax.Array:
-        return jnp.where(is_open, x, lax.stop_gradient(x)) if dtypes.is_inexact(x) else x
+        # The body was traced for these types, and a selection must not make one vary more.
+        if not (dtypes.is_inexact(x) and axes.varying(is_open) <= axes.varying(x)):
+            return x
+        return jnp.where(is_open, x, lax.stop_gradient(x))
 
     captured, given = jax.tree.map(cut_off, (captured, run.on_zeros_unless(is_open, carry)))
     return _chosen(is_open, run(captured, given), carry)

@@ -58,6 +58,13 @@ def sharded_like(new: Any, old: Any) -> Any:
     return jax.reshard(new, jax.NamedSharding(mesh, want.sharding.spec))
 
 
+def with_cloned_keys(tree: Tree) -> Tree:
+    """A step that is discarded returns its old keys, which `jax.debug_key_reuse` must allow."""
+    if not any(map(dtypes.is_key, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda x: jax.random.clone(x) if dtypes.is_key(x) else x, tree)
+
+
 def path_name(path: jax.tree_util.KeyPath) -> Name:
     """A leaf's path as a checkpoint stores it."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

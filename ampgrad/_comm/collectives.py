@@ -82,6 +82,20 @@ def differ(leaves: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array
     return (norm >= 0) & (highest + minus_lowest > 1e-6 * norm)
 
 
+def equal(leaves: Arrays, is_live: jax.Array, names: axes.Axes) -> jax.Array:
+    """For each leaf, whether the live replicas hold the same bits, by a checksum."""
+
+    def checksum(leaf: jax.Array) -> jax.Array:
+        x = jnp.stack(dtypes.real_parts(dtypes.widened(lax.stop_gradient(leaf))))
+        words = lax.bitcast_convert_type(x, jnp.uint32)
+        return jnp.sum(words * (noise.bits(words.shape, jnp.uint32(0)) | 1), dtype=jnp.uint32)
+
+    own = jnp.stack(list(map(checksum, leaves)))
+    own = axes.vary(jnp.where(is_live, jnp.stack([own, ~own]), 0), axes.tracked(names))
+    highest, inverted_lowest = lax.pmax(own, names)
+    return highest <= ~inverted_lowest
+
+
 def all_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
     return finite.throughout(bundles(tree), model_axes)
 

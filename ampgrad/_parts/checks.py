@@ -57,7 +57,7 @@ def of_result(
         target = dtypes.widened(param).astype(update.dtype) + update
         if dtypes.is_narrow(param):  # XLA may skip a cast, so the overflow is made by hand.
             largest = float(jnp.finfo(param.dtype).max)
-            target = jnp.where(jnp.abs(target) > largest, target * 2.0**127, target)
+            target = target * jnp.where(jnp.abs(target) > largest, 2.0**127, 1)
         return finite.newly_broken(param.astype(update.dtype), target)
 
     targets = {name: moved(params[name], update) for name, update in updates.items()}

@@ -45,11 +45,8 @@ class DynamicRule(NamedTuple):
         bad_steps = jnp.where(is_finite, 0, counters.incremented(state.bad_steps))
         grows, backs_off = good_steps >= self.growth_interval, bad_steps >= self.backoff_after
         scale = jnp.where(grows, self.grown(state.loss_scale), state.loss_scale)
-        scale = jnp.where(backs_off, self.backed_off(scale), scale)
-        # A restored scale may lie outside new bounds.
-        within_bounds = jnp.clip(scale, self.min_scale, self.max_scale)
         return state._replace(
-            loss_scale=jnp.where(grows | backs_off, within_bounds, scale),
+            loss_scale=jnp.where(backs_off, self.backed_off(scale), scale),
             good_steps=jnp.where(grows, 0, good_steps),
             bad_steps=jnp.where(backs_off, 0, bad_steps),
         )

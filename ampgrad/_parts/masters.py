@@ -110,9 +110,7 @@ def round_again(targets: Leaves, params: Leaves) -> Leaves:
 
 def _written(rounded: jax.Array, param: Any) -> jax.Array:
     """Rounding saturates, but a param that is infinite on purpose stays."""
-    return jnp.where(
-        dtypes.is_inf(param), param, trees.sharded_like(rounded.astype(param.dtype), param)
-    )
+    return dtypes.unless_inf(param, trees.sharded_like(rounded.astype(param.dtype), param))
 
 
 def _lands(master: jax.Array, param: Any) -> jax.Array:

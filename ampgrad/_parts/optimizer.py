@@ -24,9 +24,6 @@ from ampgrad._state import (
 RELAY_ARGUMENT = "ampgrad_relay"
 _OF_WRAPPERS = {"weight", "flush", "sync", "value"}
 
-# While an optimizer is traced inside a loss scale, the axes over which its shards skip together.
-SKIPS_TOGETHER: Any = jax.make_user_context(None)
-
 
 @dataclasses.dataclass
 class Relay:
@@ -57,7 +54,7 @@ def update(
     given = leaves.gradient_tree(_stand_ins(leaves, owned.values()) | grads)
     seen = leaves.tree(_widened(params, state)) if leaves.has_params else None
     with jax.named_scope("inner_optimizer"):
-        returned, stepped = _called(tx, (given, state, seen), extra_args)
+        returned, stepped = _called(tx, (given, trees.with_cloned_keys(state), seen), extra_args)
     updates = _by_name(returned, given, grads)
     updates, stepped = trees.typed_like((updates, stepped), (grads, state))
 

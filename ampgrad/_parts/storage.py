@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampgrad._base import dtypes, finite, noise
-from ampgrad._base.derivatives import differentiated_as
+from ampgrad._base.derivatives import differentiated_as, following_both
 from ampgrad._base.trees import Name
 
 
@@ -35,9 +35,7 @@ def _unless_edited(master: jax.Array, param: jax.Array) -> jax.Array:
 
 
 def _with_copy(param: jax.Array, master: jax.Array) -> jax.Array:
-    """Its derivative is the param's, refined by the master's: either may be what is varied."""
-    refined = dtypes.widened(param) + (master - dtypes.rounded(master, param.dtype))
-    return _unless_edited(differentiated_as(master, refined), param)
+    return _unless_edited(following_both(master, param), param)
 
 
 def _saturated(master: jax.Array, dtype: Any) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad._base import dtypes, trees
@@ -59,6 +60,8 @@ def stacked(leaf: Any, layout: Layout) -> Any:
     """A row for each replica of `layout`, such that the rows add up to `leaf`."""
     if (sharding := _sharding(leaf)) and sharding.spec.unreduced == set(layout.axes):
         return _rows(leaf, layout.axes)
+    if not dtypes.is_inexact(leaf):
+        return np.zeros((layout.replicas, *np.shape(leaf)), dtypes.dtype_of(leaf))
     leaf = jnp.asarray(plain(leaf))
     is_first = jnp.arange(layout.replicas).reshape(-1, *[1] * leaf.ndim) == 0
     return layout.over_replicas(jnp.where(is_first, leaf[None], 0))

@@ -20,18 +20,19 @@ _FIX = "To keep the whole batch in one call, use value_and_grad(..., microbatche
 
 def for_a_window(extra_args: dict[str, Any], grads: Tree) -> dict[str, Any]:
     given, own = jax.tree.leaves(extra_args.get("grad")), jax.tree.leaves(grads)
-    if "value_fn" in extra_args and given and all(map(operator.is_, given, own)):
-        raise ValueError(
-            "`grad` is one call's gradient, but a line search needs that of the whole window, over "
-            f"all replicas, and likewise `value_fn`. {_FIX}"
-        )
+    is_one_calls = bool(given) and all(map(operator.is_, given, own))
     functions = {name: x for name in _NAMES if callable(x := extra_args.get(name))}
-    return extra_args | {name: _warning_if_called(name, x) for name, x in functions.items()}
+    return extra_args | {name: _guarded(name, x, is_one_calls) for name, x in functions.items()}
 
 
-def _warning_if_called(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(name: str, function: Callable[..., Any], is_one_calls: bool) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
-    def warning(*args: Any, **kwargs: Any) -> Any:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if name == "value_fn" and is_one_calls:
+            raise ValueError(
+                "`grad` is one call's gradient, but a line search needs that of the whole window, "
+                f"over all replicas, and likewise `value_fn`. {_FIX}"
+            )
         warnings.warn(
             f"The optimizer calls `{name}` once per window. Unless that function covers all of the "
             f"window's micro-batches and replicas, it steps on only a part of them. {_FIX}",
@@ -39,4 +40,4 @@ def _warning_if_called(name: str, function: Callable[..., Any]) -> Callable[...,
         )
         return function(*args, **kwargs)
 
-    return warning
+    return guarded

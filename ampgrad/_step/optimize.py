@@ -1,6 +1,5 @@
 """The user's optimizer behind its gate. Nothing moves unless the step applies."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import dtypes, gate, trees
+from ampgrad._base import axes, dtypes, gate, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import checks, masters, optimizer
@@ -64,7 +63,7 @@ class GatedOptimizer:
         updates, state = self._select(
             runs,
             lambda carry: update(*carry, _arrays(self._full_params())),
-            (self._batch.grads, state),  # The updates overwrite the gradients.
+            (self._batch.grads, trees.with_cloned_keys(state)),  # Updates overwrite the gradients.
         )
         return trees.zero_unless(runs, updates), state
 
@@ -99,7 +98,7 @@ def _update(
     plan: Plan, params: Leaves, extra_args: Any, grads: Leaves, state: Tree, full_params: Leaves
 ) -> tuple[Leaves, Tree]:
     stack, seen = plan.stack, params | full_params
-    with optimizer.SKIPS_TOGETHER(stack.model_axes) if stack.scale else contextlib.nullcontext():
+    with axes.split_over(stack.model_axes if stack.scale else None):
         return optimizer.update(stack.optimizer, plan.leaves, extra_args, grads, state, seen)
 
 

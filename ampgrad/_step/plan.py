@@ -55,6 +55,7 @@ class Batch(NamedTuple):
     extra_args: dict[str, Any]
     # False if it had no weight. That may differ between replicas, so it gates no collective.
     active: Any
+    has_all_leaves: bool = False  # Whether `grads` has those too that this call gave none.
 
 
 def make_plan(

@@ -126,7 +126,8 @@ def _close(
         sums, closed = window.close(part, sums, state, params)
         statistics = part.reduction.largest(tally.statistics)
     active = True if tally.weight is None else sums.weight_sum != 0
-    batch = Batch(sums.gradient_sum, statistics, window.summarize(plan.extra_args, sums), active)
+    extra_args, has_sums = window.summarize(plan.extra_args, sums), tally.continues is not None
+    batch = Batch(sums.gradient_sum, statistics, extra_args, active, has_all_leaves=has_sums)
     result, inner_state = _apply(plan, batch, params, state.inner_state)
     closed = closed._replace(applied=jnp.asarray(active), inner_state=inner_state)
     return result, window.undeliver_if_skipped(part, closed, state)
@@ -194,10 +195,12 @@ def _anchored(
 def _with_resting_leaves(plan: Plan, batch: Batch, syncs: list[AnchoredSync], state: Tree) -> Batch:
     """A shared param with no gradient in this call may have had one before, so it syncs too."""
     shared = {name for _, sync, _ in syncs for fragment in sync.fragments for name in fragment}
-    if not (resting := shared - batch.grads.keys()):
+    params = plan.leaves.params
+    resting = {name for name in shared - batch.grads.keys() if hasattr(params[name], "shape")}
+    if batch.has_all_leaves or not resting:
         return batch
     names = sorted(resting - left_out(state, plan.leaves.paths))
-    zeros = {name: jnp.zeros_like(dtypes.widened(plan.leaves.params[name])) for name in names}
+    zeros = {name: jnp.zeros_like(dtypes.widened(params[name])) for name in names}
     return batch._replace(grads=batch.grads | zeros)
 
 
@@ -223,8 +226,15 @@ def _synchronize(
     events, state = skeleton.schedule(
         part, state._replace(inner_state=inner_state), batch.extra_args
     )
-    value, all_axes = batch.extra_args.get("value"), plan.stack.synced_and_model_axes
-    step = skeleton.LocalStep(applies, batch.active, value, plan.writes_params, all_axes)
+    step = skeleton.LocalStep(
+        is_applied=applies,
+        has_weight=batch.active,
+        value=batch.extra_args.get("value"),
+        without_gradient=plan.leaves.frozen,
+        writes_params=plan.writes_params,
+        checks_result=plan.stack.checks_result,
+        all_axes=plan.stack.synced_and_model_axes,
+    )
 
     def sync(carry: tuple[Moved, LocalSGDState]) -> tuple[Moved, LocalSGDState]:
         moved, state = carry
@@ -232,6 +242,8 @@ def _synchronize(
         local = moved.targets | moved_by(full_params, moved.updates)
         new, state = skeleton.exchange(part, shared, events, step, local, state)
         targets = {name: new.get(name, x) for name, x in moved.targets.items()}
+        if not plan.writes_params:  # No update leads from a saturated param to the mean.
+            targets = jax.tree.map(dtypes.unless_inf, moved.targets, targets)
         updates = {n: dtypes.step_to(new[n], old[n]) for n in moved.updates if n in new}
         rounded = masters.round_again(targets, moved.rounded)
         statistics = skeleton.share_statistics(part, shared, events, moved.statistics)

@@ -108,3 +108,11 @@ def test_a_window_without_the_mesh_says_that_it_reduces_on_every_call(mesh):
         for rows in ROWS:
             carry = step(*carry, jax.device_put(rows, jax.P("data")), 1.0)
     assert_close(plain(carry[0]), sgd_on(ROWS, (1, 1)))
+
+
+def test_an_anchor_may_be_sharded_apart_too(mesh):
+    tx = ampgrad.diloco(optax.sgd(1.0), "data", 1, codec=ampgrad.quantize(8))
+    params, state = ampgrad.replicate((jnp.zeros(128), tx.init(jnp.zeros(128))), mesh, "data")
+    apart = jax.tree.map(lambda x: jax.reshard(x, jax.P(*("data", "model")[: x.ndim])), state)
+    step = ampgrad.per_replica(functools.partial(stepped, tx, direct=True), mesh, "data")
+    assert_close(step(params, params + 1, apart)[0], np.full((2, 128), -1.33))

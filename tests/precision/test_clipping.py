@@ -15,6 +15,7 @@ from tests.support import (
     make_mesh,
     normal,
     run_replicas,
+    stepped,
 )
 
 
@@ -77,3 +78,19 @@ def test_shards_that_could_skip_apart_are_refused():
     inner = optax.chain(ampgrad.clip_by_global_norm(1.0, model_axis_name=AXIS), SGD)
     with pytest.raises(ValueError, match="the same model_axis_name"):
         run_replicas(ampgrad.mixed_precision(inner), [0.0, 0.0], [[3.0], [4.0]])
+
+
+def test_a_huge_scalar_is_shrunk_before_it_is_squared():
+    assert_close(jax.jit(clipped)((jnp.float32(1e21), jnp.ones(3)))[0], 1)
+
+
+def test_float64_does_not_overflow_either():
+    with jax.enable_x64():
+        assert_close(clipped(jnp.array([3e200, 4e200]), 5.0), np.array([3, 4]))
+
+
+def test_as_the_outer_optimizer_it_covers_all_shards_too():
+    outer = optax.chain(ampgrad.clip_by_global_norm(1.0), SGD)
+    tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, model_axis_name="m"), AXIS, 1, outer=outer)
+    shards = jax.vmap(lambda grad: stepped(tx, 0.0, grad)[0], axis_name="m")
+    assert_close(jax.vmap(shards, axis_name=AXIS)(jnp.array([[3.0, 4.0]])), -np.array([[0.6, 0.8]]))

@@ -171,12 +171,3 @@ def test_model_shards_skip_together():
         params, state = jax.jit(step)(params, state, jnp.float32(grads))
     assert params.tolist() == [-1, -2, -3, -4]
     assert ampgrad.metrics(state)["loss_scale"] == 4
-
-
-@pytest.mark.parametrize(("saved", "grad"), [(1024, NAN), (1, 1.0)])
-def test_a_restored_scale_enters_new_bounds_with_its_next_change(saved, grad):
-    state = ampgrad.dynamic_loss_scale(SGD, initial_scale=saved).init(0.0)
-    tx = ampgrad.dynamic_loss_scale(
-        SGD, initial_scale=16, min_scale=16, max_scale=16, growth_interval=1
-    )
-    assert ampgrad.metrics(tx.update(grad, state)[1])["loss_scale"] == 16

@@ -9,7 +9,18 @@ import optax
 import pytest
 
 import ampgrad
-from tests.support import AXIS, INF, NAN, SGD, assert_close, run, run_replicas, stacked
+from tests.support import (
+    AXIS,
+    INF,
+    NAN,
+    SGD,
+    assert_close,
+    make_mesh,
+    run,
+    run_replicas,
+    stacked,
+    stepped,
+)
 
 accumulate = functools.partial(ampgrad.accumulate, inner=SGD, every=2)
 dynamic = functools.partial(ampgrad.dynamic_loss_scale, inner=SGD)
@@ -19,6 +30,8 @@ local = functools.partial(ampgrad.local_sgd, inner=SGD, axis_name=AXIS, period=2
 adaptive = functools.partial(
     ampgrad.adaptive_local_sgd, inner=SGD, axis_name=AXIS, initial_period=2
 )
+
+SCALED = ampgrad.mixed_precision(SGD).init(1.0)
 
 BAD_SETTINGS = [
     (accumulate, "every", [0, -2, 2.5, True, "2", None, 2**31, np.array([2]), jnp.int32(0)]),
@@ -128,6 +141,10 @@ def test_a_schedule_must_return_one_number():
         (lambda: ampgrad.mixed_precision(SGD, xyz=4), "It has average, axis_name"),
         (lambda: ampgrad.diloco(SGD, AXIS, outer_momentun=0), "diloco .* `outer_momentum`"),
         (lambda: ampgrad.slowmo(SGD, AXIS, fragment=2), "slowmo .* `fragments`"),
+        (lambda: ampgrad.diloco(SGD, AXIS, outer_lr=1), "`outer_learning_rate`"),
+        (lambda: ampgrad.value_and_grad(SCALED, abs), "fun is a .*, not a function"),
+        (lambda: ampgrad.value_and_grad(abs, SCALED, using=jax.grad)(1.0), "using=grad does not"),
+        (lambda: ampgrad.accumulate(SGD, 1, axis_name=make_mesh()), "is not an axis name"),
         (lambda: ampgrad.diloco(SGD, AXIS, outer=SGD), "Pass yours to local_sgd"),
         (
             lambda: ampgrad.value_and_grad(
@@ -137,9 +154,15 @@ def test_a_schedule_must_return_one_number():
         ),
     ],
 )
-def test_an_unknown_setting_is_blamed_on_the_function_that_was_called(make, message):
+def test_the_error_blames_the_argument_that_is_wrong(make, message):
     with pytest.raises(TypeError, match=message):
         make()
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_gradients_of_another_structure_are_named(direct):
+    with pytest.raises(ValueError, match="grads does not have the structure of params"):
+        stepped(mixed(), {"w": 1.0}, (0.5, {"w": 1.0}), direct=direct)
 
 
 def test_mixed_precision_sums_a_window_without_averaging():

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import ampgrad
-from tests.support import AXIS, IN_BOTH_WAYS, NAN, assert_close, launch, stepped
+from tests.support import AXIS, IN_BOTH_WAYS, NAN, assert_close, launch, make_mesh, stepped
 
 
 @pytest.mark.parametrize("excess", [lambda x: x, jax.nn.relu], ids=["two_sided", "one_sided"])
@@ -109,3 +109,22 @@ def test_a_skipped_first_step_of_adam_has_derivative_zero():
         return stepped(tx, param, 2.0, state)[0]
 
     assert jax.jit(jax.grad(trained))(0.1) == pytest.approx(-1, rel=1e-4)
+
+
+@pytest.mark.parametrize("cotangent", [1e-9, 1e-6, 1e3])
+def test_fp16_does_not_limit_a_derivative_through_the_masters(cotangent):
+    def trained(rate):
+        tx, param = ampgrad.master_weights(optax.sgd(rate)), jnp.float16(1)
+        carry = stepped(tx, param, 1.0)
+        param, state = stepped(tx, carry[0], 1.0, carry[1], direct=True)
+        return cotangent * ampgrad.master_params(state, param)
+
+    assert jax.jit(jax.grad(trained))(0.01) == pytest.approx(-2 * cotangent, rel=1e-6)
+
+
+def test_under_shard_map_replicas_that_skip_alone_may_share_their_rate():
+    @jax.shard_map(mesh=make_mesh((2,)), in_specs=(jax.P(), jax.P(AXIS)), out_specs=jax.P(AXIS))
+    def trained(rate, grads):
+        return stepped(ampgrad.mixed_precision(optax.sgd(rate)), 0 * grads, grads)[0]
+
+    assert jax.jit(jax.grad(lambda rate: trained(rate, jnp.array([1.0, 3.0])).sum()))(0.5) == -4

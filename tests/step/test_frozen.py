@@ -12,12 +12,15 @@ import ampgrad
 from tests.support import (
     AXIS,
     IN_BOTH_WAYS,
+    INF,
     NAN,
+    SGD,
     assert_close,
     assert_same_bits,
     at,
     collectives,
     launch,
+    normal,
     run,
     run_replicas,
     stacked,
@@ -112,3 +115,20 @@ def test_a_codec_keeps_the_residual_of_a_leaf_without_a_gradient():
     tx = ampgrad.accumulate(optax.sgd(1.0), 1, axis_name=AXIS, codec=ampgrad.quantize(8))
     result = run_replicas(tx, stacked(PARAMS, 2), {"trained": [[1.0], [1.0]], "frozen": None})
     assert_close(at(result.params, 0, 0), {"trained": 0, "frozen": 1})
+
+
+@pytest.mark.parametrize(
+    ("is_initialised", "every", "direct"),
+    [(True, 1, False), (True, 2, True), (False, 1, True), (False, 2, False)],
+)
+@pytest.mark.parametrize("outer", [None, optax.chain(optax.add_decayed_weights(0.1), SGD)])
+def test_a_leaf_that_never_trained_keeps_its_bits_in_a_sync(outer, is_initialised, every, direct):
+    tx = ampgrad.local_sgd(ampgrad.accumulate(SGD, every), AXIS, 1, outer=outer)
+    params = {"w": jnp.zeros(()), "frozen": jnp.asarray(normal(0, 64)).at[0].set(-INF)}
+
+    def train(grad):
+        state = tx.init(params if is_initialised else params | {"frozen": None})
+        return stepped(tx, params, {"w": grad, "frozen": None}, state, direct=direct, flush=True)[0]
+
+    trained = launch(train, 3, "vmap")(jnp.array([1.0, 2.0, 3.0]))
+    assert_same_bits(trained, stacked(params | {"w": jnp.float32(-2)}, 3))

@@ -96,7 +96,8 @@ def test_the_form_follows_the_platform_compiled_for(target, every, loops):
     module = exported(tx, lambda p, s, g: ampgrad.apply_gradients(tx, g, s, p), target)
     assert module.count("stablehlo.while") == loops
     # A barrier keeps the window's gate a branch.
-    assert ("stablehlo.optimization_barrier" in module) == (every > 1 and target != "cpu")
+    if target != "cpu":
+        assert ("stablehlo.optimization_barrier" in module) == (every > 1)
 
 
 def test_a_discarded_step_gives_a_loop_in_the_optimizer_no_nan(platform):

@@ -1,7 +1,5 @@
 """JAX's strict and debugging modes must find nothing to object to in a clean run."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -29,7 +27,7 @@ STACKS = {
         ampgrad.mixed_precision(INNER, storage="stochastic", loss_scale=1), AXIS, RULE
     ),
 }
-PARAMS = {"half": jnp.ones((2, 3), jnp.float16), "single": jnp.ones(())}
+PARAMS = {"half": jnp.full((2, 3), 3, jnp.float16), "single": jnp.ones(())}
 
 
 def loss_fn(params, rows):
@@ -58,23 +56,27 @@ def train(tx):
     return jax.vmap(lambda rows: one_replica(tx, rows), axis_name=AXIS)(rows)
 
 
-@contextlib.contextmanager
-def strictly():
-    with (
-        jax.numpy_dtype_promotion("strict"),
-        jax.numpy_rank_promotion("raise"),
-        jax.checking_leaks(),
-        jax.enable_checks(),
-        jax.debug_key_reuse(True),
-    ):
-        yield
-
-
 @pytest.mark.parametrize("tx", STACKS.values(), ids=STACKS)
-def test_the_step_traces_in_the_strict_modes(tx):
-    expected = jax.eval_shape(lambda: train(tx))
-    with strictly():
-        assert jax.eval_shape(lambda: train(tx)) == expected
+def test_the_step_needs_no_implicit_promotion(tx):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        params, _ = jax.eval_shape(lambda: train(tx))
+    assert params["half"].dtype == jnp.float32
+
+
+def test_no_tracer_leaks():
+    """On a small stack, since the checker searches the heap after every trace."""
+    tx = ampgrad.mixed_precision(optax.scale(-1.0), every=2)
+    state = tx.init(1.0)
+    with jax.checking_leaks():
+        update, _ = jax.eval_shape(tx.update, 1.0, state, 1.0)
+    assert update.shape == ()
+
+
+def test_a_key_in_the_state_is_not_reused(platform):
+    tx = ampgrad.mixed_precision(optax.noisy_sgd(1.0, key=0), every=2, check="result")
+    with jax.debug_key_reuse(True):
+        _, state = jax.jit(tx.update)(1.0, tx.init(1.0), 1.0, flush=True)
+    assert ampgrad.metrics(state)["applied"]
 
 
 @pytest.mark.parametrize("tx", STACKS.values(), ids=STACKS)

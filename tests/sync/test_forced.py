@@ -22,12 +22,15 @@ def ending(tx, weights, dtype=jnp.float32):
     return result.params[0, -1]
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"delay": 1}, {"mix": 0.5}, {"codec": ampgrad.quantize(8)}]
-)
+@pytest.mark.parametrize("settings", [{}, {"delay": 1}, {"codec": ampgrad.quantize(8)}])
 def test_momentum_alone_does_not_move_the_model(settings):
     tx = ampgrad.diloco(INNER, AXIS, 2, **settings)
     assert_close(ending(tx, [1, 1, 0]), np.full(2, -2.66))
+
+
+def test_what_mixing_has_left_is_plainly_averaged():
+    tx = ampgrad.diloco(INNER, AXIS, 2, mix=0.5)
+    assert_close(ending(tx, [1, 1, 0]), np.full(2, (-2 - 2.66) / 2))
 
 
 def test_nor_after_more_padding():
@@ -59,10 +62,16 @@ def test_only_the_fragment_that_has_trained_since_it_was_sent_steps():
     assert_close(ending(tx, [1, 1, 0]), np.array([nesterov(1, 1), nesterov(2)]))
 
 
-@pytest.mark.parametrize("settings", [{"delay": 1}, {"mix": 0.5}])
-def test_a_fragment_that_has_just_left_takes_no_second_step(settings):
-    tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2, **settings)
+def test_a_fragment_that_has_just_left_takes_no_second_step():
+    tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2, delay=1)
     assert_close(ending(tx, [1, 0]), np.full(2, nesterov(1)))
+
+
+def test_progress_counts_beside_a_huge_value():
+    tx, params = ampgrad.diloco(INNER, AXIS, 8), stacked(np.float32([0, -1e9]), 2)
+    weight = np.float32([[1, 0]] * 2)
+    result = run_replicas(tx, params, jnp.ones((2, 2, 2)), weight=weight, sync=1 - weight)
+    assert_close(result.params[0, -1, 0], nesterov(1))
 
 
 def forced_after_a_sync(params):
@@ -72,8 +81,8 @@ def forced_after_a_sync(params):
     return run_replicas(tx, params, ones, state, "vmap", weight=0 * ones, sync=ones)
 
 
-def test_an_edit_since_the_sync_counts_as_progress():
-    assert_close(forced_after_a_sync([7.0, 7.0]).params[0], nesterov(1, nesterov(1) - 7))
+def test_an_edit_since_the_sync_is_kept():
+    assert_close(forced_after_a_sync([7.0, 7.0]).params[0], 7)
 
 
 def test_a_lost_replica_is_still_noticed():

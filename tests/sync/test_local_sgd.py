@@ -186,3 +186,10 @@ def test_one_sharded_replica_can_skip_an_optimizer_that_communicates():
     assert_close(params[0][:, 0, 0], [-0.25, 0], atol=1e-5)
     assert optax.tree.get(state, "count").tolist() == [1, 0]
     assert np.isfinite(optax.tree.get(state, "mu")).all()
+
+
+def test_a_sync_does_not_revive_an_infinite_master_at_some_other_value():
+    tx = ampgrad.master_weights(ampgrad.local_sgd(SGD, AXIS, 2))
+    result = run_replicas(tx, jnp.zeros(2, jnp.bfloat16), [[1.0] * 4, [INF, 1, 1, 1]])
+    assert result.params[0, -1] == -4
+    assert result.metrics["live_replicas"][0, -1] == 1

@@ -11,6 +11,7 @@ from ampgrad._base import axes, dtypes, finite, fresh, gate, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
+from ampgrad._parts.sync import resting
 from ampgrad._parts.sync.what import Fragment, cut, pasted
 from ampgrad._parts.sync.when import Events
 from ampgrad._sharding import annotations, placement
@@ -38,6 +39,7 @@ class Context(NamedTuple):
     model_axes: axes.Axes
     narrow: dict[Name, Any]  # The dtype of each 16-bit param that has no master.
     writes_params: bool
+    checks_result: bool
     is_applied: Any  # This replica's step.
     all_axes: axes.Axes
 
@@ -89,15 +91,8 @@ def exchange(
             average = functools.partial(_average, merge, fragment, context)
             own, live = gate.branch(sends, average, (own, live))
         else:
-            steps = sends
-            if events.is_forced is not False:
-                is_idle = events.is_forced & _is_idle(
-                    merge, events, index, fragment, context, own, held
-                )
-                count = axes.total(context.is_live.astype(jnp.float32), merge.axis_names)
-                held = held._replace(live=jnp.where(is_idle, count, held.live))
-                steps &= ~is_idle
-            held = gate.branch(steps, functools.partial(_send, merge, fragment, context, own), held)
+            send = functools.partial(_send, merge, events, index, fragment, context, own)
+            held = gate.branch(sends, send, held)
             applies = sends & events.at_once[index] & (held.live > 0)
             applies |= False if events.arrives is None else events.arrives[index]
             arrive = functools.partial(_arrive, merge, fragment, context, held.anchors)
@@ -121,29 +116,6 @@ def _part(fragment: Fragment, leaves: Leaves) -> Leaves:
     return {name: leaves[name] for name in fragment if name in leaves}
 
 
-def _is_idle(
-    merge: Merge,
-    events: Events,
-    index: int,
-    fragment: Fragment,
-    context: Context,
-    params: Leaves,
-    held: _Held,
-) -> jax.Array:
-    """Whether no replica has trained it since it was sent. Momentum alone must not move it then."""
-    was_sent = events.just_sent[index]
-    # Beyond the rounding of `update`, or of 16 bits after a sync, a difference is progress.
-    anchors, rounding = cut(fragment, held.anchors), jnp.where(was_sent, 2.0**-7, 2.0**-22)
-    rests = jnp.array(True)
-    for name, param in cut(fragment, params).items():
-        distance, size = (jnp.abs(x).max(initial=0) for x in (param - anchors[name], anchors[name]))
-        rests &= distance <= rounding.astype(size.dtype) * size
-    if merge.mix is not None or events.arrives is not None:  # These leave a difference behind.
-        rests |= was_sent
-    rests = (rests & jnp.logical_not(context.is_applied)) | ~context.is_live
-    return axes.everywhere(rests & ~context.anchors_differ, context.all_axes)
-
-
 def _average(
     merge: Merge, fragment: Fragment, context: Context, carry: tuple[Leaves, jax.Array]
 ) -> tuple[Leaves, jax.Array]:
@@ -152,9 +124,23 @@ def _average(
     return _move_to(merge, fragment, context, means, carry[0]), live
 
 
-def _send(merge: Merge, fragment: Fragment, context: Context, params: Leaves, held: _Held) -> _Held:
+def _send(
+    merge: Merge,
+    events: Events,
+    index: int,
+    fragment: Fragment,
+    context: Context,
+    params: Leaves,
+    held: _Held,
+) -> _Held:
     """Steps the fragment's anchors by the replicas' mean change."""
+    params = {name: trees.sharded_like(x, held.anchors[name]) for name, x in params.items()}
     anchors, own = cut(fragment, held.anchors), cut(fragment, params)
+    idle = resting.idle_fragment(
+        events, index, own, anchors, context.is_applied, context.is_live, context.all_axes
+    )
+    if idle.has_just_left is not False:
+        own = {name: jnp.where(idle.has_just_left, anchors[name], x) for name, x in own.items()}
     # Replicas that started apart have no common anchor yet, and average as in plain local SGD.
     restarts = False if merge.codec else context.anchors_differ
     starts = anchors if merge.codec else {n: jnp.where(restarts, 0, x) for n, x in anchors.items()}
@@ -169,20 +155,19 @@ def _send(merge: Merge, fragment: Fragment, context: Context, params: Leaves, he
     else:
         means, live = collectives.live_mean(deltas, context.is_live, merge.axis_names)
         is_finite = collectives.all_finite(means)
-    means |= {
-        name: jnp.zeros_like(x) for name, x in anchors.items() if name not in means
-    }  # Frozen.
+    means |= {n: jnp.zeros_like(x) for n, x in anchors.items() if n not in means}  # Frozen.
 
-    def plain_step() -> tuple[Leaves, Tree]:
-        return {name: starts[name] - mean for name, mean in means.items()}, held.outer_state
-
-    if merge.outer is None:
-        stepped = plain_step()
-    else:
-        stepped = _outer_step(merge.outer, context, means, anchors, held.outer_state)
-        stepped = stepped if merge.codec else optax.tree.where(restarts, plain_step(), stepped)
+    before = anchors, held.outer_state
+    stepped = {name: starts[name] - mean for name, mean in means.items()}, held.outer_state
+    stepped = plain = trees.typed_like(stepped, before)
+    if merge.outer is not None:
+        stepped = trees.typed_like(_outer_step(merge.outer, context, means, *before), before)
+        if (is_plain := restarts | idle.is_idle) is not False:
+            stepped = optax.tree.where(is_plain, plain, stepped)
+        if context.checks_result:
+            is_finite &= collectives.all_finite(jax.tree.map(finite.newly_broken, before, stepped))
     is_sound = (live > 0) & axes.everywhere(is_finite, context.model_axes)
-    anchors, outer_state = optax.tree.where(is_sound, stepped, (anchors, held.outer_state))
+    anchors, outer_state = optax.tree.where(is_sound, stepped, before)
     return _Held(
         pasted(fragment, held.anchors, anchors),
         pasted(fragment, held.residuals, residuals),
@@ -196,7 +181,7 @@ def _outer_step(
 ) -> tuple[Leaves, Tree]:
     delta_tree = trees.selected(context.anchor_tree, deltas)
     anchor_tree = trees.selected(context.anchor_tree, anchors)
-    with jax.named_scope("outer_optimizer"):
+    with jax.named_scope("outer_optimizer"), axes.split_over(context.model_axes or None):
         updates, stepped = outer.update(
             delta_tree,
             _unsealed(state, jax.eval_shape(outer.init, anchor_tree)),
@@ -220,7 +205,7 @@ def _move_to(
     """Moves the fragment's params to the shared values, or with `mix` part of the way."""
 
     def moved(name: Name, own: jax.Array) -> jax.Array:
-        new = shared[name]
+        new = trees.sharded_like(shared[name], own)
         if merge.mix is not None:
             mixed = new + jnp.asarray(merge.mix, new.dtype) * (own - new)
             new = jnp.where(merge.mix == 0, new, mixed)

@@ -11,7 +11,7 @@ from ampgrad._base import arguments, axes, counters, dtypes, finite, gate, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._leaves import LeafTable
-from ampgrad._parts.sync import how, moments, what
+from ampgrad._parts.sync import how, moments, resting, what
 from ampgrad._parts.sync.how import Merge
 from ampgrad._parts.sync.what import Fragment
 from ampgrad._parts.sync.when import AdaptivePeriod, Events, GivenPeriod, SyncStep, Timetable
@@ -50,7 +50,9 @@ class LocalStep(NamedTuple):
     is_applied: Any
     has_weight: Any
     value: Any
+    without_gradient: set[Name]
     writes_params: bool
+    checks_result: bool
     all_axes: axes.Axes  # Of every sync and of the model, along which a decision must be equal.
 
 
@@ -90,6 +92,9 @@ def find_shared(
 ) -> Shared:
     tree = leaves.tree(params)
     own = trees.by_name(what.shared_part(sync.mask, tree))
+    if "anchor" in state.options:  # A frozen leaf may have been `None` at `init`.
+        unknown = leaves.frozen - trees.by_name(state.options["anchor"]).keys()
+        own = {name: x for name, x in own.items() if name not in unknown}
     _require_own_options(sync, state.options, own)
     statistics = what.shared_statistics(sync.mask, tree, leaves.statistics)
     return Shared(trees.by_name(tree), _fragments(sync, own), statistics, model_axes)
@@ -141,7 +146,16 @@ def exchange(
     own = {name: x for name, x in params.items() if name in names}
     # A local leaf may hold inf on purpose, as an attention mask does, but not NaN.
     local = {name: finite.without_inf(x) for name, x in params.items() if name not in names}
-    is_live = collectives.all_finite(own | local, shared.model_axes)
+    frozen = {name: x for name, x in own.items() if name in step.without_gradient}
+    trained = {name: x for name, x in own.items() if name not in frozen}
+    is_live = collectives.all_finite(trained | local, shared.model_axes)
+
+    # A leaf with no gradient in this call takes part only if an earlier call has moved it.
+    anchors = trees.by_name(state.options.get("anchor"))
+    still = resting.still_leaves(frozen, anchors, is_live, sync.axis_names, step.all_axes)
+    if still:
+        own, state = resting.blanked(still, own), _anchored(state, resting.blanked(still, anchors))
+        is_live &= collectives.all_finite([own[name] for name in still], shared.model_axes)
     context = how.Context(
         is_live=is_live,
         completed_steps=state.steps,
@@ -150,10 +164,15 @@ def exchange(
         model_axes=shared.model_axes,
         narrow={name: x.dtype for name, x in shared.params.items() if dtypes.is_narrow(x)},
         writes_params=step.writes_params,
+        checks_result=step.checks_result,
         is_applied=step.is_applied,
         all_axes=step.all_axes,
     )
     own, state = how.exchange(sync.merge, events, shared.fragments, context, own, state)
+    if still:
+        moved = trees.by_name(state.options.get("anchor"))
+        state = _anchored(state, resting.put_back(still, anchors, moved))
+        own = resting.put_back(still, params, own)
 
     inner = state.inner_state
     for field, syncs in sync.sync_state.items():
@@ -183,6 +202,13 @@ def advance(sync: Sync, state: LocalSGDState, events: Events, step: LocalStep) -
     adapts = due & (state.steps >= sync.warmup_steps)
     seen = SyncStep(sync.axis_names, state.steps, adapts, step.value, step.has_weight)
     return sync.when.adapted(stepped, seen)
+
+
+def _anchored(state: LocalSGDState, anchors: Leaves) -> LocalSGDState:
+    if not anchors:
+        return state
+    replaced = trees.replaced(state.options["anchor"], anchors)
+    return state._replace(options=state.options | {"anchor": replaced})
 
 
 def _fragments(sync: Sync, shared: Leaves) -> list[Fragment]:

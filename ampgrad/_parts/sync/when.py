@@ -139,6 +139,7 @@ class Events(NamedTuple):
     at_once: jax.Array  # Per fragment, whether sending it also applies it.
     is_full: Any  # Everything is sent, and applied at once and unmixed.
     just_sent: jax.Array  # Per fragment, whether it is known to have been sent on the step before.
+    just_left: jax.Array  # The same, if it is also still on its way.
     is_forced: Any = False  # By the extra argument `sync`.
 
     @property
@@ -179,13 +180,13 @@ class Timetable(NamedTuple):
             changed["sent"] = (options["sent"] | sends) & ~sends[-1]
         else:
             sends |= is_full
-        arrives, at_once = None, jnp.ones(count, bool)
+        arrives, at_once, just_left = None, jnp.ones(count, bool), jnp.zeros(count, bool)
         if self.delays:
             # A period can fall to the delay or below. An arrival just before the next sending would
             # then discard every step in between, so the sending replaces it and does not wait.
             wait = options["wait"]
-            arrives = (wait == 1) & ~sends
+            arrives, just_left = (wait == 1) & ~sends, (wait > 0) & (wait == self.delay)
             at_once = (wait > 0) | is_full | (self.delay == 0) | (self.delay >= period)
             started = jnp.where(at_once, 0, self.delay)
             changed["wait"] = jnp.where(sends, started, jnp.maximum(wait - 1, 0))
-        return Events(sends, arrives, at_once, is_full, just_sent), options | changed
+        return Events(sends, arrives, at_once, is_full, just_sent, just_left), options | changed

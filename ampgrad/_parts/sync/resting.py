@@ -1,0 +1,64 @@
+"""What has not trained since its last sync, and so must not be moved by the next.
+
+No state records that, so it is read from the counters and from the values themselves.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base import axes, dtypes, trees
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._comm import collectives
+from ampgrad._parts.sync.when import Events
+
+
+class Idle(NamedTuple):
+    """Of a fragment in a forced sync. If that is wrong, it loses only its outer step."""
+
+    is_idle: Any = False  # It is plainly averaged, so momentum alone does not move it.
+    has_just_left: Any = False  # Its anchor is ahead of its params, which is no progress.
+
+
+def idle_fragment(
+    events: Events,
+    index: int,
+    params: Leaves,
+    anchors: Leaves,
+    is_applied: Any,
+    is_live: jax.Array,
+    all_axes: axes.Axes,
+) -> Idle:
+    if events.is_forced is False:
+        return Idle()
+    at_anchor = jnp.array(True)
+    for name, param in params.items():
+        rounding = 4 * float(jnp.finfo(anchors[name].dtype).eps) * jnp.abs(anchors[name])
+        at_anchor &= (jnp.abs(param - anchors[name]) <= rounding).all()
+    rests = jnp.logical_not(is_applied) & (events.just_sent[index] | at_anchor)
+    is_idle = events.is_forced & axes.everywhere(rests | ~is_live, all_axes)
+    return Idle(is_idle, is_idle & events.just_left[index])
+
+
+def still_leaves(
+    params: Leaves, anchors: Leaves, is_live: jax.Array, names: axes.Axes, all_axes: axes.Axes
+) -> dict[Name, jax.Array]:
+    """Whether each equals its anchor on all live replicas, or without one is equal on all."""
+    if not params:
+        return {}
+    if anchors:
+        flags = jnp.stack([(x == anchors[name]).all() | ~is_live for name, x in params.items()])
+    else:
+        flags = collectives.equal(list(params.values()), is_live, names)
+    return dict(zip(params, axes.everywhere(flags, all_axes), strict=True))
+
+
+def blanked(still: dict[Name, jax.Array], leaves: Leaves) -> Leaves:
+    """Zeros take the place of frozen leaves, which may be infinite on purpose."""
+    return leaves | {n: trees.zero_unless(~still[n], x) for n, x in leaves.items() if n in still}
+
+
+def put_back(still: dict[Name, jax.Array], old: Leaves, new: Leaves) -> Leaves:
+    kept = {n: jnp.where(still[n], dtypes.widened(old[n]), x) for n, x in new.items() if n in still}
+    return new | kept
