@@ -1,5 +1,6 @@
 """Carrying an optimizer's state over into one with other wrappers or settings."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -34,11 +35,11 @@ def adopt(opt_state: Any, plain_state: Any, *, discard: str | Iterable[str] = ()
         plain_state: The state of the same inner optimizer, with or without wrappers; its holder;
             or the nested dicts that Orbax restores without a target.
         discard: What to start afresh instead: any of `"window"`, `"masters"`, `"loss_scale"`,
-            `"local_sgd"`, `"outer"` and `"residual"`.
+            `"local_sgd"`, `"outer"` and `"residual"`. A part that `opt_state` has no place for
+            starts afresh too, with a warning if training would miss it.
 
     Raises:
-        ValueError: The inner optimizers differ, or `opt_state` has no place for something that
-            training would miss and `discard` does not name.
+        ValueError: The inner optimizers differ.
 
     Examples:
         >>> import ampgrad, optax
@@ -61,16 +62,14 @@ def adopt(opt_state: Any, plain_state: Any, *, discard: str | Iterable[str] = ()
     wrapped = [wrappers.place_of(state, new.wrappers) or () for state in new.wrappers]
     old = _Parts.of(optimizer_state(plain_state), [*new.places(), *wrapped])
 
-    taken = _inner(old, new)
-    if "masters" not in discard:
-        taken |= _masters(old, new, _wide_params(opt_state))
-    for kind in AccumulateState, LocalSGDState, LossScaleState:
-        if kind is AccumulateState or carry.PART_OF_KIND[kind] not in discard:
-            for before, after in _pairs(kind, old, new, discard):
-                fresh = {} if after is None else new.own(after)
-                own = carry.carried(kind, old.own(before), fresh, discard)
-                taken |= names.prefixed(after or (), own)
-    return trees.replaced(opt_state, {n: _like(x, new.leaves[n]) for n, x in taken.items()})
+    while True:
+        try:
+            taken = _inner(old, new) | _of_wrappers(old, new, _wide_params(opt_state), discard)
+        except carry.CarryError as error:
+            warnings.warn(str(error), stacklevel=2)
+            discard.append(error.part)
+        else:
+            return trees.replaced(opt_state, {n: _like(x, new.leaves[n]) for n, x in taken.items()})
 
 
 class _Parts(NamedTuple):
@@ -104,6 +103,17 @@ def _inner(old: _Parts, new: _Parts) -> Leaves:
     if found := names.differences(saved, wanted, "opt_state"):
         raise carry.misfit(found)
     return {name: saved[place] for place, name in places.items()}
+
+
+def _of_wrappers(old: _Parts, new: _Parts, wide: set[Name], discard: Collection[str]) -> Leaves:
+    taken = {} if "masters" in discard else _masters(old, new, wide)
+    for kind in AccumulateState, LocalSGDState, LossScaleState:
+        if kind is AccumulateState or carry.PART_OF_KIND[kind] not in discard:
+            for before, after in _pairs(kind, old, new, discard):
+                fresh = {} if after is None else new.own(after)
+                own = carry.carried(kind, old.own(before), fresh, discard)
+                taken |= names.prefixed(after or (), own)
+    return taken
 
 
 def _masters(old: _Parts, new: _Parts, wide: Collection[Name]) -> Leaves:
@@ -149,7 +159,7 @@ def _pairs(
         if len(successors := after.get(place, [])) == len(states):
             yield from zip(states, successors, strict=True)
         elif (successors or after.keys() - before.keys()) and part not in discard:
-            raise carry.refusal(
+            raise carry.CarryError(
                 f"Cannot tell which {wrappers.TITLES[kind]} in opt_state continues the one at "
                 f"{names.shown(states[0])}",
                 "Keep the wrappers where they were",

@@ -1,4 +1,4 @@
-"""What each wrapper takes over from an old state, and what it refuses to lose.
+"""What each wrapper takes over from an old state, and what it cannot.
 
 All work on a wrapper's own leaves, by their names within its state, and return those to replace.
 """
@@ -24,8 +24,15 @@ PART_OF_KIND: dict[type, str] = {
 PARTS = (*PART_OF_KIND.values(), "outer", "residual")
 
 
-def refusal(problem: str, remedy: str, part: str) -> ValueError:
-    return ValueError(f"{problem}. {remedy}, or pass discard={part!r} to do without it.")
+class CarryError(Exception):
+    """`part` cannot be carried over, and training would miss it."""
+
+    def __init__(self, problem: str, remedy: str, part: str) -> None:
+        super().__init__(
+            f"{problem}. The part {part!r} starts afresh. {remedy}, or pass discard={part!r} to "
+            "accept that."
+        )
+        self.part = part
 
 
 def misfit(found: list[str]) -> ValueError:
@@ -63,7 +70,7 @@ def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> L
             taken |= names.prefixed(("options", key), saved)
         elif lost := options.loss(key, old):
             problem = f"plain_state holds {lost.what}, which opt_state has no place for"
-            raise refusal(problem, lost.remedy, lost.part)
+            raise CarryError(problem, lost.remedy, lost.part)
     return taken
 
 
@@ -74,14 +81,14 @@ def master(name: Name, kept: Any, fresh: Any | None) -> Any:
         return None
     if fresh is None or (new := storage_of(fresh)) == "stochastic" != old:
         problem = f"plain_state holds a master of {shown}, which opt_state has no place for"
-        raise refusal(problem, "Keep master weights with a storage that holds them", "masters")
+        raise CarryError(problem, "Keep master weights with a storage that holds them", "masters")
     if old == "stochastic" != new:
         return fresh  # The param was its own master.
     if found := names.differences({name: kept}, {name: fresh}, "opt_state"):
         raise misfit(found)
     if (converted := conversions.converted_master(kept, fresh)) is None:
         problem = f"The master of {shown} cannot move from storage={old!r} straight to {new!r}"
-        raise refusal(problem, "Adopt it into a state with storage='float32' first", "masters")
+        raise CarryError(problem, "Adopt it into a state with storage='float32' first", "masters")
     return converted
 
 
@@ -101,7 +108,7 @@ def _needs_first_anchor(old: Leaves, new: Leaves) -> bool:
         raise misfit(found)
     is_missing = bool(wanted.keys() - saved.keys())
     if is_missing and shared and not options.is_zero(old[("replicas",)]):
-        raise refusal(
+        raise CarryError(
             "opt_state needs an anchor for some params that plain_state lacks, and local SGD takes "
             "all its anchors at once, so it would lose the others",
             "Keep `mask`",

@@ -18,6 +18,7 @@ from ampgrad._checkpoints import names, wrappers
 from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._leaves import is_statistic
 from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._replicas.merging import sound_replicas
 from ampgrad._state import AccumulateState, LocalSGDState, LossScaleState, MasterWeightsState
 
 _SUMS = "window", "residual", "maxima"
@@ -120,8 +121,7 @@ def _live_replicas(leaves: list[Any], plan: Resize) -> np.ndarray:
     """Which replicas count in each group: those that did not blow up, or all if none is left."""
     live = np.ones(plan.before, bool)
     for leaf in filter(dtypes.is_inexact, leaves):
-        is_sound = np.isfinite(leaf) | (leaf == leaf[0]).all(0)  # A constant may be infinite.
-        live &= is_sound.all(tuple(range(1, leaf.ndim)))
+        live &= sound_replicas(leaf)
     live = plan.grouped(live)
     return live | ~live.any(1, keepdims=True)
 

@@ -58,6 +58,8 @@ def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False)
     dropped, added = _changed_options(saved, wanted, states)
     saved = {name: leaf for name, leaf in saved.items() if name not in dropped}
     wanted = {name: leaf for name, leaf in wanted.items() if name not in added}
+    flags = {name: False for name in wanted if _is_shared_flag(saved.get(name), abstract[name])}
+    wanted, requested = wanted | flags, abstract | flags
 
     plan = planned(saved, wanted, states)
     if found := _misfits(saved, wanted, plan):
@@ -68,16 +70,25 @@ def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False)
             f"{plan.after}. Pass resize=True to merge or copy them."
         )
 
-    leaves = _on_host(folder, stored) if plan else _read(folder, stored, abstract, dropped)
+    leaves = _on_host(folder, stored) if plan else _read(folder, stored, requested, dropped)
     _require_no_loss(path, leaves, dropped)
     leaves = {name: leaves[name] for name in wanted}
     if plan:
         leaves = resized(_with_keys(leaves, abstract), plan, states, names.leaf_names(target))
-        leaves = {name: _placed(leaf, abstract[name]) for name, leaf in leaves.items()}
-    leaves |= {name: _zeros(abstract[name]) for name in added}
+        leaves = {name: _placed(leaf, requested[name]) for name, leaf in leaves.items()}
+    leaves |= {name: _filled(abstract[name], 0) for name in added}
+    leaves |= {name: _filled(abstract[name], leaves[name]) for name in flags}
     return jax.tree.map_with_path(
         lambda path, like: _as_movable(leaves[trees.path_name(path)], like), target
     )
+
+
+def _is_shared_flag(saved: Any, wanted: Any) -> bool:
+    """An optimizer may assign a Python boolean to its state, which then has no replica axis."""
+    import orbax.checkpoint as ocp
+
+    is_number = isinstance(saved, ocp.metadata.ScalarMetadata)
+    return is_number and saved.dtype == bool and hasattr(wanted, "dtype") and wanted.dtype == bool
 
 
 def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[Options, Options]:
@@ -220,8 +231,8 @@ def _placed(leaf: Any, like: Any) -> Any:
     return type(like)(leaf) if isinstance(like, int | float) else leaf
 
 
-def _zeros(like: Any) -> Any:
+def _filled(like: Any, number: Any) -> Any:
     if not isinstance(like, jax.ShapeDtypeStruct):
-        return np.zeros_like(like)
-    shard = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+        return np.full_like(like, number)
+    shard = np.full(like.sharding.shard_shape(like.shape), number, like.dtype)
     return jax.make_array_from_callback(like.shape, like.sharding, lambda _: shard.copy())

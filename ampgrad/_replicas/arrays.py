@@ -89,17 +89,16 @@ def _stacker(layout: Layout, within: tuple[Any, ...], splits: bool) -> Callable[
 def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
     """Returns a copy of `tree` without the replica axis.
 
-    As in a sync, a replica that holds NaN or inf where others do not is left out of every leaf,
-    unless none would be left. Pass params and optimizer state together, to get a pair that fits.
-    An open window of data-parallel gradients keeps the mean share of all replicas, so that
-    `replicate` restores its sum. With several processes, all call it, and each gets the result.
+    It takes the first replica. Only an open window of data-parallel gradients keeps the mean share
+    of all replicas, so that `replicate` restores its sum. With several processes, all call it, and
+    each gets the result.
 
     Args:
         tree: A replicated tree.
-        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype. A
-            16-bit param beside its master becomes the rounded mean of the masters, FP8 statistics
-            take the maximum, and a loss scale the minimum. Otherwise, and for all other arrays,
-            the first replica is taken.
+        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype. As in
+            a sync, a replica that holds NaN or inf where others do not is then left out of every
+            leaf, unless none would be left. A 16-bit param beside its master becomes the rounded
+            mean of the masters, FP8 statistics take the maximum, and a loss scale the minimum.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp

@@ -1,6 +1,7 @@
 """Makes one replica out of all, by the rule for each kind of leaf."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,8 +26,8 @@ from ampgrad._state import (
     outermost_states,
 )
 
-# Takes a leaf with a replica axis, and a flag for each replica that counts.
-Rule = Callable[[jax.Array, jax.Array], jax.Array]
+Live = Any  # A flag for each replica that counts, or `None` if all do.
+Rule = Callable[[jax.Array, Live], jax.Array]  # For a leaf with a replica axis.
 
 
 class Roles(NamedTuple):
@@ -61,7 +62,7 @@ def merged(tree: Tree, roles: Roles, mean: bool) -> Tree:
     named = [(trees.leaf_name(path), leaf) for path, leaf in entries]
     arrays = [(name, leaf) for name, leaf in named if _has_values(leaf)]
     statistics = statistics_in(tree)
-    live = _live_replicas([leaf for _, leaf in arrays], roles)
+    live = _live_replicas([leaf for _, leaf in arrays], roles) if mean else None
     mastered = _merged_masters(arrays, roles, live) if mean else {}
 
     def single(name: Name, leaf: Any) -> Any:
@@ -71,7 +72,7 @@ def merged(tree: Tree, roles: Roles, mean: bool) -> Tree:
             return mastered[id(leaf)]
         if id(leaf) in roles.shares:
             rule = _largest if name in statistics else _mean
-            return _applied(rule, leaf, np.ones(len(leaf), bool))
+            return _applied(rule, leaf, None)
         if not (mean and dtypes.is_inexact(leaf)):
             return _applied(_first, leaf, live)
         if id(leaf) in roles.scales:
@@ -89,27 +90,35 @@ def _has_values(leaf: Any) -> bool:
     return hasattr(leaf, "shape") and not isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _live_replicas(arrays: list[Any], roles: Roles) -> Any:
+def _live_replicas(arrays: list[Any], roles: Roles) -> Live:
     """Those that did not blow up, or all if none is left."""
     flags = [
-        _compiled(_is_sound, _sharding(leaf, ()))(memory.on_device(leaf))
+        _compiled(sound_replicas, _sharding(leaf, ()))(memory.on_device(leaf))
         for leaf in arrays
         if dtypes.is_inexact(leaf) and id(leaf) not in roles.sums
     ]
     if not flags:
-        return np.ones(len(arrays[0]) if arrays else 0, bool)
-    # Outside `jit` they meet on the host, since the leaves may be on different devices.
-    live = (jnp.stack(flags) if any(map(is_traced, flags)) else np.stack(flags)).all(0)
+        return None
+    if not any(map(is_traced, arrays)) and len(set(map(_home, arrays))) > 1:
+        flags = jax.device_get(flags)  # Arrays on different devices can meet only on the host.
+    live = functools.reduce(operator.and_, flags)
     return live | ~live.any()
 
 
-def _is_sound(leaf: jax.Array) -> jax.Array:
-    finite = jnp.isfinite(leaf)
-    is_constant = jnp.isinf(leaf) & ~finite.any(0, keepdims=True)  # As in an attention mask.
+def _home(leaf: Any) -> Any:
+    sharding = getattr(leaf, "sharding", None)
+    return getattr(sharding, "mesh", sharding)
+
+
+def sound_replicas(leaf: Any) -> Any:
+    """For a JAX or NumPy array. What no replica has finite is a constant, as in a mask."""
+    xp = leaf.__array_namespace__()
+    finite, is_nan = xp.isfinite(leaf), xp.isnan(leaf)
+    is_constant = (~is_nan & ~finite.any(0, keepdims=True)) | is_nan.all(0, keepdims=True)
     return (finite | is_constant).all(tuple(range(1, leaf.ndim)))
 
 
-def _merged_masters(arrays: list[tuple[Name, Any]], roles: Roles, live: Any) -> dict[int, Any]:
+def _merged_masters(arrays: list[tuple[Name, Any]], roles: Roles, live: Live) -> dict[int, Any]:
     """The mean of the params is not the rounded mean of the masters, and would pass for an edit."""
     candidates: dict[Name | None, list[Any]] = {}
     for name, leaf in arrays:
@@ -133,7 +142,7 @@ def _merged_masters(arrays: list[tuple[Name, Any]], roles: Roles, live: Any) -> 
     return results
 
 
-def _mean_master(param: jax.Array, kept: jax.Array, live: jax.Array) -> tuple[Any, Any]:
+def _mean_master(param: jax.Array, kept: jax.Array, live: Live) -> tuple[Any, Any]:
     storage = STORAGES[storage_of(kept)]
     master = _mean(storage.joined(param, kept), live)
     kept = storage.kept(master, param.dtype, _first(kept, live))
@@ -141,7 +150,7 @@ def _mean_master(param: jax.Array, kept: jax.Array, live: jax.Array) -> tuple[An
     return rounded.astype(param.dtype), kept
 
 
-def _applied(rule: Rule, leaf: Any, live: Any) -> jax.Array:
+def _applied(rule: Rule, leaf: Any, live: Live) -> jax.Array:
     return memory.stored_like(leaf, _compiled(rule, _sharding(leaf))(memory.on_device(leaf), live))
 
 
@@ -165,26 +174,30 @@ def _compiled(fn: Callable[..., Any], sharding: Any) -> Callable[..., Any]:
     return jax.jit(fn, out_shardings=sharding)
 
 
-def _of_live(leaf: jax.Array, live: jax.Array, otherwise: float) -> jax.Array:
+def _of_live(leaf: jax.Array, live: Live, otherwise: float) -> jax.Array:
+    if live is None:
+        return dtypes.widened(leaf)
     return jnp.where(jnp.expand_dims(live, range(1, leaf.ndim)), dtypes.widened(leaf), otherwise)
 
 
-def _mean(leaf: jax.Array, live: jax.Array) -> jax.Array:
+def _mean(leaf: jax.Array, live: Live) -> jax.Array:
     total = _of_live(leaf, live, 0).sum(0)
-    return (total / live.sum().astype(total.dtype)).astype(leaf.dtype)
+    count = len(leaf) if live is None else live.sum().astype(total.dtype)
+    return (total / count).astype(leaf.dtype)
 
 
-def _largest(leaf: jax.Array, live: jax.Array) -> jax.Array:
+def _largest(leaf: jax.Array, live: Live) -> jax.Array:
     return _of_live(leaf, live, -np.inf).max(0).astype(leaf.dtype)
 
 
-def _smallest(leaf: jax.Array, live: jax.Array) -> jax.Array:
+def _smallest(leaf: jax.Array, live: Live) -> jax.Array:
     return _of_live(leaf, live, np.inf).min(0).astype(leaf.dtype)
 
 
-def _first(leaf: jax.Array, live: jax.Array) -> jax.Array:
+def _first(leaf: jax.Array, live: Live) -> jax.Array:
     """A gather moves one replica's values. A slice at a traced index would move those of all."""
-    spec, index = spec_of(leaf), jnp.argmax(live, keepdims=True)
+    spec = spec_of(leaf)
+    index = jnp.zeros(1, jnp.int32) if live is None else jnp.argmax(live, keepdims=True)
     if not any(spec):
         return leaf[index][0]
     result = NamedSharding(jax.typeof(leaf).sharding.mesh, PartitionSpec(None, *spec[1:]))

@@ -49,13 +49,12 @@ def has_axis(tree: Tree, axes: Axes) -> bool:
 
 def without_leading_axis(tree: Tree) -> Tree:
     """`without_axis`, for whichever axes it is. Arrays that were stacked by hand name none."""
-    leading = {
-        names[0]
-        for names, box in _annotations(tree)
-        for leaf in jax.tree.leaves(box)
-        if len(names) == len(spec := spec_of(leaf)) or (names[0] and spec[:1] == names[:1])
-    }
-    return _without_first(tree, leading)
+    pairs = [(names, spec_of(x)) for names, box in _annotations(tree) for x in jax.tree.leaves(box)]
+    placed = {names[0] for names, spec in pairs if names[0] and spec[:1] == names[:1]}
+    fitting = {names for names, spec in pairs if len(names) == len(spec)}
+    # A factored moment has its param's names and an axis less, so it only seems to name them all.
+    fitting -= {names for names, spec in pairs if len(names) < len(spec)}
+    return _without_first(tree, placed | {names[0] for names in fitting})
 
 
 def cleared_on_scalars(tree: Tree) -> Tree:

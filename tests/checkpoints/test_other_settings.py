@@ -1,4 +1,4 @@
-"""`adopt` moves a wrapped run to other settings, or says what it would lose."""
+"""`adopt` moves a wrapped run to other settings, and says what it loses."""
 
 import itertools
 
@@ -185,13 +185,21 @@ LOSSES = [
 
 
 @pytest.mark.parametrize(("old", "new", "message", "part"), LOSSES)
-def test_nothing_is_lost_without_consent(old, new, message, part):
+def test_nothing_is_lost_without_a_warning_or_consent(old, new, message, part):
     old, fresh = used(old.init(PARAMS)), new.init(PARAMS)
-    with pytest.raises(ValueError, match=f"{message}.*discard='{part}'"):
-        ampgrad.adopt(fresh, old)
-    adopted = ampgrad.adopt(fresh, old, discard=part)
+    with pytest.warns(UserWarning, match=f"{message}.*discard='{part}'"):
+        adopted = ampgrad.adopt(fresh, old)
+    assert_same_bits(ampgrad.adopt(fresh, old, discard=part), adopted)
     assert_same_bits(ampgrad.inner_state(adopted), ampgrad.inner_state(old))
     assert ampgrad.metrics(adopted).get("micro_step", 0) == 0
+
+
+def test_each_lost_part_has_its_warning():
+    old, fresh = used(streaming().init(PARAMS)), SCALED.init(PARAMS)
+    with pytest.warns(UserWarning, match="starts afresh") as caught:
+        ampgrad.adopt(fresh, old)
+    parts = [str(warning.message).split("discard='")[1].split("'")[0] for warning in caught]
+    assert sorted(parts) == ["masters", "outer", "residual", "window"]
 
 
 def test_only_what_is_discarded_starts_afresh():

@@ -44,6 +44,17 @@ def test_resuming_between_syncs_and_in_mid_window_is_bit_exact(save):
     assert_same_bits(part(slice(7, 16), *restored), part(slice(16), stacked(PARAMS)))
 
 
+@pytest.mark.parametrize("replicas", [4, 2])
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_python_boolean_in_a_replicated_state_reaches_every_replica(save, replicas, flag):
+    path = save({"w": jnp.ones(4), "is_first": flag})
+    target = {"w": 0.0, "is_first": jnp.array(not flag)}
+    target = ampgrad.replicate(target, make_mesh((replicas,)), AXIS)
+    restored = ampgrad.restore(path, target, resize=True)["is_first"]
+    assert restored.tolist() == [flag] * replicas
+    assert restored.sharding == target["is_first"].sharding
+
+
 def test_a_sharded_run_resumes_from_eval_shape_in_mid_window(save):
     mesh = make_mesh((2, 2), ("data", "model"), AxisType.Explicit)
     tx = ampgrad.mixed_precision(ADAM, every=2, axis_name="data", mesh=mesh)

@@ -165,6 +165,13 @@ def test_boxes_that_do_not_name_the_replica_axis_are_left_alone(mesh):
     assert jax.tree.structure(ampgrad.unreplicate(grads)) == jax.tree.structure(params)
 
 
+def test_factored_moments_are_not_taken_for_boxes_that_name_the_replica_axis():
+    params = linen_params()
+    single = params, optax.scale_by_factored_rms(min_dim_size_to_factor=2).init(params)
+    by_hand = jax.tree.map(lambda x: np.stack([x, x]), single)
+    assert jax.tree.structure(ampgrad.unreplicate(by_hand)) == jax.tree.structure(single)
+
+
 def test_stacked_linen_sums_name_the_data_axis(mesh):
     tx, params = ampgrad.accumulate(SGD, 2, axis_name=AXIS, mesh=mesh), linen_params()
     abstract = jax.eval_shape(tx.init, params)

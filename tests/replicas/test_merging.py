@@ -11,17 +11,30 @@ from tests.support import AXIS, INF, NAN, SGD, make_mesh, make_step, run_replica
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
-@pytest.mark.parametrize(("mean", "expected"), [(True, [2, 20]), (False, [1, 10])])
-def test_a_lost_replica_is_left_out_of_every_leaf(axis_type, wrap, mean, expected):
+def test_a_lost_replica_is_left_out_of_every_leaf_of_a_mean(axis_type, wrap):
     tree = {
         "w": np.float32([NAN, 1, 2, 3]),
         "other": np.float32([99, 10, 20, 30]),
         "mask": np.float32([NAN, -INF, -INF, -INF]),
+        "unset": np.float32([NAN] * 4),
         "step": np.int32([9, 5, 6, 7]),
     }
     tree = jax.device_put(tree, jax.NamedSharding(make_mesh(axis_type=axis_type), jax.P(AXIS)))
-    single = wrap(lambda tree: ampgrad.unreplicate(tree, mean=mean))(tree)
-    assert [single[key] for key in ("w", "other", "mask", "step")] == [*expected, -INF, 5]
+    single = wrap(lambda tree: ampgrad.unreplicate(tree, mean=True))(tree)
+    assert [single[key] for key in ("w", "other", "mask", "step")] == [2, 20, -INF, 5]
+
+
+def test_the_first_replica_is_taken_even_if_its_loss_is_nan():
+    single = ampgrad.unreplicate({"loss": jnp.array([NAN, 1]), "step": jnp.array([3, 4])})
+    np.testing.assert_equal(jax.device_get(single), {"loss": NAN, "step": 3})
+
+
+@pytest.mark.parametrize("mean", [False, True])
+def test_nothing_waits_for_the_host(mean):
+    tree = ampgrad.replicate({"loss": 2.0, "step": 3}, make_mesh(), AXIS)
+    with jax.transfer_guard("disallow_explicit"):
+        single = ampgrad.unreplicate(tree, mean=mean)
+    assert single == {"loss": 2, "step": 3}
 
 
 def test_with_no_replica_left_the_fault_shows():
