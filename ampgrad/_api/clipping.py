@@ -45,7 +45,7 @@ def clip_by_global_norm(
         with jax.named_scope(checks.SAFE_SCOPE):
             return _clipped(updates, max_norm, _model_axes(given)), state
 
-    return optax.GradientTransformation(lambda _: optax.EmptyState(), update)
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
 
 
 def _model_axes(given: axes.Axes) -> axes.Axes:

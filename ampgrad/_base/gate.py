@@ -105,7 +105,8 @@ def _gate(
     # A jaxpr may hold on to the tracers that it captured, and the derivative's rule outlives them.
     captured, evaluate = list(traced.consts), functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
     run = _Body(jax.make_jaxpr(evaluate)(captured, *leaves).jaxpr, suspects)
-    return structure.unflatten(_by_platform(forms, run, is_open, captured, leaves))
+    operands = trees.with_cloned_keys((captured, leaves))
+    return structure.unflatten(_by_platform(forms, run, is_open, *operands))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -127,7 +127,7 @@ def count(
         value_sums = _weighted(read("value", value), factor), weight
     sums = WindowSums(None, weight, *value_sums)
     if rows_are_terms:
-        sums = trees.zero_unless(jnp.arange(*reduction.rows) == 0, sums)
+        sums = trees.zero_unless(jnp.arange(len(weight)) == 0, sums)
     sums = reduction.placed(sums)
     statistics = {
         name: jnp.maximum(jnp.where(_by_row(weight != 0, proposed), proposed, 0), 0)

@@ -62,8 +62,8 @@ class GatedOptimizer:
         update = self._traced_once if is_traced(runs) else self._update
         updates, state = self._select(
             runs,
-            lambda carry: update(*carry, _arrays(self._full_params())),
-            (self._batch.grads, trees.with_cloned_keys(state)),  # Updates overwrite the gradients.
+            lambda carry: update(carry[0], carry[1], _arrays(self._full_params())),
+            (self._batch.grads, state),  # The updates overwrite the gradients.
         )
         return trees.zero_unless(runs, updates), state
 
@@ -72,7 +72,7 @@ class GatedOptimizer:
     ) -> tuple[Verdict, Leaves, Tree]:
         model_axes = self._plan.stack.model_axes
         verdict = checks.of_result(verdict, self._full_params(), updates, old, new, model_axes)
-        state = optax.tree.where(verdict.is_sound, new, old)
+        state = optax.tree.where(verdict.is_sound, *trees.with_cloned_keys((new, old)))
         return verdict, trees.zero_unless(verdict.is_sound, updates), state
 
     def _relayed(self, applies: Any, state: Tree) -> tuple[Leaves, Tree]:
