@@ -1,6 +1,7 @@
 """Random stacks and runs, against the NumPy model.
 
-`AMPGRAD_MODEL_SEEDS=100 pytest tests/properties` searches longer, and shrinks what it finds.
+`AMPGRAD_MODEL_SEEDS=100 pytest tests/properties` searches longer, with ten examples for each seed
+and form of the gates. It spends up to five minutes on shrinking a failure.
 """
 
 import os
