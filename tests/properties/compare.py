@@ -1,6 +1,5 @@
 """Feeds the model and the library the same calls, and compares them after each."""
 
-import jax
 import ml_dtypes
 import numpy as np
 
@@ -76,18 +75,6 @@ class Comparison:
             assert_near("edited masters", masters, model.params, self.ulp(edited) / 2)
             model.params = masters
 
-    def meets_known_fault(self, call):
-        setting, model = self.setting, self.model
-        # JAX 0.10 compiles ampgrad's clip to NaN if a huge gradient is alone in its leaf.
-        is_alone = per_value(setting.tree, lambda leaf: leaf.shape == ()).any()
-        is_clipped = setting.inner.clip == "ampgrad_norm" and call.fault.get("grads") == 1e21
-        if is_alone and is_clipped and jax.__version_info__ < (0, 12):
-            return True
-        # With `update`, a sync revives an infinite master, because its param is finite.
-        entry = setting.programs[call.program % len(setting.programs)].entry
-        is_infinite = model.storage and (np.isinf(model.params) & model.is_narrow).any()
-        return entry == "update" and bool(model.syncs) and is_infinite
-
     def call(self, call):
         edited = call.before in ("edit", "scatter")
         if edited:
@@ -150,8 +137,6 @@ class Comparison:
 def compare(library, fragment_of, calls):
     comparison = Comparison(library, fragment_of)
     for index, call in enumerate(calls):
-        if comparison.meets_known_fault(call):
-            break
         try:
             comparison.call(call)
         except AssertionError as error:

@@ -74,7 +74,8 @@ class LossScale:
         shrinks = overflow & (self.since_backoff >= settings.backoff_after)
         self.clean[grows], self.since_backoff[shrinks] = 0, 0
         moved = self.scale * np.where(grows, settings.growth_factor, settings.backoff_factor)
-        moved = np.clip(moved, settings.min_scale or 0, settings.max_scale or np.inf)
+        floor, ceiling = settings.min_scale or 0, settings.max_scale or np.inf
+        moved = np.where(grows, np.minimum(moved, ceiling), np.maximum(moved, floor))
         in_range = (moved >= 2.0**-126) & (moved < 2.0**128)
         self.scale = np.where((grows | shrinks) & in_range, moved, self.scale).astype(np.float32)
 
@@ -135,6 +136,8 @@ class Model:
             closed = self.window.add(stack.window, *closed, flush or (sync and bool(self.syncs)))
         if closed is None:
             return
+        for part in self.syncs:  # Not modelled: outer momentum on a leaf that has come to rest.
+            part.is_open |= (frozen & (part.speed != 0)).any()
         grads, frozen, value, weight = closed
         self.step(stack.scale, grads, frozen, value, weight)
         self.stepped, self.may_move = self.params, self.applied | bool(self.syncs)
