@@ -1,9 +1,10 @@
 """Reading a user's text file, and making any text safe to print."""
 
+import codecs
 import unicodedata
 from pathlib import Path
 
-import chardet
+import charset_normalizer
 
 from ampgrad.demo import DemoError
 
@@ -11,7 +12,8 @@ MIN_BYTES = 1_000
 MAX_BYTES = 50_000_000
 
 # Code pages cannot be told apart for sure, and a wrong guess would train on the wrong text.
-_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+_UNMARKED = ["utf_16_le", "utf_16_be"]  # Each space and line end in these has a zero byte.
 _DIRECTION_OVERRIDES = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
@@ -44,8 +46,17 @@ def read_text(path: Path) -> str:
 
 
 def _decoded(raw: bytes, path: Path) -> str:
-    found = chardet.detect(raw, include_encodings=_ENCODINGS, no_match_encoding=None)
-    encoding = found["encoding"] or "utf-8"
+    # By default the library samples too little, and takes markup and source code for noise.
+    found = charset_normalizer.from_bytes(
+        raw,
+        steps=1,
+        chunk_size=4096,
+        threshold=0.5,
+        cp_isolation=_ENCODINGS + (_UNMARKED if b"\0" in raw else []),
+        preemptive_behaviour=False,
+    ).best()
+    claimed = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    encoding = found.encoding.replace("_", "-") if found else claimed
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:

@@ -45,15 +45,13 @@ def test_utf8_is_never_taken_for_something_else(tmp_path, content):
     assert text.read_text(tmp_path / "text") == content
 
 
-def test_japanese_with_long_lines_needs_a_mark_in_utf16(tmp_path):
-    sentence, path = "今日は朝から雨が降っていて、駅まで歩くのが大変でした。", tmp_path / "text"
-    short, long = f"{sentence}\n" * 20, f"{sentence * 10}\n" * 2
-    for content, encoding in (short, "utf-16-le"), (long, "utf-16"):
-        path.write_bytes(content.encode(encoding))
-        assert text.read_text(path) == content
-    path.write_bytes(long.encode("utf-16-le"))
-    with pytest.raises(DemoError, match="Save it as UTF-8"):
-        text.read_text(path)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("columns", [20, 40, 200])
+def test_japanese_reads_in_utf16_without_a_mark(tmp_path, encoding, columns):
+    prose = "今日は朝から雨が降っていて、駅まで歩くのが大変でした。" * 40
+    content = "\n".join(prose[start : start + columns] for start in range(0, len(prose), columns))
+    (tmp_path / "text").write_bytes(content.encode(encoding))
+    assert text.read_text(tmp_path / "text") == content
 
 
 @pytest.mark.parametrize(
