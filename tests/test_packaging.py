@@ -62,6 +62,6 @@ import ampgrad
 mesh = jax.make_mesh((1,), ("r",))
 loss = ampgrad.autocast(lambda w: (w @ w).sum())
 ampgrad.per_replica(loss, mesh, "r")(ampgrad.replicate(jnp.ones((2, 2)), mesh, "r"))
-print(loaded() - before, before & {"chardet", "flax", "orbax", "rich"})
+print(loaded() - before, before & {"charset_normalizer", "flax", "orbax", "rich"})
 """
     assert check(sys.executable, "-c", code, cwd=ROOT) == "{'ampgrad'} set()\n"

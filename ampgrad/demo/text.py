@@ -1,6 +1,5 @@
 """Reading a user's text file, and making any text safe to print."""
 
-import codecs
 import unicodedata
 from pathlib import Path
 
@@ -55,13 +54,12 @@ def _decoded(raw: bytes, path: Path) -> str:
         cp_isolation=_ENCODINGS + (_UNMARKED if b"\0" in raw else []),
         preemptive_behaviour=False,
     ).best()
-    claimed = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    encoding = found.encoding.replace("_", "-") if found else claimed
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(found.encoding if found else "utf-8")
     except UnicodeDecodeError as error:
         raise DemoError(
-            f"{path} is not valid {encoding.upper()} at byte {error.start}. Save it as UTF-8."
+            f"{path} is not valid UTF-8 at byte {error.start}, and not valid UTF-16 or UTF-32 "
+            "text either. Save it as UTF-8."
         ) from None
     if "\0" in text:
         raise DemoError(f"{path} holds NUL characters, so it is not text. Save it as UTF-8.")
