@@ -27,6 +27,9 @@ WRAPPERS = {
     "dynamic_loss_scale": ampgrad.dynamic_loss_scale(INNER, growth_interval=2),
     "static_loss_scale": ampgrad.static_loss_scale(INNER, 8),
     "mixed_precision": ampgrad.mixed_precision(INNER, every=2, axis_name=AXIS),
+    "checked_result": ampgrad.mixed_precision(
+        optax.chain(ampgrad.clip_by_global_norm(1.0), INNER), every=2, average=False, check="result"
+    ),
     "local_sgd": ampgrad.local_sgd(INNER, AXIS, 2),
     "adaptive_local_sgd": ampgrad.adaptive_local_sgd(INNER, AXIS, 2, rule="adacomm"),
     "streaming_diloco": ampgrad.diloco(
