@@ -65,8 +65,9 @@ def window_means(grads, window):
 
 
 @every_wrapper
-@pytest.mark.parametrize("inner", INNERS.values(), ids=INNERS)
-def test_matches_the_plain_optimizer(wrap, window, inner):
+@pytest.mark.parametrize("name", ["adafactor", "clip_chain"])  # test_optimizers.py has them all.
+def test_matches_the_plain_optimizer(wrap, window, name):
+    inner = INNERS[name]
     plain = run(inner, PARAMS, window_means(GRADS, window))
     wrapped = on_twins(wrap(inner), PARAMS, GRADS)
     assert_close(at(wrapped.params, slice(window - 1, None, window)), plain.params, atol=1e-5)
