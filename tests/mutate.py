@@ -18,8 +18,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 SOURCES = "_step", "_parts", "_comm/reduction.py", "_base/finite.py", "_base/gate.py"
-# The likeliest to fail come first, since a run ends at its first failure.
-TESTS = "properties", "released", "step", "sync", "precision", "accumulation", "comm", "meshes"
+# A run ends at its first failure, so the tests that are nearest to the mutant come first.
+OF_SYNCS = "sync", "properties", "released", "comm", "meshes", "step", "precision", "accumulation"
+OF_OTHERS = "accumulation", "precision", "step", "properties", "released", "sync", "comm", "meshes"
 SWAPS = {
     ast.Add: ast.Sub,
     ast.Sub: ast.Add,
@@ -76,10 +77,10 @@ def mutated(text, node, variant):
     return before + (new if isinstance(variant, ast.stmt) else f"({new})").encode() + after
 
 
-def first_failure(folder):
+def first_failure(folder, tests):
     """The test that fails, or `None`."""
-    command = [sys.executable, "-B", "-m", "pytest", "-xq", "--ff", "--tb=no", "-rfE"]
-    command += [f"tests/{name}" for name in TESTS]
+    command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", "-rfE"]
+    command += [f"tests/{name}" for name in tests]
     try:
         ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1800)
     except subprocess.TimeoutExpired:
@@ -102,11 +103,11 @@ def main():
         shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
         (ROOT / "build").mkdir(exist_ok=True)
         os.symlink(ROOT / "build", folder / "build")  # For the cache of compiled programs.
-        if failure := first_failure(folder):
+        if failure := first_failure(folder, OF_OTHERS):
             parser.exit(2, f"The tests fail without any mutant: {failure}\n")
         for path, description, text in drawn:
             (folder / path).write_bytes(text)
-            failure = first_failure(folder)
+            failure = first_failure(folder, OF_SYNCS if "sync" in path.parts else OF_OTHERS)
             shutil.copy(ROOT / path, folder / path)
             survivors += failure is None
             print(

@@ -233,3 +233,11 @@ def test_unreplicate_knows_a_scale_by_the_history_beside_it(box):
     layer = dict.fromkeys(["input_scale", "input_amax_history", "norm_scale"], jnp.array([1.0, 3]))
     merged = ampgrad.unreplicate(box(layer), mean=True)
     assert [merged[name][...] for name in layer] == [3, 3, 2]
+
+
+def test_a_step_that_only_its_result_skips_keeps_the_old_value_too():
+    tx = ampgrad.mixed_precision(optax.normalize_by_update_norm(eps=0), check="result")
+    assert statistic(run(tx, tree(0.0, 9.0), tree([0.0, 1.0], [5.0, 4.0])).params).tolist() == [
+        9,
+        4,
+    ]

@@ -305,3 +305,10 @@ def test_settings_may_be_injected(factory, settings):
 
 def test_with_nothing_shared_the_anchor_params_are_the_params():
     assert ampgrad.anchor_params(ampgrad.diloco(SGD, AXIS, mask=False).init(1.0), 3.0) == 3
+
+
+def test_a_moment_that_overflowed_on_a_live_replica_is_left_out_of_its_average():
+    tx = ampgrad.local_sgd(optax.adam(0.1), AXIS, 1, sync_state={"nu": 1})
+    result = run_replicas(tx, [0.0, 0.0], [[1e21], [2.0]], launcher="vmap")
+    assert result.metrics["live_replicas"].tolist() == [[2], [2]]
+    assert_close(optax.tree.get(result.state, "nu"), np.full(2, 0.004))
