@@ -76,8 +76,7 @@ class Comparison:
             model.params = masters
 
     def call(self, call):
-        edited = call.before in ("edit", "scatter")
-        if edited:
+        if call.before in ("edit", "scatter"):
             self.edit(self.random_params([call.seed, 1], apart=call.before == "scatter"))
         elif call.before:
             self.library.resume(call.before)
@@ -87,7 +86,7 @@ class Comparison:
         if program.narrow_grads:
             inputs["grads"] = self.rounded(inputs["grads"])
         found = self.library.call(which, **inputs)
-        model.call(program, frozen=self.freezes & program.freezes, edited=edited, **inputs)
+        model.call(program, frozen=self.freezes & program.freezes, **inputs)
         if model.is_open():
             assert model.syncs[-1].live.any() or not found["live_replicas"].any(), found
             return

@@ -125,12 +125,12 @@ class Model:
         self.is_narrow = per_value(setting.tree, lambda leaf: leaf.dtype != "float32")
         self.storage = stack.storage
 
-    def call(self, program, grads, frozen, edited, weight, value, flush, sync):
+    def call(self, program, grads, frozen, weight, value, flush, sync):
         stack, before = running_order(program.wrappers), self.params
         self.stepped = self.params
         self.applied = self.overflow = self.may_move = np.zeros(weight.shape, bool)
         for part in self.syncs:
-            part.begin_call(self.params, edited)
+            part.begin_call(self.params)
         closed = np.where(frozen, 0, grads), frozen, value, weight
         if self.window:
             closed = self.window.add(stack.window, *closed, flush or (sync and bool(self.syncs)))

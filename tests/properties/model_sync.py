@@ -35,7 +35,6 @@ class Fragment:
     sent_at: int = 0
     lands_at: int = 0
     outer_steps: int = 0
-    has_progress: bool = False  # A step or an edit since it was sent, that no landing discarded.
 
 
 class Sync:
@@ -48,11 +47,9 @@ class Sync:
         self.anchor = self.reference = None
         self.is_open = False  # Whether the manual has left the result open.
 
-    def begin_call(self, params, edited):
+    def begin_call(self, params):
         self.anchor = self.anchor if self.steps else params
         self.synced, self.agreed = False, np.zeros_like(self.shared)
-        for fragment in self.fragments:
-            fragment.has_progress |= edited
 
     def step(self, given, params, state, value, applied, forced):
         """Returns the params after one more step's sync, and averages `state` in place."""
@@ -68,7 +65,6 @@ class Sync:
         live = all_finite(np.where(self.shared | np.isnan(params), params, 0))
 
         for p, fragment in enumerate(self.fragments, 1):
-            fragment.has_progress |= applied.any()
             is_due = since_sync >= math.ceil(p * self.period / len(self.fragments))
             if full or (is_due and fragment.sent_at <= self.synced_at):
                 may_idle = forced and not applied.any() and keeps_anchor(given)
@@ -80,7 +76,6 @@ class Sync:
             if fragment.lands_at == self.steps:
                 target = mix * params + (1 - mix) * self.anchor if mix else self.anchor
                 params = np.where(fragment.part, target, params)
-                fragment.has_progress &= bool(mix)
                 self.agreed |= fragment.part & (not mix and live.all())
 
         self.synced = full or since_sync >= self.period
@@ -103,23 +98,23 @@ class Sync:
                 )
         target = mean_over(axis_name, params, live)
         started_apart = (self.anchor != self.anchor[0, 0])[..., part].any()
-        if may_idle:
-            self.is_open |= self.is_unclear(given, fragment, params, live)
-        if may_idle and not fragment.has_progress and not started_apart:
-            target = self.anchor
+        gap = abs(params - self.anchor).max(initial=0, where=live & part)
+        just_sent = fragment.sent_at == self.steps - 1
+        self.is_open |= may_idle and self.is_unclear(given, fragment, gap)
+        if may_idle and (just_sent or gap == 0):
+            if just_sent and fragment.lands_at >= self.steps and not started_apart:
+                target = self.anchor
         elif self.name in ("diloco", "slowmo") and not started_apart:
             target = self.outer_step(given, fragment, target)
         self.anchor = np.where(part, target, self.anchor)
-        fragment.sent_at, fragment.has_progress = self.steps, False
+        fragment.sent_at = self.steps
 
-    def is_unclear(self, given, fragment, params, live):
+    def is_unclear(self, given, fragment, gap):
         """The state holds no record of progress. These are the cases where it cannot be told."""
-        gap = abs(params - self.anchor).max(initial=0, where=live & fragment.part)
-        just_sent = fragment.sent_at == self.steps - 1
-        if not fragment.has_progress:
-            return gap > 0 and not just_sent
-        is_small = gap <= 2**-7 * abs(self.anchor).max(initial=0, where=fragment.part)
-        return is_small or (just_sent and bool(given.get("mix") or given.get("delay")))
+        is_rounding = 0 < gap <= 1e-5 * abs(self.anchor).max(initial=0, where=fragment.part)
+        keeps_its_step = isinstance(given.get("period"), int) and self.synced_at < self.steps - 1
+        is_datable = fragment is self.fragments[-1] or keeps_its_step
+        return not is_datable or (is_rounding and fragment.sent_at < self.steps - 1)
 
     def outer_step(self, given, fragment, mean):
         change, momentum = self.anchor - mean, given["outer_momentum"]

@@ -7,6 +7,7 @@ and form of the gates. It spends up to five minutes on shrinking a failure.
 import os
 
 import hypothesis
+import jax
 import pytest
 from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
@@ -40,3 +41,5 @@ def test_the_stack_follows_the_model(seed, platform):
             compare(*compiled[repr(setting)], data.draw(strategies.runs(setting)))
 
     check()
+    if SEEDS:  # A long search would run out of memory mappings for its programs.
+        jax.clear_caches()

@@ -132,3 +132,9 @@ def test_a_leaf_that_never_trained_keeps_its_bits_in_a_sync(outer, is_initialise
 
     trained = launch(train, 3, "vmap")(jnp.array([1.0, 2.0, 3.0]))
     assert_same_bits(trained, stacked(params | {"w": jnp.float32(-2)}, 3))
+
+
+def test_a_resting_leaf_that_starts_apart_gets_a_common_anchor():
+    tx, params = ampgrad.diloco(SGD, AXIS, 1), {"trained": [0.0, 0.0], "frozen": [1.0, 3.0]}
+    result = run_replicas(tx, params, {"trained": [[1.0]] * 2, "frozen": None}, launcher="vmap")
+    assert result.state.options["anchor"]["frozen"].tolist() == [2, 2]

@@ -44,13 +44,12 @@ def idle_fragment(
 def still_leaves(
     params: Leaves, anchors: Leaves, is_live: jax.Array, names: axes.Axes, all_axes: axes.Axes
 ) -> dict[Name, jax.Array]:
-    """Whether each equals its anchor on all live replicas, or without one is equal on all."""
+    """Whether each is the same on all live replicas, and there equals its anchor if it has one."""
     if not params:
         return {}
+    flags = collectives.equal(list(params.values()), is_live, names)
     if anchors:
-        flags = jnp.stack([(x == anchors[name]).all() | ~is_live for name, x in params.items()])
-    else:
-        flags = collectives.equal(list(params.values()), is_live, names)
+        flags &= jnp.stack([(x == anchors[name]).all() | ~is_live for name, x in params.items()])
     return dict(zip(params, axes.everywhere(flags, all_axes), strict=True))
 
 
