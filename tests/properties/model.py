@@ -143,7 +143,11 @@ class Model:
         self.stepped, self.may_move = self.params, self.applied | bool(self.syncs)
         # No sync heals a param, except by an update that replaces the step which spoils it.
         before = before if program.entry == "update" else self.stepped
+        if self.storage:  # An infinite master stays so.
+            before = np.where(self.is_narrow & np.isinf(self.stepped), self.stepped, before)
         for part, (_, given) in zip(self.syncs, stack.syncs, strict=True):
+            # Not modelled: what a lost replica holds in a leaf that has come to rest.
+            part.is_open |= bool(np.any(frozen)) and not all_finite(self.params).all()
             self.params = part.step(given, self.params, self.state, value, self.applied, sync)
             self.params = np.where(np.isfinite(before), self.params, before)
         if self.storage not in (None, "float32"):  # These have only the params' range.

@@ -93,9 +93,10 @@ class Sync:
         self.is_open |= not self.live.all()
         for field, interval in given.get("sync_state", {}).items():
             if (self.syncs + 1) % interval == 0:
-                state[field] = np.where(
-                    part, mean_over(axis_name, state[field], live), state[field]
-                )
+                sound = live & all_finite(np.where(part, state[field], 0))
+                has_mean = part & (sum_over(axis_name, sound) > 0)
+                mean = mean_over(axis_name, state[field], sound)
+                state[field] = np.where(has_mean, mean, state[field])
         target = mean_over(axis_name, params, live)
         started_apart = (self.anchor != self.anchor[0, 0])[..., part].any()
         gap = abs(params - self.anchor).max(initial=0, where=live & part)
