@@ -3,8 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from ampgrad._api.clipping import clip_by_global_norm
-from ampgrad._api.export import anchor_params, master_params
+from ampgrad._api.casting import cast_params
+from ampgrad._api.clipping import clip_by_global_norm, zclip
+from ampgrad._api.export import anchor_params, master_params, set_master_params
 from ampgrad._api.gradients import scale_loss, unscale, value_and_grad
 from ampgrad._api.local_sgd import adaptive_local_sgd, local_sgd
 from ampgrad._api.sync_recipes import diloco, quadratic_sync_rule, slowmo
@@ -25,6 +26,7 @@ from ampgrad._comm.codecs import Codec, quantize
 from ampgrad._diagnostics.cost import CostModel
 from ampgrad._diagnostics.drift import replica_drift
 from ampgrad._diagnostics.health import check_health
+from ampgrad._diagnostics.memory import memory_report
 from ampgrad._diagnostics.metrics import inner_state, metrics
 from ampgrad._diagnostics.overflows import overflow_counts
 from ampgrad._diagnostics.ranges import range_report
@@ -52,6 +54,7 @@ __all__ = [
     "apply_gradients",
     "autocast",
     "autocast_report",
+    "cast_params",
     "check_health",
     "clip_by_global_norm",
     "diloco",
@@ -61,6 +64,7 @@ __all__ = [
     "local_sgd",
     "master_params",
     "master_weights",
+    "memory_report",
     "metrics",
     "mixed_precision",
     "overflow_counts",
@@ -72,6 +76,7 @@ __all__ = [
     "replicate",
     "restore",
     "scale_loss",
+    "set_master_params",
     "slowmo",
     "split_batch",
     "static_loss_scale",
@@ -80,6 +85,7 @@ __all__ = [
     "update_model_state",
     "updating_model_state",
     "value_and_grad",
+    "zclip",
 ]
 
 

@@ -1,13 +1,12 @@
 """Clipping by a global norm that is right for any finite gradient, and for a split model."""
 
-import collections
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import arguments, axes, dtypes, finite
+from ampgrad._base import arguments, axes, dtypes, norms
 from ampgrad._base.arguments import AxisName, Scalar
 from ampgrad._base.trees import Tree
 from ampgrad._parts import checks
@@ -61,14 +60,7 @@ def _model_axes(given: axes.Axes) -> axes.Axes:
 
 
 def _clipped(grads: Tree, max_norm: Any, model_axes: axes.Axes) -> Tree:
-    # Shrunk by this, the largest values of the widest dtype still have a finite sum of squares.
-    floats = filter(dtypes.is_inexact, jax.tree.leaves(grads))
-    exponent = max([128, *(jnp.finfo(dtypes.dtype_of(x)).maxexp for x in floats)])
-    shrinking = 2.0 ** -(exponent // 2 + 22)
-    square, shrunk_square = _squares(grads, shrinking, model_axes)
-    fits = finite.each(square)
-    shrink = jnp.where(fits, 1, jnp.asarray(shrinking, square.dtype))
-    square = jnp.where(fits, square, shrunk_square)
+    square, shrink, fits = norms.square(grads, model_axes)
     limit = jnp.asarray(max_norm, square.dtype)
     passes = jnp.sqrt(square) <= limit * shrink
     # The root of 0 has no derivative, so it must not be taken even where it is not used.
@@ -86,22 +78,5 @@ def _clipped(grads: Tree, max_norm: Any, model_axes: axes.Axes) -> Tree:
     return jax.tree.map(clipped, grads)
 
 
-def _squares(grads: Tree, shrinking: float, model_axes: axes.Axes) -> jax.Array:
-    """The squared norm of `grads`, and of the shrunk `grads`, from one pass over them."""
-    tracked = axes.tracked(model_axes)
-    groups: dict[axes.Axes, list[jax.Array]] = collections.defaultdict(list)
-    for grad in filter(dtypes.is_inexact, jax.tree.leaves(grads)):
-        whole_along = tracked - axes.varying(grad)
-        split_over = tuple(axis for axis in model_axes if axis not in whole_along)
-        groups[split_over] += dtypes.real_parts(dtypes.widened(jnp.asarray(grad)))
-
-    def total(parts: list[jax.Array], split_over: axes.Axes) -> jax.Array:
-        plain = dtypes.stacked([jnp.square(x).sum() for x in parts])
-        # The maximum keeps XLA from squaring a scalar before it is shrunk.
-        shrunk = [jnp.maximum(jnp.abs(x) * shrinking, 0) for x in parts]
-        shrunk = dtypes.stacked([jnp.square(x).sum() for x in shrunk])
-        own = jnp.stack([plain.sum(), shrunk.sum()])
-        return axes.total(own, split_over) if split_over else own
-
-    totals = [total(parts, split_over) for split_over, parts in groups.items()]
-    return dtypes.stacked(totals).sum(0) if totals else jnp.zeros(2, jnp.float32)
+def zclip() -> None:
+    raise NotImplementedError

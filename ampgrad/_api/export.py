@@ -74,3 +74,7 @@ def anchor_params(opt_state: Any, params: Tree) -> Tree:
         return jnp.where(is_taken, anchor, dtypes.widened(param))
 
     return trees.widened_with(shared, params, anchors, "an anchor")
+
+
+def set_master_params() -> None:
+    raise NotImplementedError

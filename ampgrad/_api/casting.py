@@ -1,0 +1,2 @@
+def cast_params() -> None:
+    raise NotImplementedError

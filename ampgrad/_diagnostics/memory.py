@@ -1,0 +1,2 @@
+def memory_report() -> None:
+    raise NotImplementedError
