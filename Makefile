@@ -42,7 +42,7 @@ notebooks: $(VENV)/.notebooks
 	$(BIN)/python -m notebooks $(ARGS)
 
 docs: $(VENV)/.dev
-	$(BIN)/python -m mkdocs build --strict $(ARGS)
+	$(BIN)/python -m zensical build --strict --clean $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
