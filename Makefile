@@ -41,7 +41,7 @@ device: $(ON_DEVICE)/.ready
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python -m notebooks $(ARGS)
 
-docs: $(VENV)/.dev
+docs: $(VENV)/.docs
 	$(BIN)/python -m zensical build --strict --clean $(ARGS)
 
 $(VENV)/.base: pyproject.toml
@@ -51,7 +51,7 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/python -m pip install -q -e . $(if $(JAX),'jax==$(JAX)')
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.notebooks: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.notebooks: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install -q -e '.[$*]'
 	@touch $@
 

@@ -4,18 +4,22 @@ import doctest
 import functools
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tomllib
 import warnings
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import jmp
 import markdown
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax.training.dynamic_scale import DynamicScale
 
 import ampgrad
 from ampgrad.demo.flags import parse_flags
@@ -117,10 +121,24 @@ def test_the_demo_accepts_the_flags_in_shell_examples():
 
 
 def test_the_site_builds_in_strict_mode(tmp_path):
-    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
-    build = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
-    assert build.returncode == 0, build.stderr
-    assert (tmp_path / "index.html").exists()
+    """That checks every link and anchor. It builds a copy, because Zensical writes in place."""
+    shutil.copy(ROOT / "zensical.toml", tmp_path)
+    for folder in "docs", "ampgrad":
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    command = [sys.executable, "-m", "zensical", "build", "--strict"]
+    build = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert build.returncode == 0, re.sub(r"\x1b\[[\d;]*m", "", build.stdout + build.stderr)
+    reference = (tmp_path / "build" / "site" / "api.html").read_text("utf-8")
+    assert set(ampgrad.__all__) <= set(re.findall(r'id="ampgrad\.(\w+)"', reference))
+
+
+def test_the_readme_and_the_navigation_list_every_page():
+    pages = {page.name for page in PAGES[1:]}
+    navigation = tomllib.loads((ROOT / "zensical.toml").read_text("utf-8"))["project"]["nav"]
+    assert set(jax.tree.leaves(navigation)) == pages
+    links = [ROOT / link for link in re.findall(r"\]\((.*?)\)", README.read_text("utf-8"))]
+    assert {link.name for link in links if link.parent == DOCS} == pages
+    assert all(link.exists() for link in links)
 
 
 @pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
@@ -130,16 +148,65 @@ def test_lists_and_tables_render(page):
         assert not re.search(r"^\s*([-*|]|1\.) ", paragraph, re.MULTILINE), paragraph
 
 
+# What migration.md says of Optax, Flax and jmp, against those libraries.
+
+ADAM, START = optax.adam(0.1), np.zeros(3, np.float32)
+CLEAN = np.random.default_rng(0).normal(size=(12, 3)).astype(np.float32)
+SPOILED = np.where(np.arange(12)[:, None] == 2, np.float32(NAN), CLEAN)
+
+
+def settings_from(source):
+    text = (DOCS / "migration.md").read_text("utf-8")
+    (settings,) = re.findall(rf"^\| .*{re.escape(source)}.* \| `(.*)` \|$", text, re.MULTILINE)
+    return eval(f"dict({settings})")
+
+
+def test_accumulate_replaces_multi_steps():
+    def trained(tx):
+        def step(state, grads):
+            updates, state = tx.update(grads, state)
+            return state, updates
+
+        return jax.lax.scan(step, tx.init(START), CLEAN)[1]
+
+    assert_close(trained(ampgrad.accumulate(ADAM, 3)), trained(optax.MultiSteps(ADAM, 3)), 0, 1e-6)
+
+
+def test_the_settings_replace_apply_if_finite():
+    tx = ampgrad.mixed_precision(ADAM, **settings_from("apply_if_finite"))
+    theirs = run(optax.apply_if_finite(ADAM, 5), START, SPOILED)
+    assert_close(run(tx, START, SPOILED).params, theirs.params, 0, 1e-6)
+
+
+def flax_step(scale, grad):
+    scale = scale.value_and_grad(lambda param: param * grad)(1.0)[0]
+    return scale, scale.scale
+
+
+def jmp_step(scale, grad):
+    scale = scale.adjust(jmp.all_finite(grad))
+    return scale, scale.loss_scale
+
+
+@pytest.mark.parametrize(
+    ("source", "step", "start"),
+    [
+        ("Flax", flax_step, DynamicScale),
+        ("jmp", jmp_step, lambda: jmp.DynamicLossScale(jnp.float32(2**15))),
+    ],
+)
+def test_the_settings_move_the_scale_alike(source, step, start):
+    grads = np.float32([1] * 4100 + [NAN] * 20 + [1] * 2100)  # Up twice, down past 1, and up.
+    ours = run(ampgrad.mixed_precision(SGD, **settings_from(source)), 0.0, grads)
+    assert_close(ours.metrics["loss_scale"], jax.lax.scan(step, start(), grads)[1], 0, 0)
+
+
 # The recipes of migration.md, against the recordings.
 
 
-@functools.cache
 def recipe(name):
-    """The first example that defines `name`, up to its use."""
-    definition = rf"^(def {name}\(|{name} = )"
-    code = next(x for x in examples(DOCS / "migration.md") if re.search(definition, x, re.M))
-    names = {"ampgrad": ampgrad, "jnp": jnp}
-    exec(code.split("\n\n\n")[0], names)
+    names = {}
+    exec("\n".join(examples(DOCS / "migration.md")), names)
     return names[name]
 
 
@@ -201,7 +268,7 @@ def test_the_pytorch_recipe_syncs_as_recorded(case_name):
     assert_replays(tx, trace, case)
 
 
-# The mistakes of troubleshooting.md, by the text that it quotes.
+# Common mistakes, by the text of their errors, some of which troubleshooting.md quotes.
 
 ONE, HALF = np.float32(1), np.float16(1)
 SCALED, MASTERED = ampgrad.static_loss_scale(SGD, 1), ampgrad.master_weights(SGD)
@@ -311,7 +378,8 @@ MISTAKES = {
 def test_every_quoted_error_is_provoked():
     text = (DOCS / "troubleshooting.md").read_text("utf-8")
     quoted = re.findall(r'"(.*?)"', re.sub(r"`.*?`", "", text))
-    assert sorted(quoted) == sorted(MISTAKES)
+    assert quoted
+    assert set(quoted) <= set(MISTAKES)
 
 
 @pytest.mark.parametrize("quoted", MISTAKES)
