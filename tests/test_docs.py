@@ -129,7 +129,8 @@ def test_the_site_builds_in_strict_mode(tmp_path):
     build = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert build.returncode == 0, re.sub(r"\x1b\[[\d;]*m", "", build.stdout + build.stderr)
     reference = (tmp_path / "build" / "site" / "api.html").read_text("utf-8")
-    assert set(ampgrad.__all__) <= set(re.findall(r'id="ampgrad\.(\w+)"', reference))
+    entries = re.findall(r"^::: (\S+)$", (DOCS / "api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(entries) <= set(re.findall(r'id="(ampgrad.*?)"', reference))
 
 
 def test_the_readme_and_the_navigation_list_every_page():
