@@ -1,15 +1,23 @@
 """Clipping by a global norm that is right for any finite gradient, and for a split model."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import arguments, axes, dtypes, norms
+from ampgrad._base import arguments, axes, counters, dtypes, finite, norms
 from ampgrad._base.arguments import AxisName, Scalar
 from ampgrad._base.trees import Tree
 from ampgrad._parts import checks
+
+
+class ZClipState(NamedTuple):
+    measured_steps: jax.Array  # Those that entered the statistics.
+    clipped_steps: jax.Array
+    norm_mean: jax.Array
+    norm_deviation: jax.Array  # Not the variance, which would overflow long before the norm.
 
 
 def clip_by_global_norm(
@@ -42,9 +50,108 @@ def clip_by_global_norm(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         with jax.named_scope(checks.SAFE_SCOPE):
-            return _clipped(updates, max_norm, _model_axes(given)), state
+            measured = norms.square(updates, _model_axes(given))
+            limit = jnp.asarray(max_norm, measured.square.dtype)
+            passes = jnp.sqrt(measured.square) <= limit * measured.shrink
+            return _clipped(updates, measured, limit, passes), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
+
+
+def zclip(
+    *,
+    threshold: Scalar = 2.5,
+    decay: Scalar = 0.97,
+    warmup_steps: int = 25,
+    model_axis_name: AxisName | None = None,
+) -> optax.GradientTransformation:
+    """Clips a gradient whose global norm is far above the recent ones, with no limit to tune.
+
+    It keeps a moving mean and standard deviation of the norm. A norm that lies `z` deviations above
+    the mean, with `z > threshold`, is clipped to `mean + threshold**2 / z * deviation`, so a larger
+    spike is cut harder. Chain it before the optimizer and inside the wrappers, where it sees each
+    window's unscaled gradient once. `optax.tree.get(opt_state, "clipped_steps")` counts the clips.
+
+    The statistics take in the clipped norm, so a large jump that lasts stays clipped to about the
+    old mean. A gradient that is all zero, or not finite, passes unchanged and does not count.
+    Nothing is clipped during the warm-up: chain `clip_by_global_norm(1.0)` after it for the fixed
+    cap of the authors' code. Under local SGD, each replica keeps its own statistics.
+
+    Args:
+        threshold: How many deviations above the mean a norm may lie.
+        decay: The share of the statistics that each step keeps.
+        warmup_steps: How many steps give the first mean and deviation.
+        model_axis_name: As for `clip_by_global_norm`.
+
+    Returns:
+        An Optax transformation.
+
+    Examples:
+        >>> import ampgrad
+        >>> clip = ampgrad.zclip(warmup_steps=2)
+        >>> state = clip.init(0.0)
+        >>> for grad in 1.0, 3.0, 52.0:
+        ...     clipped, state = clip.update(grad, state)
+        ...     print(f"{clipped:.3f}")
+        1.000
+        3.000
+        2.125
+
+    References:
+        Kumar et al., [ZClip: Adaptive Spike Mitigation for LLM
+        Pre-Training](https://arxiv.org/abs/2504.02507), 2025.
+    """
+    threshold = arguments.number(
+        "threshold", threshold, lambda x: 0 < x < math.inf, "a positive number of deviations"
+    )
+    decay = arguments.number("decay", decay, lambda x: 0 < x < 1, "a number between 0 and 1")
+    warmup_steps = arguments.integer("warmup_steps", warmup_steps, minimum=2)
+    given = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
+
+    def init(params: Tree) -> ZClipState:
+        statistics = (jnp.zeros((), jnp.float32) for _ in range(2))
+        return ZClipState(counters.zero(), counters.zero(), *statistics)
+
+    @jax.named_scope(checks.SAFE_SCOPE)
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, ZClipState]:
+        measured = norms.square(updates, _model_axes(given))
+        is_usable = finite.each(measured.square) & (measured.square > 0)
+        root = jnp.sqrt(jnp.where(is_usable, measured.square, 1))
+        norm = (root / measured.shrink).astype(jnp.float32)
+
+        is_warm = state.measured_steps >= warmup_steps
+        margin, excess = threshold * state.norm_deviation, norm - state.norm_mean
+        is_spike = is_usable & is_warm & (excess > margin)
+        # This form holds for a deviation of 0, and for a norm beyond fp32.
+        limit = state.norm_mean + margin * (margin / jnp.where(is_spike, excess, margin + 1))
+        norm = jnp.where(is_spike, limit, norm)
+
+        state = _with_norm(state, norm, is_usable & finite.each(norm), is_warm, decay)
+        state = state._replace(clipped_steps=counters.incremented(state.clipped_steps, is_spike))
+        return _clipped(updates, measured, limit.astype(root.dtype), ~is_spike), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _with_norm(
+    state: ZClipState, norm: jax.Array, counts: jax.Array, is_warm: jax.Array, decay: Any
+) -> ZClipState:
+    """The plain mean and deviation during the warm-up, by Welford's rule, and then moving ones."""
+    rate = jnp.where(is_warm, 1 - decay, 1 / (state.measured_steps.astype(jnp.float32) + 1))
+    gap = jnp.where(counts, norm, state.norm_mean) - state.norm_mean
+    weight = rate * (1 - rate) * jnp.where(is_warm, 1 - rate, 1)
+    deviation = _hypot(jnp.sqrt(1 - rate) * state.norm_deviation, jnp.sqrt(weight) * gap)
+    return state._replace(
+        measured_steps=counters.incremented(state.measured_steps, counts),
+        norm_mean=state.norm_mean + rate * gap,
+        norm_deviation=jnp.where(counts, deviation, state.norm_deviation),
+    )
+
+
+def _hypot(x: jax.Array, y: jax.Array) -> jax.Array:
+    """The derivative of `jnp.hypot` is NaN at the origin, where every run starts."""
+    is_origin = (x == 0) & (y == 0)
+    return jnp.where(is_origin, 0, jnp.hypot(jnp.where(is_origin, 1, x), y))
 
 
 def _model_axes(given: axes.Axes) -> axes.Axes:
@@ -52,17 +159,16 @@ def _model_axes(given: axes.Axes) -> axes.Axes:
         return given
     if not set(given) <= set(together):
         raise ValueError(
-            f"clip_by_global_norm has model_axis_name={given!r}, but the loss scale around it "
-            "would let those shards skip apart, and one would wait for the other's norm. Give "
-            "the loss scale, or mixed_precision, the same model_axis_name."
+            f"The clip has model_axis_name={given!r}, but the loss scale around it would let those "
+            "shards skip apart, and one would wait for the other's norm. Give the loss scale, or "
+            "mixed_precision, the same model_axis_name."
         )
     return given or together
 
 
-def _clipped(grads: Tree, max_norm: Any, model_axes: axes.Axes) -> Tree:
-    square, shrink, fits = norms.square(grads, model_axes)
-    limit = jnp.asarray(max_norm, square.dtype)
-    passes = jnp.sqrt(square) <= limit * shrink
+def _clipped(grads: Tree, measured: norms.Square, limit: jax.Array, passes: jax.Array) -> Tree:
+    """`grads`, scaled to the norm `limit` unless it `passes`."""
+    square, shrink, fits = measured
     # The root of 0 has no derivative, so it must not be taken even where it is not used.
     norm = jnp.sqrt(jnp.where(passes, 1, square))
     shrink, factor = jnp.where(passes, 1, shrink), jnp.where(passes, 1, limit / norm)
@@ -76,7 +182,3 @@ def _clipped(grads: Tree, max_norm: Any, model_axes: axes.Axes) -> Tree:
         return (wide * factor.astype(wide.dtype)).astype(dtypes.dtype_of(grad))
 
     return jax.tree.map(clipped, grads)
-
-
-def zclip() -> None:
-    raise NotImplementedError
