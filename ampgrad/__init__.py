@@ -5,8 +5,9 @@ import typing as _typing
 
 from ampgrad._api.casting import cast_params
 from ampgrad._api.clipping import clip_by_global_norm, zclip
-from ampgrad._api.export import anchor_params, master_params, set_master_params
+from ampgrad._api.export import anchor_params, master_params
 from ampgrad._api.gradients import scale_loss, unscale, value_and_grad
+from ampgrad._api.loading import set_master_params
 from ampgrad._api.local_sgd import adaptive_local_sgd, local_sgd
 from ampgrad._api.sync_recipes import diloco, quadratic_sync_rule, slowmo
 from ampgrad._api.transformation import apply_gradients

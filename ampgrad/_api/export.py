@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import dtypes, trees
-from ampgrad._base.trees import Tree
+from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import masters
 from ampgrad._state import (
     LocalSGDState,
@@ -26,15 +26,13 @@ def master_params(opt_state: Any, params: Tree) -> Tree:
             around it. With replicas, call this before `unreplicate`.
         params: The current params; for NNX, `nnx.state(model, nnx.Param)`.
     """
-    kept = {}
-    for state in required_states(opt_state, MasterWeightsState, "master weights"):
-        kept |= trees.by_name(state.masters)
+    required_states(opt_state, MasterWeightsState, "master weights")
 
     def master(path: jax.tree_util.KeyPath, kept: jax.Array, param: Any) -> jax.Array:
         masters.require_fit(f"params{jax.tree_util.keystr(path)}", kept, param)
         return masters.current(param, kept)
 
-    return trees.widened_with(master, params, kept, "a master")
+    return trees.widened_with(master, params, masters_in(opt_state), "a master")
 
 
 def anchor_params(opt_state: Any, params: Tree) -> Tree:
@@ -64,6 +62,8 @@ def anchor_params(opt_state: Any, params: Tree) -> Tree:
             "keeps. Otherwise the shared model is ampgrad.unreplicate(params, mean=True)."
         )
 
+    kept = masters_in(opt_state)
+
     def shared(path: jax.tree_util.KeyPath, entry: tuple[Any, Any], param: Any) -> Any:
         anchor, is_taken = entry
         if anchor.shape != jnp.shape(param):
@@ -71,10 +71,18 @@ def anchor_params(opt_state: Any, params: Tree) -> Tree:
                 f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its anchor "
                 f"has shape {anchor.shape}. Pass params and state both replicated, or neither."
             )
-        return jnp.where(is_taken, anchor, dtypes.widened(param))
+        master = kept.get(trees.leaf_name(path))
+        first = dtypes.widened(param) if master is None else masters.current(param, master)
+        return jnp.where(is_taken, anchor, first)
 
     return trees.widened_with(shared, params, anchors, "an anchor")
 
 
-def set_master_params() -> None:
-    raise NotImplementedError
+def masters_in(opt_state: Any) -> Leaves:
+    """What is kept beside each 16-bit param, by all the master weights in a state."""
+    return {
+        name: kept
+        for state in all_states(optimizer_state(opt_state))
+        if isinstance(state, MasterWeightsState)
+        for name, kept in trees.by_name(state.masters).items()
+    }
