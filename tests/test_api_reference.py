@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import jax
+import optax
 import pytest
 
 import ampgrad
@@ -38,7 +39,8 @@ def test_the_page_lists_each_public_name_once():
 def test_the_page_lists_the_reports_that_users_get():
     ranges = ampgrad.range_report(1.0)
     operations = ampgrad.autocast_report(lambda x: x @ x, jax.ShapeDtypeStruct((2, 2), "float32"))
-    returned = ranges, ranges.total, operations, operations.matmuls[0]
+    memory = ampgrad.memory_report(optax.sgd(1.0), 1.0)
+    returned = ranges, ranges.total, operations, operations.matmuls[0], memory
     assert set(map(pkgutil.resolve_name, REPORTS)) == set(map(type, returned))
 
 
