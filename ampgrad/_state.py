@@ -7,11 +7,15 @@ otherwise. No field or key may be called `count`, `value`, `grad`, `scale` or `l
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
+import optax
 
 from ampgrad._base.trees import Tree
+
+TRACKED = "tracked_"
+UNSCALED = -1
 
 
 class WindowSums(NamedTuple):
@@ -23,21 +27,50 @@ class WindowSums(NamedTuple):
     value_weight_sum: jax.Array  # Of the micro-batches that came with a `value`.
 
 
+class NoiseSums(NamedTuple):
+    """Over the micro-batches of the open window that had weight."""
+
+    square_sum: jax.Array  # Of weight times squared gradient norm.
+    batches: jax.Array
+    weight_sum: jax.Array
+
+
+class NoiseEstimate(NamedTuple):
+    """Moving averages from 0, whose ratio is the gradient noise scale."""
+
+    noise: jax.Array
+    signal: jax.Array
+
+
 class AccumulateState(NamedTuple):
     micro_step: jax.Array
     windows: jax.Array
     applied: jax.Array  # The last call closed a window that had weight.
     # "window": WindowSums, unless every=1. "residual": like the params, with error feedback.
     # "maxima": the FP8 statistics proposed in the open window.
-    # With `mesh`, each key starts with "stacked_", and its arrays with a replica axis.
+    # "noise_sums": NoiseSums, to track the noise scale unless every=1.
+    # With `mesh`, those keys start with "stacked_", and their arrays with a replica axis.
+    # TRACKED + name: a number, or a NoiseEstimate, for each name in `track`.
     options: dict[str, Any]
     inner_state: Tree
+
+    @property
+    def sums(self) -> WindowSums | None:
+        return self.options.get("window") or self.options.get("stacked_window")
 
 
 class MasterWeightsState(NamedTuple):
     # Like the params, with None for each leaf that needs no master. By storage: an fp32 copy, an
     # int16 remainder, a 16-bit compensation, or one uint32 that seeds the rounding.
     masters: Tree
+    options: dict[str, Any]
+    inner_state: Tree
+
+
+class AverageState(NamedTuple):
+    steps: jax.Array
+    averaged_steps: jax.Array  # Those that moved the params.
+    average: Tree  # Like the params in at least fp32, with None for what is not trained.
     options: dict[str, Any]
     inner_state: Tree
 
@@ -68,21 +101,45 @@ class LossScaleState(NamedTuple):
     bad_steps: jax.Array  # Toward the next back-off.
     skipped_steps: jax.Array
     consecutive_skips: jax.Array
-    skips_at_minimum: jax.Array  # In a row, with no lower scale left to try.
+    # In a row, with no lower scale left to try. With none, UNSCALED if the last gradient was fp16.
+    skips_at_minimum: jax.Array
     at_maximum: jax.Array
     applied: jax.Array
     options: dict[str, Any]  # "overflows": a count for each leaf, with track_overflows.
     inner_state: Tree
 
 
-WrapperState = AccumulateState | MasterWeightsState | LocalSGDState | LossScaleState
+class SpikeState(NamedTuple):
+    spikes: jax.Array
+    applied: jax.Array
+    norms_seen: jax.Array  # How many of the recent ones are filled.
+    losses_seen: jax.Array
+    recent_norms: jax.Array  # The newest first.
+    recent_losses: jax.Array
+    options: dict[str, Any]
+    inner_state: Tree
+
+
+class Holder(Protocol):
+    """A `TrainState` or an `nnx.Optimizer`."""
+
+    @property
+    def opt_state(self) -> optax.OptState: ...
+
+
+StateOrHolder: TypeAlias = optax.OptState | Holder
+WrapperState = (
+    AccumulateState | MasterWeightsState | AverageState | LocalSGDState | LossScaleState | SpikeState
+)
 
 # From the outermost to the innermost, as they run.
 WRAPPER_NAMES: dict[type, str] = {
     AccumulateState: "accumulate",
     MasterWeightsState: "master_weights",
+    AverageState: "average_params",
     LocalSGDState: "local_sgd",
     LossScaleState: "dynamic_loss_scale or static_loss_scale",
+    SpikeState: "skip_spikes",
 }
 
 
@@ -117,9 +174,10 @@ def without_wrappers(tree: Tree) -> Tree:
 def required_states(opt_state: Any, kind: type, missing: str) -> list[Any]:
     found = [state for state in all_states(optimizer_state(opt_state)) if isinstance(state, kind)]
     if not found:
+        others = "" if kind is AverageState else "or in mixed_precision, "
         raise ValueError(
             f"opt_state holds no {missing}; it is a {type(opt_state).__name__}. Check the order of "
-            f"the arguments. Wrap the optimizer in {WRAPPER_NAMES[kind]}, or in mixed_precision, "
+            f"the arguments. Wrap the optimizer in {WRAPPER_NAMES[kind]}, {others}"
             "and pass the state from its init(). Restore a checkpoint with that state as the "
             "target: plain dicts are not recognised."
         )

@@ -1,7 +1,7 @@
 """A stack as an Optax transformation, and the step that also applies it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import optax
@@ -10,18 +10,20 @@ from ampgrad._base import trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
 from ampgrad._sharding import unreduced
-from ampgrad._step import stack, step
-from ampgrad._step.plan import check_state, make_plan
+from ampgrad._step import stack, step, trainable
+from ampgrad._step.plan import check_state, does_nothing, make_plan
 from ampgrad._step.stack import Part, Stack
+
+Params = TypeVar("Params")
 
 
 def apply_gradients(
     tx: optax.GradientTransformation,
-    grads: optax.Updates,
+    grads: optax.Updates | None,
     opt_state: optax.OptState,
-    params: optax.Params,
+    params: Params,
     **extra_args: Any,
-) -> tuple[Any, Any]:
+) -> tuple[Params, optax.OptState]:
     """`tx.update` and then `optax.apply_updates`, in one faster step.
 
     With a wrapper of ampgrad's outermost, it writes the params directly. A call in mid-window then
@@ -31,7 +33,9 @@ def apply_gradients(
 
     Args:
         tx: Any Optax transformation.
-        grads: Unscaled gradients, shaped like `params`.
+        grads: Unscaled gradients, shaped like `params`. `None`, with `flush=True`, closes the open
+            window without adding a micro-batch, and does nothing if the window is empty. With
+            `sync=True`, it also forces a sync.
         opt_state: The state of `tx`.
         params: The current params.
         **extra_args: As for `tx.update`, such as `weight`, `flush` and `value`. Those that `tx`
@@ -50,12 +54,21 @@ def apply_gradients(
         ...     print(param)
         1
         0.5
+
+        At the end of an epoch, a window of one micro-batch is still open:
+
+        >>> param, opt_state = ampgrad.apply_gradients(tx, 1.0, opt_state, param)
+        >>> param, opt_state = ampgrad.apply_gradients(tx, None, opt_state, param, flush=True)
+        >>> print(param)
+        0.25
     """
     own = stack_of(tx, "tx")
     if params is None:
         raise ValueError("params is None. Call apply_gradients(tx, grads, opt_state, params).")
     check_state(own, opt_state, params)
     require_same_structure(grads, params)
+    if does_nothing(own, grads, opt_state, extra_args):
+        return params, opt_state
     arrays = jax.tree.map(_without_settings, grads, params, is_leaf=trees.is_none)
     if own.state_types:
         arrays, opt_state = _step(own, grads, opt_state, arrays, extra_args, writes_params=True)
@@ -68,10 +81,13 @@ def apply_gradients(
 def _step(
     own: Stack, grads: Tree, state: Tree, params: Tree, extra_args: Any, *, writes_params: bool
 ) -> tuple[Tree, Tree]:
-    plain = jax.tree.map(unreduced.plain, params)
-    plan = make_plan(own, grads, state, plain, extra_args, writes_params=writes_params)
+    own_grads, trained = trainable.hide_frozen(own.trainable, grads, params, state)
+    plain = jax.tree.map(unreduced.plain, trained)
+    plan = make_plan(own, own_grads, state, plain, extra_args, writes_params=writes_params)
     results, state = step.run(plan, state)
-    return unreduced.typed_for(params, results), state
+    if own.trainable is not None and not writes_params:
+        results = trees.filled_from(trainable.zero_updates(params), results)
+    return unreduced.typed_for(trained, results), state
 
 
 def _without_settings(grad: Any, param: Any) -> Any:
@@ -96,6 +112,8 @@ class _Transformation:
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
         check_state(self.stack, state, params)
+        if does_nothing(self.stack, updates, state, extra_args):
+            return trainable.zero_updates(params), state
         return _step(self.stack, updates, state, params, extra_args, writes_params=False)
 
 

@@ -9,7 +9,7 @@ import optax
 
 from ampgrad._base import axes, counters, dtypes, finite, trees
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._state import LossScaleState, other_settings_error
+from ampgrad._state import UNSCALED, LossScaleState, other_settings_error
 
 SMALLEST_SCALE = 2.0**-126
 
@@ -22,6 +22,7 @@ class DynamicRule(NamedTuple):
     growth_factor: Any
     backoff_factor: Any
     backoff_after: Any
+    is_cumulative: bool  # Whether overflows count until the scale grows, and not only in a row.
     min_scale: Any
     max_scale: Any
 
@@ -42,13 +43,15 @@ class DynamicRule(NamedTuple):
 
     def moved(self, state: LossScaleState, is_finite: jax.Array) -> LossScaleState:
         good_steps = jnp.where(is_finite, counters.incremented(state.good_steps), 0)
-        bad_steps = jnp.where(is_finite, 0, counters.incremented(state.bad_steps))
-        grows, backs_off = good_steps >= self.growth_interval, bad_steps >= self.backoff_after
+        bad_steps = counters.incremented(state.bad_steps, ~is_finite)
+        grows = good_steps >= self.growth_interval
+        backs_off = ~is_finite & (bad_steps >= self.backoff_after)
+        forgives = grows if self.is_cumulative else is_finite | backs_off
         scale = jnp.where(grows, self.grown(state.loss_scale), state.loss_scale)
         return state._replace(
             loss_scale=jnp.where(backs_off, self.backed_off(scale), scale),
             good_steps=jnp.where(grows, 0, good_steps),
-            bad_steps=jnp.where(backs_off, 0, bad_steps),
+            bad_steps=jnp.where(forgives, 0, bad_steps),
         )
 
 
@@ -93,21 +96,42 @@ def init(scale: LossScale, params: Tree, inner_state: Tree) -> LossScaleState:
 
 
 def advance(
-    scale: LossScale, state: LossScaleState, is_finite: Any, by_leaf: ByLeaf, active: Any
+    scale: LossScale,
+    state: LossScaleState,
+    is_finite: Any,
+    by_leaf: ByLeaf,
+    active: Any,
+    given: Leaves,
 ) -> LossScaleState:
-    """Counts one step, unless it had no weight. The result has no `inner_state`."""
+    """Counts one step, unless it had no weight. The result has no `inner_state`.
+
+    `given` has the gradients as the user passed them.
+    """
     rule, before = scale.rule, state._replace(inner_state=None)
     stuck = ~is_finite & (rule.backed_off(state.loss_scale) >= state.loss_scale)
     after = rule.moved(before, is_finite)
     after = after._replace(
         skipped_steps=counters.incremented(state.skipped_steps, ~is_finite),
         consecutive_skips=jnp.where(is_finite, 0, counters.incremented(state.consecutive_skips)),
-        skips_at_minimum=jnp.where(stuck, counters.incremented(state.skips_at_minimum), 0),
+        skips_at_minimum=jnp.where(
+            stuck,
+            counters.incremented(jnp.maximum(state.skips_at_minimum, 0)),
+            _mark_if_unscaled(state, given),
+        ),
         at_maximum=rule.at_maximum(after.loss_scale),
         options=_count_overflows(scale, state.options, by_leaf),
     )
     counted = after if active is True else optax.tree.where(active, after, before)
     return counted._replace(applied=is_finite & active)
+
+
+def _mark_if_unscaled(state: LossScaleState, given: Leaves) -> Any:
+    """An unscaled gradient needs more range than fp16 has, so `unscale` never returns one in it."""
+    if not given:
+        return jnp.minimum(state.skips_at_minimum, 0)
+    if all(grad.dtype != jnp.float16 for grad in given.values()):
+        return 0
+    return jnp.where(state.loss_scale > 1, UNSCALED, 0)
 
 
 def _count_overflows(scale: LossScale, options: dict[str, Any], by_leaf: ByLeaf) -> dict[str, Any]:

@@ -48,8 +48,12 @@ def update(
     grads: Leaves,
     state: Tree,
     params: Leaves,
+    has_gradient: Leaves | None,
 ) -> tuple[Leaves, Tree]:
-    """Returns the updates of the leaves in `grads`, and the new state."""
+    """Returns the updates of the leaves in `grads`, and the new state.
+
+    `has_gradient` tells which had one in the window, where that is known.
+    """
     owned = _owned_by_frozen(leaves, state)
     given = leaves.gradient_tree(_stand_ins(leaves, owned.values()) | grads)
     seen = leaves.tree(_widened(params, state)) if leaves.has_params else None
@@ -59,7 +63,9 @@ def update(
     updates, stepped = trees.typed_like((updates, stepped), (grads, state))
 
     # A leaf that its whole window left without a gradient is frozen, and so is its state.
-    moves = {name: jnp.any(x != 0) for name, x in grads.items() if name not in leaves.trained}
+    moves = has_gradient or {
+        name: jnp.any(x != 0) for name, x in grads.items() if name not in leaves.trained
+    }
     updates |= {name: trees.zero_unless(flag, updates[name]) for name, flag in moves.items()}
     if owned:
         old, new = trees.by_name(state), trees.by_name(stepped)

@@ -22,16 +22,22 @@ from ampgrad._sharding import processes
 from ampgrad._state import (
     AccumulateState,
     LossScaleState,
+    SpikeState,
     WindowSums,
     all_states,
     other_settings_error,
 )
+
+_SUMS = "window", "maxima", "noise_sums"
+_HAS_GRADIENT = "has_gradient"
 
 
 class Window(NamedTuple):
     every: Any
     average: bool
     reduction: Reduction
+    track: tuple[str, ...] = ()
+    trainable: Any = None
 
     @property
     def keeps_sums(self) -> bool:
@@ -51,6 +57,9 @@ class Tally(NamedTuple):
     weight: jax.Array | None  # Of this call; `None` if it is known to be 1.
     continues: jax.Array | None  # Earlier calls belong to the window; `None` without sums.
     closes: Any
+    # More sums that join the window's reduction. Those whose key the state has are kept in it.
+    riders: dict[str, Tree]
+    has_batch: bool = True  # False for a call that only closes the window.
 
 
 def merge(outer: Window, inner: Window) -> Window:
@@ -59,16 +68,26 @@ def merge(outer: Window, inner: Window) -> Window:
             f"accumulate(every={outer.every!r}) wraps another accumulate(every={inner.every!r})."
             " Keep one, with the whole window as `every`; mixed_precision includes one."
         )
-    every = outer.every if outer.keeps_sums else inner.every
-    return Window(every, outer.average and inner.average, outer.reduction.merged(inner.reduction))
+    if outer.trainable is not None and inner.trainable is not None:
+        raise ValueError("Two nested accumulate each have `trainable`. Give it to only one.")
+    return Window(
+        every=outer.every if outer.keeps_sums else inner.every,
+        average=outer.average and inner.average,
+        reduction=outer.reduction.merged(inner.reduction),
+        track=tuple(sorted({*outer.track, *inner.track})),
+        trainable=inner.trainable if outer.trainable is None else outer.trainable,
+    )
 
 
-def init(window: Window, params: Tree, statistics: Tree, inner_state: Tree) -> AccumulateState:
+def init(
+    window: Window, params: Tree, statistics: Tree, riders: dict[str, Tree], inner_state: Tree
+) -> AccumulateState:
     reduction, options = window.reduction, {}
     if window.keeps_sums:
         zeros = _zeros(params)
         sums = WindowSums(zeros, *(jnp.zeros((), _scalar_dtype(zeros)) for _ in range(3)))
         options["window"] = reduction.zeros_like(params, sums)
+        options |= {key: reduction.zeros_like(None, zeros) for key, zeros in riders.items()}
         if jax.tree.leaves(statistics):
             options["maxima"] = reduction.zeros_like(statistics, _zeros(statistics))
     if reduction.keeps_residual:
@@ -134,7 +153,7 @@ def count(
         for name, proposed in leaves.statistics.items()
     }
     if (stored := state.options.get(reduction.key("window"))) is None:
-        return Tally(sums, statistics, factor, continues=None, closes=True)
+        return Tally(sums, statistics, factor, continues=None, closes=True, riders={})
 
     continues = state.micro_step > 0
     stored = stored._replace(gradient_sum=None)
@@ -149,7 +168,43 @@ def count(
     for name in closing_flags:
         if (flag := extra_args.get(name)) is not None:
             closes |= arguments.scalar_argument(name, flag, bool)
-    return Tally(sums, statistics, factor, continues, closes)
+    return Tally(sums, statistics, factor, continues, closes, riders={})
+
+
+def count_nothing(window: Window, state: AccumulateState, flush: Any, sync: Any) -> Tally:
+    """For a call with no micro-batch. A sync must happen even if the window is empty."""
+    rows, stored = window.reduction.rows, state.sums
+    zeros = window.reduction.placed(WindowSums(None, *[jnp.zeros(rows, jnp.float32)] * 3))
+    if stored is None:
+        return Tally(zeros, {}, zeros.weight_sum, None, sync is not None, {}, has_batch=False)
+    continues = state.micro_step > 0
+    closes = jnp.array(False) if sync is None else arguments.scalar_argument("sync", sync, bool)
+    if flush is not None:
+        closes |= continues & arguments.scalar_argument("flush", flush, bool)
+    kept = stored._replace(gradient_sum=None), state.options.get(window.reduction.key("maxima"))
+    sums, maxima = jax.tree.map(lambda x: jnp.where(continues, x, 0), kept)
+    given = {
+        name: _was_given(total, rows).astype(jnp.float32)
+        for name, total in trees.by_name(stored.gradient_sum).items()
+    }
+    riders = {_HAS_GRADIENT: window.reduction.placed(given)}
+    return Tally(sums, trees.by_name(maxima), zeros.weight_sum, continues, closes, riders, False)
+
+
+def with_rider(
+    window: Window, state: AccumulateState, tally: Tally, key: str, terms: Tree
+) -> Tally:
+    """Adds this call's `terms` to the sums that are kept under `key`."""
+    terms = window.reduction.placed(terms)
+    if (stored := state.options.get(window.reduction.key(key))) is not None:
+        terms = jax.tree.map(lambda new, old: _added(new, old, tally.continues), terms, stored)
+    return tally._replace(riders=tally.riders | {key: terms})
+
+
+def leaves_with_gradient(riders: dict[str, Tree]) -> Leaves | None:
+    """Which leaves had a gradient in a window that was closed with no micro-batch."""
+    counts = riders.get(_HAS_GRADIENT)
+    return None if counts is None else {name: count > 0 for name, count in counts.items()}
 
 
 def require_valid_weight(weight: Any) -> None:
@@ -174,7 +229,7 @@ def add(window: Window, tally: Tally, totals: Leaves, grads: Leaves, names: set[
         # An earlier call of the window may have had a gradient where this one has none.
         name: _added(shares[name], total, tally.continues)
         if name in shares
-        else trees.zero_unless(tally.continues, total)
+        else trees.zero_unless(tally.continues if tally.has_batch else True, total)
         for name, total in totals.items()
         if name in names
     }
@@ -185,25 +240,28 @@ def add(window: Window, tally: Tally, totals: Leaves, grads: Leaves, names: set[
 
 def idle(window: Window, state: AccumulateState) -> AccumulateState:
     """What closing a window may change, as a call in mid-window leaves it."""
-    options = {
-        key: x for key, x in state.options.items() if key == window.reduction.key("residual")
-    }
+    sums = set(map(window.reduction.key, _SUMS))
+    options = {key: x for key, x in state.options.items() if key not in sums}
     return state._replace(applied=jnp.array(False), options=options)
 
 
 def close(
-    window: Window, sums: WindowSums, state: AccumulateState, params: Leaves
-) -> tuple[WindowSums, AccumulateState]:
+    window: Window, tally: Tally, totals: Leaves, state: AccumulateState, params: Leaves
+) -> tuple[WindowSums, dict[str, Tree], AccumulateState]:
     """Adds up the replicas' windows. The gradients' sum is then what the optimizer gets."""
     key = window.reduction.key("residual")
     residuals = trees.by_name(state.options.get(key))
+    packed: Any = tally.sums.value_sum, tally.riders  # One exchange carries them all.
+    sums = tally.sums._replace(gradient_sum=totals, value_sum=packed)
     sums, residuals = window.reduction.total(sums, residuals, params)
+    packed = sums.value_sum
+    sums, riders = sums._replace(value_sum=packed[0]), packed[1]
     if key in state.options:
         kept = trees.replaced(state.options[key], residuals)
         state = state._replace(options=state.options | {key: kept})
     if window.average and window.reduction.has_replicas:
         sums = sums._replace(gradient_sum=_divided(sums.gradient_sum, sums.weight_sum))
-    return sums, state
+    return sums, riders, state
 
 
 def undeliver_if_skipped(
@@ -211,10 +269,12 @@ def undeliver_if_skipped(
 ) -> AccumulateState:
     """A codec's miss on a dropped window must not be sent with the next."""
     key = window.reduction.key("residual")
-    scales = [x for x in all_states(closed.inner_state) if isinstance(x, LossScaleState)]
-    if not (scales and key in closed.options):
+    guards = [
+        x for x in all_states(closed.inner_state) if isinstance(x, LossScaleState | SpikeState)
+    ]
+    if not (guards and key in closed.options):
         return closed
-    is_kept = jnp.stack([scale.consecutive_skips == 0 for scale in scales]).all()
+    is_kept = jnp.stack([guard.applied for guard in guards]).all()
     residuals = optax.tree.where(is_kept, closed.options[key], before.options[key])
     return closed._replace(options=closed.options | {key: residuals})
 
@@ -237,14 +297,24 @@ def advance(
     options = dict(state.options)
     if (key := window.reduction.key("window")) in options:
         kept = trees.replaced(options[key].gradient_sum, totals)
-        options[key] = tally.sums._replace(gradient_sum=kept)
-    if (key := window.reduction.key("maxima")) in options:
-        options[key] = trees.replaced(options[key], tally.statistics)
+        options[key] = (tally.sums if tally.has_batch else options[key])._replace(gradient_sum=kept)
+    if tally.has_batch:
+        if (key := window.reduction.key("maxima")) in options:
+            options[key] = trees.replaced(options[key], tally.statistics)
+        riders = {window.reduction.key(key): sums for key, sums in tally.riders.items()}
+        options |= {key: sums for key, sums in riders.items() if key in options}
+    micro_step = counters.incremented(state.micro_step, tally.has_batch)
     return state._replace(
-        micro_step=jnp.where(tally.closes, 0, counters.incremented(state.micro_step)),
+        micro_step=jnp.where(tally.closes, 0, micro_step),
         windows=counters.incremented(state.windows, tally.closes),
         options=options,
     )
+
+
+def _was_given(total: jax.Array, rows: tuple[int, ...]) -> jax.Array:
+    """A sum that no call has added to holds only negative zeros, unlike that of a zero gradient."""
+    real = lax.stop_gradient(total).real
+    return ((total != 0) | ~jnp.signbit(real)).any(range(len(rows), total.ndim))
 
 
 def _zeros(params: Tree) -> Tree:

@@ -25,7 +25,7 @@ class GatedOptimizer:
     def __init__(self, plan: Plan, batch: Batch, params: Leaves, kept: Leaves) -> None:
         self._plan, self._batch, self._params, self._kept = plan, batch, params, kept
         self._full_params: FullParams = functools.partial(masters.join, params, kept)
-        self._update = functools.partial(_update, plan, params, batch.extra_args)
+        self._update = functools.partial(_update, plan, params, batch)
         # The check reads the optimizer's jaxpr, and the gate then finds it in this cache.
         self._traced_once = jax.jit(self._update)
 
@@ -79,7 +79,8 @@ class GatedOptimizer:
         """No replica may miss a hidden wrapper's collective, so it runs, and is told of a skip."""
         relay, grads = optimizer.Relay(applies), trees.zero_unless(applies, self._batch.grads)
         extra_args = self._batch.extra_args | {optimizer.RELAY_ARGUMENT: relay}
-        result = _update(self._plan, self._params, extra_args, grads, state, self._full_params())
+        batch = self._batch._replace(extra_args=extra_args)
+        result = _update(self._plan, self._params, batch, grads, state, self._full_params())
         return optimizer.undo_unless(relay, *result, state)
 
     def _select(self, is_open: Any, body: Callable[[Any], Any], carry: Any) -> Any:
@@ -95,11 +96,11 @@ def moved_by(full_params: FullParams, updates: Leaves) -> Leaves:
 
 
 def _update(
-    plan: Plan, params: Leaves, extra_args: Any, grads: Leaves, state: Tree, full_params: Leaves
+    plan: Plan, params: Leaves, batch: Batch, grads: Leaves, state: Tree, full_params: Leaves
 ) -> tuple[Leaves, Tree]:
     stack, seen = plan.stack, params | full_params
     with axes.split_over(stack.model_axes if stack.scale else None):
-        return optimizer.update(stack.optimizer, plan.leaves, extra_args, grads, state, seen)
+        return optimizer.update(stack.optimizer, plan.leaves, batch.extra_args, grads, state, seen, batch.has_gradient)
 
 
 def _arrays(params: Leaves) -> Leaves:

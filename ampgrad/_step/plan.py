@@ -5,12 +5,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ampgrad._base import axes, dtypes
+from ampgrad._base import axes, dtypes, trees
+from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable, classify
-from ampgrad._parts import optimizer
+from ampgrad._parts import optimizer, tracking
 from ampgrad._sharding import unreduced
-from ampgrad._state import WRAPPER_NAMES, LocalSGDState, MasterWeightsState, all_states
+from ampgrad._state import (
+    WRAPPER_NAMES,
+    AccumulateState,
+    AverageState,
+    LocalSGDState,
+    MasterWeightsState,
+    all_states,
+)
 from ampgrad._step import callbacks
 from ampgrad._step.stack import Stack
 
@@ -24,6 +32,7 @@ class Plan(NamedTuple):
     active: Any  # False if a wrapper further out skips this step.
     closing_flags: tuple[str, ...]  # The extra arguments that close a window.
     rows_are_terms: bool  # Whether stacked gradients add up to one, as unreduced ones do.
+    has_batch: bool  # False for a call that only closes the window.
 
     @property
     def must_not_branch(self) -> bool:
@@ -56,6 +65,7 @@ class Batch(NamedTuple):
     # False if it had no weight. That may differ between replicas, so it gates no collective.
     active: Any
     has_all_leaves: bool = False  # Whether `grads` has those too that this call gave none.
+    has_gradient: Leaves | None = None  # Which of them had one in the window, if that is known.
 
 
 def make_plan(
@@ -68,11 +78,17 @@ def make_plan(
     writes_params: bool,
 ) -> Plan:
     reduction = stack.window.reduction if stack.window else None
+    has_batch = not only_closes(grads, extra_args)
+    if not has_batch:
+        grads, extra_args = _in_place_of_a_batch(stack, state, params, extra_args)
     grads, rows_are_terms = _without_unreduced(stack, grads)
     leaves = classify(grads, params, reduction.rows if reduction else ())
     floating = leaves.tree(leaves.trained | leaves.statistics)
     for names in stack.reduced_over, *(sync.axis_names for sync in stack.syncs):
-        axes.require_local(floating, axes.tracked(names))
+        axes.require_local(floating if has_batch else None, axes.tracked(names))
+    if stack.window:
+        tracking.require_own_options(stack.track, state.options)
+        _require_trackable(stack.track, extra_args, has_batch, rows_are_terms)
 
     extra_args = dict(extra_args)
     if stack.window and (stack.window.keeps_sums or stack.window.reduction.has_replicas):
@@ -80,10 +96,70 @@ def make_plan(
     if relay := extra_args.pop(optimizer.RELAY_ARGUMENT, None):
         relay.reached.update((name, x.size) for name, x in leaves.trained.items())
     # A forced sync can only happen at the end of a window.
-    syncs = any(isinstance(inner, LocalSGDState) for inner in all_states(state))
-    flags = ("flush", "sync") if syncs else ("flush",)
-    active = relay.active if relay else True
-    return Plan(stack, leaves, extra_args, writes_params, active, flags, rows_are_terms)
+    flags = ("flush", "sync") if _has_syncs(state) else ("flush",)
+    active = (relay.active if relay else True) if has_batch else False
+    return Plan(stack, leaves, extra_args, writes_params, active, flags, rows_are_terms, has_batch)
+
+
+def only_closes(grads: Tree, extra_args: dict[str, Any]) -> bool:
+    return grads is None and any(extra_args.get(flag) is not None for flag in ("flush", "sync"))
+
+
+def does_nothing(stack: Stack, grads: Tree, state: Tree, extra_args: dict[str, Any]) -> bool:
+    """Whether the call only closes a window, and there is none, nor a sync to force."""
+    if not only_closes(grads, extra_args):
+        return False
+    hidden = all_states(state.inner_state if stack.window else state)
+    if any(isinstance(inner, AccumulateState) and inner.sums for inner in hidden):
+        raise ValueError(
+            "grads=None cannot close the window of an accumulate that is inside another "
+            "transformation. Put accumulate or mixed_precision outermost, or pass zero gradients "
+            "with weight=0."
+        )
+    return not (stack.window or (extra_args.get("sync") is not None and _has_syncs(state)))
+
+
+def _has_syncs(state: Tree) -> bool:
+    return any(isinstance(inner, LocalSGDState) for inner in all_states(state))
+
+
+def _in_place_of_a_batch(
+    stack: Stack, state: Tree, params: Tree, extra_args: dict[str, Any]
+) -> tuple[Tree, dict[str, Any]]:
+    """No gradients but the FP8 statistics so far, and a `value` that the window's will replace."""
+    if params is None:
+        raise ValueError("grads=None needs the params. Call update(None, opt_state, params, ...).")
+    if not (stack.window and (sums := state.sums)):
+        return None, extra_args
+    maxima = trees.by_name(state.options.get(stack.window.reduction.key("maxima")))
+    unseen = {  # By `init`, and so by the optimizer.
+        trees.leaf_name(path)
+        for path, total in jax.tree.leaves_with_path(sums.gradient_sum, is_leaf=trees.is_none)
+        if total is None
+    } - trees.by_name(params).keys()
+    grads = jax.tree.map_with_path(
+        lambda path, _: maxima.get(trees.leaf_name(path)),
+        params,
+        is_leaf=lambda path, _: trees.path_name(path) in unseen,
+        is_leaf_takes_path=True,
+    )
+    had_values = is_traced(sums.value_weight_sum) or sums.value_weight_sum.any()
+    return grads, extra_args | ({"value": 0.0} if had_values else {})
+
+
+def _require_trackable(
+    track: tuple[str, ...], extra_args: dict[str, Any], has_batch: bool, rows_are_terms: bool
+) -> None:
+    if "value" in track and has_batch and extra_args.get("value") is None:
+        raise ValueError(
+            "track has 'value', but this call has none. Pass value=loss to apply_gradients or "
+            "update."
+        )
+    if "noise_scale" in track and rows_are_terms:
+        raise ValueError(
+            "track has 'noise_scale', which needs each micro-batch's own gradient, but these are "
+            "unreduced. Pass stacked gradients, or leave it out."
+        )
 
 
 def _without_unreduced(stack: Stack, grads: Tree) -> tuple[Tree, bool]:
@@ -116,6 +192,6 @@ def check_state(stack: Stack, state: Tree, params: Tree) -> None:
                 f"The state for {name} still has a replica axis {shape}. Run the step inside "
                 "ampgrad.per_replica, or take one replica with ampgrad.unreplicate."
             )
-        if kind in (MasterWeightsState, LocalSGDState) and params is None:
+        if kind in (MasterWeightsState, AverageState, LocalSGDState) and params is None:
             raise ValueError(f"{name} needs the params. Call update(grads, opt_state, params).")
         state = state.inner_state

@@ -3,14 +3,16 @@
     add the micro-batch to the window
     if the window closes:                     a branch
         reduce it over the replicas
-        check the gradients
+        check the gradients, for overflows and for spikes
         if they are sound:                    a selection
             run the optimizer on the masters
         check the result, if asked to
         move the loss scale
         if a sync is due:                     a branch
             average the masters
+        move their moving average
         round the masters to the params
+        record what is tracked
 
 Parts that the stack lacks are left out while tracing. Leaves travel in flat dicts, by name. What
 comes out is the new params for `apply_gradients`, or the updates for `update`.
@@ -28,13 +30,15 @@ from jax import lax
 from ampgrad._base import dtypes, finite, gate, trees
 from ampgrad._base.owners import left_out
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._parts import loss_scale, masters, optimizer, window
+from ampgrad._parts import average, loss_scale, masters, optimizer, spikes, tracking, window
 from ampgrad._parts.checks import Verdict
 from ampgrad._parts.sync import skeleton
+from ampgrad._parts.tracking import Closed
 from ampgrad._parts.window import Tally, Window
 from ampgrad._state import AccumulateState, LocalSGDState
 from ampgrad._step.optimize import FullParams, GatedOptimizer, moved_by
 from ampgrad._step.plan import Batch, Plan
+from ampgrad._step.stack import Layers
 
 AnchoredSync = tuple[skeleton.Sync, skeleton.Shared, LocalSGDState]
 
@@ -59,7 +63,7 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
         result, stepped = _accumulate(plan, plan.stack.window, state)
     else:
         batch = Batch(leaves.gradients(), leaves.statistics, plan.extra_args, plan.active)
-        result, stepped = _apply(plan, batch, leaves.params, state)
+        result, stepped, _ = _apply(plan, batch, leaves.params, state)
     stepped = trees.typed_like(stepped, state)
     if plan.writes_params:
         return leaves.new_params(result.values | result.statistics), stepped
@@ -69,10 +73,10 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
 def _accumulate(plan: Plan, part: Window, state: AccumulateState) -> tuple[Result, AccumulateState]:
     leaves = plan.leaves
     stored = window.stored_sums(part, state, leaves)
-    tally = window.count(
-        part, state, leaves, plan.active, plan.extra_args, plan.closing_flags, plan.rows_are_terms
-    )
+    tally = _count(plan, part, state)
     close = functools.partial(_close, plan, part, tally)
+    if tally.closes is False:  # There is no micro-batch, and no window.
+        return Result({}, {}), state._replace(applied=jnp.array(False))
     if stored is None:  # Every call is a window.
         result, state = close(window.alone(part, tally, leaves.gradients()), leaves.params, state)
         return result, window.advance(part, state, tally, {})
@@ -118,22 +122,40 @@ def _accumulate(plan: Plan, part: Window, state: AccumulateState) -> tuple[Resul
     return result, window.advance(part, closed, tally, totals)
 
 
+def _count(plan: Plan, part: Window, state: AccumulateState) -> Tally:
+    leaves, extra_args, flags = plan.leaves, plan.extra_args, plan.closing_flags
+    if plan.has_batch:
+        tally = window.count(
+            part, state, leaves, plan.active, extra_args, flags, plan.rows_are_terms
+        )
+    else:
+        sync = extra_args.get("sync") if "sync" in flags else None
+        tally = window.count_nothing(part, state, extra_args.get("flush"), sync)
+    if "noise_scale" not in part.track:
+        return tally
+    weight = jnp.ones(part.reduction.rows, jnp.float32) if tally.weight is None else tally.weight
+    terms = tracking.noise_terms(leaves.gradients(), weight, plan.stack.norm_axes)
+    return window.with_rider(part, state, tally, tracking.NOISE_SUMS, terms)
+
+
 def _close(
     plan: Plan, part: Window, tally: Tally, totals: Leaves, params: Leaves, state: AccumulateState
 ) -> tuple[Result, AccumulateState]:
     with jax.named_scope("reduce_window"):
-        sums = tally.sums._replace(gradient_sum=totals)
-        sums, closed = window.close(part, sums, state, params)
+        sums, riders, closed = window.close(part, tally, totals, state, params)
         statistics = part.reduction.largest(tally.statistics)
     active = True if tally.weight is None else sums.weight_sum != 0
     extra_args, has_sums = window.summarize(plan.extra_args, sums), tally.continues is not None
-    batch = Batch(sums.gradient_sum, statistics, extra_args, active, has_all_leaves=has_sums)
-    result, inner_state = _apply(plan, batch, params, state.inner_state)
-    closed = closed._replace(applied=jnp.asarray(active), inner_state=inner_state)
+    has_gradient = window.leaves_with_gradient(riders)
+    batch = Batch(sums.gradient_sum, statistics, extra_args, active, has_sums, has_gradient)
+    result, inner_state, seen = _apply(plan, batch, params, state.inner_state)
+    noise = riders.get(tracking.NOISE_SUMS)
+    options = tracking.record(part.track, closed.options, sums, noise, part.average, seen)
+    closed = closed._replace(applied=jnp.asarray(active), options=options, inner_state=inner_state)
     return result, window.undeliver_if_skipped(part, closed, state)
 
 
-def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Result, Tree]:
+def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Result, Tree, Closed]:
     """Everything inside the window. The state is taken apart, and nested again on the way out."""
     stack, leaves, old = plan.stack, plan.leaves, plan.stack.layers(state)
     params = params | dict.fromkeys(leaves.statistics)  # No part may take them for params.
@@ -145,12 +167,17 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
 
     with jax.named_scope("check_finite"):
         verdict = inner.check_gradients(old.optimizer)
-    applies = verdict.is_sound & batch.active
+    applies, reading = verdict.is_sound & batch.active, None
+    grad_norm = functools.cache(lambda: tracking.norm(batch.grads, stack.norm_axes))
+    if stack.spikes:
+        value = batch.extra_args.get("value")
+        reading = spikes.read(stack.spikes, old.spikes, grad_norm(), value, stack.norm_axes)
+        applies &= ~reading.is_spike
 
-    is_last = not (syncs or stack.checks_result or optimizer.hides_collectives(old.optimizer))
-    if plan.writes_params and is_last:
+    updates: Leaves = {}
+    if plan.writes_params and not (stack.reads_updates or optimizer.hides_collectives(old.optimizer)):
         values, kept, nested = inner.in_place(applies, old.optimizer)
-        nested = _counted(plan, old.scale, verdict, batch, nested)
+        nested = _counted(plan, old, verdict, reading, batch, nested)
         statistics = _next_statistics(plan, batch, applies)
     else:
         updates, nested = inner.to_updates(applies, after_anchors, old.optimizer)
@@ -159,21 +186,30 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
                 verdict, updates, old.optimizer, nested
             )
             applies &= verdict.is_sound
-        nested = _counted(plan, old.scale, verdict, batch, nested)
+        nested = _counted(plan, old, verdict, reading, batch, nested)
 
         own = {n: x for n, x in updates.items() if not (plan.writes_params or n in kept)}
         targets = moved_by(full_params, {n: x for n, x in updates.items() if n not in own})
         rounded = masters.round_early(targets, params, kept) if plan.writes_params else {}
         moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies))
+        has_moved = applies
         for sync in reversed(syncs):
-            moved, nested = _synchronize(plan, sync, batch, applies, full_params, moved, nested)
+            moved, nested, synced = _synchronize(
+                plan, sync, batch, applies, full_params, moved, nested
+            )
+            has_moved |= synced
+        if stack.average:
+            new = _as_trained(moved.targets | moved_by(full_params, moved.updates), params, kept)
+            averaged = average.advance(stack.average, old.average, full_params(), new, has_moved)
+            nested = averaged._replace(inner_state=nested)
         values, kept = masters.store(moved.targets, params, kept, plan.writes_params)
         values, statistics = values | moved.rounded | moved.updates, moved.statistics
 
     if stack.masters:
         stored = trees.replaced(old.masters.masters, kept)
         nested = old.masters._replace(masters=stored, inner_state=nested)
-    return Result(values, statistics), nested
+    seen = Closed(applies, grad_norm, lambda: tracking.norm(updates, stack.norm_axes))
+    return Result(values, statistics), nested, seen
 
 
 def _anchored(
@@ -204,12 +240,22 @@ def _with_resting_leaves(plan: Plan, batch: Batch, syncs: list[AnchoredSync], st
     return batch._replace(grads=batch.grads | zeros)
 
 
-def _counted(plan: Plan, state: Any, verdict: Verdict, batch: Batch, inner_state: Tree) -> Tree:
-    """`inner_state`, inside the state of the loss scale if there is one."""
-    if not plan.stack.scale:
-        return inner_state
-    counted = loss_scale.advance(plan.stack.scale, state, *verdict, batch.active)
-    return counted._replace(inner_state=inner_state)
+def _counted(
+    plan: Plan,
+    old: Layers,
+    verdict: Verdict,
+    reading: spikes.Reading | None,
+    batch: Batch,
+    state: Tree,
+) -> Tree:
+    """The optimizer's `state`, inside those of the spike guard and the loss scale, if any."""
+    if reading:
+        counts = verdict.is_sound & batch.active
+        state = spikes.advance(old.spikes, reading, counts)._replace(inner_state=state)
+    if scale := plan.stack.scale:
+        counted = loss_scale.advance(scale, old.scale, *verdict, batch.active, plan.leaves.trained)
+        state = counted._replace(inner_state=state)
+    return state
 
 
 def _synchronize(
@@ -220,7 +266,7 @@ def _synchronize(
     full_params: FullParams,
     moved: Moved,
     inner_state: Tree,
-) -> tuple[Moved, LocalSGDState]:
+) -> tuple[Moved, LocalSGDState, Any]:
     """Only counters decide, never a skip, so every replica joins the same syncs."""
     part, shared, state = anchored
     events, state = skeleton.schedule(
@@ -253,7 +299,16 @@ def _synchronize(
     with jax.named_scope("sync"):
         moved, synced = gate.branch(events.any, sync, (moved, carried))
     state = synced if part.sync_state else synced._replace(inner_state=inner_state)
-    return moved, skeleton.advance(part, state, events, step)
+    return moved, skeleton.advance(part, state, events, step), events.any
+
+
+def _as_trained(targets: Leaves, params: Leaves, kept: Leaves) -> Leaves:
+    """A 16-bit param without a master reaches only its rounded target."""
+    return targets | {
+        name: dtypes.unless_inf(target, dtypes.rounded(target, params[name].dtype))
+        for name, target in targets.items()
+        if name not in kept and dtypes.is_narrow(params[name])
+    }
 
 
 def _pinned(sums: Leaves, names: set[trees.Name]) -> Leaves:

@@ -1,0 +1,62 @@
+"""Frozen params, which `None` hides from every part and from the optimizer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ampgrad._base import dtypes, masks, trees
+from ampgrad._base.trees import Tree
+from ampgrad._leaves import require_same_structure
+from ampgrad._state import (
+    AccumulateState,
+    MasterWeightsState,
+    all_states,
+    other_settings_error,
+)
+
+
+def trained_params(mask: Any, params: Tree) -> Tree:
+    if mask is None:
+        return params
+    trained = masks.select("trainable", mask, params)
+    if not any(map(dtypes.is_inexact, jax.tree.leaves(trained))):
+        raise ValueError("`trainable` marks no floating param. Make it True for those to train.")
+    return trained
+
+
+def hide_frozen(mask: Any, grads: Tree, params: Tree, state: Tree) -> tuple[Tree, Tree]:
+    """The gradients and the params, both in the structure that `init` saw."""
+    if mask is None:
+        return grads, params
+    if params is None:
+        raise ValueError("`trainable` needs the params. Call update(grads, opt_state, params).")
+    require_same_structure(grads, params)
+    trained = trained_params(mask, params)
+    frozen = trees.by_name(params).keys() - trees.by_name(trained).keys()
+    if kept := sorted(frozen & _kept_for(state)):
+        raise other_settings_error(f"with {'/'.join(kept[0])!r} among the `trainable` params")
+    return None if grads is None else trees.selected(trained, trees.by_name(grads)), trained
+
+
+def zero_updates(params: Tree) -> Tree:
+    """`optax.apply_updates` cannot skip a leaf. Only a negative zero leaves every float as is."""
+
+    def zero(param: Any) -> jax.Array | None:
+        if not isinstance(param, jax.Array | np.ndarray | float) or dtypes.is_key(param):
+            return None
+        return jnp.full_like(param, -0.0 if dtypes.is_inexact(param) else 0)
+
+    return jax.tree.map(zero, params)
+
+
+def _kept_for(state: Tree) -> set[trees.Name]:
+    """The params that have a master or a sum."""
+    kept = {}
+    for own in all_states(state):
+        if isinstance(own, MasterWeightsState):
+            kept |= trees.by_name(own.masters)
+        elif isinstance(own, AccumulateState) and own.sums:
+            kept |= trees.by_name(own.sums.gradient_sum)
+    return set(kept)
