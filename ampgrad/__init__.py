@@ -5,10 +5,11 @@ import typing as _typing
 
 from ampgrad._api.casting import cast_params
 from ampgrad._api.clipping import clip_by_global_norm, zclip
-from ampgrad._api.export import anchor_params, master_params
+from ampgrad._api.export import anchor_params, averaged_params, master_params
 from ampgrad._api.gradients import scale_loss, unscale, value_and_grad
 from ampgrad._api.loading import set_master_params
 from ampgrad._api.local_sgd import adaptive_local_sgd, local_sgd
+from ampgrad._api.steering import average_params, skip_spikes
 from ampgrad._api.sync_recipes import diloco, quadratic_sync_rule, slowmo
 from ampgrad._api.transformation import apply_gradients
 from ampgrad._api.wrappers import (
@@ -55,6 +56,8 @@ __all__ = [
     "apply_gradients",
     "autocast",
     "autocast_report",
+    "average_params",
+    "averaged_params",
     "cast_params",
     "check_health",
     "clip_by_global_norm",
@@ -78,6 +81,7 @@ __all__ = [
     "restore",
     "scale_loss",
     "set_master_params",
+    "skip_spikes",
     "slowmo",
     "split_batch",
     "static_loss_scale",

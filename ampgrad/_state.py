@@ -129,7 +129,12 @@ class Holder(Protocol):
 
 StateOrHolder: TypeAlias = optax.OptState | Holder
 WrapperState = (
-    AccumulateState | MasterWeightsState | AverageState | LocalSGDState | LossScaleState | SpikeState
+    AccumulateState
+    | MasterWeightsState
+    | AverageState
+    | LocalSGDState
+    | LossScaleState
+    | SpikeState
 )
 
 # From the outermost to the innermost, as they run.

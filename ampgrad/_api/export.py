@@ -4,13 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ampgrad._base import dtypes, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import masters
 from ampgrad._state import (
+    AverageState,
     LocalSGDState,
     MasterWeightsState,
+    StateOrHolder,
     all_states,
     optimizer_state,
     required_states,
@@ -33,6 +36,54 @@ def master_params(opt_state: Any, params: Tree) -> Tree:
         return masters.current(param, kept)
 
     return trees.widened_with(master, params, masters_in(opt_state), "a master")
+
+
+def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None) -> optax.Params:
+    """Returns the moving average that `average_params` keeps, in at least fp32.
+
+    Args:
+        opt_state: A state that holds an average, or the `nnx.Optimizer` or `TrainState` around it.
+        params: The current params; for NNX, `nnx.state(model, nnx.Param)`. Pass them if some have
+            no average, such as frozen or integer ones. Those are then taken from here.
+
+    Returns:
+        A tree like the params. Without `params`, it has `None` for each that has no average. The
+        arrays are copies, so they outlive a state that is donated.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> params = {"frozen": jnp.float32(3), "trained": jnp.bfloat16(1)}
+        >>> tx = ampgrad.average_params(optax.sgd(1.0), decay=0.5)
+        >>> tx = ampgrad.mixed_precision(tx, trainable={"frozen": False, "trained": True})
+        >>> grads = {"frozen": None, "trained": 0.002}
+        >>> params, opt_state = ampgrad.apply_gradients(tx, grads, tx.init(params), params)
+        >>> average = ampgrad.averaged_params(opt_state, params)
+        >>> print(f"{average['frozen']:.3f} {average['trained']:.3f}")
+        3.000 0.999
+    """
+    states = required_states(opt_state, AverageState, "average")
+    averages = {
+        name: jnp.copy(average)
+        for state in states
+        for name, average in trees.by_name(state.average).items()
+    }
+    if params is None:
+        if len(states) > 1:
+            raise ValueError(
+                f"opt_state holds {len(states)} averages, each of a part of the params. To join "
+                "them, call averaged_params(opt_state, params)."
+            )
+        return trees.replaced(states[0].average, averages)
+
+    def fitted(path: jax.tree_util.KeyPath, average: jax.Array, param: Any) -> jax.Array:
+        if average.shape != jnp.shape(param):
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its average "
+                f"has shape {average.shape}. Pass params and state both replicated, or neither."
+            )
+        return average
+
+    return trees.widened_with(fitted, params, averages, "an average")
 
 
 def anchor_params(opt_state: Any, params: Tree) -> Tree:

@@ -9,13 +9,12 @@ import numpy as np
 import optax
 
 from ampgrad._api.transformation import checked_transformation, wrap
-from ampgrad._base import arguments
+from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
 from ampgrad._comm.codecs import Codec, checked_codec
 from ampgrad._parts.sync.how import Merge
 from ampgrad._parts.sync.moments import checked_periods
 from ampgrad._parts.sync.skeleton import Sync
-from ampgrad._parts.sync.what import checked_mask
 from ampgrad._parts.sync.when import AdaptivePeriod, GivenPeriod, Timetable
 
 
@@ -192,7 +191,7 @@ def _local_sgd(
         when=when,
         warmup_steps=arguments.integer("warmup_steps", warmup_steps, minimum=0),
         timetable=timetable,
-        mask=checked_mask(mask),
+        mask=True if mask is None else masks.checked("mask", mask),
         sync_state=checked_periods(sync_state),
         merge=merge,
     )

@@ -1,6 +1,7 @@
 """Accumulation, master weights and loss scales, and `mixed_precision`, which is all three."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,10 +9,12 @@ import optax
 from jax.sharding import Mesh
 
 from ampgrad._api.transformation import wrap
-from ampgrad._base import arguments
+from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule, spread
+from ampgrad._base.masks import Mask
 from ampgrad._comm.codecs import Codec, checked_codec
 from ampgrad._comm.reduction import Reduction
+from ampgrad._parts import tracking
 from ampgrad._parts.loss_scale import SMALLEST_SCALE, DynamicRule, LossScale, StaticRule
 from ampgrad._parts.masters import Masters
 from ampgrad._parts.storage import STORAGES
@@ -35,7 +38,10 @@ def mixed_precision(
     loss_scale: str | Scalar = "dynamic",
     check: str = "gradient",
     track_overflows: bool = False,
-    **scale_settings: Any,
+    track: str | Iterable[str] = (),
+    trainable: Mask | None = None,
+    hysteresis: int | None = None,
+    **scale_settings: Scalar | None,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient accumulation, master weights and a loss scale around `inner`.
 
@@ -56,7 +62,17 @@ def mixed_precision(
             non-finite steps.
         check: What makes a step be skipped, as for `dynamic_loss_scale`.
         track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
+        track: Numbers of each window to add to `metrics`, as for `accumulate`.
+        trainable: Which params to train, as for `accumulate`.
+        hysteresis: Overflows before the scale first falls, as for `dynamic_loss_scale`.
         **scale_settings: Passed to `dynamic_loss_scale`, such as `initial_scale`.
+
+    Returns:
+        The wrapped transformation. Its `update` needs `params`, and takes `weight`, `flush` and
+        `value` as for `accumulate`.
+
+    References:
+        Micikevicius et al., "Mixed Precision Training", 2018, arXiv:1710.03740.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -71,8 +87,9 @@ def mixed_precision(
         1.0
         0.75
     """
-    scale_settings = spread(scale_settings, "scale_settings")
-    arguments.require_known(scale_settings, mixed_precision, passed_to=dynamic_loss_scale)
+    settings = spread(scale_settings, "scale_settings")
+    arguments.require_known(settings, mixed_precision, passed_to=dynamic_loss_scale)
+    settings |= {} if hysteresis is None else {"hysteresis": hysteresis}
     checks: Any = {
         "model_axis_name": model_axis_name,
         "check": check,
@@ -81,17 +98,25 @@ def mixed_precision(
     if isinstance(loss_scale, str):
         if loss_scale != "dynamic":
             raise ValueError(f"loss_scale={loss_scale!r} is unknown. Pass 'dynamic' or a number.")
-        scaled = dynamic_loss_scale(inner, **checks, **scale_settings)
+        scaled = dynamic_loss_scale(inner, **checks, **settings)
     else:
-        if scale_settings:
+        if settings:
             raise TypeError(
-                f"loss_scale={loss_scale!r} is static, so {', '.join(scale_settings)} would have "
+                f"loss_scale={loss_scale!r} is static, so {', '.join(settings)} would have "
                 "no effect. Remove that, or pass loss_scale='dynamic'."
             )
         scale = _checked_scale("loss_scale", loss_scale)
         scaled = static_loss_scale(inner, scale, **checks)
-    mastered = master_weights(scaled, storage=storage, seed=seed)
-    return accumulate(mastered, every, average=average, axis_name=axis_name, mesh=mesh, codec=codec)
+    return accumulate(
+        master_weights(scaled, storage=storage, seed=seed),
+        every,
+        average=average,
+        axis_name=axis_name,
+        mesh=mesh,
+        codec=codec,
+        track=track,
+        trainable=trainable,
+    )
 
 
 def accumulate(
@@ -102,6 +127,8 @@ def accumulate(
     axis_name: AxisName | None = None,
     mesh: Mesh | None = None,
     codec: Codec | str | None = None,
+    track: str | Iterable[str] = (),
+    trainable: Mask | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Sums micro-batch gradients in fp32, and runs `inner` once per window.
 
@@ -109,7 +136,8 @@ def accumulate(
 
     - `weight`, such as a token count, makes the window's gradient Σwg / Σw. Weight 0 ignores a
       micro-batch, even a NaN one, and a window with no weight changes nothing in `inner`.
-    - `flush=True` closes the window with this call. It must be the same on all replicas.
+    - `flush=True` closes the window with this call. It must be the same on all replicas. With
+      `None` for the gradients, it closes the window without adding to it.
     - `value`, the loss, reaches `inner` as the window's weighted mean.
 
     Args:
@@ -122,6 +150,23 @@ def accumulate(
             takes one gradient for each of its R entries, stacked as `[R, ...]`, and likewise
             `weight` and `value`. Params and updates have no such axis.
         codec: Compresses the reduction: `"bf16"`, `quantize(bits)` or a `Codec`.
+        track: Any of `"value"`, `"weight"`, `"grad_norm"`, `"update_norm"` and `"noise_scale"`.
+            Each becomes a key of `metrics`, and describes the last closed window over all its
+            micro-batches, replicas and shards. `"value"` needs `value=loss` in every call.
+            `"grad_norm"` is unscaled and unclipped. `"update_norm"` is that of `inner`'s updates,
+            and 0 if they were skipped. `"noise_scale"` estimates the batch size past which a larger
+            window helps little, in units of `weight` or else in micro-batches, smoothed over about
+            100 windows. It needs more than one micro-batch or replica in a window.
+        trainable: Which params to train: a tree of booleans, a prefix of one, or a function of the
+            params that makes one. The others get no sum, master, check or sync, `inner` does not
+            see them, and their gradients may be `None`. `update` then needs `params`.
+
+    Returns:
+        The wrapped transformation.
+
+    References:
+        McCandlish et al., "An Empirical Model of Large-Batch Training", 2018, arXiv:1812.06162,
+        for the noise scale.
 
     Examples:
         >>> import ampgrad, optax
@@ -137,7 +182,9 @@ def accumulate(
     if reduction.codec and not reduction.has_replicas:
         raise ValueError("`codec` compresses the reduction over replicas. Pass axis_name too.")
     every = arguments.integer_or_schedule("every", every)
-    return wrap(inner, Window(every, arguments.boolean("average", average), reduction))
+    average = arguments.boolean("average", average)
+    trainable = None if trainable is None else masks.checked("trainable", trainable)
+    return wrap(inner, Window(every, average, reduction, _checked_track(track), trainable))
 
 
 def master_weights(
@@ -156,6 +203,15 @@ def master_weights(
             for bf16, gives the same masters in 2. `"kahan"` keeps twice the param's precision in 2.
             `"stochastic"` keeps nothing, and rounds each step at random, without bias.
         seed: Of the stochastic rounding. All replicas round with the same bits.
+
+    Returns:
+        The wrapped transformation.
+
+    References:
+        Micikevicius et al., "Mixed Precision Training", 2018, arXiv:1710.03740.
+
+        Zamirai et al., "Revisiting BFloat16 Training", 2020, arXiv:2010.06192, for Kahan
+        summation and stochastic rounding.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -183,12 +239,12 @@ def dynamic_loss_scale(
     model_axis_name: AxisName | None = None,
     check: str = "gradient",
     track_overflows: bool = False,
+    hysteresis: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Skips steps with a non-finite gradient, and keeps the loss scale as high as it can be.
 
     Take gradients with `ampgrad.value_and_grad`, which reads the scale from the state. `update`
-    expects them unscaled. A skipped step changes nothing in `inner`. See Micikevicius et al.,
-    "Mixed Precision Training", arXiv:1710.03740.
+    expects them unscaled. A skipped step changes nothing in `inner`.
 
     Args:
         inner: Any Optax transformation.
@@ -206,6 +262,14 @@ def dynamic_loss_scale(
             `"result"` skips those too, and any step whose new params or state would not be
             finite, which costs a second pass.
         track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
+        hysteresis: Megatron's rule, in place of `backoff_after`. The scale falls at this many
+            overflows since it last grew, in a row or not, and at every further one until it grows.
+
+    Returns:
+        The wrapped transformation.
+
+    References:
+        Micikevicius et al., "Mixed Precision Training", 2018, arXiv:1710.03740.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -218,6 +282,14 @@ def dynamic_loss_scale(
         -1.0 8.0
         -0.0 4.0
     """
+    overflows = arguments.integer("backoff_after", backoff_after, minimum=1)
+    if hysteresis is not None:
+        if not arguments.is_traced(overflows) and overflows != 1:
+            raise ValueError(
+                f"hysteresis={hysteresis!r} and backoff_after={backoff_after!r} are two rules for "
+                "when the scale falls. Pass only one."
+            )
+        overflows = arguments.integer("hysteresis", hysteresis, minimum=1)
     rule = DynamicRule(
         initial_scale=_checked_scale("initial_scale", initial_scale),
         growth_interval=arguments.integer("growth_interval", growth_interval, minimum=1),
@@ -227,7 +299,8 @@ def dynamic_loss_scale(
         backoff_factor=arguments.number(
             "backoff_factor", backoff_factor, lambda x: 0 < x <= 1, "a factor above 0, up to 1"
         ),
-        backoff_after=arguments.integer("backoff_after", backoff_after, minimum=1),
+        backoff_after=overflows,
+        is_cumulative=hysteresis is not None,
         min_scale=None if min_scale is None else _checked_scale("min_scale", min_scale),
         max_scale=None if max_scale is None else _checked_scale("max_scale", max_scale),
     )
@@ -254,6 +327,9 @@ def static_loss_scale(
         check: As for `dynamic_loss_scale`.
         track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
 
+    Returns:
+        The wrapped transformation.
+
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
         >>> tx = ampgrad.static_loss_scale(optax.sgd(1.0), 128)
@@ -264,6 +340,11 @@ def static_loss_scale(
     """
     rule = StaticRule(_checked_scale("scale", scale))
     return _loss_scale(inner, rule, model_axis_name, check, track_overflows)
+
+
+def _checked_track(track: Any) -> tuple[str, ...]:
+    names = track if isinstance(track, Iterable) and not isinstance(track, str) else [track]
+    return tuple(sorted({arguments.one_of("track", name, tracking.NAMES) for name in names}))
 
 
 def _checked_scale(name: str, scale: Any) -> Any:

@@ -16,9 +16,10 @@ Entries = dict[Name, bool]
 _EXPECTED = "Pass a tree of Python booleans, a prefix of one, or a function that makes one."
 
 
-def check(argument: str, mask: Any) -> None:
+def checked(argument: str, mask: Any) -> Mask:
     if not is_function(mask):
         entries_of(argument, mask, None)
+    return mask
 
 
 def is_function(mask: Any) -> bool:

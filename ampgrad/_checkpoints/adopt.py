@@ -13,8 +13,6 @@ from ampgrad._checkpoints import carry, names, wrappers
 from ampgrad._sharding import processes
 from ampgrad._state import (
     AccumulateState,
-    LocalSGDState,
-    LossScaleState,
     MasterWeightsState,
     all_states,
     optimizer_state,
@@ -35,8 +33,9 @@ def adopt(opt_state: Any, plain_state: Any, *, discard: str | Iterable[str] = ()
         plain_state: The state of the same inner optimizer, with or without wrappers; its holder;
             or the nested dicts that Orbax restores without a target.
         discard: What to start afresh instead: any of `"window"`, `"masters"`, `"loss_scale"`,
-            `"local_sgd"`, `"outer"` and `"residual"`. A part that `opt_state` has no place for
-            starts afresh too, with a warning if training would miss it.
+            `"local_sgd"`, `"outer"`, `"residual"`, `"average"` and `"spikes"`. A part that
+            `opt_state` has no place for starts afresh too, with a warning if training would miss
+            it.
 
     Raises:
         ValueError: The inner optimizers differ.
@@ -107,7 +106,7 @@ def _inner(old: _Parts, new: _Parts) -> Leaves:
 
 def _of_wrappers(old: _Parts, new: _Parts, wide: set[Name], discard: Collection[str]) -> Leaves:
     taken = {} if "masters" in discard else _masters(old, new, wide)
-    for kind in AccumulateState, LocalSGDState, LossScaleState:
+    for kind in wrappers.COUNTED:
         if kind is AccumulateState or carry.PART_OF_KIND[kind] not in discard:
             for before, after in _pairs(kind, old, new, discard):
                 fresh = {} if after is None else new.own(after)

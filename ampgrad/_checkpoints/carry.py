@@ -12,14 +12,23 @@ import numpy as np
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._checkpoints import conversions, names, options, wrappers
 from ampgrad._parts.storage import storage_of
-from ampgrad._state import AccumulateState, LocalSGDState, LossScaleState, MasterWeightsState
+from ampgrad._state import (
+    AccumulateState,
+    AverageState,
+    LocalSGDState,
+    LossScaleState,
+    MasterWeightsState,
+    SpikeState,
+)
 
 # What `discard` calls each kind of wrapper, and then the options that it can name apart.
 PART_OF_KIND: dict[type, str] = {
     AccumulateState: "window",
     MasterWeightsState: "masters",
+    AverageState: "average",
     LocalSGDState: "local_sgd",
     LossScaleState: "loss_scale",
+    SpikeState: "spikes",
 }
 PARTS = (*PART_OF_KIND.values(), "outer", "residual")
 
@@ -57,6 +66,10 @@ def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> L
         taken[("loss_scale",)] = _scale(old, new)
     if new and kind is AccumulateState and "window" in discard:
         del taken[("micro_step",)]
+    if new and kind is SpikeState:
+        taken |= _recent(old, new)
+    if kind is AverageState:
+        taken |= _average(old, new)
 
     for key in wrappers.option_keys(old):
         if options.part_of(key) in discard:
@@ -90,6 +103,27 @@ def master(name: Name, kept: Any, fresh: Any | None) -> Any:
         problem = f"The master of {shown} cannot move from storage={old!r} straight to {new!r}"
         raise CarryError(problem, "Adopt it into a state with storage='float32' first", "masters")
     return converted
+
+
+def _recent(old: Leaves, new: Leaves) -> Leaves:
+    """With another `window`, the newest numbers that fit."""
+    taken, size = {}, np.shape(new[("recent_norms",)])[-1]
+    for kind in "norms", "losses":
+        recent = jnp.asarray(old[(f"recent_{kind}",)])[..., :size]
+        padding = [(0, 0)] * (recent.ndim - 1) + [(0, size - recent.shape[-1])]
+        taken[(f"recent_{kind}",)] = jnp.pad(recent, padding)
+        taken[(f"{kind}_seen",)] = jnp.minimum(old[(f"{kind}_seen",)], size)
+    return taken
+
+
+def _average(old: Leaves, new: Leaves) -> Leaves:
+    saved, wanted = (names.under(own, ("average",)) for own in (old, new))
+    if not names.differences(saved, wanted, "opt_state"):
+        return names.prefixed(("average",), saved)
+    if not options.is_zero(old[("averaged_steps",)]):
+        problem = "plain_state holds an average of the params, which opt_state has no place for"
+        raise CarryError(problem, "Keep average_params and `trainable`", "average")
+    return {}
 
 
 def _scale(old: Leaves, new: Leaves) -> Any:

@@ -8,6 +8,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves
 from ampgrad._checkpoints import names
 from ampgrad._sharding import processes
+from ampgrad._state import TRACKED
 
 
 class Loss(NamedTuple):
@@ -27,12 +28,12 @@ _LOSSES = {
     "wait": Loss("a fragment that has not arrived", _SYNC_FIRST, "local_sgd"),
 }
 # These are all zeros after `init`, and may begin at any step.
-_START_AT_ZERO = "window", "maxima", "residual", "sent", "wait", "overflows"
+_START_AT_ZERO = "window", "maxima", "noise_sums", "residual", "sent", "wait", "overflows"
 _JUDGED_BY_VALUE = "residual", "outer", "sent", "wait"
 
 
 def starts_at_zero(key: str) -> bool:
-    return _option(key) in _START_AT_ZERO
+    return _option(key) in _START_AT_ZERO or key.startswith(TRACKED)
 
 
 def is_judged_by_value(key: str) -> bool:

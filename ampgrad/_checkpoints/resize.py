@@ -19,9 +19,15 @@ from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._leaves import is_statistic
 from ampgrad._parts.storage import STORAGES, storage_of
 from ampgrad._replicas.merging import sound_replicas
-from ampgrad._state import AccumulateState, LocalSGDState, LossScaleState, MasterWeightsState
+from ampgrad._state import (
+    TRACKED,
+    AccumulateState,
+    LocalSGDState,
+    LossScaleState,
+    MasterWeightsState,
+)
 
-_SUMS = "window", "residual", "maxima"
+_SUMS = "window", "residual", "maxima", "noise_sums"
 
 
 class Resize(NamedTuple):
@@ -73,7 +79,9 @@ def resized(saved: Leaves, plan: Resize, states: Wrappers, known_as: Mapping[Nam
     local_sgds = [s for s in of_kind(LocalSGDState) if _counters(plan.leaves, s, states)]
     # Under local SGD each replica applies a window of its own. Otherwise they add up to one.
     own = [window for window in windows if any(names.is_under(s, window[:-1]) for s in local_sgds)]
-    sums = {name for name in plan.leaves if names.is_under(name, *windows)}
+    in_windows = {name for name in plan.leaves if names.is_under(name, *windows)}
+    tracked = {name for name in in_windows if any(key.startswith(TRACKED) for key in name)}
+    sums = in_windows - tracked
     scales = {
         name
         for state in of_kind(LossScaleState)
@@ -81,7 +89,7 @@ def resized(saved: Leaves, plan: Resize, states: Wrappers, known_as: Mapping[Nam
     }
     plain = set(known_as.values())
     statistics = {name for name in plan.leaves if is_statistic(known_as[name], plain)}
-    live = _live_replicas([saved[name] for name in plan.leaves - sums], plan)
+    live = _live_replicas([saved[name] for name in plan.leaves - in_windows], plan)
 
     def rule(name: Name) -> Callable[[np.ndarray], np.ndarray]:
         if dtypes.is_key(saved[name]):

@@ -15,9 +15,11 @@ from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._checkpoints import names
 from ampgrad._state import (
     AccumulateState,
+    AverageState,
     LocalSGDState,
     LossScaleState,
     MasterWeightsState,
+    SpikeState,
     is_wrapper_state,
 )
 
@@ -27,15 +29,20 @@ Wrappers = dict[Name, type]
 TITLES: dict[type, str] = {
     AccumulateState: "accumulate",
     MasterWeightsState: "master weights",
+    AverageState: "average_params",
     LocalSGDState: "local_sgd",
     LossScaleState: "loss scale",
+    SpikeState: "skip_spikes",
 }
+# The kinds that have counters, and the fields of any kind that hold more than one number.
+COUNTED: list[Any] = [kind for kind in TITLES if kind is not MasterWeightsState]
+ARRAYS = "masters", "average", "recent_norms", "recent_losses"
 _INNER = "inner_state"
 
 
 def counters(kind: Any) -> list[str]:
     """The fields that hold one number."""
-    return [field for field in kind._fields if field not in ("masters", "options", _INNER)]
+    return [field for field in kind._fields if field not in (*ARRAYS, "options", _INNER)]
 
 
 def counter_names(leaves: Collection[Name], state: Name, field: str) -> set[Name]:
@@ -110,8 +117,8 @@ def _children(leaves: Collection[Name]) -> dict[Name, set[str]]:
 
 def _counted_kind(leaves: Leaves, state: Name, fields: set[str]) -> type | None:
     """A state has exactly its kind's counters, and unlike trained params, integers among them."""
-    for kind in AccumulateState, LocalSGDState, LossScaleState:
-        if fields - {"options", _INNER} == set(counters(kind)):
+    for kind in COUNTED:
+        if set(counters(kind)) <= fields <= set(kind._fields):
             found = [counter_names(leaves, state, field) for field in counters(kind)]
             if all(found) and any(_is_integer(leaves[name]) for (name,) in found):
                 return kind

@@ -10,9 +10,11 @@ import numpy as np
 from ampgrad._base import arguments, dtypes
 from ampgrad._diagnostics.overflows import counts_of
 from ampgrad._state import (
+    UNSCALED,
     AccumulateState,
     LocalSGDState,
     LossScaleState,
+    StateOrHolder,
     all_states,
     optimizer_state,
     unboxed,
@@ -22,7 +24,7 @@ _MOST_NAMED = 5
 _MOST_COMPARED = 4  # The smallest arrays, since they are copied to the host.
 
 
-def check_health(opt_state: Any, *, patience: int = 5) -> None:
+def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
     """Raises if the run can no longer make progress. Call it now and then, outside `jit`.
 
     It waits for the device, so do not call it on every step. Replicated states are fine.
@@ -36,8 +38,17 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
             the last sync, or replicas with a codec started from different params.
 
     Warns:
-        RuntimeWarning: A dynamic loss scale is at its maximum, or state that differs between
-            devices is typed as replicated, so that a checkpoint would hold only one device's.
+        RuntimeWarning: The loss is not being scaled, because the gradients come from
+            `jax.value_and_grad`; a dynamic loss scale is at its maximum; or state that differs
+            between devices is typed as replicated, so that a checkpoint would hold only one's.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> tx = ampgrad.static_loss_scale(optax.sgd(0.1), 1)
+        >>> _, opt_state = tx.update(jnp.nan, tx.init(1.0))
+        >>> ampgrad.check_health(opt_state, patience=1)
+        Traceback (most recent call last):
+        RuntimeError: The last 1 steps were skipped, and the loss scale is at its minimum, ...
     """
     patience = arguments.integer("patience", patience, minimum=1)
     _check_mapping(optimizer_state(opt_state))
@@ -49,7 +60,7 @@ def check_health(opt_state: Any, *, patience: int = 5) -> None:
         elif isinstance(state, LocalSGDState):
             _check_replicas(state)
     if scales:  # Only the smallest scales the loss, so the others may well grow to their maximum.
-        _check_maximum(min(scales, key=lambda state: _worst(state.loss_scale)))
+        _check_scaling(min(scales, key=lambda state: _worst(state.loss_scale)))
 
 
 def _check_mapping(opt_state: Any) -> None:
@@ -100,8 +111,16 @@ def _check_skips(state: LossScaleState, patience: int) -> None:
         )
 
 
-def _check_maximum(state: LossScaleState) -> None:
-    if _worst(state.at_maximum):
+def _check_scaling(state: LossScaleState) -> None:
+    if (unboxed(state.skips_at_minimum) == UNSCALED).any():
+        warnings.warn(
+            "The last gradients were float16, so the loss was not scaled and the small ones have "
+            "become 0. Use ampgrad.value_and_grad(loss_fn, opt_state) in place of "
+            "jax.value_and_grad or jax.grad, and pass its fp32 gradients on as they are.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    elif _worst(state.at_maximum):
         warnings.warn(
             f"The loss scale is at its maximum, {_worst(state.loss_scale):g}. In fp16 that "
             "usually means that the loss is never scaled: use ampgrad.value_and_grad in place of "

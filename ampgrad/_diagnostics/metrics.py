@@ -5,12 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ampgrad._base.trees import Tree
+from ampgrad._parts import tracking
 from ampgrad._state import (
     AccumulateState,
     LocalSGDState,
     LossScaleState,
+    SpikeState,
+    StateOrHolder,
     optimizer_state,
     outermost_states,
     unboxed,
@@ -25,25 +29,32 @@ WORST: Rules = {
     **dict.fromkeys(("finite", "applied", "synced"), jnp.logical_and),
     **dict.fromkeys(("skipped_steps", "consecutive_skips", "micro_step", "period"), jnp.maximum),
     **dict.fromkeys(("loss_scale", "windows", "syncs", "live_replicas"), jnp.minimum),
+    **dict.fromkeys(("spikes", "value", "weight", "noise_scale"), jnp.maximum),
+    **dict.fromkeys(("grad_norm", "update_norm"), jnp.hypot),
 }
 
 
-def metrics(opt_state: Any) -> Metrics:
+def metrics(opt_state: StateOrHolder) -> dict[str, jax.Array]:
     """Returns the counters and flags of every wrapper in `opt_state`, inside or outside `jit`.
 
     A loss scale gives `loss_scale`, `skipped_steps`, `consecutive_skips`, `finite` and `applied`;
-    `accumulate` gives `micro_step`, `windows` and `applied`; local SGD gives `period`, `syncs`,
-    `live_replicas` and `synced`. Of two nested wrappers alike, the outer is reported.
+    `accumulate` gives `micro_step`, `windows`, `applied` and whatever is in its `track`;
+    `skip_spikes` gives `spikes` and `applied`; local SGD gives `period`, `syncs`, `live_replicas`
+    and `synced`. Of two nested wrappers alike, the outer is reported.
 
     Of wrappers side by side, as under `optax.partition`, the worst figure is reported: a flag is
-    true if it is for all; the skips, `micro_step` and `period` are the highest, and the rest the
-    lowest.
+    true if it is for all; `loss_scale`, `windows`, `syncs` and `live_replicas` are the lowest; a
+    norm covers all their params; and the rest are the highest.
 
     `finite` (no overflow was found), `applied` (the optimizer ran) and `synced` describe the last
     call. Gradients are checked when their window closes, so `finite` is true in mid-window.
 
     Args:
         opt_state: The optimizer state, or the `nnx.Optimizer` or `TrainState` that holds it.
+
+    Returns:
+        A flat dict of scalar arrays, with a leading axis if the state has replicas. They stay on
+        the device, so nothing waits until you read one.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -71,6 +82,8 @@ def _report(state: Any, inner: Metrics) -> Metrics:
     if isinstance(state, LossScaleState):
         names = "loss_scale", "skipped_steps", "consecutive_skips", "applied"
         own = {name: field(name) for name in names} | {"finite": field("consecutive_skips") == 0}
+    elif isinstance(state, SpikeState):
+        own = {name: field(name) for name in ("spikes", "applied")}
     elif isinstance(state, LocalSGDState):
         own = {
             "period": field("period"),
@@ -80,23 +93,27 @@ def _report(state: Any, inner: Metrics) -> Metrics:
         }
     elif isinstance(state, AccumulateState):
         own = {name: field(name) for name in ("micro_step", "windows", "applied")}
+        own |= tracking.report(state.options)
         # Inner wrappers do not run in mid-window, so their flags are from an earlier call.
         if "finite" in inner:
             own["finite"] = inner["finite"] | ~own["applied"]
         if "synced" in inner:
             own["synced"] = inner["synced"] & (own["micro_step"] == 0)
-        if "applied" in inner:
-            own["applied"] = own["applied"] & inner["applied"]
     else:
         own = {}
+    if "applied" in own and "applied" in inner:
+        own["applied"] = own["applied"] & inner["applied"]
     return inner | own
 
 
-def inner_state(opt_state: Any) -> Tree:
+def inner_state(opt_state: StateOrHolder) -> optax.OptState:
     """Returns the state that your own optimizer would have without the wrappers.
 
     Args:
         opt_state: The optimizer state, or the `nnx.Optimizer` or `TrainState` that holds it.
+
+    Returns:
+        `opt_state` with each wrapper's state replaced by the state inside it.
 
     Examples:
         >>> import ampgrad, optax

@@ -10,6 +10,7 @@ from flax.training import train_state
 from ampgrad._api.transformation import apply_gradients, stack_of
 from ampgrad._leaves import hidden_statistics_error, statistics_in
 from ampgrad._state import outermost_states
+from ampgrad._step.plan import only_closes
 
 
 class TrainState(train_state.TrainState):
@@ -31,20 +32,22 @@ class TrainState(train_state.TrainState):
         """Returns the state after one call of the optimizer.
 
         Args:
-            grads: Unscaled gradients, shaped like `params`.
+            grads: Unscaled gradients, shaped like `params`. `None`, with `flush=True`, only closes
+                the open window, and does not count in `step`.
             **kwargs: Those that name a field replace it. The others, such as `value`, reach
                 `tx.update`.
         """
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: kwargs.pop(name) for name in names & kwargs.keys()}
-        if not stack_of(self.tx, "tx").state_types:  # Flax then assigns FP8 statistics itself.
+        has_batch = not only_closes(grads, kwargs)
+        if has_batch and not stack_of(self.tx, "tx").state_types:  # Flax assigns FP8 statistics.
             update = functools.partial(optax.with_extra_args_support(self.tx).update, **kwargs)
             forwarding = self.replace(tx=optax.GradientTransformation(self.tx.init, update))
             stepped = train_state.TrainState.apply_gradients(forwarding, grads=grads)
             return stepped.replace(**{"tx": self.tx, **fields})  # pyright: ignore[reportReturnType]
         params, opt_state = apply_gradients(self.tx, grads, self.opt_state, self.params, **kwargs)
         return self.replace(
-            **{"step": self.step + 1, "params": params, "opt_state": opt_state} | fields
+            **{"step": self.step + has_batch, "params": params, "opt_state": opt_state} | fields
         )
 
     @classmethod

@@ -13,7 +13,7 @@ from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
 from ampgrad._diagnostics.metrics import WORST, combined
-from ampgrad._state import AccumulateState, WindowSums, all_states, optimizer_state, unboxed
+from ampgrad._state import AccumulateState, all_states, optimizer_state, unboxed
 
 # The state is averaged whenever any branch of the optimizer syncs, or ends a window.
 _RULES = WORST | {"synced": jnp.logical_or, "micro_step": jnp.minimum}
@@ -142,14 +142,14 @@ def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes)
 
 def _had_finite_loss(opt_state: Any) -> jax.Array:
     """Gradients are checked when their window closes, but a `value` shows at once."""
-    windows = filter(None, map(_sums, _accumulators(opt_state)))
+    windows = [state.sums for state in _accumulators(opt_state) if state.sums]
     return finite.throughout([unboxed(window.value_sum) for window in windows])
 
 
 def _open_weight(opt_state: Any) -> Any:
     """This replica's weight so far, in the window that the next call joins."""
     state = next(_accumulators(opt_state), None)
-    if state is None or (sums := _sums(state)) is None:
+    if state is None or (sums := state.sums) is None:
         return 0
     return jnp.where(jnp.any(unboxed(state.micro_step) > 0), unboxed(sums.weight_sum), 0)
 
@@ -159,7 +159,7 @@ def _had_weight(opt_state: Any, earlier: Any) -> Any:
     if (state := next(_accumulators(opt_state), None)) is None:
         return True
     is_fresh = (unboxed(state.micro_step) == 0) & (unboxed(state.windows) == 0)
-    if (sums := _sums(state)) is None:
+    if (sums := state.sums) is None:
         return is_fresh | unboxed(state.applied)
     return is_fresh | jnp.any(unboxed(sums.weight_sum) != earlier)
 
@@ -167,10 +167,6 @@ def _had_weight(opt_state: Any, earlier: Any) -> Any:
 def _accumulators(opt_state: Any) -> Iterator[AccumulateState]:
     states = all_states(optimizer_state(opt_state))
     return (state for state in states if isinstance(state, AccumulateState))
-
-
-def _sums(state: AccumulateState) -> WindowSums | None:
-    return next((sums for key, sums in state.options.items() if key.endswith("window")), None)
 
 
 def _averaged(state: Tree, names: axes.Axes) -> Tree:

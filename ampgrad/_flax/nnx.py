@@ -5,6 +5,7 @@ from typing import Any
 from flax import nnx
 
 from ampgrad._api.transformation import apply_gradients
+from ampgrad._step.plan import only_closes
 
 
 class Optimizer(nnx.Optimizer):
@@ -27,12 +28,15 @@ class Optimizer(nnx.Optimizer):
 
         Args:
             model: The NNX module, which is changed in place.
-            grads: Its unscaled gradients.
+            grads: Its unscaled gradients. `None`, with `flush=True`, only closes the open window,
+                and does not count in `step`.
             **extra_args: Passed to the optimizer, such as `value` and `weight`.
         """
-        params, grads = (nnx.state(tree, self.wrt, graph=self.graph) for tree in (model, grads))
+        params = nnx.state(model, self.wrt, graph=self.graph)
+        if has_batch := not only_closes(grads, extra_args):
+            grads = nnx.state(grads, self.wrt, graph=self.graph)
         *arrays, extra_args = nnx.as_pure((grads, self.opt_state, params, extra_args))
         params, opt_state = apply_gradients(self.tx, *arrays, **extra_args)
         nnx.update(model, params)
         nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
-        self.step[...] += 1
+        self.step[...] += int(has_batch)

@@ -39,7 +39,8 @@ def advance(
 
     def averaged(name: trees.Name, before: jax.Array) -> jax.Array:
         first, param = (
-            trees.typed_like(jnp.asarray(x[name]), before) for x in (old, new if name in new else old)
+            trees.typed_like(jnp.asarray(x[name]), before)
+            for x in (old, new if name in new else old)
         )
         before = jnp.where(state.averaged_steps > 0, before, first)
         # A param that stands still, at inf too, keeps its average exactly.

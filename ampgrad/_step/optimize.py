@@ -100,7 +100,9 @@ def _update(
 ) -> tuple[Leaves, Tree]:
     stack, seen = plan.stack, params | full_params
     with axes.split_over(stack.model_axes if stack.scale else None):
-        return optimizer.update(stack.optimizer, plan.leaves, batch.extra_args, grads, state, seen, batch.has_gradient)
+        return optimizer.update(
+            stack.optimizer, plan.leaves, batch.extra_args, grads, state, seen, batch.has_gradient
+        )
 
 
 def _arrays(params: Leaves) -> Leaves:
