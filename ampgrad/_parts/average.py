@@ -38,10 +38,8 @@ def advance(
         raise ValueError(f"`decay` returned shape {jnp.shape(decay)}. Make it return one number.")
 
     def averaged(name: trees.Name, before: jax.Array) -> jax.Array:
-        first, param = (
-            trees.typed_like(jnp.asarray(x[name]), before)
-            for x in (old, new if name in new else old)
-        )
+        first = trees.typed_like(jnp.asarray(old[name]), before)
+        param = trees.typed_like(jnp.asarray(new.get(name, first)), before)
         before = jnp.where(state.averaged_steps > 0, before, first)
         # A param that stands still, at inf too, keeps its average exactly.
         moves = has_moved & (param != before)

@@ -172,6 +172,7 @@ def init(stack: Stack, params: Tree) -> Tree:
     full = jax.tree.map(dtypes.widened, trained) if stack.masters else trained
 
     state = optimizer.init(stack.optimizer, full)
+    _refuse_hidden_harm(stack, state)
     if statistics and outermost_states(state):
         raise hidden_statistics_error()
     if stack.spikes:
@@ -186,7 +187,6 @@ def init(stack: Stack, params: Tree) -> Tree:
         state = masters.init(stack.masters, trained, state)
     if stack.window:
         state = _init_window(stack.window, trained, trees.selected(params, statistics), state)
-    _refuse_hidden_harm(state)
     return placement.placed_with(params, state)
 
 
@@ -211,11 +211,11 @@ def _concrete(leaf: Any) -> Any:
     return unreduced.plain(jnp.asarray(leaf)) if dtypes.is_inexact(leaf) else leaf
 
 
-def _refuse_hidden_harm(state: Tree) -> None:
+def _refuse_hidden_harm(stack: Stack, optimizer_state: Tree) -> None:
     """Constructors cannot see through a foreign transformation, but its state shows the order."""
-    for outer in all_states(state):
-        for inner in all_states(outer.inner_state):
-            kinds = type(outer), type(inner)
+    for outer in stack.state_types:
+        for inner in all_states(optimizer_state):
+            kinds = outer, type(inner)
             if kinds[0] is kinds[1] and kinds[0] in _ONLY_ONCE:
                 raise _duplicate_error(kinds[0])
             if kinds in _HARMFUL_ORDERS:

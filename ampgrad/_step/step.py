@@ -175,9 +175,8 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
         applies &= ~reading.is_spike
 
     updates: Leaves = {}
-    if plan.writes_params and not (
-        stack.reads_updates or optimizer.hides_collectives(old.optimizer)
-    ):
+    needs_updates = stack.reads_updates or optimizer.hides_collectives(old.optimizer)
+    if plan.writes_params and not needs_updates:
         values, kept, nested = inner.in_place(applies, old.optimizer)
         nested = _counted(plan, old, verdict, reading, batch, nested)
         statistics = _next_statistics(plan, batch, applies)
