@@ -35,8 +35,14 @@ def norm(tree: Tree, model_axes: axes.Axes) -> jax.Array:
     return (jnp.sqrt(squared) / shrink).astype(jnp.float32)
 
 
-def _squares(tree: Tree, shrinking: float, model_axes: axes.Axes) -> jax.Array:
-    """The squared norm of `tree`, and of the shrunk `tree`, from one pass over it."""
+def plain_norm(tree: Tree, model_axes: axes.Axes) -> jax.Array:
+    """Like `norm`, but inf from 2**64. Its one sum can join the pass that computes `tree`."""
+    (squared,) = _squares(jax.lax.stop_gradient(tree), None, model_axes)
+    return jnp.sqrt(squared).astype(jnp.float32)
+
+
+def _squares(tree: Tree, shrinking: float | None, model_axes: axes.Axes) -> jax.Array:
+    """The squared norm of `tree`, and with `shrinking` that of the shrunk `tree`, in one pass."""
     tracked = axes.tracked(model_axes)
     groups: dict[axes.Axes, list[jax.Array]] = collections.defaultdict(list)
     for leaf in filter(dtypes.is_inexact, jax.tree.leaves(tree)):
@@ -45,12 +51,12 @@ def _squares(tree: Tree, shrinking: float, model_axes: axes.Axes) -> jax.Array:
         groups[split_over] += dtypes.real_parts(dtypes.widened(jnp.asarray(leaf)))
 
     def total(parts: list[jax.Array], split_over: axes.Axes) -> jax.Array:
-        plain = dtypes.stacked([jnp.square(x).sum() for x in parts])
-        # The maximum keeps XLA from squaring a scalar before it is shrunk.
-        shrunk = [jnp.maximum(jnp.abs(x) * shrinking, 0) for x in parts]
-        shrunk = dtypes.stacked([jnp.square(x).sum() for x in shrunk])
-        own = jnp.stack([plain.sum(), shrunk.sum()])
+        forms = [parts]
+        if shrinking:  # The maximum keeps XLA from squaring a scalar before it is shrunk.
+            forms.append([jnp.maximum(jnp.abs(x) * shrinking, 0) for x in parts])
+        sums = [dtypes.stacked([jnp.square(x).sum() for x in form]) for form in forms]
+        own = jnp.stack([by_leaf.sum() for by_leaf in sums])
         return axes.total(own, split_over) if split_over else own
 
-    totals = [total(parts, split_over) for split_over, parts in groups.items()]
-    return dtypes.stacked(totals).sum(0) if totals else jnp.zeros(2, jnp.float32)
+    totals = [total(parts, split_over) for split_over, parts in groups.items() or [((), [])]]
+    return dtypes.stacked(totals).sum(0)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ampgrad._base import axes, finite, norms
-from ampgrad._base.trees import Leaves
+from ampgrad._base import axes, finite, norms, trees
+from ampgrad._base.trees import Leaves, Name
 from ampgrad._comm import collectives
 from ampgrad._state import (
     TRACKED,
@@ -55,6 +55,17 @@ def require_own_options(track: Collection[str], options: Options) -> None:
 def norm(leaves: Leaves, model_axes: axes.Axes) -> jax.Array:
     """In the bundles of the overflow check, so that XLA takes both in one pass."""
     return norms.norm(collectives.bundles(leaves), model_axes)
+
+
+def update_norm(updates: Leaves, targets: Leaves, model_axes: axes.Axes) -> jax.Array:
+    """Reading the `targets` too makes XLA sum where it writes them, and not store the updates."""
+
+    def tied(name: Name, update: jax.Array) -> jax.Array:
+        target = trees.typed_like(targets[name], update)
+        return jnp.where(jnp.isnan(target) & (update != 0), target, update)
+
+    tied_updates = {name: tied(name, x) if name in targets else x for name, x in updates.items()}
+    return norms.plain_norm(collectives.bundles(tied_updates), model_axes)
 
 
 def noise_terms(grads: Leaves, weight: jax.Array, model_axes: axes.Axes) -> NoiseSums:

@@ -174,7 +174,7 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
         reading = spikes.read(stack.spikes, old.spikes, grad_norm(), value, stack.norm_axes)
         applies &= ~reading.is_spike
 
-    updates: Leaves = {}
+    updates, targets = {}, {}
     needs_updates = stack.reads_updates or optimizer.hides_collectives(old.optimizer)
     if plan.writes_params and not needs_updates:
         values, kept, nested = inner.in_place(applies, old.optimizer)
@@ -209,7 +209,9 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     if stack.masters:
         stored = trees.replaced(old.masters.masters, kept)
         nested = old.masters._replace(masters=stored, inner_state=nested)
-    seen = Closed(applies, grad_norm, lambda: tracking.norm(updates, stack.norm_axes))
+    seen = Closed(
+        applies, grad_norm, lambda: tracking.update_norm(updates, targets, stack.norm_axes)
+    )
     return Result(values, statistics), nested, seen
 
 
