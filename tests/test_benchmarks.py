@@ -33,7 +33,7 @@ def test_benchmark_runs(benchmark, size, monkeypatch):
 
 def test_the_accelerators_rows_run_on_any_device():
     results = timings.measure(jax.devices()[:2], 2, side=8, model=Transformer(8, 1, 256, 4))
-    assert len(results) == 21
+    assert len(results) == 25
     assert all(0 < result.measured < math.inf for result in results)
 
 

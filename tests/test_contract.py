@@ -39,6 +39,15 @@ WRAPPERS = {
     "master_weights": (ampgrad.master_weights, 1),
     "accumulate": (lambda tx: ampgrad.accumulate(tx, 2), 2),
     "mixed_precision": (lambda tx: ampgrad.mixed_precision(tx, every=2, axis_name=AXIS), 2),
+    "steered": (
+        lambda tx: ampgrad.accumulate(
+            ampgrad.average_params(ampgrad.skip_spikes(tx), 0.9),
+            2,
+            track=["weight", "grad_norm", "update_norm", "noise_scale"],
+            trainable=True,
+        ),
+        2,
+    ),
     "local_sgd": (lambda tx: ampgrad.local_sgd(tx, AXIS, 2), 1),
     "adaptive_local_sgd": (lambda tx: ampgrad.adaptive_local_sgd(tx, AXIS, 2), 1),
 }

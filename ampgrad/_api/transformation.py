@@ -1,6 +1,7 @@
 """A stack as an Optax transformation, and the step that also applies it."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar
 
 import jax
@@ -84,7 +85,8 @@ def _step(
     own_grads, trained = trainable.hide_frozen(own.trainable, grads, params, state)
     plain = jax.tree.map(unreduced.plain, trained)
     plan = make_plan(own, own_grads, state, plain, extra_args, writes_params=writes_params)
-    results, state = step.run(plan, state)
+    with trainable.explaining_other_mask(functools.partial(stack.init, own), params, state):
+        results, state = step.run(plan, state)
     if own.trainable is not None and not writes_params:
         results = trees.filled_from(trainable.zero_updates(params), results)
     return unreduced.typed_for(trained, results), state

@@ -1,5 +1,7 @@
 """Frozen params, which `None` hides from every part and from the optimizer."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,11 +11,11 @@ import numpy as np
 from ampgrad._base import dtypes, masks, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
-from ampgrad._state import (
-    AccumulateState,
-    MasterWeightsState,
-    all_states,
-    other_settings_error,
+from ampgrad._state import AccumulateState, MasterWeightsState, all_states
+
+_START_AGAIN = (
+    "To train other params, call init() again, and keep the precision of the old masters with "
+    "ampgrad.set_master_params."
 )
 
 
@@ -36,8 +38,29 @@ def hide_frozen(mask: Any, grads: Tree, params: Tree, state: Tree) -> tuple[Tree
     trained = trained_params(mask, params)
     frozen = trees.by_name(params).keys() - trees.by_name(trained).keys()
     if kept := sorted(frozen & _kept_for(state)):
-        raise other_settings_error(f"with {'/'.join(kept[0])!r} among the `trainable` params")
+        raise ValueError(
+            f"This state was made with {'/'.join(kept[0])!r} among the `trainable` params. "
+            + _START_AGAIN
+        )
     return None if grads is None else trees.selected(trained, trees.by_name(grads)), trained
+
+
+@contextlib.contextmanager
+def explaining_other_mask(
+    init: Callable[[Tree], Tree], params: Tree, state: Tree
+) -> Iterator[None]:
+    """The state does not record its mask, so an optimizer is the first to stumble on another."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        with contextlib.suppress(TypeError, ValueError):
+            fitting = jax.eval_shape(lambda: init(params))
+            if other := sorted(_with_state(params, fitting) ^ _with_state(params, state)):
+                error.add_note(
+                    f"The state may have been made with another `trainable` for "
+                    f"{'/'.join(other[0])!r}. {_START_AGAIN}"
+                )
+        raise
 
 
 def zero_updates(params: Tree) -> Tree:
@@ -49,6 +72,11 @@ def zero_updates(params: Tree) -> Tree:
         return jnp.full_like(param, -0.0 if dtypes.is_inexact(param) else 0)
 
     return jax.tree.map(zero, params)
+
+
+def _with_state(params: Tree, state: Tree) -> set[trees.Name]:
+    endings = {name[start:] for name in trees.by_name(state) for start in range(len(name))}
+    return trees.by_name(params).keys() & endings
 
 
 def _kept_for(state: Tree) -> set[trees.Name]:

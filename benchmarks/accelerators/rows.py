@@ -98,6 +98,11 @@ def _ours(every: int) -> dict[str, Row]:
     }
 
 
+def _watched(every: int, *more: str) -> Any:
+    track = "weight", "grad_norm", "update_norm", *more
+    return ampgrad.mixed_precision(ampgrad.skip_spikes(CLIPPED_ADAMW), every=every, track=track)
+
+
 def _on_fp32_gradients(tx: Any) -> Step:
     return lambda state, grads: by_update(tx)(state, optax.tree.cast(grads, jnp.float32))
 
@@ -112,6 +117,8 @@ def _single_step() -> dict[str, Row]:
     options = {
         "ampgrad's clip": ampgrad.mixed_precision(own_clip),
         'check="result"': ampgrad.mixed_precision(CLIPPED_ADAMW, check="result"),
+        "tracked, with skip_spikes": _watched(every=1),
+        "average_params": ampgrad.mixed_precision(ampgrad.average_params(CLIPPED_ADAMW, 0.999)),
     }
     with_options = {
         f"{name}, bf16 params": _direct(tx, jnp.bfloat16) for name, tx in options.items()
@@ -121,7 +128,15 @@ def _single_step() -> dict[str, Row]:
 
 def _window() -> dict[str, Row]:
     tx = multi_steps(CLIPPED_ADAMW, should_skip_update_fn=optax.skip_not_finite)
-    return {"optax.MultiSteps": Row(tx, _on_fp32_gradients(tx), calls=WINDOW)} | _ours(WINDOW)
+    watched = _watched(WINDOW, "noise_scale")
+    return {
+        "optax.MultiSteps": Row(tx, _on_fp32_gradients(tx), calls=WINDOW),
+        **_ours(WINDOW),
+        **{
+            f"tracked, with skip_spikes, {name} params": _direct(watched, dtype, WINDOW)
+            for name, dtype in DTYPES.items()
+        },
+    }
 
 
 def _optax_microbatch(loss: Any, rows: int) -> Step:
@@ -159,8 +174,8 @@ def _whole_model(loss: Any) -> dict[str, Row]:
     }
 
 
-def _direct(tx: Any, dtype: Any = jnp.float32) -> Row:
-    return Row(tx, by_apply_gradients(tx), dtype)
+def _direct(tx: Any, dtype: Any = jnp.float32, calls: int = 1) -> Row:
+    return Row(tx, by_apply_gradients(tx), dtype, calls)
 
 
 def _between_syncs() -> dict[str, Row]:

@@ -39,6 +39,13 @@ WRAPPERS = {
     "compressed_accumulate": ampgrad.accumulate(
         INNER, 2, axis_name=AXIS, codec=ampgrad.quantize(4)
     ),
+    "tracked": ampgrad.accumulate(
+        INNER, 2, track=["value", "weight", "grad_norm", "update_norm", "noise_scale"]
+    ),
+    "trainable": ampgrad.mixed_precision(INNER, every=2, trainable={"w": True, "b": False}),
+    "hysteresis_scale": ampgrad.dynamic_loss_scale(INNER, hysteresis=2),
+    "skip_spikes": ampgrad.skip_spikes(INNER, sigmas=1.0, window=4),
+    "average_params": ampgrad.average_params(ampgrad.master_weights(INNER), 0.5),
 }
 PARAMS = stacked({"w": jnp.ones(3, jnp.bfloat16), "b": jnp.ones(())}, 2)
 SAVED_AFTER = 3

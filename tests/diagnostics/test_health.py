@@ -1,4 +1,7 @@
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -68,3 +71,38 @@ def test_with_a_replica_axis_an_open_window_survives_being_fetched():
     ampgrad.check_health(state)
     for fetched in state, ampgrad.replicate(ampgrad.unreplicate(state), mesh, AXIS):
         assert update(np.float32([6, 6]), jax.device_get(fetched))[0].tolist() == [-6, -6]
+
+
+def after_a_window(differentiate, dtype, **settings):
+    tx, params = ampgrad.mixed_precision(SGD, every=2, **settings), jnp.ones(2, dtype)
+    state = tx.init(params)
+    for _ in range(2):
+        _, grads = differentiate(lambda p: (p * p).astype(jnp.float32).sum() / 8, state)(params)
+        params, state = ampgrad.apply_gradients(tx, grads, state, params)
+    return state
+
+
+def unscaled(loss, _):
+    return jax.value_and_grad(loss)
+
+
+@pytest.mark.parametrize("loss_scale", ["dynamic", 128])
+def test_health_warns_of_a_loss_that_is_not_scaled_from_the_first_window(loss_scale):
+    with pytest.warns(RuntimeWarning, match="loss was not scaled"):
+        ampgrad.check_health(after_a_window(unscaled, jnp.float16, loss_scale=loss_scale))
+
+
+@pytest.mark.parametrize(
+    ("differentiate", "dtype", "loss_scale"),
+    [
+        (ampgrad.value_and_grad, jnp.float16, "dynamic"),
+        (unscaled, jnp.float16, 1),
+        (unscaled, jnp.bfloat16, "dynamic"),
+        (unscaled, jnp.float32, "dynamic"),
+    ],
+)
+def test_health_is_silent_where_no_scale_is_missed(differentiate, dtype, loss_scale):
+    state = after_a_window(differentiate, dtype, loss_scale=loss_scale)
+    with warnings.catch_warnings(action="error"):
+        ampgrad.check_health(state)
+    assert ampgrad.metrics(state)["applied"]

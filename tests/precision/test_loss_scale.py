@@ -171,3 +171,27 @@ def test_model_shards_skip_together():
         params, state = jax.jit(step)(params, state, jnp.float32(grads))
     assert params.tolist() == [-1, -2, -3, -4]
     assert ampgrad.metrics(state)["loss_scale"] == 4
+
+
+@pytest.mark.parametrize("hysteresis", [1, 2, 3])
+def test_hysteresis_counts_overflows_until_the_scale_grows(hysteresis):
+    overflows = np.random.default_rng(0).random(200) < 0.25
+    scale, allowance, clean, expected = 2.0**15, hysteresis, 0, []
+    for overflow in overflows:
+        allowance, clean = allowance - overflow, 0 if overflow else clean + 1
+        if overflow and allowance <= 0:
+            scale = max(scale / 2, 1)
+        if clean == 4:
+            scale, allowance, clean = scale * 2, hysteresis, 0
+        expected.append(scale)
+    tx = ampgrad.mixed_precision(SGD, hysteresis=hysteresis, growth_interval=4)
+    assert replay(tx, {"inputs": {"found_inf": overflows}}).tolist() == expected
+
+
+def test_hysteresis_needs_a_dynamic_scale_with_no_other_rule():
+    with pytest.raises(ValueError, match="two rules"):
+        ampgrad.dynamic_loss_scale(SGD, hysteresis=2, backoff_after=2)
+    with pytest.raises(ValueError, match="hysteresis=0"):
+        ampgrad.dynamic_loss_scale(SGD, hysteresis=0)
+    with pytest.raises(TypeError, match="hysteresis would have no effect"):
+        ampgrad.mixed_precision(SGD, loss_scale=8, hysteresis=2)

@@ -110,7 +110,12 @@ def test_bad_use_is_explained():
         make({"base": True}).init(PARAMS)
     with pytest.raises(ValueError, match="marks no floating param"):
         make(False).init(PARAMS)
-    with pytest.raises(ValueError, match="'base/w' among the `trainable` params"):
-        stepped(make(MASK), PARAMS, PARAMS, make(True).init(PARAMS))
-    with pytest.raises(ValueError, match="trainable"):
-        stepped(make(True), PARAMS, PARAMS, make(MASK).init(PARAMS))
+
+
+@pytest.mark.parametrize(("dtype", "every"), [("float32", 1), ("float32", 2), ("bfloat16", 1)])
+@pytest.mark.parametrize("masks", [(MASK, None), (None, MASK)], ids=["wider", "narrower"])
+def test_a_state_made_with_another_mask_is_explained(dtype, every, masks):
+    old, new = (ampgrad.mixed_precision(INNER, every=every, trainable=mask) for mask in masks)
+    params = optax.tree.cast(PARAMS, dtype)
+    with pytest.raises((TypeError, ValueError), match=r"'base/w'.*call init\(\) again"):
+        stepped(new, params, optax.tree.ones_like(params), old.init(params))

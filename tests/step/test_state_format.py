@@ -56,3 +56,29 @@ def test_loss_scales():
     }
     assert layout(ampgrad.dynamic_loss_scale(optax.identity())) == expected
     assert layout(ampgrad.static_loss_scale(optax.identity(), 1)) == expected
+
+
+def test_tracking():
+    names = "value", "weight", "grad_norm", "update_norm"
+    tracked = layout(ampgrad.accumulate(optax.identity(), 2, track=[*names, "noise_scale"]))
+    added = [f"tracked_{name}" for name in (*names, "noise_scale/noise", "noise_scale/signal")]
+    added += [f"noise_sums/{name}" for name in ("square_sum", "batches", "weight_sum")]
+    plain = layout(ampgrad.accumulate(optax.identity(), 2))
+    assert tracked == plain | {f"options/{name}": "float32" for name in added}
+
+
+def test_skip_spikes():
+    assert layout(ampgrad.skip_spikes(optax.identity())) == {
+        **dict.fromkeys(("spikes", "norms_seen", "losses_seen"), "int32"),
+        **dict.fromkeys(("recent_norms", "recent_losses"), "float32"),
+        **dict.fromkeys(("options", "inner_state"), "{}"),
+        "applied": "bool",
+    }
+
+
+def test_average_params():
+    assert layout(ampgrad.average_params(optax.identity(), 0.9)) == {
+        **dict.fromkeys(("steps", "averaged_steps"), "int32"),
+        **dict.fromkeys(("average/w", "average/b"), "float32"),
+        **dict.fromkeys(("options", "inner_state"), "{}"),
+    }
