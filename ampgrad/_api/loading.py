@@ -17,18 +17,21 @@ from ampgrad._parts import masters
 from ampgrad._parts.storage import STORAGES, storage_of
 from ampgrad._sharding import memory, placement, processes
 from ampgrad._state import (
+    AverageState,
     LocalSGDState,
     MasterWeightsState,
+    StateOrHolder,
     is_wrapper_state,
     optimizer_state,
     required_states,
 )
 
 Params = TypeVar("Params")
+Loaded = dict[Name, Callable[[], jax.Array]]  # Each makes a master, for a part that needs it.
 
 
 def set_master_params(
-    opt_state: optax.OptState, params: Params, full: optax.Params
+    opt_state: StateOrHolder, params: Params, full: optax.Params
 ) -> tuple[Params, optax.OptState]:
     """Loads fp32 weights, such as a pretrained model's, without rounding them to 16 bits.
 
@@ -37,9 +40,9 @@ def set_master_params(
     `"stochastic"` only the param. A leaf that has no master, because it is fp32 or frozen, is cast
     to its param's dtype. Every array keeps its sharding, and shares no memory with `full`.
 
-    Local SGD continues from the new weights, which must be equal on all replicas. The average of
-    `average_params` starts from them if no step has moved the params yet. All else stays: the
-    optimizer's state, the counters and an open window. An optimizer that copies the params, as the
+    Local SGD continues from the new weights, which must be equal on all replicas, and the average
+    of `average_params` starts again from them. All else stays: the optimizer's state, the counters,
+    an open window and the history of `skip_spikes`. An optimizer that copies the params, as the
     schedule-free ones do, must therefore be initialised on the loaded weights, cast to 16 bits.
 
     Args:
@@ -134,7 +137,7 @@ def _split(master: jax.Array, kept: jax.Array, dtype: Any) -> tuple[jax.Array, j
     return dtypes.unless_inf(master, storage.rounded(master, dtype, kept)).astype(dtype), kept
 
 
-def _restarted(tree: Tree, keeps: Leaves, loaded: dict[Name, Callable[[], jax.Array]]) -> Tree:
+def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
     """Every wrapper's state in `tree`, with no copy of the old weights left in it."""
 
     def restarted(state: Any) -> Any:
@@ -142,6 +145,8 @@ def _restarted(tree: Tree, keeps: Leaves, loaded: dict[Name, Callable[[], jax.Ar
             return state
         if isinstance(state, MasterWeightsState):
             state = state._replace(masters=trees.replaced(state.masters, keeps))
+        elif isinstance(state, AverageState):
+            state = state._replace(average=_overwritten(state.average, loaded))
         elif isinstance(state, LocalSGDState) and "anchor" in state.options:
             state = _anchored(state, loaded)
         return state._replace(inner_state=_restarted(state.inner_state, keeps, loaded))
@@ -149,16 +154,19 @@ def _restarted(tree: Tree, keeps: Leaves, loaded: dict[Name, Callable[[], jax.Ar
     return jax.tree.map(restarted, tree, is_leaf=is_wrapper_state)
 
 
-def _anchored(state: LocalSGDState, loaded: dict[Name, Callable[[], jax.Array]]) -> LocalSGDState:
+def _anchored(state: LocalSGDState, loaded: Loaded) -> LocalSGDState:
     """Otherwise the next sync would take the jump to the new weights for the replicas' progress."""
-    old = trees.by_name(state.options["anchor"])
-    new = {name: _like(loaded[name](), anchor) for name, anchor in old.items() if name in loaded}
-    options = state.options | {"anchor": trees.replaced(state.options["anchor"], new)}
-    if new.keys() != old.keys():
+    options = state.options | {"anchor": _overwritten(state.options["anchor"], loaded)}
+    if trees.by_name(options["anchor"]).keys() - loaded.keys():
         return state._replace(options=options)
     # The next step then takes the anchor again, and notices if the replicas' weights differ.
     replicas, lost = jax.tree.map(lambda x: _like(x * 0, x), (state.replicas, state.lost_replicas))
     return state._replace(options=options, replicas=replicas, lost_replicas=lost)
+
+
+def _overwritten(copy: Tree, loaded: Loaded) -> Tree:
+    old = trees.by_name(copy)
+    return trees.replaced(copy, {n: _like(loaded[n](), x) for n, x in old.items() if n in loaded})
 
 
 def _like(new: Any, old: Any, dtype: Any = None) -> Any:

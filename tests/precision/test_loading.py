@@ -91,7 +91,8 @@ def test_none_leaves_a_subtree_as_it_is():
 def test_shardings_are_kept(axis_type, way):
     mesh = make_mesh(axis_type=axis_type)
     params = jax.device_put(PARAMS, jax.NamedSharding(mesh, jax.P(AXIS)))
-    state = ampgrad.master_weights(SGD, storage="remainder").init(params)
+    tx = ampgrad.master_weights(ampgrad.average_params(SGD, 0.5), storage="remainder")
+    state = tx.init(params)
     given = params
     if way == "abstract":
         given = jax.tree.map(
@@ -134,13 +135,48 @@ def test_the_shared_model_is_the_loaded_one_before_the_first_step():
     assert_same_bits(ampgrad.anchor_params(state, params), FULL)
 
 
+def ones(tree):
+    return jax.tree.map(lambda x: np.ones(x.shape, np.float32), tree)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_the_average_starts_again_from_what_is_loaded(steps):
+    tx = ampgrad.average_params(TX, decay=0.5)
+    step = jax.jit(functools.partial(ampgrad.apply_gradients, tx), donate_argnums=(1, 2))
+    params = jax.tree.map(jnp.copy, PARAMS | {"c": PARAMS["b"]})
+    state = tx.init(params)
+    for _ in range(steps):
+        params, state = step(ones(params), state, params)
+    params, state = ampgrad.set_master_params(state, params, FULL | {"c": None})
+    before, after = {0: (0, -0.5), 2: (-1.25, -2.125)}[steps]
+    assert_same_bits(ampgrad.averaged_params(state), FULL | {"c": np.full(8, before, np.float32)})
+    _, state = step(ones(params), state, params)
+    expected = {"w": FULL["w"] - 0.5, "b": FULL["b"] - 0.5, "c": after}
+    assert_close(ampgrad.averaged_params(state), expected)
+
+
+def test_a_frozen_leaf_is_loaded_and_gains_no_state():
+    inner = ampgrad.skip_spikes(ampgrad.average_params(SGD, decay=0.5))
+    tx = ampgrad.mixed_precision(inner, trainable={"w": True, "b": False}, track="update_norm")
+    old = PARAMS | {"b": PARAMS["w"][0]}
+    params, state = loaded(tx, old)
+    assert jax.tree.structure(state) == jax.tree.structure(tx.init(old))
+    step = jax.jit(functools.partial(ampgrad.apply_gradients, tx))
+    params, state = step(ones(params) | {"b": None}, state, params)
+    frozen = np.float32(FULL["b"].astype(jnp.bfloat16))
+    assert_same_bits(masters(params, state), {"w": FULL["w"] - 1, "b": frozen})
+    assert_close(ampgrad.averaged_params(state, params), {"w": FULL["w"] - 0.5, "b": frozen})
+    assert_close(ampgrad.metrics(state)["update_norm"], 32**0.5)
+
+
 def test_a_plain_dict_fills_an_nnx_model():
     zeros = nnx.initializers.zeros
     model = nnx.Linear(4, 8, param_dtype=jnp.bfloat16, kernel_init=zeros, rngs=nnx.Rngs(0))
-    optimizer = ampgrad.Optimizer(model, TX, wrt=nnx.Param)
+    optimizer = ampgrad.Optimizer(model, ampgrad.average_params(TX, 0.5), wrt=nnx.Param)
     full = {"kernel": FULL["w"], "bias": FULL["b"]}
     params, optimizer.opt_state = ampgrad.set_master_params(optimizer, nnx.state(model), full)
     nnx.update(model, params)
+    assert_same_bits(nnx.to_pure_dict(ampgrad.averaged_params(optimizer)), full)
     nnx.jit(ampgrad.Optimizer.apply_gradients)(
         optimizer, model, jax.tree.map(jnp.ones_like, params)
     )
