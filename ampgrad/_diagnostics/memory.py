@@ -17,9 +17,10 @@ from ampgrad._base.owners import owners
 from ampgrad._base.tables import table
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._sharding.layout import Layout, spec_of
-from ampgrad._state import is_wrapper_state
+from ampgrad._state import TRACKED, is_wrapper_state
 
 _OPTIMIZER, _COUNTERS, _OUTER = "optimizer", "counters", "outer optimizer"
+_SPIKES, _TRACKED = "spike history", "tracked numbers"
 # By a wrapper's field, or key of its options. Whatever else it holds is small.
 _PARTS = {
     "masters": "masters",
@@ -29,8 +30,12 @@ _PARTS = {
     "average": "average",
     "anchor": "anchor",
     "outer": _OUTER,
+    "recent_norms": _SPIKES,
+    "recent_losses": _SPIKES,
+    "noise_sums": _TRACKED,
 }
-_ORDER = [*dict.fromkeys(_PARTS.values()), _OPTIMIZER, _COUNTERS]
+_SMALL = _SPIKES, _TRACKED, _COUNTERS  # Whole on every device, whatever their shapes.
+_ORDER = [*dict.fromkeys(x for x in _PARTS.values() if x not in _SMALL), _OPTIMIZER, *_SMALL]
 _STACKED = "stacked_"
 
 
@@ -42,7 +47,8 @@ class MemoryReport:
         params: The bytes of the params, frozen ones included.
         parts: The bytes of each part that the state has: `"masters"`, `"window sums"`, a codec's
             `"error feedback"`, the params' `"average"`, local SGD's `"anchor"` and
-            `"outer optimizer"`, the inner `"optimizer"`, and the wrappers' `"counters"`.
+            `"outer optimizer"`, the inner `"optimizer"`, the `"spike history"` of `skip_spikes`,
+            the `"tracked numbers"` of `track`, and the wrappers' `"counters"`.
     """
 
     params: int
@@ -105,8 +111,9 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
     parts: dict[str, int] = collections.Counter()
     for name, leaf in trees.by_name(state).items():
         place = places[name]
-        part = _PARTS.get(place.removeprefix(_STACKED), _COUNTERS) if place else _OPTIMIZER
+        part = _part(place.removeprefix(_STACKED))
         param = _outer_owner(name, arrays) if part == _OUTER else owned.get(name)
+        param = None if part in _SMALL else param
         if place.startswith(_STACKED):
             shape = _row_shape(leaf, param, window and window.reduction.stack)
         else:
@@ -136,6 +143,12 @@ def _places(tree: Tree, prefix: Name) -> dict[Name, str]:
             found[state + name] = name[1] if name[0] == "options" else name[0]
         found |= _places(node.inner_state, (*state, "inner_state"))
     return found
+
+
+def _part(place: str) -> str:
+    if place.startswith(TRACKED):
+        return _TRACKED
+    return _PARTS.get(place, _COUNTERS) if place else _OPTIMIZER
 
 
 def _outer_owner(name: Name, params: Leaves) -> Any:

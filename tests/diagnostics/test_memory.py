@@ -68,6 +68,34 @@ def test_a_device_holds_one_row_of_the_stacked_sums(axis_type):
     assert ampgrad.memory_report(tx, abstract(params, mesh)).total == on_one_device(tx.init(params))
 
 
+def steered(**settings):
+    inner = ampgrad.skip_spikes(ampgrad.average_params(ADAM, 0.9), window=12)
+    track = "value", "grad_norm", "noise_scale"
+    return ampgrad.mixed_precision(inner, every=2, track=track, **settings)
+
+
+@ON_BOTH_MESHES
+@pytest.mark.parametrize("stacks", [False, True])
+def test_frozen_leaves_the_average_spikes_and_tracked_numbers(axis_type, stacks):
+    mesh = make_mesh((2, 2), ("data", "model"), axis_type)
+    settings = {"axis_name": "data", "mesh": mesh} if stacks else {}
+    tx = steered(trainable={"w": True, "nested": False, "b": True}, **settings)
+    params = sharded(mesh)
+    report = ampgrad.memory_report(tx, abstract(params, mesh))
+    assert (report.params, report.total) == (on_one_device(params), on_one_device(tx.init(params)))
+    trained = 4 * (8 * 12 // 4 + 12)
+    assert report.parts["masters"] == report.parts["average"] == trained
+    assert report.parts["optimizer"] == 2 * trained + 4
+    assert report.parts["spike history"] == 2 * 12 * 4
+    assert report.parts["tracked numbers"] == (1 + 1 + 2 + 3) * 4
+
+
+def test_a_history_as_long_as_the_only_param_is_not_sharded_like_it():
+    param = jax.device_put(PARAMS["b"], jax.NamedSharding(make_mesh(), jax.P(AXIS)))
+    tx = steered()
+    assert ampgrad.memory_report(tx, param).total == on_one_device(tx.init(param))
+
+
 @pytest.mark.parametrize(
     "tx",
     [
