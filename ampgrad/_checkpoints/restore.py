@@ -1,7 +1,8 @@
 """Restoring an Orbax checkpoint, after checking that it fits."""
 
 import os
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +11,33 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from ampgrad._base import arguments, dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import folders, names, options, wrappers
+from ampgrad._checkpoints import folders, names, options, weights, wrappers
 from ampgrad._checkpoints.resize import Resize, planned, resized
 from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._sharding import processes
 
 # For each leaf of an option, the name of its wrapper's state and its key there.
 Options = dict[Name, tuple[Name, str]]
+Target = TypeVar("Target")
 
 
-def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False) -> Tree:
+def restore(
+    path: str | os.PathLike[str],
+    target: Target,
+    *,
+    resize: bool = False,
+    only: Literal["params", "masters", "average"] | None = None,
+) -> Target:
     """Restores a tree that Orbax saved, or raises an error that says how it differs from `target`.
 
     Orbax alone would cast other dtypes, and can drop replicas, without a word. State that can start
     from zeros, such as a window, may be new in `target`, or gone if it holds nothing. With several
     processes, all call it.
+
+    To serve a model, pass `only`, and leave the optimizer out of `target`. Its moments are then not
+    read. For a `TrainState` the target is `{"params": params}`, with `"batch_stats"` if you need
+    them. If you saved an NNX model under `"model"`, it is `{"model": nnx.state(model)}`. The model
+    itself must be whole, but `None` in place of a subtree leaves that out.
 
     Args:
         path: The folder of an Orbax save, of a `CheckpointManager`'s step, or of one of their
@@ -32,7 +45,14 @@ def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False)
         target: Arrays or `jax.ShapeDtypeStruct`s with the wanted structure, dtypes and shardings.
         resize: Whether the number of replicas may differ. With more, each saved replica is
             copied. With fewer, neighbours are averaged, even params that `mask` keeps local. An
-            open window keeps all its gradients.
+            open window keeps all its gradients. With `only`, a target that has no replica axis
+            gets the mean of the replicas that are finite.
+        only: Which weights to restore without the rest of the run: the `"params"` as they were
+            saved, the `"masters"` as from `master_params`, or the `"average"` as from
+            `averaged_params`. Floating arrays are then cast to the dtypes of `target`.
+
+    Returns:
+        A tree like `target` that holds the saved values.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
@@ -45,14 +65,38 @@ def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False)
         ...     checkpointer.save(f"{folder.name}/saved", {"w": jnp.array([1.0, 3.0, 5.0, 7.0])})
         >>> print(ampgrad.restore(f"{folder.name}/saved", {"w": jnp.zeros(2)}, resize=True)["w"])
         [2. 6.]
+
+        A server takes the fp32 masters of a run, and needs no optimizer for that:
+
+        >>> import optax
+        >>> tx, params = ampgrad.mixed_precision(optax.adam(0.001)), jnp.ones(1, jnp.bfloat16)
+        >>> params, opt_state = ampgrad.apply_gradients(tx, jnp.ones(1), tx.init(params), params)
+        >>> with ocp.StandardCheckpointer() as checkpointer:
+        ...     checkpointer.save(f"{folder.name}/run", {"params": params, "opt_state": opt_state})
+        >>> target = {"params": jax.ShapeDtypeStruct((1,), jnp.float32)}
+        >>> print(ampgrad.restore(f"{folder.name}/run", target, only="masters")["params"])
+        [0.999]
         >>> folder.cleanup()
     """
     import orbax.checkpoint as ocp  # Importing it takes a second, which other users are spared.
 
     resize = arguments.boolean("resize", resize)
+    kind = None if only is None else arguments.one_of("only", only, weights.KINDS)
     folder = folders.tree_folder(path)
     abstract = names.stored_leaves(jax.tree.map(_abstract, target))
     stored: Any = ocp.StandardCheckpointHandler().metadata(folder).tree
+    if kind:
+        leaves = _weights(path, folder, stored, target, abstract, kind, resize)
+    else:
+        leaves = _whole(path, folder, stored, target, abstract, resize)
+    return jax.tree.map_with_path(
+        lambda path, like: _as_movable(leaves[trees.path_name(path)], like), target
+    )
+
+
+def _whole(
+    path: Any, folder: Any, stored: Tree, target: Tree, abstract: Leaves, resize: bool
+) -> Leaves:
     saved, states = names.stored_leaves(stored), wrappers.find(target)
     wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
     dropped, added = _changed_options(saved, wanted, states)
@@ -70,17 +114,53 @@ def restore(path: str | os.PathLike[str], target: Tree, *, resize: bool = False)
             f"{plan.after}. Pass resize=True to merge or copy them."
         )
 
-    leaves = _on_host(folder, stored) if plan else _read(folder, stored, requested, dropped)
+    if plan:
+        leaves = _on_host(folder, stored, names.stored_leaves(stored))
+    else:
+        leaves = _read(folder, stored, requested | _to_check(stored, dropped))
     _require_no_loss(path, leaves, dropped)
     leaves = {name: leaves[name] for name in wanted}
     if plan:
         leaves = resized(_with_keys(leaves, abstract), plan, states, names.leaf_names(target))
         leaves = {name: _placed(leaf, requested[name]) for name, leaf in leaves.items()}
     leaves |= {name: _filled(abstract[name], 0) for name in added}
-    leaves |= {name: _filled(abstract[name], leaves[name]) for name in flags}
-    return jax.tree.map_with_path(
-        lambda path, like: _as_movable(leaves[trees.path_name(path)], like), target
-    )
+    return leaves | {name: _filled(abstract[name], leaves[name]) for name in flags}
+
+
+def _weights(
+    path: Any, folder: Any, stored: Tree, target: Tree, abstract: Leaves, kind: str, resize: bool
+) -> Leaves:
+    saved = names.stored_leaves(stored)
+    wanted = {name: _as_stored(leaf) for name, leaf in abstract.items()}
+    try:
+        sources, replicas = weights.select(stored, target, wanted, kind)
+    except weights.MisfitError as error:
+        raise _misfit_error(path, *error.args) from None
+    if replicas and not resize:
+        raise ValueError(
+            f"Checkpoint {os.fspath(path)} has {replicas} replicas, and the target has no replica "
+            "axis. Pass resize=True for their mean."
+        )
+
+    parts = {part: abstract[name] for name, source in sources.items() for part in source}
+    if replicas:
+        read = _on_host(folder, stored, parts)
+    else:
+        read = _read(folder, stored, {n: _as_saved(x, saved[n]) for n, x in parts.items()})
+    leaves = {name: weights.join(*map(read.pop, source)) for name, source in sources.items()}
+    if replicas:
+        leaves = weights.merge(leaves, wanted, replicas, names.leaf_names(target))
+        leaves = _with_keys(leaves, abstract)
+    return {n: _placed(weights.cast(n, leaves.pop(n), x), x) for n, x in abstract.items()}
+
+
+def _as_saved(like: Any, saved: Any) -> Any:
+    """A float is read in the dtype that it was saved in, and cast afterwards."""
+    if not (dtypes.is_inexact(like) and hasattr(like, "shape")):
+        return like
+    if isinstance(like, jax.ShapeDtypeStruct):
+        return like.update(dtype=jax.dtypes.canonicalize_dtype(saved.dtype))
+    return _blank(saved)
 
 
 def _is_shared_flag(saved: Any, wanted: Any) -> bool:
@@ -122,30 +202,44 @@ def _require_no_loss(path: Any, leaves: Leaves, dropped: Options) -> None:
             )
 
 
-def _read(folder: Any, stored: Tree, abstract: Leaves, dropped: Options) -> Leaves:
-    """Straight onto the target's devices. Of what is dropped, only what has to be checked."""
+def _to_check(stored: Tree, dropped: Options) -> Leaves:
+    saved = names.stored_leaves(stored)
+    return {
+        n: _blank(saved[n]) for n, (_, key) in dropped.items() if options.is_judged_by_value(key)
+    }
+
+
+def _blank(saved: Any) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), saved.dtype), saved.shape)
+
+
+def _only(stored: Tree, leaves: Leaves) -> Tree:
+    """Orbax reads nothing in the place of a placeholder."""
     import orbax.checkpoint as ocp
 
-    def request(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        if (name := trees.path_name(path)) not in dropped:
-            return abstract[name]
-        if options.is_judged_by_value(dropped[name][1]):
-            return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
-        return ocp.PLACEHOLDER
+    return jax.tree.map_with_path(
+        lambda path, _: leaves.get(trees.path_name(path), ocp.PLACEHOLDER), stored
+    )
 
-    item = jax.tree.map_with_path(request, stored)
+
+def _read(folder: Any, stored: Tree, requested: Leaves) -> Leaves:
+    """Straight onto the target's devices."""
+    import orbax.checkpoint as ocp
+
+    item = _only(stored, requested)
     args = ocp.args.PyTreeRestore(item, ocp.checkpoint_utils.construct_restore_args(item))
     with ocp.PyTreeCheckpointer() as checkpointer:
         return names.stored_leaves(checkpointer.restore(folder, args=args))
 
 
-def _on_host(folder: Any, metadata: Tree) -> Leaves:
+def _on_host(folder: Any, stored: Tree, requested: Iterable[Name]) -> Leaves:
     import orbax.checkpoint as ocp
 
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), metadata)
+    item = _only(stored, dict.fromkeys(requested, 0))
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), stored)
     with ocp.PyTreeCheckpointer() as checkpointer:
-        stored = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-    return names.stored_leaves(stored)
+        args = ocp.args.PyTreeRestore(item, as_numpy)
+        return names.stored_leaves(checkpointer.restore(folder, args=args))
 
 
 def _as_movable(leaf: Any, like: Any) -> Any:
@@ -208,6 +302,8 @@ def _advice(stored: Tree, target: Tree) -> str:
             "It is from a plain optimizer: restore it with that optimizer's state as the target, "
             "and pass the result to ampgrad.adopt."
         )
+    if had and not has and names.stored_leaves(target).keys() < names.stored_leaves(stored).keys():
+        return "To restore the weights without the optimizer, pass only='params'."
     if had != has:
         return (
             f"Its optimizer had {', '.join(had)}; the target's has {', '.join(has) or 'no wrapper'}"
