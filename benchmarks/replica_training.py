@@ -72,7 +72,7 @@ class Training:
     def held_out_loss(self, params: Any) -> float:
         return float(_loss(self._model, params, self._held_out))
 
-    def _next_rows(self) -> jax.Array:
+    def _next_rows(self) -> optax.ArrayTree:
         rows = ROWS_PER_REPLICA * self.mesh.size
         batch = self._corpus.batch(rows, seed=self._seed, index=self.micro_batches)
         return ampgrad.split_batch(batch, self.mesh, AXIS)

@@ -86,6 +86,10 @@ def zclip(
     Returns:
         An Optax transformation.
 
+    References:
+        Kumar et al., "ZClip: Adaptive Spike Mitigation for LLM Pre-Training", 2025,
+        arXiv:2504.02507.
+
     Examples:
         >>> import ampgrad
         >>> clip = ampgrad.zclip(warmup_steps=2)
@@ -96,10 +100,6 @@ def zclip(
         1.000
         3.000
         2.125
-
-    References:
-        Kumar et al., [ZClip: Adaptive Spike Mitigation for LLM
-        Pre-Training](https://arxiv.org/abs/2504.02507), 2025.
     """
     threshold = arguments.number(
         "threshold", threshold, lambda x: 0 < x < math.inf, "a positive number of deviations"

@@ -1,13 +1,13 @@
 """The params in full precision, read from an optimizer state."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from ampgrad._base import dtypes, trees
-from ampgrad._base.trees import Leaves, Tree
+from ampgrad._base.trees import Leaves
 from ampgrad._parts import masters
 from ampgrad._state import (
     AverageState,
@@ -20,14 +20,27 @@ from ampgrad._state import (
     unboxed,
 )
 
+Params = TypeVar("Params")
 
-def master_params(opt_state: Any, params: Tree) -> Tree:
+
+def master_params(opt_state: StateOrHolder, params: Params) -> Params:
     """Returns `params` in full precision, for evaluation or export.
 
     Args:
         opt_state: A state that holds master weights, or the `nnx.Optimizer` or `TrainState`
             around it. With replicas, call this before `unreplicate`.
         params: The current params; for NNX, `nnx.state(model, nnx.Param)`.
+
+    Returns:
+        A tree like `params`, with each master in the place of its param. A 16-bit param that has no
+        master, such as a frozen one, is cast to fp32.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> tx, param = ampgrad.master_weights(optax.sgd(0.001)), jnp.bfloat16(1)
+        >>> param, opt_state = ampgrad.apply_gradients(tx, 1.0, tx.init(param), param)
+        >>> print(param, ampgrad.master_params(opt_state, param))
+        1 0.999
     """
     required_states(opt_state, MasterWeightsState, "master weights")
 
@@ -86,7 +99,7 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
     return trees.widened_with(fitted, params, averages, "an average")
 
 
-def anchor_params(opt_state: Any, params: Tree) -> Tree:
+def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
     """Returns the shared model of DiLoCo and its kin, in at least fp32, for evaluation or export.
 
     It is equal on all replicas, and does not hold the steps since the last sync. Params that `mask`
@@ -96,6 +109,19 @@ def anchor_params(opt_state: Any, params: Tree) -> Tree:
         opt_state: The state of a local SGD with `outer`, `codec` or `delay`, or the `nnx.Optimizer`
             or `TrainState` around it.
         params: The current params; for NNX, `nnx.state(model, nnx.Param)`.
+
+    Returns:
+        A tree like `params`, with the replica axis if that has one.
+
+    Examples:
+        >>> import ampgrad, jax, jax.numpy as jnp, optax
+        >>> tx = ampgrad.diloco(optax.sgd(1.0), "replica", period=2)
+        >>> params, grads = jnp.full(2, 5.0), jnp.array([1.0, 3.0])
+        >>> update = jax.vmap(tx.update, axis_name="replica")
+        >>> updates, opt_state = update(grads, jax.vmap(tx.init)(params), params)
+        >>> params = optax.apply_updates(params, updates)
+        >>> print(params, ampgrad.anchor_params(opt_state, params))
+        [4. 2.] [5. 5.]
     """
     states = [
         state

@@ -1,11 +1,12 @@
 """Differentiating a scaled loss."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ampgrad._api import cutting
 from ampgrad._api.microbatches import Settings, mean_over
@@ -13,21 +14,24 @@ from ampgrad._base import arguments, axes, dtypes, finite, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import statistics_in
 from ampgrad._sharding import unreduced
-from ampgrad._state import LossScaleState, required_states, unboxed
+from ampgrad._state import LossScaleState, StateOrHolder, required_states, unboxed
+
+Result = TypeVar("Result")
+Grads = TypeVar("Grads")
 
 
 def value_and_grad(
-    fun: Callable[..., Any],
-    opt_state: Any,
+    fun: Callable[..., Result],
+    opt_state: StateOrHolder,
     *,
     has_aux: bool = False,
-    using: Callable[..., Any] = jax.value_and_grad,
+    using: Callable[..., Callable[..., tuple[object, object]]] = jax.value_and_grad,
     microbatches: int | None = None,
-    weight: Callable[..., Any] | None = None,
-    in_axes: Any = 0,
+    weight: Callable[..., jax.typing.ArrayLike] | None = None,
+    in_axes: int | Sequence[object] | Mapping[str, object] | None = 0,
     has_state: bool = False,
-    **kwargs: Any,
-) -> Callable[..., tuple[Any, Tree]]:
+    **kwargs: object,
+) -> Callable[..., tuple[Result, optax.Updates]]:
     """`jax.value_and_grad` with the loss scaled during the backward pass.
 
     Make the new function inside the step, so that it reads the current scale.
@@ -120,12 +124,15 @@ def value_and_grad(
     return loss_and_gradients
 
 
-def scale_loss(loss: Any, opt_state: Any) -> jax.Array:
+def scale_loss(loss: jax.typing.ArrayLike, opt_state: StateOrHolder) -> jax.Array:
     """Multiplies `loss` by the current scale, in at least fp32. Pair it with `unscale`.
 
     Args:
         loss: The unscaled loss.
         opt_state: As for `value_and_grad`.
+
+    Returns:
+        The scaled loss, to differentiate in place of `loss`.
 
     Examples:
         >>> import ampgrad, jax, optax
@@ -137,7 +144,7 @@ def scale_loss(loss: Any, opt_state: Any) -> jax.Array:
     return _scaled(loss, _current_scale(opt_state))
 
 
-def unscale(grads: Tree, opt_state: Any) -> Tree:
+def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
     """Divides gradients by the current scale, in at least fp32.
 
     inf becomes NaN, which a clip placed before the wrapper cannot hide.
@@ -145,6 +152,16 @@ def unscale(grads: Tree, opt_state: Any) -> Tree:
     Args:
         grads: The gradients of a loss from `scale_loss`.
         opt_state: As for `value_and_grad`.
+
+    Returns:
+        A tree like `grads`, ready for the optimizer's `update`.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> opt_state = ampgrad.static_loss_scale(optax.sgd(0.1), 8).init(jnp.zeros(2))
+        >>> grads = ampgrad.unscale(jnp.array([4, jnp.inf], jnp.float16), opt_state)
+        >>> print(grads, grads.dtype)
+        [0.5 nan] float32
     """
     terms = unreduced.shardings_in(grads)
     unscaled = _unscaled(unreduced.as_rows(grads, terms), _current_scale(opt_state))

@@ -11,6 +11,7 @@ import optax
 from ampgrad._api.transformation import checked_transformation, wrap
 from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
+from ampgrad._base.masks import Mask
 from ampgrad._comm.codecs import Codec, checked_codec
 from ampgrad._parts.sync.how import Merge
 from ampgrad._parts.sync.moments import checked_periods
@@ -24,7 +25,7 @@ def local_sgd(
     period: int | Schedule,
     *,
     warmup_steps: int = 0,
-    mask: Any = None,
+    mask: Mask | None = None,
     outer: optax.GradientTransformation | None = None,
     codec: Codec | str | None = None,
     fragments: int | np.integer = np.int32(1),
@@ -35,8 +36,7 @@ def local_sgd(
     """Lets each replica step on its own gradients, and averages the params every `period` steps.
 
     A replica with non-finite params is left out of the mean. `update` needs `params`, and with
-    `sync=True`, which must be the same on all replicas, closes the window and syncs fully. See
-    Stich, "Local SGD Converges Fast and Communicates Little", arXiv:1805.09767.
+    `sync=True`, which must be the same on all replicas, closes the window and syncs fully.
 
     `outer`, `codec` and `delay` keep an anchor: an fp32 copy of the params last agreed on.
 
@@ -61,6 +61,12 @@ def local_sgd(
         mix: The share of its own params that a replica keeps when a fragment is applied.
         sync_state: Fields of the inner state to average too, each with the syncs between its
             averages, such as `{"mu": 3, "nu": 6}` (DES-LOC, arXiv:2505.22549).
+
+    Returns:
+        The wrapped transformation. Call its `update` where `axis_name` is bound.
+
+    References:
+        Stich, "Local SGD Converges Fast and Communicates Little", 2018, arXiv:1805.09767.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp, optax
@@ -93,7 +99,7 @@ def adaptive_local_sgd(
     min_period: int = 1,
     max_period: int = 16,
     rule: str = "paddle",
-    mask: Any = None,
+    mask: Mask | None = None,
     outer: optax.GradientTransformation | None = None,
     codec: Codec | str | None = None,
     fragments: int | np.integer = np.int32(1),
@@ -105,7 +111,7 @@ def adaptive_local_sgd(
 
     With F the mean loss over replicas, η the learning rate, and F₀, η₀ the first finite, positive
     pair, each sync after the warm-up sets the period from r = (η₀ / η) · (F / F₀). Where F or η is
-    not finite and positive, the period is kept. See Wang and Joshi, arXiv:1810.08313.
+    not finite and positive, the period is kept.
 
     Args:
         inner: Any Optax transformation.
@@ -124,6 +130,14 @@ def adaptive_local_sgd(
         delay: As for `local_sgd`.
         mix: As for `local_sgd`.
         sync_state: As for `local_sgd`.
+
+    Returns:
+        The wrapped transformation. Its `update` needs `params` and `value`, and `metrics` gives the
+        current `period`.
+
+    References:
+        Wang and Joshi, "Adaptive Communication Strategies to Achieve the Best Error-Runtime
+        Trade-off in Local-Update SGD", 2018, arXiv:1810.08313.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp, optax

@@ -21,12 +21,12 @@ def diloco(
     *,
     outer_learning_rate: Scalar | Schedule = 0.7,
     outer_momentum: Scalar = 0.9,
-    **settings: Any,
+    **settings: object,
 ) -> optax.GradientTransformationExtraArgs:
     """Local SGD whose mean change is a gradient for Nesterov momentum.
 
-    With Δ the mean of anchor - params: v ← βv + Δ, and anchor ← anchor - η(Δ + βv). See Douillard
-    et al., arXiv:2311.08105, and with `fragments`, `delay` and `mix`, arXiv:2501.18512.
+    With Δ the mean of anchor - params: v ← βv + Δ, and anchor ← anchor - η(Δ + βv). With
+    `fragments`, `delay` and `mix`, it is Streaming DiLoCo.
 
     Args:
         inner: Any Optax transformation; AdamW in the paper.
@@ -35,6 +35,16 @@ def diloco(
         outer_learning_rate: η, or a schedule of the number of syncs. Tune it: 0.3 to 1 is usual.
         outer_momentum: β.
         **settings: Passed to `local_sgd`, such as `codec` and `fragments`.
+
+    Returns:
+        The wrapped transformation, as from `local_sgd`. `anchor_params` returns its shared model.
+
+    References:
+        Douillard et al., "DiLoCo: Distributed Low-Communication Training of Language Models", 2023,
+        arXiv:2311.08105.
+
+        Douillard et al., "Streaming DiLoCo with overlapping communication: Towards a Distributed
+        Free Lunch", 2025, arXiv:2501.18512.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp, optax
@@ -58,12 +68,12 @@ def slowmo(
     learning_rate: Scalar | Schedule | None = None,
     outer_learning_rate: Scalar = 1.0,
     outer_momentum: Scalar = 0.5,
-    **settings: Any,
+    **settings: object,
 ) -> optax.GradientTransformationExtraArgs:
     """Local SGD with slow momentum, which follows the inner learning rate.
 
     With Δ the mean of anchor - params, and η the inner rate at the syncing step: v ← βv + Δ/η, and
-    anchor ← anchor - aηv. See Wang et al., arXiv:1910.00643.
+    anchor ← anchor - aηv.
 
     Args:
         inner: Any Optax transformation.
@@ -73,6 +83,26 @@ def slowmo(
         outer_learning_rate: The factor a.
         outer_momentum: β.
         **settings: Passed to `local_sgd`.
+
+    Returns:
+        The wrapped transformation, as from `local_sgd`. `anchor_params` returns its shared model.
+
+    References:
+        Wang et al., "SlowMo: Improving Communication-Efficient Distributed SGD with Slow Momentum",
+        2019, arXiv:1910.00643.
+
+    Examples:
+        >>> import ampgrad, jax, jax.numpy as jnp, optax
+        >>> tx = ampgrad.slowmo(optax.sgd(1.0), "replica", period=1)
+        >>> params, grads = jnp.zeros(2), jnp.array([1.0, 3.0])
+        >>> opt_state = jax.vmap(tx.init)(params)
+        >>> update = jax.jit(jax.vmap(tx.update, axis_name="replica"))
+        >>> for _ in range(2):
+        ...     updates, opt_state = update(grads, opt_state, params)
+        ...     params = optax.apply_updates(params, updates)
+        ...     print(params)
+        [-2. -2.]
+        [-5. -5.]
     """
     inner_rate = arguments.rate("learning_rate", 1 if learning_rate is None else learning_rate)
     outer_rate = arguments.number(
@@ -105,8 +135,7 @@ def quadratic_sync_rule(
 ) -> Schedule:
     """A `period` that grows as the learning rate η decays: max(min_period, ⌊(growth / η)²⌋).
 
-    Unlike other schedules, it is read once per period, at its first step. See Gu et al., "A
-    Quadratic Synchronization Rule for Distributed Deep Learning", arXiv:2310.14423.
+    Unlike other schedules, it is read once per period, at its first step.
 
     Args:
         learning_rate: The inner optimizer's schedule.
@@ -115,6 +144,13 @@ def quadratic_sync_rule(
         warmup_steps: The length of the learning rate's warm-up, during which the period is the one
             at its end. Otherwise the small early rates would give very long periods.
         total_steps: If given, the last period is cut short so that training ends with a sync.
+
+    Returns:
+        A schedule to pass as the `period` of `local_sgd`, `diloco` or `slowmo`.
+
+    References:
+        Gu et al., "A Quadratic Synchronization Rule for Distributed Deep Learning", 2023,
+        arXiv:2310.14423.
 
     Examples:
         >>> import ampgrad, optax

@@ -14,7 +14,7 @@ import numpy as np
 from ampgrad._base.counters import LARGEST_COUNT
 
 Scalar: TypeAlias = float | np.number | np.ndarray | jax.Array
-Schedule: TypeAlias = Callable[[jax.Array], Any]
+Schedule: TypeAlias = Callable[[jax.Array], jax.typing.ArrayLike]
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...]
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ampgrad._base import arguments, dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
@@ -14,13 +15,16 @@ from ampgrad._sharding import processes
 from ampgrad._state import (
     AccumulateState,
     MasterWeightsState,
+    StateOrHolder,
     all_states,
     optimizer_state,
     outermost_states,
 )
 
 
-def adopt(opt_state: Any, plain_state: Any, *, discard: str | Iterable[str] = ()) -> Tree:
+def adopt(
+    opt_state: StateOrHolder, plain_state: StateOrHolder, *, discard: str | Iterable[str] = ()
+) -> optax.OptState:
     """Returns `opt_state` with all that it can take over from another state of the same optimizer.
 
     From plain Optax, that is the moments and counts. From other wrappers, it is also the masters,
@@ -36,6 +40,10 @@ def adopt(opt_state: Any, plain_state: Any, *, discard: str | Iterable[str] = ()
             `"local_sgd"`, `"outer"`, `"residual"`, `"average"` and `"spikes"`. A part that
             `opt_state` has no place for starts afresh too, with a warning if training would miss
             it.
+
+    Returns:
+        A state with the structure of the wrapped optimizer's. If you passed a holder, put this in
+        its `opt_state`.
 
     Raises:
         ValueError: The inner optimizers differ.

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from ampgrad._base import arguments, dtypes
-from ampgrad._base.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Codec:
         1.5
     """
 
-    encode: Callable[[jax.Array], Tree]
-    decode: Callable[[Tree], jax.Array]
+    encode: Callable[[jax.Array], optax.ArrayTree]
+    decode: Callable[..., jax.Array]
     block_size: int = 64
     error_feedback: bool | float = False
 
@@ -77,7 +77,7 @@ class Codec:
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.codes_for(1)))
         return 8 * size / self.block_size
 
-    def codes_for(self, blocks: int) -> Tree:
+    def codes_for(self, blocks: int) -> optax.ArrayTree:
         """The shapes and dtypes of the codes."""
         shape = blocks, int(self.block_size)
         return jax.eval_shape(self.encode, jax.ShapeDtypeStruct(shape, jnp.float32))
@@ -91,8 +91,14 @@ def quantize(bits: int, *, error_feedback: bool | float = True, block_size: int 
 
     Args:
         bits: 8, 4 or 2.
-        error_feedback: As for `Codec`. See Thérien et al., "MuLoCo", arXiv:2505.23725.
+        error_feedback: As for `Codec`.
         block_size: Values per scale.
+
+    Returns:
+        A `Codec`, for the `codec` of `local_sgd` or `accumulate`.
+
+    References:
+        Thérien et al., "MuLoCo", 2025, arXiv:2505.23725, on error feedback.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp

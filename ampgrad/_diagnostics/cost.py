@@ -62,6 +62,9 @@ class CostModel:
 
         Args:
             period: Steps between syncs.
+
+        Returns:
+            The steps that each replica takes in a second.
         """
         period = arguments.number("period", period, lambda x: x >= 1, "a period of at least 1")
         return 1 / (self.step_seconds + self.sync_seconds / period)
@@ -71,6 +74,9 @@ class CostModel:
 
         Args:
             period: Steps between syncs.
+
+        Returns:
+            A number from 0 to 1.
         """
         return 1 - self.step_seconds * self.steps_per_second(period)
 
@@ -81,6 +87,9 @@ class CostModel:
 
         Args:
             communication_share: Above 0 and below 1.
+
+        Returns:
+            The steps between syncs, at least 1.
         """
         share = arguments.number(
             "communication_share", communication_share, lambda x: 0 < x < 1, "a share such as 0.1"

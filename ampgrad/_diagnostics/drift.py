@@ -1,9 +1,8 @@
 """How far the replicas are from each other."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import optax
 
 from ampgrad._base import arguments, axes, dtypes, finite
 from ampgrad._base.arguments import AxisName
@@ -13,8 +12,8 @@ from ampgrad._leaves import without_statistics
 
 
 def replica_drift(
-    params: Tree, axis_name: AxisName | None = None, *, per_leaf: bool = False
-) -> Any:
+    params: optax.Params, axis_name: AxisName | None = None, *, per_leaf: bool = False
+) -> optax.ArrayTree:
     """Returns the replicas' RMS distance from their mean, as a share of the mean's norm.
 
     It is 0 after a plain sync and grows until the next. It costs one all-reduce of the params, as
@@ -25,6 +24,9 @@ def replica_drift(
             `master_params` to see differences below 16-bit rounding.
         axis_name: Inside a mapped step, where `params` has no replica axis: the replicas' axis.
         per_leaf: Whether to return a tree of shares in place of one for the whole model.
+
+    Returns:
+        A scalar array, or with `per_leaf` a tree like `params` that has one for each floating leaf.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp

@@ -1,16 +1,15 @@
 """Which leaves made steps overflow."""
 
 import collections
-from typing import Any
 
 import jax.numpy as jnp
 
 from ampgrad._base import trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._state import LossScaleState, required_states
+from ampgrad._state import LossScaleState, StateOrHolder, required_states
 
 
-def overflow_counts(opt_state: Any) -> dict[str, int]:
+def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
     """Returns how many steps each leaf made non-finite, by path, the most frequent first.
 
     Call it outside `jit`, on a loss scale made with `track_overflows=True`. Leaves that never
@@ -18,6 +17,9 @@ def overflow_counts(opt_state: Any) -> dict[str, int]:
 
     Args:
         opt_state: The optimizer state, or the `nnx.Optimizer` or `TrainState` that holds it.
+
+    Returns:
+        The number of steps for each path, whose keys are joined by slashes.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+import optax
 
 from ampgrad._base import arguments, dtypes, trees
-from ampgrad._base.trees import Tree
+from ampgrad._base.arguments import Scalar
 from ampgrad._diagnostics import range_display
 from ampgrad._diagnostics.range_counts import (
     FORMATS,
@@ -19,6 +20,9 @@ from ampgrad._diagnostics.range_counts import (
     measured,
 )
 from ampgrad._leaves import without_statistics
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +51,9 @@ class RangeReport:
 
         Args:
             format: The format of the backward pass.
+
+        Returns:
+            That loss scale, or the report's own if every gradient is zero.
         """
         top = float(limits_of(format).max)
         if not self.total.largest:
@@ -61,17 +68,20 @@ class RangeReport:
         )
         return f"At a scale of {self.scale:g}:\n{rows}\nSuggested scale: {', '.join(scales)}"
 
-    def plot(self, format: str = "fp16", ax: Any = None) -> Any:
-        """Draws the histogram of the scaled gradients' exponents, and returns Matplotlib's axes.
+    def plot(self, format: str = "fp16", ax: "Axes | None" = None) -> "Axes":
+        """Draws the histogram of the scaled gradients' exponents. It needs Matplotlib.
 
         Args:
             format: The format whose limits are marked.
             ax: The axes to draw on. By default, those of a new figure.
+
+        Returns:
+            The axes that it drew on.
         """
         return range_display.plotted(self.exponents, self.total, self.scale, format, ax)
 
 
-def range_report(grads: Tree, scale: Any = 1.0) -> RangeReport:
+def range_report(grads: optax.Updates, scale: Scalar = 1.0) -> RangeReport:
     """Returns, per leaf, what share of `grads` fp16, bf16 and FP8 would lose at `scale`.
 
     Print the result, or use its `plot()`, `suggested_scale()` and `leaves`. It copies one leaf at a
@@ -81,6 +91,9 @@ def range_report(grads: Tree, scale: Any = 1.0) -> RangeReport:
         grads: Unscaled gradients.
         scale: The loss scale to judge them at.
 
+    Returns:
+        A `RangeReport`, which prints as a table.
+
     Examples:
         >>> import ampgrad, jax.numpy as jnp
         >>> report = ampgrad.range_report({"w": jnp.array([1e-9, 1e-3, 0.5, 0.0])})
@@ -89,13 +102,13 @@ def range_report(grads: Tree, scale: Any = 1.0) -> RangeReport:
     """
     if any(map(arguments.is_traced, jax.tree.leaves((grads, scale)))):
         raise TypeError("range_report runs on the host. Return the gradients from jit first.")
-    scale = arguments.number("scale", scale, lambda x: 0 < x < math.inf, "a positive scale")
+    factor = arguments.number("scale", scale, lambda x: 0 < x < math.inf, "a positive scale")
     leaves, histogram = {}, np.zeros(128 - LOWEST_EXPONENT, np.int64)
     for name, grad in trees.by_name(without_statistics(grads)).items():
         if dtypes.is_inexact(grad) and np.size(grad):
-            leaves["/".join(name)], exponents = measured(np.asarray(grad).ravel(), scale)
+            leaves["/".join(name)], exponents = measured(np.asarray(grad).ravel(), factor)
             histogram += np.bincount(exponents - LOWEST_EXPONENT, minlength=len(histogram))
     if not leaves:
         raise ValueError("grads has no floating leaves. Pass a tree of gradients.")
     exponents = {int(i) + LOWEST_EXPONENT: int(histogram[i]) for i in np.flatnonzero(histogram)}
-    return RangeReport(scale, leaves, exponents)
+    return RangeReport(factor, leaves, exponents)

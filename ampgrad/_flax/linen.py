@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
 import optax
 from flax.training import train_state
@@ -28,14 +29,17 @@ class TrainState(train_state.TrainState):
         -2.0
     """
 
-    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
-        """Returns the state after one call of the optimizer.
+    def apply_gradients(self, *, grads: optax.Updates | None, **kwargs: object) -> Self:
+        """Makes one call of the optimizer.
 
         Args:
             grads: Unscaled gradients, shaped like `params`. `None`, with `flush=True`, only closes
                 the open window, and does not count in `step`.
             **kwargs: Those that name a field replace it. The others, such as `value`, reach
                 `tx.update`.
+
+        Returns:
+            A copy of this state with the new `params`, `opt_state` and `step`.
         """
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: kwargs.pop(name) for name in names & kwargs.keys()}
@@ -51,14 +55,24 @@ class TrainState(train_state.TrainState):
         )
 
     @classmethod
-    def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> Self:
-        """Returns the state at step 0, with the optimizer initialised on `params`.
+    def create(
+        cls,
+        *,
+        apply_fn: Callable[..., object] | None,
+        params: optax.Params,
+        tx: optax.GradientTransformation,
+        **kwargs: object,
+    ) -> Self:
+        """Initialises the optimizer on `params`.
 
         Args:
             apply_fn: Usually the model's `apply`. It is only stored.
             params: The params, with any FP8 statistics beside them.
             tx: Any Optax transformation.
             **kwargs: The fields of a subclass.
+
+        Returns:
+            The state at step 0.
         """
         if not stack_of(tx, "tx").state_types:
             state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
@@ -66,4 +80,4 @@ class TrainState(train_state.TrainState):
                 raise hidden_statistics_error()
             return state
         opt_state = tx.init(params)
-        return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)
+        return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)  # pyright: ignore[reportArgumentType]

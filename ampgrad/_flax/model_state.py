@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,24 @@ from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
 from ampgrad._diagnostics.metrics import WORST, combined
-from ampgrad._state import AccumulateState, all_states, optimizer_state, unboxed
+from ampgrad._state import AccumulateState, StateOrHolder, all_states, optimizer_state, unboxed
 
 # The state is averaged whenever any branch of the optimizer syncs, or ends a window.
+if TYPE_CHECKING:
+    from flax import nnx
+
+ModelState = TypeVar("ModelState")
 _RULES = WORST | {"synced": jnp.logical_or, "micro_step": jnp.minimum}
 
 
 def update_model_state(
-    old: Tree, new: Tree, opt_state: Any, axis_name: AxisName | None = None, *, weight: Any = None
-) -> Tree:
+    old: ModelState,
+    new: ModelState,
+    opt_state: StateOrHolder,
+    axis_name: AxisName | None = None,
+    *,
+    weight: jax.typing.ArrayLike | None = None,
+) -> ModelState:
     """Returns the model state to keep after a micro-batch. Call it after the optimizer's update.
 
     That is `old` if the batch had no weight, made the state non-finite, or was found by the
@@ -39,6 +48,9 @@ def update_model_state(
             the outer one's.
         weight: The micro-batch's weight, as given to the optimizer. Pass it if it may be 0:
             `opt_state` shows that only while the whole window has no weight.
+
+    Returns:
+        A tree like `new`, to pass to the next forward pass.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -75,12 +87,12 @@ def batch_statistics(path: Any, variable: Any) -> bool:
 
 @contextlib.contextmanager
 def updating_model_state(
-    model: Any,
-    optimizer: Any,
+    model: "nnx.Module",
+    optimizer: "nnx.Optimizer",
     axis_name: AxisName | None = None,
     *,
-    only: Any = batch_statistics,
-    weight: Any = None,
+    only: "nnx.filterlib.Filter" = batch_statistics,
+    weight: jax.typing.ArrayLike | None = None,
 ) -> Iterator[None]:
     """`update_model_state` for NNX. Put the forward pass and `optimizer.update` in the block.
 
@@ -91,6 +103,9 @@ def updating_model_state(
         only: An NNX filter for the variables to look after; by default, `nnx.BatchStat`.
         weight: The micro-batch's weight. The optimizer shows a weight of 0 by itself, unless it
             has no `accumulate`, or has `every=1` and other replicas that had weight.
+
+    Returns:
+        A context manager. When its block ends, `model` holds the state to keep.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax

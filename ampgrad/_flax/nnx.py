@@ -1,7 +1,6 @@
 """The adapter for Flax NNX."""
 
-from typing import Any
-
+import optax
 from flax import nnx
 
 from ampgrad._api.transformation import apply_gradients
@@ -23,7 +22,9 @@ class Optimizer(nnx.Optimizer):
         [-1.]
     """
 
-    def apply_gradients(self, model: Any, grads: Any, **extra_args: Any) -> None:
+    def apply_gradients(
+        self, model: nnx.Module, grads: optax.Updates | nnx.Module | None, **extra_args: object
+    ) -> None:
         """Like `update`, but it writes the params directly, and so has no updates to return.
 
         Args:
@@ -36,7 +37,7 @@ class Optimizer(nnx.Optimizer):
         if has_batch := not only_closes(grads, extra_args):
             grads = nnx.state(grads, self.wrt, graph=self.graph)
         *arrays, extra_args = nnx.as_pure((grads, self.opt_state, params, extra_args))
-        params, opt_state = apply_gradients(self.tx, *arrays, **extra_args)
+        params, opt_state = apply_gradients(self.tx, *arrays, **extra_args)  # pyright: ignore[reportArgumentType]
         nnx.update(model, params)
         nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
         self.step[...] += int(has_batch)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,10 @@ from ampgrad._sharding import annotations, memory, processes
 from ampgrad._sharding.layout import Layout
 from ampgrad._state import LocalSGDState, all_states, outermost_states
 
+PyTree = TypeVar("PyTree")
 
-def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool = True) -> Tree:
+
+def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool = True) -> PyTree:
     """Returns a copy of `tree` in which every array has a leading axis with one entry per replica.
 
     Each array keeps its kind of memory and its sharding over the mesh's other axes, and Flax's
@@ -33,6 +35,9 @@ def replicate(tree: Tree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool =
         split_keys: Whether each replica gets its own stream from every typed PRNG key. Keys in
             the state of a wrapped optimizer without local SGD are never split: its replicas must
             take the same step.
+
+    Returns:
+        A tree like `tree`, with each entry of the new axis on the devices of its replica.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp
@@ -86,7 +91,7 @@ def _stacker(layout: Layout, within: tuple[Any, ...], splits: bool) -> Callable[
     return jax.jit(stack)
 
 
-def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
+def unreplicate(tree: PyTree, *, mean: bool = False) -> PyTree:
     """Returns a copy of `tree` without the replica axis.
 
     It takes the first replica. Only an open window of data-parallel gradients keeps the mean share
@@ -99,6 +104,9 @@ def unreplicate(tree: Tree, *, mean: bool = False) -> Tree:
             a sync, a replica that holds NaN or inf where others do not is then left out of every
             leaf, unless none would be left. A 16-bit param beside its master becomes the rounded
             mean of the masters, FP8 statistics take the maximum, and a loss scale the minimum.
+
+    Returns:
+        A tree like `tree`, whose arrays have the shapes of one replica's.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp

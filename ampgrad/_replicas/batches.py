@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from ampgrad._base import arguments
@@ -15,7 +16,9 @@ from ampgrad._sharding.layout import Layout
 _compared: set[Any] = set()  # Kinds of batch that were found equal on all processes.
 
 
-def split_batch(batch: Tree, mesh: Mesh, axis_name: AxisName, *, per_process: bool = False) -> Tree:
+def split_batch(
+    batch: optax.ArrayTree, mesh: Mesh, axis_name: AxisName, *, per_process: bool = False
+) -> optax.ArrayTree:
     """Reshapes each array from `[B, ...]` to `[R, B/R, ...]`, with one slice on each replica.
 
     Args:
@@ -25,6 +28,9 @@ def split_batch(batch: Tree, mesh: Mesh, axis_name: AxisName, *, per_process: bo
         per_process: Whether each process passes only the rows for its own replicas, equally many
             for each replica. Otherwise all pass the same whole batch, which is checked for the
             first of each shape. Rows never travel between processes.
+
+    Returns:
+        A tree like `batch`, to pass to a function from `per_replica`.
 
     Examples:
         >>> import ampgrad, jax, numpy as np

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,14 @@ from ampgrad._base.trees import Tree
 from ampgrad._sharding import annotations
 from ampgrad._sharding.layout import Layout, spec_of, unread_if_empty
 
+Result = TypeVar("Result")
 InAxes = int | None | tuple[int | None, ...]
 Arguments = dict[str, Tree]
 
 
 def per_replica(
-    fn: Callable[..., Any], mesh: Mesh, axis_name: AxisName, *, in_axes: InAxes = 0
-) -> Callable[..., Any]:
+    fn: Callable[..., Result], mesh: Mesh, axis_name: AxisName, *, in_axes: InAxes = 0
+) -> Callable[..., Result]:
     """Maps `fn` over the leading axis of its arguments and results, with `axis_name` bound.
 
     As under `pmap`, `fn` is compiled, sees one replica's values, and its gradients are that
@@ -36,6 +37,10 @@ def per_replica(
         in_axes: 0 for an argument with a replica axis, `None` for one that all replicas share, or
             a tuple with either for each positional argument. With a tuple, keyword arguments have
             a replica axis.
+
+    Returns:
+        A function with the arguments of `fn`. Each array that it returns has a leading replica
+        axis.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp
