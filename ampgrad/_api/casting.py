@@ -1,7 +1,6 @@
 """Casts a model's params to 16 bits, except for its norms."""
 
 import collections
-import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -15,6 +14,7 @@ from jax.typing import DTypeLike
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.models import loaded_nnx
+from ampgrad._base.module_names import class_names, is_named, suggestions
 from ampgrad._base.trees import Name, Tree
 from ampgrad._leaves import is_statistic
 
@@ -67,7 +67,7 @@ def cast_params(params: Model, dtype: DTypeLike = jnp.bfloat16, *, keep: Keep = 
         ValueError: If a name in `keep` matches no param, or a value is too large for fp16. Values
             are not checked under `jax.jit`.
 
-    Example:
+    Examples:
         >>> import ampgrad, jax.numpy as jnp
         >>> params = {
         ...     "hidden": {"kernel": jnp.ones((4, 4))},
@@ -151,10 +151,7 @@ def _params_in(tree: Tree, classes: Classes) -> list[_Param]:
         lineage = [classes[path[:depth]] for depth in range(len(path) + 1)]
         if _is_state(path, lineage, classes):
             continue
-        levels = [
-            {*path[depth - 1 : depth], *(base.__name__ for base in cls.__mro__)}
-            for depth, cls in enumerate(lineage)
-        ]
+        levels = [{*path[i - 1 : i], *class_names(cls)} for i, cls in enumerate(lineage)]
         found.append(_Param(path, levels, leaf))
     return found
 
@@ -198,24 +195,15 @@ def _chosen(params: Sequence[_Param], keep: Any) -> set[Name]:
                 f"keep holds {name!r}, which is not a name. Pass names or paths, such as ['head', "
                 "'blocks/0/router'], or one function of a param's path and array."
             )
-        matches = {param.path for param in params if _is_within(param, name.split("/"))}
+        matches = {param.path for param in params if is_named(param.levels, name)}
         if not matches:
             known = {key for param in params for key in param.path}
-            close = difflib.get_close_matches(name, known, n=5, cutoff=0)
             raise ValueError(
-                f"keep holds {name!r}, which matches no param. "
-                + (f"The closest names are {', '.join(map(repr, close))}. " if close else "")
-                + "Name a key, an attribute, or the class of an NNX or Equinox module."
+                f"keep holds {name!r}, which matches no param. {suggestions(name, known)}"
+                "Name a key, an attribute, or the class of an NNX or Equinox module."
             )
         chosen |= matches
     return chosen
-
-
-def _is_within(param: _Param, wanted: Sequence[str]) -> bool:
-    return any(
-        all(name in level for name, level in zip(wanted, param.levels[start:], strict=False))
-        for start in range(len(param.levels) - len(wanted) + 1)
-    )
 
 
 def _cast(array: Any, dtype: Any) -> Any:

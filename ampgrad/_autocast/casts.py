@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import primitives
 
+from ampgrad._autocast.biases import add_bias
 from ampgrad._autocast.matmuls import bind_with_fp32_result
 from ampgrad._autocast.narrowing import Narrowing
 from ampgrad._autocast.policy import MATMULS
@@ -20,9 +21,16 @@ _FEW_USES = 4
 
 
 def with_casts(
-    program: Program, narrow: Narrowing, inputs: Collection[Value], dtype: np.dtype
+    program: Program,
+    narrow: Narrowing,
+    inputs: Collection[Value],
+    products: dict[Step, Value],
+    dtype: np.dtype,
 ) -> Program:
-    """Each value is cast once, where it is first needed. Outputs may be left in 16 bits."""
+    """Each value is cast once, where it is first needed. Outputs may be left in 16 bits.
+
+    `products` has the 16-bit operand of each bias add.
+    """
     steps: list[Step] = []
     # The 16-bit twin of each value that has one, and the values that so far have nothing else.
     twins = {value: Value(value.aval, dtype) for value in inputs}
@@ -60,6 +68,12 @@ def with_casts(
                 step.rule = bind_with_fp32_result
             params = step.params | changed
             step = dataclasses.replace(step, params=params, operands=operands, results=results)
+        elif step in products:
+            for operand in step.operands:
+                if operand is not products[step]:
+                    widen(operand, step)
+            step.operands = [twins[x] if x is products[step] else x for x in step.operands]
+            step.rule = add_bias
         elif step.name == "remat2" and step.rule:
             # A checkpoint saves its operands, so the narrower the better.
             step.operands = [twins[x] if x in only_narrow else x for x in step.operands]

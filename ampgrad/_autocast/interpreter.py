@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from ampgrad._autocast import control_flow, custom_derivatives, matmuls, recompute, regions
+from ampgrad._autocast.biases import bias_adds
 from ampgrad._autocast.casts import with_casts
 from ampgrad._autocast.narrowing import narrowing
 from ampgrad._autocast.policy import MATMULS, Policy
@@ -58,8 +59,11 @@ class Interpreter:
             for value, array in zip(program.inputs, arrays, strict=True)
             if value.is_fp32 and jax.typeof(array).dtype == self.policy.dtype
         }
-        narrow = narrowing(program, self.policy, narrow_inputs, kept | in_fp8, on_tangents)
-        return self._run(with_casts(program, narrow, narrow_inputs, self.policy.dtype), arrays)
+        exempt = kept | in_fp8
+        narrow = narrowing(program, self.policy, narrow_inputs, exempt, on_tangents)
+        products = {} if "add" in self.policy.moved else bias_adds(program, narrow, exempt)
+        program = with_casts(program, narrow, narrow_inputs, products, self.policy.dtype)
+        return self._run(program, arrays)
 
     def _run(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
         env = program.constants | dict(zip(program.inputs, arrays, strict=True))

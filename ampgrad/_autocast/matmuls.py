@@ -86,12 +86,13 @@ def with_fp32_results(
 
     `jnp.matmul` and `jnp.einsum` fill in `preferred_element_type`, so a `dot_general` does not show
     whether its author asked for fp32, and its uses decide. An fp32 result costs nothing where it is
-    returned, and is needed where it is scaled down, as attention's scores are.
+    returned, and is needed where it is scaled down, as attention's scores are. So is a product of
+    quantized codes, which means little before its scale.
     """
     # bf16 has the range of fp32, and the CPU lacks this form of its matmul for some shapes.
     if policy.dtype != jnp.float16:
         return set()
-    returned = set(program.outputs)
+    returned, codes = set(program.outputs), _codes(program.steps)
     spared: dict[Value, bool] = dict.fromkeys(returned, True)  # Whether every use shrinks it.
     chosen = set()
     for step in reversed(program.steps):
@@ -102,6 +103,8 @@ def with_fp32_results(
         may_ask = step.name in MATMULS and step.params["preferred_element_type"] == FP32
         if may_ask and (step.name != "dot_general" or is_returned or all(uses)):
             chosen.add(step)
+        if step.name in MATMULS and not codes.isdisjoint(step.operands[:2]):
+            chosen.add(step)
         is_free = step.name not in policy.moved
         if is_free and is_returned and step.name in _PASSING:
             returned.update(step.operands)
@@ -109,6 +112,15 @@ def with_fp32_results(
             spares = is_free and _spares(step, index, all(uses), runs_in_fp32)
             spared[operand] = spared.get(operand, True) and spares
     return chosen
+
+
+def _codes(steps: Sequence[Step]) -> set[Value]:
+    """Quantized arrays, and their copies in wider dtypes."""
+    values = {x for step in steps for x in step.operands if x.is_quantized}
+    for step in steps:
+        if step.name in _PASSING and step.operands[0] in values:
+            values.update(step.results)
+    return values
 
 
 def _spares(step: Step, index: int, is_spared: bool, runs_in_fp32: Callable[[Step], bool]) -> bool:

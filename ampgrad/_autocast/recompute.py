@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.source_info_util import NameStack
 
+from ampgrad._autocast.biases import add_bias
 from ampgrad._autocast.policy import (
     ARITHMETIC,
     COMPARISONS,
@@ -61,7 +62,7 @@ class Group:
 
 
 def is_cheap(step: Step) -> bool:
-    if (step.rule and not step.is_widened) or step.origin.effects:
+    if (step.rule not in (None, add_bias) and not step.is_widened) or step.origin.effects:
         return False
     if step.name != "custom_jvp_call":
         return step.name in _CHEAP
@@ -155,6 +156,7 @@ def _structure(steps: list[Step], inputs: list[Value]) -> Hashable:
             tuple(step.params.items()),
             tuple(map(source, step.operands)),
             step.is_widened,
+            step.rule is add_bias,
             step.names.stack,
             step.origin.ctx,
         )

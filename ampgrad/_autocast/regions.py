@@ -1,14 +1,15 @@
 """Regions that stay in fp32: marked ones, and scopes chosen by name."""
 
 import contextlib
-import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 from jax.extend.source_info_util import NameStack
+
+from ampgrad._base.module_names import suggestions
 
 MARK = "keep_fp32"
 
@@ -73,19 +74,25 @@ def is_within(path: Path, scope: str) -> bool:
     )
 
 
-def require_scopes(jaxpr: Any, scopes: Sequence[str]) -> None:
+def require_scopes(jaxpr: Any, scopes: Sequence[str], module_names: Collection[str]) -> None:
     """A misspelt scope would otherwise leave its region in 16 bits without a word."""
     paths = set(_paths(jaxpr, ())) if scopes else set()
     for scope in scopes:
-        if not any(is_within(path, scope) for path in paths):
-            parts = {part for path in paths for part in path if part}
-            close = difflib.get_close_matches(scope, parts, n=5, cutoff=0)
-            raise ValueError(
-                f"fp32_scopes holds {scope!r}, but no operation ran in such a scope. "
-                + (f"The closest names are {', '.join(map(repr, close))}. " if close else "")
-                + "Name a jax.named_scope, a Linen module, or the attribute or class of an NNX "
-                "module that is among the arguments."
-            )
+        if any(is_within(path, scope) for path in paths):
+            continue
+        # `einsum` opens a scope that is named after its formula.
+        known = {part for path in paths for part in path if "->" not in part and part != MARK}
+        fix = (
+            "The model has such a module, but none of its methods computed anything. Name the "
+            "module that uses its params."
+            if scope in module_names
+            else "Name a jax.named_scope, or the name or class of a Flax module. An NNX module "
+            "must be an argument of the function: call nnx.merge before it, not inside."
+        )
+        raise ValueError(
+            f"fp32_scopes holds {scope!r}, but no operation ran in such a scope. "
+            f"{suggestions(scope, known.union(module_names))}{fix}"
+        )
 
 
 def _paths(jaxpr: Any, outer: Path) -> Iterator[Path]:

@@ -73,8 +73,8 @@ class AutocastReport:
         largest = sorted(others.items(), key=lambda entry: -entry[1])
         # Rounded down, so that 100% means all.
         share = math.floor(1000 * self.half_share) / 10
-        has_fp8 = any(jnp.dtype(matmul.dtype).itemsize == 1 for matmul in self.matmuls)
-        width = "16 bits or fewer" if has_fp8 else "16 bits"
+        has_8_bits = any(jnp.dtype(matmul.dtype).itemsize == 1 for matmul in self.matmuls)
+        width = "16 bits or fewer" if has_8_bits else "16 bits"
         sections = [
             f"{share}% of {self.matmul_flops:,} matmul FLOPs run in {width}.",
             table(
@@ -124,9 +124,10 @@ def autocast_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Aut
     matmuls = []
     for eqn, path, runs in _leaf_equations(jaxpr, (), 1):
         name, operands = eqn.primitive.name, [Value.typed(var.aval) for var in eqn.invars]
-        if not (floats := [operand.dtype for operand in operands if operand.is_float]):
-            continue
         is_matmul = flops.is_matmul(name)
+        floats = [operand.dtype for operand in operands if operand.is_float]
+        if not floats and not (is_matmul and all(x.is_quantized for x in operands[:2])):
+            continue
         widest = flops.multiplied_in(eqn) if is_matmul else max(floats, key=lambda x: x.itemsize)
         dtype = jnp.dtype(widest).name
         by_dtype = operations.setdefault(name, {})

@@ -50,6 +50,12 @@ class Value:
         return self.dtype is not None and self.dtype in HALF
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether it holds numbers of 8 bits or fewer."""
+        is_number = self.dtype is not None and jnp.issubdtype(self.dtype, jnp.number)
+        return is_number and self.dtype.itemsize == 1
+
+    @property
     def has_derivative(self) -> bool:
         """Floats do, and so do some extended dtypes, such as Flax's `fp32_max_grad`."""
         return self.dtype is not None and self.aval.to_tangent_aval().dtype != jax.dtypes.float0

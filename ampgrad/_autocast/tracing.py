@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampgrad._autocast.nnx_scopes import nnx_scopes
+from ampgrad._autocast.module_scopes import module_scopes
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.models import Crossing, loaded_nnx, nnx_objects, watched
 
@@ -19,6 +19,7 @@ from ampgrad._base.models import Crossing, loaded_nnx, nnx_objects, watched
 class Trace(NamedTuple):
     jaxpr: Any  # Its inputs are the `ShapeDtypeStruct`s among the arguments.
     finish: Callable[[Sequence[Any]], Any]  # From the jaxpr's outputs to the call's result.
+    module_names: set[str]  # Only gathered if there are scopes to find.
 
 
 def trace(
@@ -34,6 +35,7 @@ def trace(
     outputs: list[Any] = []
     output_tree: Any = None
     changed: list[bool] = []
+    module_names: set[str] = set()
 
     def call(*stand_ins: Any) -> list[Any]:
         nonlocal output_tree
@@ -41,8 +43,9 @@ def trace(
         args, values = crossing.unpack(input_tree.unflatten(leaves), inside=True)
         objects = nnx_objects((args, values))
         watchers = list(map(watched, objects))
-        with nnx_scopes(objects, scopes):
+        with module_scopes(objects, scopes) as known:
             result = fn(*args, **dict(zip(kwargs, values, strict=True)))
+        module_names.update(known)
         changed.extend(has_changed() for has_changed in watchers)
         packed = crossing.pack((list(itertools.compress(objects, changed)), result))
         leaves, output_tree = jax.tree.flatten(packed)
@@ -55,7 +58,7 @@ def trace(
         return crossing.unpack(output_tree.unflatten(leaves))[1]
 
     call.__name__ = call.__qualname__ = getattr(fn, "__name__", "fn")  # For JAX's error messages.
-    return Trace(jax.make_jaxpr(call)(*filter(_is_abstract, inputs)), finish)
+    return Trace(jax.make_jaxpr(call)(*filter(_is_abstract, inputs)), finish, module_names)
 
 
 def _unbound(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:

@@ -79,8 +79,8 @@ def autocast(
         crossing = Crossing()
         with crossing.opened():
             with _explaining_cudnn(policy.dtype.name):
-                closed, finish = trace(fn, args, kwargs, crossing, policy.fp32_scopes)
-            regions.require_scopes(closed.jaxpr, policy.fp32_scopes)
+                closed, finish, modules = trace(fn, args, kwargs, crossing, policy.fp32_scopes)
+            regions.require_scopes(closed.jaxpr, policy.fp32_scopes, modules)
             if closed.jaxpr.invars:
                 raise TypeError("An argument holds a ShapeDtypeStruct. Use jax.eval_shape.")
             return finish(Interpreter(policy, recomputes).evaluate(closed, []))

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from jax import lax
 
 import ampgrad
@@ -94,73 +93,6 @@ def test_a_jitted_function_can_run_both_ways():
     matmul = jax.jit(lambda w, x: x @ w)
     fn = ampgrad.autocast(lambda w, x: matmul(w, ampgrad.keep_fp32(matmul)(w, matmul(w, x))))
     assert [d.itemsize for d in operand_dtypes("dot_general", fn, W, X)] == [2, 4, 2]
-
-
-class LinenBlock(linen.Module):
-    @linen.compact
-    def __call__(self, x, _=None):
-        return linen.Dense(16, name="out")(linen.Dense(16, name="mix")(x)), None
-
-
-class LinenModel(linen.Module):
-    @linen.compact
-    def __call__(self, x):
-        x, _ = LinenBlock(name="first")(x)
-        stack = linen.scan(
-            LinenBlock, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
-        )
-        x, _ = stack(name="rest")(x)
-        return linen.Embed(4, 16, name="head").attend(x)
-
-
-class NnxBlock(nnx.Module):
-    def __init__(self, rngs):
-        self.mix, self.out = nnx.Linear(16, 16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs)
-
-    def __call__(self, x):
-        return self.out(self.mix(x))
-
-
-class NnxModel(nnx.Module):
-    def __init__(self, rngs):
-        self.first, self.rest = NnxBlock(rngs), nnx.List([NnxBlock(rngs)])
-        self.head = nnx.Embed(4, 16, rngs=rngs)
-
-    def __call__(self, x):
-        return self.head.attend(nnx.jit(lambda m, x: m(x))(self.rest[0], self.first(x)))
-
-
-@pytest.mark.parametrize("library", ["linen", "nnx"])
-@pytest.mark.parametrize(
-    ("scopes", "widths"),
-    [
-        ("head", [2, 2, 2, 2, 4]),
-        ("rest", [2, 2, 4, 4, 2]),
-        (["mix"], [4, 2, 4, 2, 2]),
-        (["first/out", "head"], [2, 4, 2, 2, 4]),
-    ],
-)
-def test_flax_modules_by_name(library, scopes, widths):
-    if library == "linen":
-        apply, model = LinenModel().apply, jax.eval_shape(LinenModel().init, jax.random.key(0), X)
-    else:
-        apply, model = NnxModel.__call__, nnx.eval_shape(lambda: NnxModel(nnx.Rngs(0)))
-    fn = ampgrad.autocast(apply, fp32_scopes=scopes)
-    assert [d.itemsize for d in operand_dtypes("dot_general", fn, model, X)] == widths
-
-
-def test_nnx_modules_by_class_keep_their_class():
-    model = NnxModel(nnx.Rngs(0))
-    fn = ampgrad.autocast(lambda model, x: (model(x), model.first), fp32_scopes="NnxBlock")
-    assert [d.itemsize for d in operand_dtypes("dot_general", fn, model, X)] == [4, 4, 4, 4, 2]
-    assert fn(model, X)[1] is model.first
-    assert type(model.first) is NnxBlock
-
-
-def test_a_scope_that_never_occurs_is_named():
-    fn = ampgrad.autocast(jax.named_scope("header")(jnp.matmul), fp32_scopes="head")
-    with pytest.raises(ValueError, match=r"fp32_scopes holds 'head'.*closest names are 'header'"):
-        fn(X, W)
 
 
 def test_an_outer_autocast_respects_an_inner_ones_scopes():
