@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 import jax
 from jax.extend import source_info_util
@@ -19,21 +19,33 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _Scope = type(source_info_util.new_name_stack().extend(MARK).stack[0])
 
 
+class Region(Protocol):
+    """A context manager that is also a decorator."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> bool | None: ...
+    def __call__(self, fn: Function, /) -> Function: ...
+
+
 @overload
-def keep_fp32() -> "contextlib._GeneratorContextManager[None]": ...
+def keep_fp32() -> Region: ...
 @overload
 def keep_fp32(fn: Function, /) -> Function: ...
-def keep_fp32(fn: Any = None, /) -> Any:
+def keep_fp32(fn: Function | None = None, /) -> Function | Region:
     """Marks a region that `autocast` runs in fp32, in the forward and the backward pass.
 
-    Its 16-bit inputs are widened, and its matmuls ask for the highest precision unless they name
-    one themselves.
+    Use it as `with keep_fp32():`, `@keep_fp32()` or `@keep_fp32`. For a model that you do not want
+    to edit, use the `fp32_scopes` of `autocast`. Without `autocast`, it is only a named scope.
 
-    Use it as `with keep_fp32():`, `@keep_fp32()` or `@keep_fp32`. Without `autocast` it is only a
-    named scope.
+    The region's 16-bit inputs are widened. Its matmuls ask for the highest precision, because the
+    default multiplies in bf16 on a TPU and in TF32 on a GPU. Give a matmul `precision="default"`
+    for the faster form.
 
     Args:
         fn: The function to mark, if any.
+
+    Returns:
+        The marked function. Without `fn`, a context manager that also works as a decorator.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp

@@ -20,14 +20,21 @@ from ampgrad._base.tables import table
 
 
 class Matmul(NamedTuple):
-    """One matmul, convolution or cuDNN attention call.
+    """One matmul, convolution or cuDNN attention call in an `AutocastReport`.
 
     Attributes:
         scope: The named scopes around it, joined by `/`.
         primitive: The name of its JAX primitive.
         dtype: The name of its wider operand's dtype, or of the one that its algorithm casts to.
-        flops: Over all its runs.
+        flops: Its multiplications and additions, over all its runs.
         reason: Why it is not in 16 bits, where that is known; otherwise empty.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp
+        >>> mixed = ampgrad.autocast(lambda x: jnp.matmul(x, x, precision="highest"))
+        >>> (matmul,) = ampgrad.autocast_report(mixed, jnp.ones((4, 4))).matmuls
+        >>> matmul.dtype, matmul.flops, matmul.reason
+        ('float32', 128, 'explicit precision')
     """
 
     scope: str
@@ -42,8 +49,15 @@ class AutocastReport:
     """What `autocast_report` returns. Print it for a summary.
 
     Attributes:
-        operations: For each primitive that takes floats, its number of runs in each dtype.
+        operations: For each primitive, its number of runs in each dtype. Those on integers alone
+            are left out, except for quantized matmuls.
         matmuls: Every matmul and convolution, with its FLOPs over all its runs.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp
+        >>> report = ampgrad.autocast_report(ampgrad.autocast(lambda x: x @ x), jnp.ones((4, 4)))
+        >>> report.half_share, report.matmul_flops, report.operations["dot_general"]
+        (1.0, 128, {'bfloat16': 1})
     """
 
     operations: dict[str, dict[str, int]]
@@ -86,7 +100,7 @@ class AutocastReport:
         return "\n\n".join(filter(None, sections))
 
 
-def autocast_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AutocastReport:
+def autocast_report(fn: Callable[..., object], /, *args: object, **kwargs: object) -> AutocastReport:
     """Traces `fn(*args, **kwargs)`, without running it, and counts its operations by precision.
 
     `fn` may be any function: the result of `autocast`, its gradient, or a whole training step.
@@ -94,13 +108,17 @@ def autocast_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Aut
     counts for each step and a Pallas kernel for each point of its grid, and a `while_loop`'s body
     and every branch of a `cond` count once.
 
+    A matmul with an algorithm, such as `BF16_BF16_F32`, counts under the dtype that the algorithm
+    multiplies in. FP8 and int8 matmuls count towards the 16-bit share, unless their operands were
+    dequantized first. cuDNN attention counts as the same attention written with `einsum`.
+
     Args:
         fn: The function to describe.
         *args: Its arguments, whose arrays may be `jax.ShapeDtypeStruct`s. They are not changed.
         **kwargs: Its keyword arguments.
 
     Returns:
-        A report to print or to query.
+        An `AutocastReport`. Print it for a summary, or read its fields, such as `half_share`.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp

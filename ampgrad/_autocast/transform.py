@@ -37,23 +37,57 @@ def autocast(
 ) -> Callable[Arguments, Result]:
     """Runs an fp32 function with its matmuls and convolutions in 16 bits.
 
-    Softmax, norms, sums and losses stay in fp32, as does any primitive that has no class. Results
-    and gradients keep their dtypes. With fp16, use a loss scale, such as `mixed_precision`'s.
+    Softmax, norms, sums and losses stay in fp32. Results and gradients keep their dtypes, so the
+    model and its params need no change. With fp16, use a loss scale, such as `mixed_precision`'s.
+    Each call traces `fn`, so put `jax.jit` outside.
 
-    The new function takes the arguments of `fn`: pytrees, keywords, and Python values, which stay
-    static. Changes to NNX arguments are kept. Each call traces `fn`, so put `jax.jit` outside.
+    Every JAX primitive is in one of three classes, which the `_ops` arguments change:
+
+    - Matmuls and convolutions run in `dtype`, forward and backward. Those with an explicit
+      `precision`, mere inner or outer products, and products of two quantized arrays do not.
+    - Data movement, comparisons, selection, `add`, `sub`, `mul`, `div`, `tanh`, `logistic` and
+      `erf` follow their operands. An fp32 array is never rounded to match its neighbour, since it
+      may be a mask or a position; nor is a constant beyond 1,024 or too small for `dtype`.
+      Arithmetic that leads to an fp32 operation stays in fp32, and so does `x * x`.
+    - Everything else runs as traced, including random draws and linear algebra. If an input is in
+      16 bits already, exponentials, logarithms, powers, roots and sums of it run in fp32.
+
+    The gradients of broadcasts, embeddings and weights that a loop reuses are summed in fp32.
+
+    Under fp16, a matmul's result stays in fp32 if it is returned, is only scaled down (as
+    attention's scores are), only goes on to a sum, a root, a logarithm or a division, or has a
+    quantized operand. So does that of a convolution or `ragged_dot` that asks for fp32 with
+    `preferred_element_type`. Any other result is rounded, and overflows beyond 65,504.
+
+    Autocast reaches inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map`,
+    `custom_jvp` and `custom_vjp`. A custom rule is kept, but must take traced arrays as arguments
+    rather than close over them, and a `custom_vjp` saves its residuals in their traced dtypes. An
+    elementwise `custom_jvp`, such as `softplus`, is never lowered. Inner `jit` calls without
+    shardings are inlined, so they save no tracing time. Pallas kernels, `custom_linear_solve`,
+    `custom_vmap`, `custom_root` on JAX 0.12, and the calls that JAX's experimental `jax_remat3`,
+    `jax_custom_jvp3` and `jax_custom_vjp3` flags produce run as traced.
 
     Args:
-        fn: A function or a module, written for fp32.
-        dtype: `jnp.bfloat16` or `jnp.float16`. With `jnp.float32` or `None`, `fn` is returned.
-        half_ops: More primitives, or their names, whose operands are cast to `dtype`.
+        fn: A function, or an NNX or Equinox module, written for fp32.
+        dtype: `jnp.bfloat16` or `jnp.float16`. `jnp.float32` or `None` turns autocast off.
+        half_ops: More primitives whose operands are cast to `dtype`. Give the primitives, or their
+            names as `jax.make_jaxpr` prints them.
         follow_ops: More primitives that run in `dtype` if their operands already are in it.
         fp32_ops: Primitives to run in fp32.
-        fp32_scopes: Regions to run in fp32. Each is the name of a `jax.named_scope` or a Linen
-            module, the attribute or class name of an NNX module, or a path such as
-            `"block0/attention"`. The call raises if one of them never occurs.
+        fp32_scopes: Parts of the model to run as under `keep_fp32`. Each is the name of a
+            `jax.named_scope`, the name or class name of a Flax module, or a path such as
+            `"block0/attention"`. An NNX module must be among the arguments of `fn`.
         recompute: Whether the backward pass recomputes fp32 stretches, such as a softmax, from
-            their inputs, which saves memory. Matmuls never run twice.
+            their inputs, which saves memory. Matmuls, random draws, collectives and callbacks never
+            run twice. Inside your own `jax.checkpoint`, you decide what is saved.
+
+    Returns:
+        A function with the arguments and results of `fn`, or `fn` itself if autocast is off.
+        Arguments that are not arrays stay Python values, and changes to NNX arguments are kept.
+
+    Raises:
+        ValueError: If a primitive is unknown or in two classes. The new function raises if a name
+            in `fp32_scopes` matches nothing, and lists the names that it found.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp
@@ -63,6 +97,9 @@ def autocast(
         >>> loss = jax.jit(ampgrad.autocast(loss_fn, jnp.float16))(w, x)
         >>> print(round(loss), loss.dtype)
         1302038 float32
+
+    References:
+        Micikevicius et al., [Mixed Precision Training](https://arxiv.org/abs/1710.03740), 2018.
     """
     if not callable(fn) or isinstance(fn, type(jnp.float16)):
         raise TypeError(f"fn={fn!r} is not a function. Call autocast(fn, dtype).")
