@@ -87,9 +87,9 @@ def train(loss_fn, params, batches):
     [
         ("int8", "fp32", 5e-3),
         ("fp8", "fp32", 1e-5),
-        ("int8", "autocast", 0.02),
-        ("fp8", "autocast", 0.05),
-        ("int8", "bf16 params", 0.03),
+        ("int8", "autocast", 0.01),
+        ("fp8", "autocast", 0.01),
+        ("int8", "bf16 params", 0.02),
     ],
 )
 def test_accumulation_and_a_skip_follow_the_plain_loop(kind, mode, tolerance):
@@ -100,7 +100,6 @@ def test_accumulation_and_a_skip_follow_the_plain_loop(kind, mode, tolerance):
     params = ampgrad.cast_params(PARAMS) if mode == "bf16 params" else PARAMS
     change, metrics = train(loss_fn, params, batches)
     error = errors((np.float32(1), change), (np.float32(1), plain_loop(kind)))[1]
-    print(kind, mode, error)
     assert error < tolerance
     assert (metrics["skipped_steps"], metrics["loss_scale"]) == (1, 2**9)
 

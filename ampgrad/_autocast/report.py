@@ -100,7 +100,9 @@ class AutocastReport:
         return "\n\n".join(filter(None, sections))
 
 
-def autocast_report(fn: Callable[..., object], /, *args: object, **kwargs: object) -> AutocastReport:
+def autocast_report(
+    fn: Callable[..., object], /, *args: object, **kwargs: object
+) -> AutocastReport:
     """Traces `fn(*args, **kwargs)`, without running it, and counts its operations by precision.
 
     `fn` may be any function: the result of `autocast`, its gradient, or a whole training step.

@@ -52,8 +52,8 @@ class Value:
     @property
     def is_quantized(self) -> bool:
         """Whether it holds numbers of 8 bits or fewer."""
-        is_number = self.dtype is not None and jnp.issubdtype(self.dtype, jnp.number)
-        return is_number and self.dtype.itemsize == 1
+        dtype = self.dtype
+        return dtype is not None and jnp.issubdtype(dtype, jnp.number) and dtype.itemsize == 1
 
     @property
     def has_derivative(self) -> bool:
