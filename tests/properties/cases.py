@@ -10,6 +10,7 @@ import numpy as np
 
 AXES = "slow", "fast"  # The replicas form a grid over these.
 SYNCS = "local_sgd", "diloco", "slowmo", "adaptive_local_sgd"
+TRACKED = "value", "weight", "grad_norm", "update_norm"
 RATE, MOMENTUM, B1, B2, EPS, DECAY, CLIP = 0.125, 0.5, 0.75, 0.875, 0.125, 0.25, 1.5
 
 
@@ -47,6 +48,7 @@ class Program(NamedTuple):
     freezes: bool = False
     narrow_grads: bool = False  # Whether gradients have their params' dtypes, or are fp32.
     flag: str | None = None  # "flush" or "sync", given as Python's `True` on every call.
+    has_batch: bool = True  # Otherwise it passes `None` for the gradients.
 
 
 class Setting(NamedTuple):

@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from tests.properties.cases import per_value
+from tests.properties.cases import TRACKED, per_value
 from tests.properties.model import Model
 
 # What a storage may lose of a master in one step, in ulps of the param. Without one it is rounded.
 ULPS_LOST = {None: 0.5, "float32": 0, "remainder": 0, "kahan": 2**-7, "stochastic": 1}
-APPROXIMATE = {"trace", "mu", "nu", "value"}
+APPROXIMATE = {"trace", "mu", "nu", "value", *(f"tracked_{name}" for name in TRACKED)}
 
 
 def draw_inputs(setting, program, call, size):
@@ -105,7 +105,7 @@ class Comparison:
         expected = model.metrics() | model.state
         if self.setting.inner.kind in ("sgd", "momentum") and not callable(model.inner.rate):
             del expected["count"]
-        anchor = found.pop("anchor", None)
+        anchor, average = found.pop("anchor", None), found.pop("average", None)
         assert found.keys() == expected.keys()
         for name, wanted in expected.items():
             slack = 2e-5 * self.peak(name, wanted) if name in APPROXIMATE else 0
@@ -114,6 +114,10 @@ class Comparison:
             sync = model.syncs[-1]
             assert_near("anchor", anchor, np.where(sync.shared, sync.anchor, anchor), self.slack())
             sync.anchor = anchor
+        if average is not None:
+            rounding = ULPS_LOST[model.storage] * self.ulp(model.params)
+            assert_near("average", average, model.average.value, self.slack() + rounding)
+            model.average.value = average
 
     def slack(self):
         self.peak("params", self.model.stepped)

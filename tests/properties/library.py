@@ -101,6 +101,8 @@ class Library:
         grads = jax.tree.map(gradient, self.setting.tree, grads)
         extras = extras | flags | {program.flag: True}
         extras = {key: x for key, x in extras.items() if key in self.setting.extras}
+        if not program.has_batch:
+            grads, extras = None, {key: extras[key] for key in extras.keys() & flags.keys()}
         if program.entry == "update":
             params, state = make_step(tx)(params, state, grads, **extras)
         else:
@@ -108,6 +110,8 @@ class Library:
         found = {"metrics": ampgrad.metrics(state), "inner": ampgrad.inner_state(state)}
         if cases.keeps_anchor(sync_settings(self.setting)):
             found["anchor"] = ampgrad.anchor_params(state, params)
+        if "average_params" in dict(program.wrappers):
+            found["average"] = ampgrad.averaged_params(state, params)
         return params, state, found
 
     def unflatten(self, flat, dtype=None):
@@ -164,7 +168,9 @@ class Library:
         assert layout((self.params, self.state)) == layout(self.fresh)
         assert all((x == 7).all() for x in jax.tree.leaves(self.params) if x.dtype == np.int32)
         recorded, _, links = found.pop("inner")
-        scalars = found.pop("metrics") | dict(recorded or {})
+        metrics = found.pop("metrics")
+        scalars = {"tracked_" * (name in cases.TRACKED) + name: x for name, x in metrics.items()}
+        scalars |= dict(recorded or {})
         for link in links:
             for name, x in link._asdict().items():
                 (scalars if name == "count" else found)[name] = x

@@ -4,6 +4,8 @@ Arrays are fp32, with the two axes of the replicas' grid and then all trained va
 Settings are the wrappers' own keyword arguments, and come anew with each call.
 """
 
+import collections
+import copy
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -15,8 +17,10 @@ from tests.properties.model_sync import Sync, all_finite, at, count_at, sum_over
 
 def running_order(wrappers):
     """The settings of each kind of wrapper, or `None`. How they were nested does not matter."""
-    stack = SimpleNamespace(window=None, storage=None, scale=None, syncs=[])
+    stack = SimpleNamespace(window=None, storage=None, scale=None, syncs=[], track=[])
+    stack.spikes, stack.average = map(dict(wrappers).get, ("skip_spikes", "average_params"))
     for name, given in wrappers:
+        stack.track += given.get("track", [])
         if name in ("accumulate", "mixed_precision"):
             other = stack.window or SimpleNamespace(every=1, average=True, axis_name=None)
             stack.window = SimpleNamespace(
@@ -69,15 +73,54 @@ class LossScale:
             return
         settings = SimpleNamespace(**settings)
         self.clean = np.where(overflow, 0, self.clean + clean)
-        self.since_backoff = np.where(clean, 0, self.since_backoff + overflow)
+        self.since_backoff += overflow
         grows = clean & (self.clean >= settings.growth_interval)
-        shrinks = overflow & (self.since_backoff >= settings.backoff_after)
-        self.clean[grows], self.since_backoff[shrinks] = 0, 0
+        shrinks = overflow & (self.since_backoff >= (settings.hysteresis or settings.backoff_after))
+        self.clean[grows] = 0
+        self.since_backoff[grows if settings.hysteresis else clean | shrinks] = 0
         moved = self.scale * np.where(grows, settings.growth_factor, settings.backoff_factor)
         floor, ceiling = settings.min_scale or 0, settings.max_scale or np.inf
         moved = np.where(grows, np.minimum(moved, ceiling), np.maximum(moved, floor))
         in_range = (moved >= 2.0**-126) & (moved < 2.0**128)
         self.scale = np.where((grows | shrinks) & in_range, moved, self.scale).astype(np.float32)
+
+
+class Spikes:
+    def __init__(self, settings, grid):
+        self.settings, self.count = settings, np.zeros((*grid, 1), int)
+        self.recent = collections.defaultdict(list)
+
+    def find(self, counts, norm, loss):
+        """Each replica judges its own numbers. `loss` is `None` if the calls have no `value`."""
+        found = counts & ~np.isfinite(norm)
+        for replica in zip(*np.nonzero(counts & ~found), strict=True):
+            for name, x in {"norm": norm, "loss": loss}.items():
+                if x is not None and np.isfinite(x[replica]):
+                    found[replica] |= self.is_far(float(x[replica]), self.recent[name, replica])
+        self.count += found
+        return found
+
+    def is_far(self, number, seen):
+        window, sigmas = self.settings["window"], self.settings["sigmas"]
+        recent = np.array(seen[-window:])
+        seen.append(number)
+        if len(seen) < max(window // 2, 3):
+            return False
+        return number > recent.mean() + sigmas * max(recent.std(), 1e-6 * abs(recent).max())
+
+
+class Average:
+    def __init__(self, settings, params):
+        self.decay, self.value, self.steps, self.has_begun = settings["decay"], params, 0, False
+
+    def step(self, before, after, moves):
+        value, decay = np.where(self.has_begun, self.value, before), at(self.decay, self.steps)
+        self.value = np.where(moves, decay * value + (1 - decay) * after, value)
+        self.steps, self.has_begun = self.steps + 1, self.has_begun | moves
+
+
+def norm_of(x):
+    return np.sqrt((x.astype(float) ** 2).sum(-1, keepdims=True)).astype(np.float32)
 
 
 def init_optimizer(inner, params):
@@ -108,7 +151,7 @@ def run_optimizer(inner, state, params, grads, frozen, value, weight):
         grads = grads + DECAY * params if inner.kind == "adamw" else grads
     for name in new.keys() & {"trace", "mu", "nu"}:
         new[name] = np.where(frozen, state[name], new[name])
-    return np.where(frozen, params, params - at(inner.rate, state["count"]) * grads), new
+    return np.where(frozen, 0, -at(inner.rate, state["count"]) * grads), new
 
 
 class Model:
@@ -123,7 +166,10 @@ class Model:
         self.syncs = [Sync(name, given, shared, fragment_of) for name, given in stack.syncs]
         self.largest = per_value(setting.tree, lambda leaf: float(ml_dtypes.finfo(leaf.dtype).max))
         self.is_narrow = per_value(setting.tree, lambda leaf: leaf.dtype != "float32")
-        self.storage = stack.storage
+        self.storage, self.has_value = stack.storage, "value" in setting.extras
+        self.spikes = stack.spikes and Spikes(stack.spikes, setting.grid)
+        self.average = stack.average and Average(stack.average, params)
+        self.tracked = dict.fromkeys(stack.track, np.zeros((*setting.grid, 1), np.float32))
 
     def call(self, program, grads, frozen, weight, value, flush, sync):
         stack, before = running_order(program.wrappers), self.params
@@ -132,14 +178,20 @@ class Model:
         for part in self.syncs:
             part.begin_call(self.params)
         closed = np.where(frozen, 0, grads), frozen, value, weight
+        sync = sync and bool(self.syncs)
+        if not program.has_batch:
+            if not (sync or (flush and self.window.micro_step)):
+                return
+            closed = *closed[:-1], 0 * weight
         if self.window:
-            closed = self.window.add(stack.window, *closed, flush or (sync and bool(self.syncs)))
+            closed = self.window.add(stack.window, *closed, flush or sync)
         if closed is None:
             return
         for part in self.syncs:  # Not modelled: outer momentum on a leaf that has come to rest.
             part.is_open |= (frozen & (part.speed != 0)).any()
         grads, frozen, value, weight = closed
         self.step(stack.scale, grads, frozen, value, weight)
+        first = before
         self.stepped, self.may_move = self.params, self.applied | bool(self.syncs)
         # No sync heals a param, except by an update that replaces the step which spoils it.
         before = before if program.entry == "update" else self.stepped
@@ -152,25 +204,42 @@ class Model:
             self.params = np.where(np.isfinite(before), self.params, before)
         if self.storage not in (None, "float32"):  # These have only the params' range.
             self.params = self.saturate(self.params)
+        if self.average:
+            has_synced = any(part.has_event for part in self.syncs)
+            self.average.step(first, self.params, self.applied | has_synced)
 
     def saturate(self, x):
         return np.where(self.is_narrow, x.clip(-self.largest, self.largest), x).astype(np.float32)
 
     def step(self, scale, grads, frozen, value, weight):
         inner = self.inner
-        params, state = run_optimizer(inner, self.state, self.params, grads, frozen, value, weight)
+        updates, state = run_optimizer(inner, self.state, self.params, grads, frozen, value, weight)
+        params, is_spike = self.params + updates, False
         has_weight = weight > 0 if self.window else np.ones(weight.shape, bool)
         if scale:
             sound = all_finite(grads)
             if inner.kind != "sgd" or inner.clip == "optax_norm":
                 sound &= all_finite((grads**2).sum(-1, keepdims=True))
-            if scale.get("check") == "result":
-                sound &= all_finite(np.concatenate([params, *state.values()], -1))
-                if not self.storage:  # Only masters saturate.
-                    sound &= (abs(params) <= self.largest).all(-1, keepdims=True)
             self.overflow = has_weight & ~sound
-            self.scale.record(scale, has_weight & sound, self.overflow)
-        self.applied = has_weight & ~self.overflow
+        numbers = norm_of(grads), value if self.has_value else None
+        if scale and scale.get("check") == "result":
+            sound = all_finite(np.concatenate([params, *state.values()], -1))
+            if not self.storage:  # Only masters saturate.
+                sound &= (abs(params) <= self.largest).all(-1, keepdims=True)
+            if self.spikes:  # A spike has no result.
+                sound |= copy.deepcopy(self.spikes).find(has_weight & ~self.overflow, *numbers)
+            self.overflow = self.overflow | (has_weight & ~sound)
+        if scale:
+            self.scale.record(scale, has_weight & ~self.overflow, self.overflow)
+        if self.spikes:
+            is_spike = self.spikes.find(has_weight & ~self.overflow, *numbers)
+        self.applied = has_weight & ~self.overflow & ~np.bool_(is_spike)
+        figures = {"value": value, "grad_norm": numbers[0]}
+        figures = {x: np.where(has_weight, figures[x], self.tracked.get(x, 0)) for x in figures}
+        updates = np.where(np.isnan(params) & (updates != 0), np.nan, updates)
+        update_norm = np.sqrt((updates**2).sum(-1, keepdims=True))
+        figures |= {"weight": weight, "update_norm": np.where(self.applied, update_norm, 0)}
+        self.tracked = {name: figures[name] for name in self.tracked}
         self.params = np.where(self.applied, params, self.params)
         self.state = {name: np.where(self.applied, state[name], self.state[name]) for name in state}
 
@@ -185,4 +254,8 @@ class Model:
         if self.scale:
             found |= {"loss_scale": self.scale.scale, "skipped_steps": self.scale.skips}
             found |= {"consecutive_skips": self.scale.in_a_row, "finite": ~self.overflow}
-        return found | ({"applied": self.applied} if self.window or self.scale else {})
+        if self.spikes:
+            found |= {"spikes": self.spikes.count}
+        found |= {f"tracked_{name}": x for name, x in self.tracked.items()}
+        may_skip = self.window or self.scale or self.spikes
+        return found | ({"applied": self.applied} if may_skip else {})

@@ -13,6 +13,7 @@ from tests.properties.cases import (
     AXES,
     RATE,
     SYNCS,
+    TRACKED,
     Call,
     Cycle,
     Inner,
@@ -68,6 +69,7 @@ def loss_scales(draw):
     given["initial_scale"], given["min_scale"], given["max_scale"] = draw(one_of(*bounds))
     given |= {"growth_interval": draw(one_of(1, 2, 3)), "backoff_after": draw(one_of(1, 2, 3))}
     given |= {"growth_factor": draw(one_of(2.0, 4.0)), "backoff_factor": draw(one_of(0.5, 0.25))}
+    given["hysteresis"] = draw(one_of(None, 2, 3)) if given["backoff_after"] == 1 else None
     return "dynamic_loss_scale", given
 
 
@@ -108,6 +110,7 @@ def local_wrappers(draw, storage, data_axis, may_be_empty):
     if data_axis or not draw(one_in(3)):
         window = {"every": draw(one_of(2, 1, 3, Cycle((2, 0, 2.5, 1)))), "axis_name": data_axis}
         window["average"] = not draw(one_in(3))
+        window["track"] = draw(one_of((), TRACKED, TRACKED[1:]))
     if not (draw(one_in(4)) and (window or storage or may_be_empty)):
         scale = draw(loss_scales())
     if data_axis and scale:  # Without a scale, it is open how far a codec spreads an overflow.
@@ -123,6 +126,19 @@ def local_wrappers(draw, storage, data_axis, may_be_empty):
         wrappers += [("accumulate", {"every": window["every"]})]
         window["every"] = 1
     return wrappers + ([("accumulate", window)] if window else [])
+
+
+@st.composite
+def with_guards(draw, wrappers):
+    """No sample of up to six numbers has one exactly 1.3 deviations above its mean by symmetry."""
+    guards = [
+        ("skip_spikes", {"sigmas": 1.3, "window": draw(one_of(4, 6))}),
+        ("average_params", {"decay": draw(one_of(0.75, Cycle((0.5, 1.0, 0.0))))}),
+    ]
+    for guard in guards:
+        if draw(one_in(3)):
+            wrappers.insert(draw(st.integers(0, len(wrappers))), guard)
+    return wrappers
 
 
 @st.composite
@@ -161,7 +177,7 @@ def settings(draw):
     )
     grid = draw(one_of((2, 1), (1, 1), (3, 1), (2, 2)))
     launcher = "jit" if grid == (1, 1) else draw(one_of("vmap", "per_replica"))
-    wrappers = draw(stacks(tree, inner, storage, grid))
+    wrappers = draw(with_guards(draw(stacks(tree, inner, storage, grid))))
     if any("codec" in given and given["axis_name"] == AXES for _, given in wrappers):
         launcher = "per_replica"  # JAX's all-to-all fails over two axes of `vmap`.
 
@@ -174,8 +190,12 @@ def settings(draw):
         programs += [Program(entries[1], later, may_freeze and draw(st.booleans()), flag=flag)]
 
     extras = [name for name in ("weight", "flush", "sync") if not draw(one_in(4))]
-    if any(name == "adaptive_local_sgd" for name, _ in wrappers) or not draw(one_in(4)):
+    tracks_value = any("value" in given.get("track", ()) for _, given in wrappers)
+    if tracks_value or "adaptive_local_sgd" in dict(wrappers) or not draw(one_in(4)):
         extras += ["value"]
+    has_window = any("every" in given for _, given in wrappers)
+    if has_window and programs[-1].flag in extras and draw(st.booleans()):
+        programs[-1] = programs[-1]._replace(has_batch=False)
     records = {"weight", "value"} <= set(extras) and draw(st.booleans())
     return Setting(tree, inner._replace(records=records), programs, grid, launcher, extras)
 
