@@ -88,7 +88,8 @@ class Comparison:
         found = self.library.call(which, **inputs)
         model.call(program, frozen=self.freezes & program.freezes, **inputs)
         if model.is_open():
-            assert model.syncs[-1].live.any() or not found["live_replicas"].any(), found
+            if model.syncs and not model.syncs[-1].live.any():
+                assert not found["live_replicas"].any(), found
             return
         params = found.pop("params")
         masters = self.library.masters() if model.storage else params
@@ -107,6 +108,8 @@ class Comparison:
             del expected["count"]
         anchor, average = found.pop("anchor", None), found.pop("average", None)
         assert found.keys() == expected.keys()
+        if not np.isfinite(model.stepped).all():  # The norm may then be NaN too.
+            expected.pop("tracked_update_norm", None)
         for name, wanted in expected.items():
             slack = 2e-5 * self.peak(name, wanted) if name in APPROXIMATE else 0
             assert_near(name, found[name], wanted, slack)

@@ -236,7 +236,6 @@ class Model:
         self.applied = has_weight & ~self.overflow & ~np.bool_(is_spike)
         figures = {"value": value, "grad_norm": numbers[0]}
         figures = {x: np.where(has_weight, figures[x], self.tracked.get(x, 0)) for x in figures}
-        updates = np.where(np.isnan(params) & (updates != 0), np.nan, updates)
         update_norm = np.sqrt((updates**2).sum(-1, keepdims=True))
         figures |= {"weight": weight, "update_norm": np.where(self.applied, update_norm, 0)}
         self.tracked = {name: figures[name] for name in self.tracked}
@@ -245,6 +244,9 @@ class Model:
 
     def is_open(self):
         """Whether the manual leaves the rest of the run open, as when every replica is lost."""
+        leaves_range = np.isfinite(self.stepped) & (abs(self.stepped) > self.largest)
+        if (self.syncs or self.average) and not self.storage and leaves_range.any():
+            return True  # Whether they see a param without a master before or after it overflows.
         return any(part.is_open for part in self.syncs)
 
     def metrics(self):

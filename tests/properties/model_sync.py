@@ -45,6 +45,7 @@ class Sync:
         self.period = given.get("initial_period") or count_at(given["period"], 0)
         self.steps = self.synced_at = self.syncs = self.live = self.speed = 0
         self.anchor = self.reference = None
+        self.was_retimed = False  # Whether this step resumed the run with another period.
         self.is_open = False  # Whether the manual has left the result open.
 
     def begin_call(self, params):
@@ -56,7 +57,8 @@ class Sync:
         if self.steps == 0:
             self.live = sum_over(given["axis_name"], np.ones(applied.shape, int))
         if "period" in given:
-            self.period = count_at(given["period"], self.steps)
+            period = count_at(given["period"], self.steps)
+            self.period, self.was_retimed = period, period != self.period
         self.steps += 1
         since_sync = self.steps - self.synced_at
         warming_up = self.steps <= given.get("warmup_steps", 0)
@@ -115,7 +117,7 @@ class Sync:
         """The state holds no record of progress. These are the cases where it cannot be told."""
         is_rounding = 0 < gap <= 1e-5 * abs(self.anchor).max(initial=0, where=fragment.part)
         keeps_its_step = isinstance(given.get("period"), int) and self.synced_at < self.steps - 1
-        is_datable = fragment is self.fragments[-1] or keeps_its_step
+        is_datable = fragment is self.fragments[-1] or (keeps_its_step and not self.was_retimed)
         return not is_datable or (is_rounding and fragment.sent_at < self.steps - 1)
 
     def outer_step(self, given, fragment, mean):
