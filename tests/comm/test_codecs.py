@@ -19,6 +19,7 @@ from tests.support import (
     at,
     collectives,
     compile_replicated_step,
+    launch,
     make_mesh,
     make_step,
     normal,
@@ -193,8 +194,11 @@ def test_codes_may_be_narrower_than_a_byte(dtype):
         ampgrad.accumulate(SGD, 1, axis_name=AXIS, codec=codec),
         -1 + 2 * (dtype == jnp.uint4),
     )
-    params = run_replicas(tx, [0.0, 0.0], [[sign * 1.0], [sign * 3.0]]).params
-    assert params.tolist() == [[-2 * sign]] * 2
+    # On JAX 0.10, conftest.py chooses an older code generator, which cannot compile fp4.
+    default = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+    update = launch(lambda grad: tx.update(grad, tx.init(grad))[0], 2)
+    updates = jax.jit(update, compiler_options=default)(sign * jnp.array([1.0, 3.0]))
+    assert updates.tolist() == [-2 * sign] * 2
 
 
 def test_under_vmap_the_replicas_may_share_all_their_inputs():

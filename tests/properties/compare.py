@@ -103,13 +103,13 @@ class Comparison:
 
     def check_state(self, found):
         model = self.model
+        if "update_norm" in model.tracked and not np.isfinite(model.stepped).all():
+            model.tracked["update_norm"] = found["tracked_update_norm"]  # It may be NaN too.
         expected = model.metrics() | model.state
         if self.setting.inner.kind in ("sgd", "momentum") and not callable(model.inner.rate):
             del expected["count"]
         anchor, average = found.pop("anchor", None), found.pop("average", None)
         assert found.keys() == expected.keys()
-        if not np.isfinite(model.stepped).all():  # The norm may then be NaN too.
-            expected.pop("tracked_update_norm", None)
         for name, wanted in expected.items():
             slack = 2e-5 * self.peak(name, wanted) if name in APPROXIMATE else 0
             assert_near(name, found[name], wanted, slack)

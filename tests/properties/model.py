@@ -1,4 +1,4 @@
-"""The whole stack in NumPy, written from the manual and not from the library's code.
+"""The whole stack in NumPy, written from the documented rules and not from the library's code.
 
 Arrays are fp32, with the two axes of the replicas' grid and then all trained values end to end.
 Settings are the wrappers' own keyword arguments, and come anew with each call.
