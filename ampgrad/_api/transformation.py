@@ -74,7 +74,8 @@ def apply_gradients(
     if own.state_types:
         arrays, opt_state = _step(own, grads, opt_state, arrays, extra_args, writes_params=True)
     else:
-        updates, opt_state = own.optimizer.update(grads, opt_state, arrays, **extra_args)
+        given: Tree = grads
+        updates, opt_state = own.optimizer.update(given, opt_state, arrays, **extra_args)
         arrays = jax.tree.map(_applied, updates, arrays, is_leaf=trees.is_none)
     return trees.filled_from(params, arrays), opt_state
 

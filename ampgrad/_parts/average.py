@@ -33,7 +33,7 @@ def advance(
     """
     stored = trees.by_name(state.average)
     trees.require_all(stored, old, "an average")
-    decay = average.decay(state.steps) if callable(average.decay) else average.decay
+    decay: Any = average.decay(state.steps) if callable(average.decay) else average.decay
     if jnp.shape(decay) != ():
         raise ValueError(f"`decay` returned shape {jnp.shape(decay)}. Make it return one number.")
 
