@@ -16,13 +16,14 @@ import ampgrad
 from ampgrad.demo import DemoError, cluster, display
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.flags import parse_flags
+from ampgrad.demo.history import History, new_folder
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import RunFolder, open_run_folder
 from ampgrad.demo.settings import Settings
 from ampgrad.demo.text import bundled_text, printable, read_text
 from ampgrad.demo.training import State, Trainer
 
-_STEPS_PER_HEALTH_CHECK = 25
+_STEPS_PER_WAIT = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags = parse_flags(argv)
         cluster.join(always=flags.cluster)
         errors.quiet = jax.process_index() > 0
-        _run(flags, display.plain_console())
+        _run(flags, display.plain_console(), errors)
     except DemoError as error:
         errors.print(f"error: {printable(str(error))}")
         return 2
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(flags: argparse.Namespace, console: Console) -> None:
+def _run(flags: argparse.Namespace, console: Console, errors: Console) -> None:
     model = LanguageModel()
     settings = Settings(**{name: getattr(flags, name) for name in Settings._fields})
     with cluster.failing_together():
@@ -62,9 +63,17 @@ def _run(flags: argparse.Namespace, console: Console) -> None:
         if completed:
             console.print(f"Resumed at step {completed}")
         loss_before = trainer.held_out_loss(initial)
-        if completed < flags.steps:
-            state = _train(flags, console, trainer, folder, state, completed)
-    display.show_result(console, trainer, state, loss_before)
+        history = History(
+            (path or new_folder()) if jax.process_index() == 0 else None,
+            completed,
+            warn=lambda message: errors.print(f"warning: {printable(message)}"),
+        )
+        try:
+            if completed < flags.steps:
+                state = _train(flags, console, trainer, folder, history, state, completed)
+        finally:  # The plot of a run that failed shows how it did.
+            plot = history.draw(display.plot_title(trainer))
+    display.show_result(console, trainer, state, loss_before, plot)
 
 
 def _train(
@@ -72,6 +81,7 @@ def _train(
     console: Console,
     trainer: Trainer,
     folder: RunFolder | None,
+    history: History,
     state: State,
     completed: int,
 ) -> State:
@@ -79,16 +89,26 @@ def _train(
         _deferred_interrupt() as stop,
         display.progress_bar(console, completed, flags.steps) as show,
     ):
+        pending = []
         for step in range(completed + 1, flags.steps + 1):
-            state, status = trainer.step(state, step - 1)
-            show(step, status)
-            if step % _STEPS_PER_HEALTH_CHECK == 0:
-                _check_health(state)
+            state, report = trainer.step(state, step - 1)
+            pending.append(report)
+            saves = step == flags.steps or bool(folder and step % flags.save_every == 0)
+            # Several processes must wait at the same steps, so they learn of a stop only there.
+            stops_now = stop.is_set() and jax.process_count() == 1
+            if not (saves or stops_now or step % _STEPS_PER_WAIT == 0):
+                continue
+
+            steps, pending = trainer.read(pending, step), []
+            history.extend(steps)  # Before the save, so that the log never has a gap.
+            for numbers in steps:
+                show(numbers)
+            _check_health(state)
             stopping = cluster.anywhere(stop.is_set())  # Read once: a stop must follow a save.
-            if folder and (stopping or step == flags.steps or step % flags.save_every == 0):
+            if folder and (stopping or saves):
                 folder.save(state, step)
             if stopping:
-                advice = "Run the same command to resume." if folder else "Nothing was saved."
+                advice = "Run the same command to resume." if folder else "No checkpoint was saved."
                 raise KeyboardInterrupt(f"Interrupted at step {step}. {advice}")
     return state
 
@@ -102,7 +122,7 @@ def _check_health(state: State) -> None:
 
 @contextlib.contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C lets the step finish, since its old state is donated. The second stops."""
+    """The first Ctrl-C lets started steps end, since their state is donated. The second stops."""
     requested = threading.Event()
 
     def request(*_: object) -> None:

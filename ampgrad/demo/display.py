@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
-import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+import ampgrad
 from ampgrad.demo.text import printable
-from ampgrad.demo.training import State, Status, Trainer
+from ampgrad.demo.training import Numbers, State, Trainer
 
 _LINES_PER_LOG = 10
 
@@ -21,6 +22,12 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 def _values_per_replica(state: State) -> int:
     return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(state["params"]))
+
+
+def plot_title(trainer: Trainer) -> str:
+    settings = trainer.settings
+    precision = settings.precision + " autocast" * settings.autocast
+    return f"ampgrad demo: {precision}, window {settings.window}, sync {settings.sync}"
 
 
 def show_start(console: Console, trainer: Trainer, state: State, source: str) -> None:
@@ -42,31 +49,37 @@ def show_start(console: Console, trainer: Trainer, state: State, source: str) ->
 @contextlib.contextmanager
 def progress_bar(
     console: Console, completed: int, total: int
-) -> Iterator[Callable[[int, Status], None]]:
-    """Yields a function to call after each step. A log file gets a few lines in place of a bar."""
+) -> Iterator[Callable[[Numbers], None]]:
+    """Yields a function to call for each step. A log file gets a few lines in place of a bar."""
     columns = BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}")
     with Progress(
         *columns, TimeRemainingColumn(), console=console, disable=not console.is_interactive
     ) as progress:
         task = progress.add_task("compiling", completed=completed, total=total)
 
-        def show(step: int, counters: Status) -> None:
+        def show(numbers: Numbers) -> None:
+            step, noise = numbers.step, numbers.noise_scale
             status = (
-                f"loss {np.mean(counters['loss']):.3f}  scale {counters['loss_scale'].min():.0f}  "
-                f"skips {counters['skipped_steps'].max()}  "
-                f"period {np.max(counters.get('period', 1))}"
+                f"loss {numbers.loss:.3f}  scale {numbers.loss_scale:.0f}  "
+                f"skips {numbers.skipped_steps}  period {numbers.period or 1}"
             )
-            progress.update(task, completed=step, description=status)
+            norms = f"gradient {numbers.grad_norm:.3g}  update {numbers.update_norm:.3g}"
+            norms += "" if noise is None else f"  noise {noise:.0f}"
+            progress.update(task, completed=step, description=f"{status}\n{norms}")
             if progress.disable and (step == total or step % max(total // _LINES_PER_LOG, 1) == 0):
-                console.print(f"step {step}/{total}  {status}")
+                console.print(f"step {step}/{total}  {status}  {norms}")
 
         yield show
 
 
-def show_result(console: Console, trainer: Trainer, state: State, loss_before: float) -> None:
+def show_result(
+    console: Console, trainer: Trainer, state: State, loss_before: float, plot: Path | None
+) -> None:
     loss_after = trainer.held_out_loss(state)
     console.print(f"Held-out loss: {loss_before:.3f} before, {loss_after:.3f} after (nats/byte)")
     console.print(f"Communication saved: {_communication_saved(trainer, state)}")
+    if plot:
+        console.print(f"Plot: {printable(str(plot))}")
     console.print("Sample:", style="bold")
     console.print(printable(trainer.sample(state), keep="\n\t"))
 
@@ -74,7 +87,7 @@ def show_result(console: Console, trainer: Trainer, state: State, loss_before: f
 def _communication_saved(trainer: Trainer, state: State) -> str:
     if trainer.mesh.size == 1:
         return "none to save, with one device"
-    counters = trainer.status(state)
+    counters = trainer.on_host(ampgrad.metrics(state["opt_state"]))
     windows = int(counters["windows"][0])
     exchanges = int(counters["syncs"][0]) if "syncs" in counters else windows
     micro_batches = windows * trainer.settings.window

@@ -1,4 +1,4 @@
-"""A run's folder: `run.json` with its settings, and one Orbax checkpoint per saved step."""
+"""A run's folder: `run.json` with its settings, its history, and a checkpoint per saved step."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ import jax
 import orbax.checkpoint as ocp
 
 import ampgrad
-from ampgrad.demo import DemoError, cluster
+from ampgrad.demo import DemoError, cluster, history
 from ampgrad.demo.settings import Settings
 
 FORMAT = 2
@@ -59,6 +59,7 @@ def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]
                 path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(path))
                 if not (path / _RECORD).exists():
+                    _require_empty(path)  # First, or a user's own plot.png would be undone.
                     stack.enter_context(_undone_on_failure(path, made))
                     _start(path, settings)
         with cluster.failing_together(), _explained(path):
@@ -107,17 +108,21 @@ def _undone_on_failure(path: Path, made: list[Path]) -> Iterator[None]:
         yield
     except BaseException:
         with contextlib.suppress(OSError):
-            if {entry.name for entry in path.iterdir()} <= {_RECORD, _DRAFT}:
-                for name in _RECORD, _DRAFT:
+            own = history.LOG, history.PLOT, _DRAFT, _RECORD
+            if {entry.name for entry in path.iterdir()} <= set(own):
+                for name in own:
                     (path / name).unlink(missing_ok=True)
                 for folder in made:
                     folder.rmdir()
         raise
 
 
-def _start(path: Path, settings: dict[str, Any]) -> None:
+def _require_empty(path: Path) -> None:
     if any(entry.name != _DRAFT for entry in path.iterdir()):
         raise DemoError(f"{path} holds other files, and no {_RECORD}. {_ELSEWHERE}")
+
+
+def _start(path: Path, settings: dict[str, Any]) -> None:
     draft = path / _DRAFT
     draft.write_text(json.dumps({"format": FORMAT, "settings": settings}, indent=2) + "\n")
     draft.replace(path / _RECORD)

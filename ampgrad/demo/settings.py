@@ -1,7 +1,7 @@
 """The flags that decide a run's numbers, and the optimizer that they describe."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -65,10 +65,12 @@ def make_loss(settings: Settings, loss: Callable[..., Any]) -> Callable[..., Any
     return ampgrad.autocast(loss, DTYPES[settings.precision])
 
 
-def make_optimizer(settings: Settings) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(
+    settings: Settings, track: Sequence[str] = ()
+) -> optax.GradientTransformationExtraArgs:
     # The first scale is too high on purpose, to show it backing off.
     options: Any = {"initial_scale": 2**19} if settings.precision == "fp16" else {"loss_scale": 1}
-    options |= {"storage": _storage(settings), "seed": settings.seed}
+    options |= {"storage": _storage(settings), "seed": settings.seed, "track": track}
     if settings.sync == "allreduce":
         _refuse_local_flags(settings)
         options |= {"axis_name": AXIS, "codec": _codec(settings)}

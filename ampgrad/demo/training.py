@@ -1,8 +1,8 @@
 """The training step, and the state that it advances."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +18,20 @@ ROWS_PER_REPLICA = 8
 HELD_OUT_ROWS = 256
 
 State = dict[str, Any]  # "params" and "opt_state", each with a replica axis.
-Status = dict[str, np.ndarray]  # The optimizer's metrics, and a step's "loss", of every replica.
+Report = dict[str, jax.Array]  # The optimizer's metrics, of every replica, still on the devices.
+
+
+class Numbers(NamedTuple):
+    """What is logged of one step. The loss and the norms are means over the replicas."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    update_norm: float
+    noise_scale: float | None  # In bytes of text per step.
+    loss_scale: float  # The lowest of any replica.
+    skipped_steps: int  # The most of any replica.
+    period: int | None
 
 
 def make_step(
@@ -39,9 +52,20 @@ class Trainer:
     def __init__(self, settings: Settings, model: LanguageModel, corpus: Corpus) -> None:
         self.settings, self.model, self.corpus = settings, model, corpus
         self.mesh = cluster.replica_mesh(AXIS)
-        self._tx = make_optimizer(settings)
+        track = ["value", "grad_norm", "update_norm"]
+        # It compares the gradients that make up a step. A window is one call here, so those can
+        # only be the replicas'.
+        if settings.sync == "allreduce" and self.mesh.size > 1:
+            track.append("noise_scale")
+        self._tx = make_optimizer(settings, track)
         step = make_step(self._tx, make_loss(settings, model.loss), settings.window)
-        self._step = jax.jit(ampgrad.per_replica(step, self.mesh, AXIS), donate_argnums=0)
+
+        def reporting(state: State, rows: jax.Array) -> tuple[State, Report]:
+            state, _ = step(state, rows)
+            # Taken outside the step, the metrics would be deleted with the donated state.
+            return state, ampgrad.metrics(state["opt_state"])
+
+        self._step = jax.jit(ampgrad.per_replica(reporting, self.mesh, AXIS), donate_argnums=0)
         everywhere = jax.NamedSharding(self.mesh, jax.P())  # So that every process can read it.
         self._gathered = jax.jit(lambda tree: tree, out_shardings=everywhere)
         self._mean_masters = jax.jit(self._shared_params, out_shardings=everywhere)
@@ -57,15 +81,36 @@ class Trainer:
             state = init()
         return ampgrad.replicate(state, self.mesh, AXIS)
 
-    def step(self, state: State, completed: int) -> tuple[State, Status]:
-        """Runs one window. It consumes `state`."""
+    def step(self, state: State, completed: int) -> tuple[State, Report]:
+        """Starts one window, and does not wait for it. It consumes `state`."""
         rows = ampgrad.split_batch(self._window_rows(completed), self.mesh, AXIS)
         with refusals_explained():  # The first call traces.
-            state, loss = self._step(state, rows)
-        return state, self.status(state, loss=loss)
+            return self._step(state, rows)
 
-    def status(self, state: State, **others: Any) -> Status:
-        return jax.device_get(self._gathered(ampgrad.metrics(state["opt_state"]) | others))
+    def read(self, reports: Sequence[Report], last_step: int) -> list[Numbers]:
+        """Waits for the steps that made `reports`."""
+        jax.block_until_ready(reports)
+        bytes_per_call = self.settings.window * ROWS_PER_REPLICA * self.model.context
+        return [
+            Numbers(
+                step=step,
+                loss=float(each["value"].mean()),
+                grad_norm=float(each["grad_norm"].mean()),
+                update_norm=float(each["update_norm"].mean()),
+                noise_scale=(
+                    bytes_per_call * float(each["noise_scale"][0])
+                    if "noise_scale" in each
+                    else None
+                ),
+                loss_scale=float(each["loss_scale"].min()),
+                skipped_steps=int(each["skipped_steps"].max()),
+                period=int(each["period"].max()) if "period" in each else None,
+            )
+            for step, each in enumerate(map(self.on_host, reports), last_step - len(reports) + 1)
+        ]
+
+    def on_host(self, report: Report) -> dict[str, np.ndarray]:
+        return jax.device_get(self._gathered(report))
 
     def held_out_loss(self, state: State) -> float:
         rows = self.corpus.held_out(HELD_OUT_ROWS)

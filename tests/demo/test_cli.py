@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from matplotlib import image
 from rich.console import Console
 
 import ampgrad
@@ -39,7 +40,7 @@ def start(*flags, program=("-m", "ampgrad.demo")):
 
 
 def ending(output):
-    return output[output.index(f"step {STEPS}/{STEPS}") :]
+    return re.sub("Plot: .*", "", output[output.index(f"step {STEPS}/{STEPS}") :])
 
 
 def losses(output):
@@ -48,6 +49,12 @@ def losses(output):
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(monkeypatch, tmp_path):
+    """A run without --checkpoint writes under the current folder."""
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +79,20 @@ def test_it_learns_and_reports(finished):
     saved, syncs = re.search(r"saved: (\S+)% \((\d+) exchanges .* for 80 micro", output).groups()
     assert float(saved) == pytest.approx(100 * (1 - int(syncs) / 80), abs=0.06)
     assert len(output.split("Sample:\n")[1]) > 100
+
+
+def test_the_folder_gets_a_log_of_every_step_and_a_plot(finished):
+    folder, output = finished
+    log = np.genfromtxt(folder / "metrics.csv", delimiter=",", names=True)
+    assert log["step"].tolist() == list(range(1, STEPS + 1))
+    # The first scale overflows.
+    assert (np.isnan(log["grad_norm"][0]), log["update_norm"][0]) == (True, 0)
+    assert np.isnan(log["noise_scale"]).all()
+    last = log[-1]
+    assert f"loss {last['loss']:.3f}" in ending(output)
+    assert f"gradient {last['grad_norm']:.3g}  update {last['update_norm']:.3g}\n" in ending(output)
+    assert f"Plot: {folder / 'plot.png'}\n" in output
+    assert image.imread(folder / "plot.png").std() > 0
 
 
 # Dies where Orbax would rename the second save into place.
@@ -102,6 +123,7 @@ def test_ctrl_c_and_a_kill_in_mid_save_lose_nothing(finished, tmp_path):
     output, errors = finish(start(*flags))
     assert "Resumed at step 20\n" in output
     assert (ending(output), errors) == (ending(finished[1]), "")
+    assert (tmp_path / "metrics.csv").read_text() == (finished[0] / "metrics.csv").read_text()
 
 
 @pytest.fixture
@@ -150,7 +172,7 @@ def test_a_setting_refused_while_tracing_gets_one_line_too(capsys, monkeypatch, 
     monkeypatch.setattr(training.Trainer, "held_out_loss", lambda *_: 0.0)
     monkeypatch.setattr(LanguageModel, "init", lambda *_: {"w": np.ones(1, np.float32)})
     assert main(["--checkpoint", str(tmp_path)]) == 2
-    assert re.fullmatch("error: adaptive_local_sgd needs the loss.*\n", capsys.readouterr().err)
+    assert re.fullmatch("error: .* Pass value=loss .*\n", capsys.readouterr().err)
     assert not list(tmp_path.iterdir())
 
 
@@ -202,6 +224,7 @@ def test_other_settings_overwrite_nothing(finished, error_of, tmp_path):
     ("name", "content", "message"),
     [
         ("notes.txt", "mine", "holds other files"),
+        ("plot.png", "mine", "holds other files"),
         ("run.json", "[1", "damaged"),
         ("run.json", json.dumps({"format": 3, "settings": {}}), "Upgrade"),
     ],
@@ -235,6 +258,18 @@ def test_a_folder_of_format_1_resumes(tmp_path, replicas):
         assert_same_bits(restored, expected)
 
 
+def test_a_run_that_fails_before_its_first_save_leaves_no_history(tmp_path):
+    def fail():
+        with open_run_folder(tmp_path / "run", {}):
+            for name in "metrics.csv", "plot.png":
+                (tmp_path / "run" / name).touch()
+            raise DemoError
+
+    with pytest.raises(DemoError):
+        fail()
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_folder_in_use_is_refused(error_of, tmp_path):
     with open_run_folder(tmp_path, {}):
         assert "Another run" in error_of("--checkpoint", tmp_path)
@@ -266,6 +301,10 @@ def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precis
     path = tmp_path / "[bold]text.txt"
     path.write_text(bundled_text()[:5000], encoding="utf-16", newline="\r\n")
     monkeypatch.setattr(training.Trainer, "sample", lambda *_: "[/bold]\x1b[2J :smile:")
+    waits, read = [], training.Trainer.read
+    monkeypatch.setattr(
+        training.Trainer, "read", lambda *args: waits.append(args[2]) or read(*args)
+    )
     flags = f"--precision {precision} --sync {sync} --period 4 --window 1 --steps 12"
     assert main([*flags.split(), "--text", str(path)]) == 0
     output = capsys.readouterr().out
@@ -278,17 +317,19 @@ def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precis
     ):
         assert expected in output
     assert output.endswith("[/bold]�[2J :smile:\n")
+    assert waits == [10, 12]
+    assert bool(re.search(r"update \S+  noise", output)) == ("allreduce" in sync)
+    (plot,) = Path("build", "demo").glob("*/plot.png")
+    assert f"Plot: {plot}\n" in output
 
 
 def test_a_terminal_gets_a_bar():
-    chosen = settings.Settings("fp16", window=2, sync="local", period=8, seed=0)
-    state = {"opt_state": settings.make_optimizer(chosen).init(1.0)}
-    console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100)
+    console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=80)
     with display.progress_bar(console, 0, 10) as show:
-        show(5, ampgrad.metrics(state["opt_state"]) | {"loss": 2.5})
-    assert re.search(
-        "━.*5/10.*loss 2.500  scale 524288  skips 0  period 8", console.file.getvalue()
-    )
+        show(training.Numbers(5, 2.5, 1.25, 0.5, 700.0, 2.0**19, 0, 8))
+    shown = console.file.getvalue()
+    assert re.search("━.*5/10.*loss 2.500  scale 524288  skips 0  period 8", shown)
+    assert "gradient 1.25  update 0.5  noise 700" in shown
 
 
 @pytest.mark.parametrize(("sync", "periods"), [("slowmo", [2, 2]), ("qsr", [2, 8])])

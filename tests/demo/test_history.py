@@ -1,0 +1,96 @@
+"""The demo's numbers, their log and their plot."""
+
+import csv
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from ampgrad.demo import plot
+from ampgrad.demo.data import Corpus
+from ampgrad.demo.history import History
+from ampgrad.demo.model import LanguageModel
+from ampgrad.demo.settings import Settings
+from ampgrad.demo.text import bundled_text
+from ampgrad.demo.training import Numbers, Trainer
+
+STEPS = [Numbers(step, 1 / step, 2.0, 0.5, None, 2.0**32, 0, 18) for step in range(1, 6)]
+
+
+def logged_steps(folder):
+    with (folder / "metrics.csv").open() as file:
+        return [int(row["step"]) for row in csv.DictReader(file)]
+
+
+def test_the_numbers_are_those_of_plain_jax():
+    model = LanguageModel(16, 0, 4)
+    corpus = Corpus(bundled_text(), model.context)
+    trainer = Trainer(Settings("fp32", 2, "allreduce", 8, seed=0), model, corpus)
+    state = trainer.initial_state()
+    before = jax.tree.map(lambda x: np.array(x)[0], state["params"])
+    state, report = trainer.step(state, 0)
+    after = jax.tree.map(lambda x: np.array(x)[0], state["params"])
+    trainer.step(state, 1)  # The report must outlive the donated state.
+    (numbers,) = trainer.read([report], 1)
+
+    rows = np.hstack([corpus.batch(32, seed=0, index=i).reshape(4, 8, 5) for i in range(2)])
+    losses, grads = jax.jit(jax.vmap(jax.value_and_grad(model.loss), (None, 0)))(before, rows)
+    grads = np.hstack([np.reshape(x, (4, -1)) for x in jax.tree.leaves(jax.device_get(grads))])
+    # McCandlish et al., appendix A, for batches of 64 and 256 bytes.
+    small, large = np.square(grads).sum(1).mean(), np.square(grads.mean(0)).sum()
+    noise = (small - large) / (1 / 64 - 1 / 256) / ((256 * large - 64 * small) / (256 - 64))
+    moved = np.linalg.norm(
+        np.hstack([*map(np.ravel, jax.tree.leaves(optax.tree.sub(after, before)))])
+    )
+    expected = 1, np.mean(np.array(losses)), np.sqrt(large), moved, noise, 1, 0
+    assert numbers[:-1] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("completed", "cut"), [(2, 0), (5, 0), (4, 2)])
+def test_a_resumed_log_has_each_step_once(tmp_path, completed, cut):
+    History(tmp_path, 0, pytest.fail).extend(STEPS)
+    whole = (tmp_path / "metrics.csv").read_bytes()
+    (tmp_path / "metrics.csv").write_bytes(whole[: len(whole) - cut])
+    resumed = History(tmp_path, completed, pytest.fail)
+    for numbers in STEPS[completed:]:
+        resumed.extend([numbers])
+    assert logged_steps(tmp_path) == [1, 2, 3, 4, 5]
+    assert (tmp_path / "metrics.csv").read_bytes() == whole
+    assert b"\n1,1,2,0.5,,4294967296,0,18\n" in whole
+
+
+def test_a_folder_without_a_log_starts_one_where_it_resumes(tmp_path):
+    history = History(tmp_path, 3, pytest.fail)
+    assert (history.draw("Nothing yet"), list(tmp_path.iterdir())) == (None, [])
+    history.extend(STEPS[3:])
+    assert logged_steps(tmp_path) == [4, 5]
+
+
+def test_a_log_that_cannot_be_written_warns_once(tmp_path):
+    warnings = []
+    history = History(tmp_path / "run", 0, warnings.append)
+    (tmp_path / "run").write_text("A file, where the folder should go.")
+    history.extend(STEPS[:2])
+    history.extend(STEPS[2:])
+    assert history.draw("A run") is None
+    assert warnings == [f"Cannot keep the log and the plot in {tmp_path / 'run'}: File exists."]
+
+
+def test_the_plot_has_the_numbers_that_exist_and_a_gap_for_an_overflow():
+    overflow = STEPS[0]._replace(grad_norm=np.nan, update_norm=0.0)
+    axes = plot.figure([overflow, *STEPS[1:3]], "A run").axes
+    drawn = {ax.get_title().split()[0]: ax.lines[0].get_ydata() for ax in axes[:4]}
+    expected = {
+        "Training": [1, 1 / 2, 1 / 3],
+        "Gradient": [np.nan, 2, 2],
+        "Update": [np.nan, 0.5, 0.5],
+        "Loss": [2**32] * 3,
+    }
+    np.testing.assert_equal(drawn, expected)
+
+
+def test_a_run_of_one_overflow_can_be_drawn(tmp_path):
+    history = History(tmp_path, 0, pytest.fail)
+    history.extend([Numbers(1, np.nan, np.inf, 0.0, 0.0, 2.0**18, 1, None)])
+    assert history.draw("A run").read_bytes().startswith(b"\x89PNG")
