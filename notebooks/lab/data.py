@@ -42,6 +42,28 @@ def padded(pieces: Sequence[str], context: int) -> Data:
     return Data(draw, held_out)
 
 
+class Junk(NamedTuple):
+    """Bursts of steps in which all rows repeat one printable byte, after an eighth of the run."""
+
+    length: int
+    every: int
+
+    def steps(self, total: int) -> np.ndarray:
+        later = np.arange(total // 8, total)
+        return later[(later - total // 8) % self.every < self.length]
+
+    def added_to(self, clean: Data) -> Data:
+        """The seed picks each burst's byte. The held-out rows stay clean."""
+
+        def draw(seed: int, shape: tuple[int, int, int]) -> np.ndarray:
+            rows, steps = clean.draw(seed, shape), self.steps(shape[0])
+            repeated = np.random.default_rng([seed, 1]).integers(33, 127, len(steps))
+            rows[steps] = np.repeat(repeated, self.length)[: len(steps), None, None, None]
+            return rows
+
+        return Data(draw, clean.held_out)
+
+
 def shards(texts: Sequence[str], context: int, *, iid: bool) -> Data:
     """Equal parts of each text. A replica reads all of them if `iid`, or else only its own.
 

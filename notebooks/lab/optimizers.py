@@ -10,7 +10,7 @@ SGD_RATES = tuple(0.1 * 2.0**power for power in range(-6, 5))
 
 def adamw(rate: Any, steps: int | None = None) -> optax.GradientTransformation:
     """Clipped. Given `steps`, the rate warms up and decays; otherwise it is constant."""
-    return _clipped(optax.adamw(rate if steps is None else _cosine(rate, steps), b2=0.95))
+    return _clipped(optax.adamw(rate if steps is None else cosine(rate, steps), b2=0.95))
 
 
 def sgd(rate: Any) -> optax.GradientTransformation:
@@ -22,7 +22,7 @@ def _clipped(optimizer: optax.GradientTransformation) -> optax.GradientTransform
     return optax.chain(optax.clip_by_global_norm(1.0), optimizer)
 
 
-def _cosine(rate: Any, steps: int) -> optax.Schedule:
+def cosine(rate: Any, steps: int) -> optax.Schedule:
     """A warm-up to `rate`, and a cosine decay, over `steps` updates."""
     shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, max(steps // 16, 1), steps)
     return lambda step: rate * shape(step)

@@ -258,6 +258,19 @@ def test_a_folder_of_format_1_resumes(tmp_path, replicas):
         assert_same_bits(restored, expected)
 
 
+def test_a_folder_from_before_the_log_resumes(tmp_path):
+    chosen, model = settings.Settings("fp16", 2, "allreduce", 8, seed=0), LanguageModel(16, 0, 4)
+    trainer = training.Trainer(chosen, model, corpus=None)
+    params = jax.jit(lambda: model.init(7, np.float16))()
+    old = {"params": params, "opt_state": jax.jit(settings.make_optimizer(chosen).init)(params)}
+    with open_run_folder(tmp_path, {}) as folder:
+        folder.save(old := ampgrad.replicate(old, trainer.mesh, settings.AXIS), 5)
+        restored, step = folder.restore(trainer.initial_state())
+    assert (step, ampgrad.metrics(restored["opt_state"])["grad_norm"].shape) == (5, (4,))
+    assert_same_bits(restored["params"], old["params"])
+    assert_same_bits(restored["opt_state"].inner_state, old["opt_state"].inner_state)
+
+
 def test_a_run_that_fails_before_its_first_save_leaves_no_history(tmp_path):
     def fail():
         with open_run_folder(tmp_path / "run", {}):

@@ -64,6 +64,16 @@ def test_shards_differ_only_in_who_reads_what():
         split.draw(0, (1, 4, 4))
 
 
+def test_junk_replaces_its_steps_and_nothing_else():
+    junk = data.Junk(length=2, every=10)
+    clean, dirty = (each.draw(1, (32, 1, 2)) for each in (TEXT, junk.added_to(TEXT)))
+    changed = np.flatnonzero((clean != dirty).any((1, 2, 3)))
+    assert changed.tolist() == junk.steps(32).tolist() == [4, 5, 14, 15, 24, 25]
+    bursts = dirty[changed].reshape(3, -1)
+    assert (bursts == bursts[:, :1]).all()
+    assert len(set(bursts[:, 0])) > 1
+
+
 def test_bad_settings_are_named():
     with pytest.raises(ValueError, match=r"SIZE='gpu' is unknown.*'accelerator'"):
         sizes.start("gpu")
