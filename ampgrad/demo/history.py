@@ -1,6 +1,7 @@
 """The numbers of every step, in `metrics.csv`, and their plot beside it."""
 
 import contextlib
+import csv
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +27,17 @@ class History:
         self._folder, self._warn = folder, warn
         self._steps: list[Numbers] = []
         self._is_written = False
-        if folder:
+        if not folder:
+            return
+        try:
             with self._guarded(), contextlib.suppress(FileNotFoundError):
                 self._steps = [x for x in read_log(folder / LOG) if x.step <= completed]
+        except (ValueError, TypeError, csv.Error):
+            self._folder = None
+            warn(
+                f"{folder / LOG} is no longer as the demo wrote it, so it is left alone and this "
+                "run is not logged. Move it out of the folder to start a new log."
+            )
 
     def extend(self, steps: Sequence[Numbers]) -> None:
         if not self._folder:
@@ -64,12 +73,14 @@ class History:
 
 
 def read_log(path: Path) -> Iterator[Numbers]:
-    """Leaves out the header, and a last line that a kill cut short."""
-    for line in path.read_text("utf-8", "replace").split("\n")[:-1]:
-        step, *cells = line.split(",")
-        with contextlib.suppress(ValueError, TypeError):
-            numbers: list = [float(cell) if cell else None for cell in cells]
-            yield Numbers(int(step), *numbers)
+    """Leaves out a last line that a kill cut short. Raises if the columns are not the demo's."""
+    lines = path.read_text("utf-8-sig").split("\n")[:-1]
+    header, *rows = filter(any, csv.reader(lines))
+    if tuple(header) != Numbers._fields:
+        raise ValueError(f"Unknown columns: {header}")
+    for step, *cells in rows:
+        numbers: list = [float(cell) if cell else None for cell in cells]
+        yield Numbers(int(step), *numbers)
 
 
 def _line(numbers: Numbers) -> str:

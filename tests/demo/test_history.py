@@ -60,6 +60,26 @@ def test_a_resumed_log_has_each_step_once(tmp_path, completed, cut):
     assert b"\n1,1,2,0.5,,4294967296,0,18\n" in whole
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace("grad_norm,update_norm", "update_norm,grad_norm"),
+        lambda text: text.replace(",18\n", ",18,a note\n"),
+        lambda text: text.replace("0.5", '"0,5"'),
+    ],
+)
+def test_an_edited_log_is_left_alone(tmp_path, edit):
+    History(tmp_path, 0, pytest.fail).extend(STEPS[:3])
+    log, warnings = tmp_path / "metrics.csv", []
+    edited = edit(log.read_text())
+    log.write_text(edited)
+    History(tmp_path, 3, warnings.append).extend(STEPS[3:])
+    assert log.read_text() == edited
+    (warning,) = warnings
+    assert "is left alone" in warning
+
+
 def test_a_folder_without_a_log_starts_one_where_it_resumes(tmp_path):
     history = History(tmp_path, 3, pytest.fail)
     assert (history.draw("Nothing yet"), list(tmp_path.iterdir())) == (None, [])
