@@ -23,7 +23,7 @@ def apply_gradients(
     grads: optax.Updates | None,
     opt_state: optax.OptState,
     params: Params,
-    **extra_args: Any,
+    **extra_args: object,
 ) -> tuple[Params, optax.OptState]:
     """`tx.update` and then `optax.apply_updates`, in one faster step.
 
