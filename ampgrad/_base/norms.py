@@ -26,7 +26,8 @@ def square(tree: Tree, model_axes: axes.Axes) -> Square:
     plain, shrunk = _squares(tree, shrinking, model_axes)
     fits = finite.each(plain)
     shrink = jnp.where(fits, 1, jnp.asarray(shrinking, plain.dtype))
-    return Square(jnp.where(fits, plain, shrunk), shrink, fits)
+    # A NaN must come from `plain`: on large arrays, the CPU's `maximum` drops it from `shrunk`.
+    return Square(jnp.where(dtypes.is_inf(plain), shrunk, plain), shrink, fits)
 
 
 def norm(tree: Tree, model_axes: axes.Axes) -> jax.Array:
