@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,7 @@ from ampgrad._base.trees import Name, Tree
 from ampgrad._leaves import is_statistic
 
 Model = TypeVar("Model")
-Keep: TypeAlias = str | Iterable[str] | Callable[[tuple[str, ...], chex.Array], bool]
+Keep: TypeAlias = str | Iterable[str] | Callable[[tuple[str, ...], jax.Array], bool]
 Classes: TypeAlias = dict[Name, type]
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
