@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import ampgrad
+from tests.support import SGD
 
-SGD = optax.sgd(1.0)
 ONES = jnp.ones(8192)
 pytestmark = pytest.mark.parametrize("spoiled", [slice(1), slice(None)], ids=["one", "all"])
 

@@ -15,14 +15,14 @@ from tests.support import AXIS, run_replicas
 SGD = optax.sgd(0.125)
 CLIPPED = optax.chain(ampgrad.clip_by_global_norm(1e6), optax.adam(0.125))
 STACKS = {
-    "result": lambda: ampgrad.mixed_precision(CLIPPED, check="result", track="update_norm"),
-    "window": lambda: ampgrad.mixed_precision(CLIPPED, every=2, track=("grad_norm", "noise_scale")),
-    "kahan": lambda: ampgrad.mixed_precision(SGD, storage="kahan", track="update_norm"),
-    "codec": lambda: ampgrad.mixed_precision(SGD, axis_name=AXIS, codec=ampgrad.quantize(4)),
-    "bare codec": lambda: ampgrad.accumulate(SGD, 1, axis_name=AXIS, codec="bf16"),
-    "local": lambda: ampgrad.local_sgd(SGD, AXIS, 2, codec=ampgrad.quantize(8)),
-    "diloco": lambda: ampgrad.local_sgd(SGD, AXIS, 2, outer=optax.sgd(0.5), codec="bf16"),
-    "spikes": lambda: ampgrad.mixed_precision(ampgrad.skip_spikes(SGD), track="grad_norm"),
+    "result": ampgrad.mixed_precision(CLIPPED, check="result", track="update_norm"),
+    "window": ampgrad.mixed_precision(CLIPPED, every=2, track=("grad_norm", "noise_scale")),
+    "kahan": ampgrad.mixed_precision(SGD, storage="kahan", track="update_norm"),
+    "codec": ampgrad.mixed_precision(SGD, axis_name=AXIS, codec=ampgrad.quantize(4)),
+    "bare codec": ampgrad.accumulate(SGD, 1, axis_name=AXIS, codec="bf16"),
+    "local": ampgrad.local_sgd(SGD, AXIS, 2, codec=ampgrad.quantize(8)),
+    "diloco": ampgrad.local_sgd(SGD, AXIS, 2, outer=optax.sgd(0.5), codec="bf16"),
+    "spikes": ampgrad.mixed_precision(ampgrad.skip_spikes(SGD), track="grad_norm"),
 }
 
 
@@ -42,7 +42,7 @@ def outcome(tx, size, fault, dtype):
 
 @pytest.mark.parametrize("name", STACKS)
 def test_the_size_of_a_leaf_does_not_change_what_a_fault_does(name):
-    tx, dtype = STACKS[name](), jnp.bfloat16 if name == "kahan" else jnp.float32
+    tx, dtype = STACKS[name], jnp.bfloat16 if name == "kahan" else jnp.float32
     for fault in np.nan, np.inf:
         small, large = (outcome(tx, size, fault, dtype) for size in (64, 32768))
         np.testing.assert_equal(large, small)
