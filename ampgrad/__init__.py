@@ -5,12 +5,15 @@ import typing as _typing
 
 from ampgrad._api.casting import cast_params
 from ampgrad._api.clipping import clip_by_global_norm, zclip
+from ampgrad._api.compact import compact_state
 from ampgrad._api.export import anchor_params, averaged_params, master_params
 from ampgrad._api.gradients import scale_loss, unscale, value_and_grad
 from ampgrad._api.loading import set_master_params
 from ampgrad._api.local_sgd import adaptive_local_sgd, local_sgd
+from ampgrad._api.rounds import whole_round
+from ampgrad._api.shardings import state_shardings
 from ampgrad._api.steering import average_params, skip_spikes
-from ampgrad._api.sync_recipes import diloco, quadratic_sync_rule, slowmo
+from ampgrad._api.sync_recipes import diloco, quadratic_sync_rule, slowmo, sparse_loco
 from ampgrad._api.transformation import apply_gradients
 from ampgrad._api.wrappers import (
     accumulate,
@@ -25,6 +28,7 @@ from ampgrad._autocast.transform import autocast
 from ampgrad._checkpoints.adopt import adopt
 from ampgrad._checkpoints.restore import restore
 from ampgrad._comm.codecs import Codec, quantize
+from ampgrad._comm.sparse import sparsify
 from ampgrad._diagnostics.cost import CostModel
 from ampgrad._diagnostics.drift import replica_drift
 from ampgrad._diagnostics.health import check_health
@@ -38,6 +42,7 @@ from ampgrad._replicas.batches import split_batch
 from ampgrad._replicas.per_replica import per_replica
 
 if _typing.TYPE_CHECKING:
+    from ampgrad import elastic
     from ampgrad._flax.linen import TrainState
     from ampgrad._flax.nnx import Optimizer
 
@@ -61,8 +66,10 @@ __all__ = [
     "cast_params",
     "check_health",
     "clip_by_global_norm",
+    "compact_state",
     "diloco",
     "dynamic_loss_scale",
+    "elastic",
     "inner_state",
     "keep_fp32",
     "local_sgd",
@@ -83,22 +90,28 @@ __all__ = [
     "set_master_params",
     "skip_spikes",
     "slowmo",
+    "sparse_loco",
+    "sparsify",
     "split_batch",
+    "state_shardings",
     "static_loss_scale",
     "unreplicate",
     "unscale",
     "update_model_state",
     "updating_model_state",
     "value_and_grad",
+    "whole_round",
     "zclip",
 ]
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "elastic":  # It loads JAX's experimental API.
+        return _importlib.import_module("ampgrad.elastic")
     if name not in _LAZY:
         raise AttributeError(f"module 'ampgrad' has no attribute {name!r}")
     return getattr(_importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_LAZY]
+    return [*{*globals(), *__all__}]

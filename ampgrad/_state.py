@@ -16,6 +16,7 @@ from ampgrad._base.trees import Tree
 
 TRACKED = "tracked_"
 UNSCALED = -1
+ROUNDS = "rounds"
 
 
 class WindowSums(NamedTuple):
@@ -50,6 +51,7 @@ class AccumulateState(NamedTuple):
     # "maxima": the FP8 statistics proposed in the open window.
     # "noise_sums": NoiseSums, to track the noise scale unless every=1.
     # With `mesh`, those keys start with "stacked_", and their arrays with a replica axis.
+    # "shards": with `shard_state`, which arrays inside are split. `_shares.py` describes it.
     # TRACKED + name: a number, or a NoiseEstimate, for each name in `track`.
     options: dict[str, Any]
     inner_state: Tree
@@ -61,7 +63,7 @@ class AccumulateState(NamedTuple):
 
 class MasterWeightsState(NamedTuple):
     # Like the params, with None for each leaf that needs no master. By storage: an fp32 copy, an
-    # int16 remainder, a 16-bit compensation, or one uint32 that seeds the rounding.
+    # int16 or int8 remainder, a 16-bit compensation, or one uint32 that seeds the rounding.
     masters: Tree
     options: dict[str, Any]
     inner_state: Tree
@@ -82,6 +84,15 @@ class PeriodReference(NamedTuple):
     reference_rate: jax.Array
 
 
+class PeriodMeasures(NamedTuple):
+    """Of the last period, and the host's clock in this one. Each is 0 until it is known."""
+
+    relative_drift: jax.Array
+    sync_cost: jax.Array  # In steps.
+    first_tick: jax.Array
+    ticks_in_syncs: jax.Array
+
+
 class LocalSGDState(NamedTuple):
     steps: jax.Array
     steps_since_sync: jax.Array
@@ -89,8 +100,15 @@ class LocalSGDState(NamedTuple):
     period: jax.Array
     lost_replicas: jax.Array  # Left out of the last sync.
     replicas: jax.Array  # 0 until the first step takes the anchor; `init` sees no mapped axis.
-    # "adaptive": PeriodReference. "anchor" and "residual": like the shared params.
-    # "anchors_differ": a flag. Per fragment: "outer", a flat state; "sent"; and "wait".
+    # "adaptive": PeriodReference. "measured": PeriodMeasures.
+    # "anchor" and "residual": like the shared params.
+    # "anchors_differ" and, for a bf16 anchor, "anchor_rounded": flags for the first period.
+    # "late": like the shared params, with `eager`. "strided": a constant True.
+    # "broken_replicas": those lost for good, where others are left out too. "healed": a count.
+    # Per fragment: "outer", a flat state; "sent"; "wait"; "applied_weight"; and "usual_change".
+    # ROUNDS: how many fragments were received, if the syncs are left to `ampgrad.elastic`. Such a
+    # state always has an anchor, and its "broken_replicas" tells only of itself.
+    # With `state_bits`, "residual" and each "outer" are inside a CompactState.
     options: dict[str, Any]
     inner_state: Tree
 
@@ -118,6 +136,16 @@ class SpikeState(NamedTuple):
     recent_losses: jax.Array
     options: dict[str, Any]
     inner_state: Tree
+
+
+class CompactState(NamedTuple):
+    """A tree whose large arrays are coded in blocks. To the wrappers it is an optimizer's state."""
+
+    rounding_seed: jax.Array  # Advances with each rounding.
+    # For each field that has codes, under "scales." + its dotted path: a tree like that field,
+    # with an `optax.MaskedNode` for each leaf that is not coded.
+    block_scales: dict[str, Tree]
+    coded_state: Tree  # With the codes in place of their arrays.
 
 
 class Holder(Protocol):
@@ -166,6 +194,21 @@ def all_states(tree: Tree) -> Iterator[Any]:
     for state in outermost_states(tree):
         yield state
         yield from all_states(state.inner_state)
+
+
+def layer(state: Any, kind: type) -> Any:
+    """The outermost of its kind among directly nested states."""
+    return state if isinstance(state, kind) else layer(state.inner_state, kind)
+
+
+def with_layer(state: Any, new: Any) -> Any:
+    if isinstance(state, type(new)):
+        return new
+    return state._replace(inner_state=with_layer(state.inner_state, new))
+
+
+def is_detached(state: Any) -> bool:
+    return isinstance(state, LocalSGDState) and ROUNDS in state.options
 
 
 def without_wrappers(tree: Tree) -> Tree:

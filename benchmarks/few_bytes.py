@@ -1,60 +1,82 @@
-"""Held-out loss against bytes sent, at equal tokens, for the demo's model."""
+"""Held-out loss against bytes sent, at equal tokens, beside data parallelism."""
 
 import statistics
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
-
+import ampgrad
 from ampgrad.demo.model import LanguageModel
-from benchmarks import replica_methods
-from benchmarks.replica_methods import Method
-from benchmarks.replica_training import ROWS_PER_REPLICA, Training
+from benchmarks import tasks
 from benchmarks.report import Result, print_table
+from benchmarks.rounds import AXIS, Rounds, Wrap
 from notebooks.lab.formats import spread
 from notebooks.lab.tuning import TUNING_SEED, Setting, described, tuned
 
 STEPS = 4096
-FEWER_BYTES = 200
+MOST_LOST = {200: 1, 1000: 2}  # Percent of the loss, on so many times fewer bytes.
+RATE_FACTORS = (0.25, 0.4, 0.6, 1, 1.6, 2.5, 4)
+OUTER_RATES = (0.5, 0.7, 1.0, 1.3, 1.7, 2.2)
 
 
-def _measured(method: Method, seeds: int, steps: int, model: LanguageModel) -> Any:
-    training = Training(method, model, held_out=1024, decay_steps=steps)
-
-    def final_loss(setting: Setting, seed: int) -> float:
-        training.start(setting, seed)
-        training.advance(steps)
-        return training.held_out_loss(training.shared_params())
-
-    setting, trials = tuned(
-        method.grid, method.start, lambda trial, _: final_loss(trial, TUNING_SEED)
-    )
-    losses = [final_loss(setting, seed) for seed in range(1, seeds + 1)]
-    print(method.name, described(setting), losses, file=sys.stderr)
-    sent = training.exchanges() * training.exchange_bytes()
-    return f"{described(setting)} ({trials} tried)", losses, sent
+class Method(NamedTuple):
+    name: str
+    wrap: Wrap | None = None
+    replicas: int = 1
+    period: int = 16
+    fewer_bytes: int = 1  # What it aims at.
 
 
-def loss_at_equal_tokens(rounds: int, steps: int = STEPS) -> list[Result]:
-    model = LanguageModel()
-    methods = [
-        replica_methods.each_micro_batch((1, 2)),
-        replica_methods.local_sgd((32,)),
-        replica_methods.diloco((16,), bits=2),
-        replica_methods.diloco((32,), bits=4, fragments=4),
-    ]
-    runs = [_measured(method, max(rounds // 5, 1), steps, model) for method in methods]
-    baseline, baseline_bytes = statistics.mean(runs[0][1]), runs[0][2]
-    rows, excesses = [], []
-    for method, (setting, losses, sent) in zip(methods, runs, strict=True):
-        excess, fewer = statistics.mean(losses) / baseline - 1, baseline_bytes / sent
-        rows.append([method.name, setting, spread(losses), f"{excess:+.1%}", f"{fewer:.0f}"])
-        excesses += [100 * excess] if fewer >= FEWER_BYTES else []
-    tokens = steps * jax.device_count() * ROWS_PER_REPLICA * model.context
-    print_table(
-        f"{tokens:,} tokens on {jax.device_count()} replicas",
-        ("Method", "Setting", "Held-out loss", "Against the first", "Times fewer bytes"),
-        rows,
-    )
-    name = f"Few bytes: % of loss lost, best on {FEWER_BYTES} times fewer bytes"
-    return [Result(name, min(excesses, default=float("inf")), at_most=2)]
+def sparse(replicas: int, period: int, one_in: int, fewer_bytes: int, feedback: float) -> Method:
+    def wrap(inner: Any, setting: Setting) -> Any:
+        settings = {"error_feedback": feedback, "outer_learning_rate": setting["outer rate"]}
+        return ampgrad.sparse_loco(inner, AXIS, period, density=1 / one_in, **settings)
+
+    name = f"{replicas} replicas, period {period}, density 1/{one_in}, feedback {feedback}"
+    return Method(name, wrap, replicas, period, fewer_bytes)
+
+
+def on_two_replicas(rounds: int, steps: int = STEPS) -> list[Result]:
+    methods = sparse(2, 4, 16, 200, 0.95), sparse(2, 8, 47, 1000, 0.98)
+    return compare(tasks.from_scratch(LanguageModel(), steps, 0.005), methods, rounds)
+
+
+def on_four_replicas(rounds: int, steps: int = STEPS) -> list[Result]:
+    """Each sends its codes to three others, where an all-reduce sends only 1.5 times the params."""
+    methods = sparse(4, 4, 36, 200, 0.95), sparse(4, 16, 47, 1000, 0.98)
+    return compare(tasks.from_scratch(LanguageModel(), steps, 0.005), methods, rounds)
+
+
+def with_a_larger_model(rounds: int, steps: int = STEPS) -> list[Result]:
+    task = tasks.from_scratch(LanguageModel(width=128), steps, 0.003)
+    return compare(task, [sparse(2, 8, 40, 1000, 0.98)], rounds)
+
+
+def fine_tuning(rounds: int, steps: int = 48) -> list[Result]:
+    methods = sparse(2, 4, 13, 200, 0.95), sparse(2, 8, 38, 1000, 0.98)
+    return compare(tasks.fine_tuning(steps), methods, rounds)
+
+
+def compare(task: tasks.Task, methods: Sequence[Method], rounds: int) -> list[Result]:
+    rates = [float(f"{task.rate * factor:.2g}") for factor in RATE_FACTORS]
+    start, rows, results, baseline = {"rate": task.rate}, [], [], None
+    for method in Method("Data parallelism"), *methods:
+        run = Rounds(task, method.wrap, method.replicas, method.period)
+        grid = {"rate": rates} | ({"outer rate": OUTER_RATES} if method.wrap else {})
+        setting, trials = tuned(grid, start, lambda x, _, run=run: run.final_loss(x, TUNING_SEED))
+        losses = [run.final_loss(setting, seed + 1) for seed in range(max(rounds // 5, 1))]
+        start, baseline = {"outer rate": 1.3} | setting, baseline or statistics.mean(losses)
+        lost = 100 * (statistics.mean(losses) / baseline - 1)
+        fewer = run.times_fewer_bytes(setting) if method.wrap else 1
+        figures = spread(losses), f"{lost:+.2f}%", f"{fewer:.0f}"
+        rows.append([method.name, f"{described(setting)} ({trials} tried)", *figures])
+        print(*rows[-1], sep=" | ", file=sys.stderr)
+        if method.wrap:
+            name = f"{task.title}, {method.name}"
+            results += [
+                Result(f"{name}: times fewer bytes", fewer, at_least=method.fewer_bytes),
+                Result(f"{name}: % of loss lost", lost, at_most=MOST_LOST[method.fewer_bytes]),
+            ]
+    header = "Method", "Setting", "Held-out loss", "Against the first", "Times fewer bytes"
+    print_table(f"{task.title}, {task.steps:,} steps", header, rows)
+    return results

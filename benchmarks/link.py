@@ -1,4 +1,4 @@
-"""Two processes joined by a link whose rate can be limited."""
+"""Processes joined by a link whose rate can be limited."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ _ADDRESSES = "10.77.0.1", "10.77.0.2"  # They exist only inside the two namespac
 _IS_SHAPED = "AMPGRAD_SHAPED_LINK"
 # The payload of a full Ethernet frame under TCP with timestamps.
 GOODPUT = 1448 / 1514
+GOODPUT_WITH_ACKS = 1448 / (1514 + 66 / 2)  # On loopback, they share the link.
 
 
 def run_on_both_ends(arguments: Sequence[str]) -> None:
@@ -41,11 +42,8 @@ def run_on_both_ends(arguments: Sequence[str]) -> None:
 @contextlib.contextmanager
 def _namespaces() -> Iterator[list[list[str]]]:
     """Yields, for each end, the command that runs another there."""
-    names = [f"ampgrad-{os.getpid()}-{end}" for end in range(2)]
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            _run(f"ip netns add {name}")
-            stack.callback(_run, f"ip netns delete {name}")
+    with _namespace("0") as first, _namespace("1") as second:
+        names = first, second
         _run(f"ip -n {names[0]} link add {_INTERFACE} type veth peer {_INTERFACE} netns {names[1]}")
         for name, address in zip(names, _ADDRESSES, strict=True):
             _run(f"ip -n {name} address add {address}/30 dev {_INTERFACE}")
@@ -58,6 +56,25 @@ def _namespaces() -> Iterator[list[list[str]]]:
             ["ip", "netns", "exec", name, "unshare", "--uts", "sh", "-c", named, address]
             for name, address in zip(names, _ADDRESSES, strict=True)
         ]
+
+
+@contextlib.contextmanager
+def slow_loopback(bits_per_second: float) -> Iterator[list[str]]:
+    """Yields the command that runs another where all traffic shares this rate."""
+    with _namespace("loopback") as name:
+        _run(f"ip -n {name} link set lo mtu 1500 up")
+        _run(f"ip netns exec {name} {_shaping(bits_per_second, 'lo')}")
+        yield ["ip", "netns", "exec", name]
+
+
+@contextlib.contextmanager
+def _namespace(label: str) -> Iterator[str]:
+    name = f"ampgrad-{os.getpid()}-{label}"
+    _run(f"ip netns add {name}")
+    try:
+        yield name
+    finally:
+        _run(f"ip netns delete {name}")
 
 
 def is_shaped() -> bool:
@@ -81,11 +98,11 @@ def bytes_sent() -> float:
     return float("nan")
 
 
-def _shaping(bits_per_second: float) -> str:
+def _shaping(bits_per_second: float, interface: str = _INTERFACE) -> str:
     # A bucket that fills while the link idles would let part of each exchange pass for free.
     burst = max(4000, int(bits_per_second / 8 / 2000))
     rate = f"rate {bits_per_second:.0f}bit burst {burst} limit 8mb"
-    return f"tc qdisc replace dev {_INTERFACE} root tbf {rate}"
+    return f"tc qdisc replace dev {interface} root tbf {rate}"
 
 
 def _run(command: str) -> None:

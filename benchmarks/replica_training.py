@@ -23,11 +23,8 @@ ROWS_PER_REPLICA = 8
 
 
 class Training:
-    def __init__(
-        self, method: Method, model: LanguageModel, held_out: int, decay_steps: int | None = None
-    ) -> None:
-        """Without `decay_steps`, the learning rate is constant."""
-        self.method, self._model, self._decay_steps = method, model, decay_steps
+    def __init__(self, method: Method, model: LanguageModel, held_out: int) -> None:
+        self.method, self._model = method, model
         self._corpus = Corpus(bundled_text(), model.context)
         self._held_out = self._corpus.held_out(held_out)
         self.mesh = jax.make_mesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
@@ -78,7 +75,7 @@ class Training:
         return ampgrad.split_batch(batch, self.mesh, AXIS)
 
     def _optimizer(self, setting: Setting) -> Any:
-        return self.method.wrap(adamw(setting["rate"], self._decay_steps), setting)
+        return self.method.wrap(adamw(setting["rate"]), setting)
 
     def _step(self, state: Any, rows: jax.Array, setting: Setting) -> Any:
         params, opt_state = state

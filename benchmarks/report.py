@@ -17,8 +17,8 @@ class Result(NamedTuple):
 
     @property
     def missed(self) -> bool:
-        too_low = self.at_least is not None and self.measured < self.at_least
-        return too_low or (self.at_most is not None and self.measured > self.at_most)
+        too_low = self.at_least is not None and not self.measured >= self.at_least  # Or NaN.
+        return too_low or (self.at_most is not None and not self.measured <= self.at_most)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -20,6 +20,7 @@ WINDOW = 8
 INITIAL_SCALE = 2.0**10  # Low enough that no contender gains time by skipping a step.
 ADAMW = optax.adamw(1e-3)
 CLIPPED_ADAMW = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+LEAN_STORAGES = {8: "remainder8", 4: "stochastic"}  # By the bits of the optimizer's state.
 
 Loss = Callable[[Any, Any], jax.Array]
 
@@ -35,6 +36,12 @@ def by_update(tx: Any) -> Step:
 def by_apply_gradients(tx: Any) -> Step:
     """For a peer's optimizer, this is the same as `by_update`."""
     return lambda state, grads: ampgrad.apply_gradients(tx, grads, state[1], state[0])
+
+
+def lean(inner: Any, bits: int, seed: int = 0, **settings: Any) -> Any:
+    """AdamW then takes 7 or 5 bytes per param."""
+    compact = ampgrad.compact_state(inner, bits, seed=seed)
+    return ampgrad.mixed_precision(compact, storage=LEAN_STORAGES[bits], seed=seed, **settings)
 
 
 def given_gradients(tx: Any, params: Any) -> tuple[Step, Any]:

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+import socket
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,9 +48,9 @@ def arrays(tree):
     return jax.tree.map(jnp.asarray, tree, is_leaf=lambda node: isinstance(node, list))
 
 
-def _scan(tx, params, state, grads, extra_args):
+def _scan(tx, direct, params, state, grads, extra_args):
     def body(carry, inputs):
-        params, state = make_step(tx)(*carry, inputs[0], **inputs[1])
+        params, state = stepped(tx, carry[0], inputs[0], carry[1], direct=direct, **inputs[1])
         return (params, state), (params, ampgrad.metrics(state))
 
     (_, state), history = jax.lax.scan(body, (params, state), (grads, extra_args))
@@ -57,9 +58,9 @@ def _scan(tx, params, state, grads, extra_args):
 
 
 @functools.lru_cache(maxsize=32)
-def compiled_scan(tx, replicas=None, launcher=None):
+def compiled_scan(tx, replicas=None, launcher=None, direct=False):
     """Cached, so that runs of the same `tx` on the same shapes compile once."""
-    scan = functools.partial(_scan, tx)
+    scan = functools.partial(_scan, tx, direct)
     return launch(scan, replicas, launcher) if launcher else jax.jit(scan)
 
 
@@ -95,11 +96,11 @@ def stacked(tree, replicas=4):
     return jax.tree.map(lambda x: jnp.stack([jnp.asarray(x, jnp.result_type(x))] * replicas), tree)
 
 
-def run_replicas(tx, params, grads, state=None, launcher="per_replica", **extra_args):
+def run_replicas(tx, params, grads, state=None, launcher="per_replica", direct=False, **extra_args):
     """`run` with a leading replica axis on every argument."""
     params = arrays(params)
     state = jax.vmap(tx.init)(params) if state is None else state
-    scan = compiled_scan(tx, len(jax.tree.leaves(params)[0]), launcher)
+    scan = compiled_scan(tx, len(jax.tree.leaves(params)[0]), launcher, direct)
     return jax.device_get(scan(params, state, arrays(grads), arrays(extra_args)))
 
 
@@ -204,6 +205,11 @@ def compile_replicated_step(tx, params, replicas=4, **extra_args):
     args, extra_args = ampgrad.replicate(((params, tx.init(params), grads), extra_args), mesh, AXIS)
     step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, AXIS), donate_argnums=(0, 1))
     return step.lower(*args, **extra_args).compile()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def finish(process, status=0):

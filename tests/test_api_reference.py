@@ -20,6 +20,11 @@ import ampgrad
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
 ENTRIES = re.findall(r"^::: (\S+)$", PAGE, re.MULTILINE)
 REPORTS = [entry for entry in ENTRIES if entry.startswith("ampgrad._")]
+PUBLIC = [
+    *(name for name in ampgrad.__all__ if name != "elastic"),
+    *(f"elastic.{name}" for name in ampgrad.elastic.__all__),
+]
+ONLY_RETURNED = "ampgrad.elastic.Run", "ampgrad.elastic.Sent"
 INTERNAL_METHODS = {"ampgrad.Codec.codes_for"}
 
 
@@ -38,7 +43,7 @@ def with_methods(entry):
 
 def test_the_page_lists_each_public_name_once():
     public = [entry for entry in ENTRIES if entry not in REPORTS]
-    assert sorted(public) == sorted(f"ampgrad.{name}" for name in ampgrad.__all__)
+    assert sorted(public) == sorted(f"ampgrad.{name}" for name in PUBLIC)
     assert {name for name in dir(ampgrad) if name[0] != "_"} - {"demo"} == set(ampgrad.__all__)
 
 
@@ -56,14 +61,13 @@ NAMES = [name for entry in ENTRIES for name in with_methods(entry)]
 ROUTINES = [name for name in NAMES if inspect.isroutine(pkgutil.resolve_name(name))]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in FLAX_CLASSES])
+@pytest.mark.parametrize("name", [x for x in NAMES if x not in FLAX_CLASSES + ONLY_RETURNED])
 def test_every_argument_is_documented_in_order(name):
     documented = pkgutil.resolve_name(name)
     section = re.search(
         r"^(?:Args|Attributes):\n((?:    .*\n?)+)", inspect.getdoc(documented), re.MULTILINE
     )
-    assert section
-    entries = re.findall(r"^    (?! )\**(.*?):", section[1], re.MULTILINE)
+    entries = re.findall(r"^    (?! )\**(.*?):", section[1], re.MULTILINE) if section else []
     assert entries == [name for name in inspect.signature(documented).parameters if name != "self"]
 
 
@@ -74,9 +78,11 @@ def test_every_result_is_documented(name):
     assert has_section == (inspect.signature(routine).return_annotation is not None)
 
 
-@pytest.mark.parametrize("name", ampgrad.__all__)
+@pytest.mark.parametrize("name", [x for x in PUBLIC if f"ampgrad.{x}" not in ONLY_RETURNED])
 def test_every_public_name_has_an_example_that_uses_it(name):
-    _, _, section = inspect.getdoc(getattr(ampgrad, name)).partition("\nExamples:\n")
+    _, _, section = inspect.getdoc(pkgutil.resolve_name(f"ampgrad.{name}")).partition(
+        "\nExamples:\n"
+    )
     examples = doctest.DocTestParser().get_examples(section)
     assert any(re.search(rf"\bampgrad\.{name}\b", example.source) for example in examples)
     assert any(example.want for example in examples)

@@ -7,7 +7,18 @@ import jax.numpy as jnp
 import pytest
 
 import ampgrad
-from benchmarks import compile_time, link, optimizer_work, soak, steps, storage
+from ampgrad.demo.model import LanguageModel
+from benchmarks import (
+    compile_time,
+    few_bytes,
+    link,
+    optimizer_work,
+    period,
+    soak,
+    steps,
+    storage,
+    tasks,
+)
 from benchmarks.accelerators import estimates, rows, timings
 from benchmarks.accelerators.program import Program
 from benchmarks.accelerators.transformer import Transformer
@@ -33,7 +44,7 @@ def test_benchmark_runs(benchmark, size, monkeypatch):
 
 def test_the_accelerators_rows_run_on_any_device():
     results = timings.measure(jax.devices()[:2], 2, side=8, model=Transformer(8, 1, 256, 4))
-    assert len(results) == 25
+    assert len(results) == 27
     assert all(0 < result.measured < math.inf for result in results)
 
 
@@ -55,6 +66,19 @@ def test_a_programs_cost_counts_trips_gates_and_reductions():
     assert opened["moved"] - shut["moved"] == pytest.approx(2 * 2**22, abs=100)
 
 
+def test_a_collective_overlaps_only_if_a_scan_lies_between_its_start_and_end():
+    lines = [
+        "%a = (f32[3], f32[3]) all-reduce-start(%x)",
+        '%w = f32[1] while(%x), body=%b, backend_config={"known_trip_count":{"n":"5"}}',
+        "%d = f32[3] all-reduce-done(%a)",
+        "%a.1 = (f32[1], f32[1]) all-reduce-start(%x)",
+        "%d.1 = f32[1] all-reduce-done(%a.1)",
+    ]
+    for order, expected in ([0, 1, 2, 3, 4], (0.75, 5)), ([0, 2, 1, 3, 4], (0, 0)):
+        body = "".join(f"  {lines[index]}\n" for index in order)
+        assert Program(f"ENTRY %main () -> f32[] {{\n{body}}}").overlapped() == expected
+
+
 def test_a_contender_that_does_less_work_is_caught():
     states = {"first": (jnp.ones(2),), "idle": (jnp.zeros(2),)}
     with pytest.raises(RuntimeError, match="idle"):
@@ -65,6 +89,22 @@ def test_targets_are_judged_without_rounding():
     assert Result("", 4.0001, at_most=4).missed
     assert Result("", 6.999, at_least=7).missed
     assert not Result("", 7, at_least=7).missed
+    assert Result("", math.nan, at_most=1).missed
+
+
+def test_the_comparison_of_bytes_runs():
+    task = tasks.from_scratch(LanguageModel(16, 1, 4), 16, 0.01, held_out=8)
+    fewer, lost = few_bytes.compare(task, [few_bytes.sparse(2, 4, 64, 200, 0.9)], 2)
+    assert 100 < fewer.measured < 4 * 32 / ampgrad.sparsify(1 / 64).bits_per_value
+    assert 0 < lost.measured < 50
+
+
+def test_a_race_counts_its_steps_and_a_last_sync():
+    task = tasks.from_scratch(LanguageModel(16, 1, 4), 128, 0.01, held_out=8)
+    race, setting = period.Race(task, 5.0, period.fixed), {"rate": 0.01, "period": 48}
+    assert race.time(1000, setting, 0) == 64 + 2 * 1000
+    assert race.time(1000, setting | {"period": 32}, 0) == 64 + 2 * 1000
+    assert race.time(1000, setting | {"rate": 0.0}, 0) == math.inf
 
 
 def test_a_short_soak_ends_sound():

@@ -48,8 +48,15 @@ WRAPPERS = {
         ),
         2,
     ),
+    "compact_state": (lambda tx: ampgrad.compact_state(ampgrad.master_weights(tx)), 1),
     "local_sgd": (lambda tx: ampgrad.local_sgd(tx, AXIS, 2), 1),
     "adaptive_local_sgd": (lambda tx: ampgrad.adaptive_local_sgd(tx, AXIS, 2), 1),
+    "measured": (
+        lambda tx: ampgrad.adaptive_local_sgd(
+            tx, AXIS, 2, rule="measured", sync_cost=0.1, weighted=True
+        ),
+        1,
+    ),
 }
 every_wrapper = pytest.mark.parametrize(("wrap", "window"), WRAPPERS.values(), ids=WRAPPERS)
 

@@ -9,8 +9,20 @@ import ampgrad
 
 PACKAGE = Path(ampgrad.__file__).parent
 LAYERS = [
-    *("_base", "_sharding", "_state", "_core", "_leaves", "_comm", "_parts", "_step", "_api"),
-    *("_autocast", "_replicas", "_diagnostics", "_checkpoints", "_flax"),
+    *(
+        "_base",
+        "_sharding",
+        "_state",
+        "_core",
+        "_leaves",
+        "_compact",
+        "_shares",
+        "_comm",
+        "_parts",
+        "_step",
+        "_api",
+    ),
+    *("_autocast", "_replicas", "_diagnostics", "_checkpoints", "_flax", "elastic"),
 ]
 
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import dtypes, trees
+from ampgrad import _shares
+from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.trees import Leaves
 from ampgrad._parts import masters
 from ampgrad._state import (
@@ -43,10 +44,11 @@ def master_params(opt_state: StateOrHolder, params: Params) -> Params:
         1 0.999
     """
     required_states(opt_state, MasterWeightsState, "master weights")
+    opt_state = _joined(opt_state)
 
     def master(path: jax.tree_util.KeyPath, kept: jax.Array, param: Any) -> jax.Array:
         masters.require_fit(f"params{jax.tree_util.keystr(path)}", kept, param)
-        return masters.current(param, kept)
+        return masters.current(param, memory.on_device(kept))
 
     return trees.widened_with(master, params, masters_in(opt_state), "a master")
 
@@ -74,9 +76,9 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
         >>> print(f"{average['frozen']:.3f} {average['trained']:.3f}")
         3.000 0.999
     """
-    states = required_states(opt_state, AverageState, "average")
+    states = required_states(_joined(opt_state), AverageState, "average")
     averages = {
-        name: jnp.copy(average)
+        name: jnp.copy(memory.on_device(average))
         for state in states
         for name, average in trees.by_name(state.average).items()
     }
@@ -102,12 +104,12 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
 def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
     """Returns the shared model of DiLoCo and its kin, in at least fp32, for evaluation or export.
 
-    It is equal on all replicas, and does not hold the steps since the last sync. Params that `mask`
-    keeps local are taken from `params`.
+    It does not hold the steps since the last sync. It is equal on all replicas, with `eager` only
+    after `sync=True`. Params that `mask` keeps local are taken from `params`.
 
     Args:
-        opt_state: The state of a local SGD with `outer`, `codec` or `delay`, or the `nnx.Optimizer`
-            or `TrainState` around it.
+        opt_state: The state of a local SGD that keeps an anchor, or the `nnx.Optimizer` or
+            `TrainState` around it.
         params: The current params; for NNX, `nnx.state(model, nnx.Param)`.
 
     Returns:
@@ -123,9 +125,10 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
         >>> print(params, ampgrad.anchor_params(opt_state, params))
         [4. 2.] [5. 5.]
     """
+    opt_state = _joined(opt_state)
     states = [
         state
-        for state in all_states(optimizer_state(opt_state))
+        for state in all_states(opt_state)
         if isinstance(state, LocalSGDState) and "anchor" in state.options
     ]
     anchors = {
@@ -142,17 +145,21 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
     kept = masters_in(opt_state)
 
     def shared(path: jax.tree_util.KeyPath, entry: tuple[Any, Any], param: Any) -> Any:
-        anchor, is_taken = entry
+        anchor, is_taken = memory.fetched(entry)
         if anchor.shape != jnp.shape(param):
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its anchor "
                 f"has shape {anchor.shape}. Pass params and state both replicated, or neither."
             )
-        master = kept.get(trees.leaf_name(path))
+        master = memory.on_device(kept.get(trees.leaf_name(path)))
         first = dtypes.widened(param) if master is None else masters.current(param, master)
-        return jnp.where(is_taken, anchor, first)
+        return jnp.where(is_taken, dtypes.widened(anchor), first)
 
     return trees.widened_with(shared, params, anchors, "an anchor")
+
+
+def _joined(opt_state: Any) -> Any:
+    return _shares.joined(optimizer_state(opt_state))
 
 
 def masters_in(opt_state: Any) -> Leaves:

@@ -30,6 +30,7 @@ def value_and_grad(
     weight: Callable[..., jax.typing.ArrayLike] | None = None,
     in_axes: int | Sequence[object] | Mapping[str, object] | None = 0,
     has_state: bool = False,
+    accumulator_dtype: jax.typing.DTypeLike = "float32",
     **kwargs: object,
 ) -> Callable[..., tuple[Result, optax.Updates]]:
     """`jax.value_and_grad` with the loss scaled during the backward pass.
@@ -47,7 +48,7 @@ def value_and_grad(
         has_aux: As for `jax.value_and_grad`.
         using: The differentiator, such as `nnx.value_and_grad` or `eqx.filter_value_and_grad`.
         microbatches: The number of micro-batches. The loss and the gradients are their means,
-            summed in fp32, and `aux` is stacked.
+            and `aux` is stacked.
         weight: A function of one micro-batch's arguments, without the params, such as its token
             count. The means are then Σwg / Σw, or 0 if there is no weight at all. Weight 0 ignores
             a micro-batch, even a NaN one.
@@ -57,6 +58,9 @@ def value_and_grad(
         has_state: Whether the second argument is model state, such as Linen's `batch_stats`, which
             passes from one micro-batch to the next. `fun` then returns `(loss, state)`, or with
             `has_aux`, `(loss, (state, aux))`, and the batch starts at the third argument.
+        accumulator_dtype: Of the micro-batches' sum. `jnp.bfloat16` halves its memory, and rounds
+            each addition at random, without bias. The bits come from the losses. Under plain `jit`,
+            a sharded batch is then reduced for each micro-batch.
         **kwargs: Passed to `using`, such as `argnums`.
 
     Returns:
@@ -84,11 +88,12 @@ def value_and_grad(
     if kwargs:
         arguments.require_known(kwargs, value_and_grad, passed_to=using)
     has_state = arguments.boolean("has_state", has_state)
-    settings = None
+    settings, dtype = None, arguments.storage_dtype("accumulator_dtype", accumulator_dtype)
     if microbatches is not None:
         count = arguments.static_integer("microbatches", microbatches, minimum=1)
         cutting.check_in_axes(in_axes)
-        settings = Settings(count, weight, in_axes, has_aux, has_state, kwargs.get("argnums", 0))
+        argnums = kwargs.get("argnums", 0)
+        settings = Settings(count, weight, in_axes, has_aux, has_state, argnums, dtype)
     if weight is not None and not (settings and callable(weight)):
         raise TypeError(
             f"weight={weight!r} must be a function of one micro-batch, beside `microbatches`. The "

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ampgrad import _shares
 from ampgrad._api.export import masters_in
-from ampgrad._base import dtypes, trees
+from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._parts import masters
 from ampgrad._parts.storage import STORAGES, storage_of
-from ampgrad._sharding import memory, placement, processes
+from ampgrad._sharding import placement, processes
 from ampgrad._state import (
     AverageState,
     LocalSGDState,
@@ -36,9 +37,10 @@ def set_master_params(
     """Loads fp32 weights, such as a pretrained model's, without rounding them to 16 bits.
 
     Each master becomes its weight, and each 16-bit param the rounded master. The storages
-    `"float32"` and `"remainder"` keep every bit, `"kahan"` keeps about twice the param's, and
-    `"stochastic"` only the param. A leaf that has no master, because it is fp32 or frozen, is cast
-    to its param's dtype. Every array keeps its sharding, and shares no memory with `full`.
+    `"float32"` and `"remainder"` keep every bit, `"remainder8"` 24 bits, `"kahan"` about twice the
+    param's, and `"stochastic"` only the param. A leaf that has no master, because it is fp32 or
+    frozen, is cast to its param's dtype. Every array keeps its sharding, and shares no memory with
+    `full`.
 
     Local SGD continues from the new weights, which must be equal on all replicas, and the average
     of `average_params` starts again from them. All else stays: the optimizer's state, the counters,
@@ -70,6 +72,11 @@ def set_master_params(
         [1] [1.001]
     """
     required_states(opt_state, MasterWeightsState, "master weights")
+    leaves = trees.by_name(optimizer_state(opt_state))
+    if _shares.whole_shapes(leaves, one_row=False):
+        raise ValueError(
+            "This state is split by shard_state. Load weights before it is replicated."
+        )
     kept, old = masters_in(opt_state), trees.by_name(params)
     trees.require_all(kept, old, "a master")
 
@@ -157,6 +164,9 @@ def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
 def _anchored(state: LocalSGDState, loaded: Loaded) -> LocalSGDState:
     """Otherwise the next sync would take the jump to the new weights for the replicas' progress."""
     options = state.options | {"anchor": _overwritten(state.options["anchor"], loaded)}
+    if late := trees.by_name(options.get("late")):  # These are changes to the old weights.
+        zeros = {name: _like(np.zeros(x.shape), x) for name, x in late.items() if name in loaded}
+        options["late"] = trees.replaced(options["late"], zeros)
     if trees.by_name(options["anchor"]).keys() - loaded.keys():
         return state._replace(options=options)
     # The next step then takes the anchor again, and notices if the replicas' weights differ.

@@ -2,21 +2,35 @@
 
 # ruff: noqa: B008 (NumPy scalars are immutable)
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
+from ampgrad._api.compact import checked_bits
 from ampgrad._api.transformation import checked_transformation, wrap
 from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
+from ampgrad._base.counters import LARGEST_COUNT
 from ampgrad._base.masks import Mask
 from ampgrad._comm.codecs import Codec, checked_codec
+from ampgrad._compact import Compaction
 from ampgrad._parts.sync.how import Merge
+from ampgrad._parts.sync.measured import MeasuredPeriod
 from ampgrad._parts.sync.moments import checked_periods
-from ampgrad._parts.sync.skeleton import Sync
+from ampgrad._parts.sync.settings import Sync, When
+from ampgrad._parts.sync.vote import Rules
 from ampgrad._parts.sync.when import AdaptivePeriod, GivenPeriod, Timetable
+
+
+class _Default(int):
+    """Tells a default from the same number given. `None` would change inject_hyperparams' state."""
+
+
+_SIXTEEN = _Default(16)
 
 
 def local_sgd(
@@ -32,13 +46,21 @@ def local_sgd(
     delay: int | np.integer = np.int32(0),
     mix: Scalar = 0.0,
     sync_state: Mapping[str, int] | None = None,
+    state_bits: int | None = None,
+    anchor_dtype: DTypeLike = "float32",
+    weighted: bool = False,
+    reject_outliers: Scalar | None = None,
+    heal: bool = False,
+    fragment_pattern: str = "contiguous",
+    eager: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each replica step on its own gradients, and averages the params every `period` steps.
 
     A replica with non-finite params is left out of the mean. `update` needs `params`, and with
     `sync=True`, which must be the same on all replicas, closes the window and syncs fully.
 
-    `outer`, `codec` and `delay` keep an anchor: an fp32 copy of the params last agreed on.
+    `outer`, `codec`, `delay`, `reject_outliers`, `heal` and `eager` keep an anchor: a copy of the
+    params last agreed on.
 
     `fragments` and `delay` decide the state's structure. They take Python ints; their defaults are
     NumPy ints only so that `optax.inject_hyperparams` does not trace them.
@@ -61,6 +83,25 @@ def local_sgd(
         mix: The share of its own params that a replica keeps when a fragment is applied.
         sync_state: Fields of the inner state to average too, each with the syncs between its
             averages, such as `{"mu": 3, "nu": 6}` (DES-LOC, arXiv:2505.22549).
+        state_bits: 16, 8 or 4 stores the state of `outer`, and the codec's error feedback, as
+            `compact_state` would.
+        anchor_dtype: `jnp.bfloat16` halves the anchor. Each sync then rounds the shared params to
+            bf16 at random, without bias. If the first params need more bits, the first sync is a
+            plain average.
+        weighted: Whether a replica counts by the sum of the extra argument `weight` over the steps
+            that it applied since the last sync, or without that argument by their number. If no
+            replica has any weight, the anchor takes no step.
+        reject_outliers: Leaves out a replica whose change has a norm of over this many times the
+            median of those that moved. 3 is a good start. It needs three replicas, and most of them
+            must be sound.
+        heal: Whether a replica that is left out, or whose optimizer state is not finite, gets the
+            shared params and a sound replica's optimizer state at that sync. It needs
+            `apply_gradients`.
+        fragment_pattern: `"contiguous"` gives each fragment a run of neighbouring values.
+            `"strided"` deals out numbered layers in turn, and the rows of all other leaves.
+        eager: Whether each replica steps its anchor at once on its own change and the others'
+            previous ones, so that the exchange has a whole period to finish (arXiv:2502.12996).
+            It takes the place of `delay`. The anchors differ until `sync=True`.
 
     Returns:
         The wrapped transformation. Call its `update` where `axis_name` is bound.
@@ -82,11 +123,14 @@ def local_sgd(
         [-4. -4.]
     """
     when = GivenPeriod(arguments.integer_or_schedule("period", period))
-    timetable = _timetable(fragments, delay)
+    timetable = _timetable(fragments, delay, eager, when.period)
     if not callable(when.period):
         _require_room(timetable.delay, timetable.fragments, "period", when.period)
-    merge = _merge(axis_name, outer, codec, mix)
-    return _local_sgd(inner, when, warmup_steps, timetable, mask, sync_state, merge)
+    rules = _rules(weighted, reject_outliers, heal)
+    merge = _merge(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
+    return _local_sgd(
+        inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, merge
+    )
 
 
 def adaptive_local_sgd(
@@ -97,8 +141,9 @@ def adaptive_local_sgd(
     learning_rate: Scalar | Schedule | None = None,
     warmup_steps: int = 0,
     min_period: int = 1,
-    max_period: int = 16,
+    max_period: int = _SIXTEEN,
     rule: str = "paddle",
+    sync_cost: Scalar | None = None,
     mask: Mask | None = None,
     outer: optax.GradientTransformation | None = None,
     codec: Codec | str | None = None,
@@ -106,23 +151,39 @@ def adaptive_local_sgd(
     delay: int | np.integer = np.int32(0),
     mix: Scalar = 0.0,
     sync_state: Mapping[str, int] | None = None,
+    state_bits: int | None = None,
+    anchor_dtype: DTypeLike = "float32",
+    weighted: bool = False,
+    reject_outliers: Scalar | None = None,
+    heal: bool = False,
+    fragment_pattern: str = "contiguous",
+    eager: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`local_sgd` that syncs more often as the loss falls. `update` needs `value=loss`.
+    """`local_sgd` that chooses its own period, at each sync after the warm-up.
 
-    With F the mean loss over replicas, η the learning rate, and F₀, η₀ the first finite, positive
-    pair, each sync after the warm-up sets the period from r = (η₀ / η) · (F / F₀). Where F or η is
-    not finite and positive, the period is kept.
+    `rule="measured"` aims at the least time to a loss, and needs no tuning. It times the steps and
+    syncs with the host's clock, and sets the period to c(1 + 1/(3d)). There c is a sync's time in
+    steps, and d the replicas' distance from their mean, over the params' norm, that such a period
+    would reach. The period is at most 50c, and four times the last. After one below c/2, it is 4c.
+
+    The other rules sync more often as the loss falls, and their `update` needs `value=loss`. With F
+    the mean loss over replicas, η the learning rate, and F₀, η₀ the first finite, positive pair,
+    they read r = (η₀ / η) · (F / F₀). Where F or η is not finite and positive, the period is kept.
 
     Args:
         inner: Any Optax transformation.
         axis_name: As for `local_sgd`.
         initial_period: k₀, the first period. The bounds apply from the second on.
-        learning_rate: The rate of `inner`, or its schedule. `None` means a constant rate.
+        learning_rate: The rate of `inner`, or its schedule. `None` means a constant rate. The
+            measured rule does not read it.
         warmup_steps: As for `local_sgd`.
         min_period: The shortest period.
-        max_period: The longest period.
-        rule: `"paddle"` for ⌈√(k₀ · r)⌉, which takes k₀ = 16 to 4 at an unchanged loss, or
-            `"adacomm"` for the paper's ⌈k₀ · √r⌉.
+        max_period: The longest period. The measured rule has none unless you pass one, or
+            `optax.inject_hyperparams` passes the default.
+        rule: `"paddle"` for ⌈√(k₀ · r)⌉, which takes k₀ = 16 to 4 at an unchanged loss,
+            `"adacomm"` for the paper's ⌈k₀ · √r⌉, or `"measured"`.
+        sync_cost: For the measured rule, c, in place of the clock. The run is then repeatable, and
+            the step never calls the host. It must be the same on all replicas.
         mask: As for `local_sgd`.
         outer: As for `local_sgd`.
         codec: As for `local_sgd`.
@@ -130,10 +191,17 @@ def adaptive_local_sgd(
         delay: As for `local_sgd`.
         mix: As for `local_sgd`.
         sync_state: As for `local_sgd`.
+        state_bits: As for `local_sgd`.
+        anchor_dtype: As for `local_sgd`.
+        weighted: As for `local_sgd`.
+        reject_outliers: As for `local_sgd`.
+        heal: As for `local_sgd`.
+        fragment_pattern: As for `local_sgd`.
+        eager: As for `local_sgd`.
 
     Returns:
-        The wrapped transformation. Its `update` needs `params` and `value`, and `metrics` gives the
-        current `period`.
+        The wrapped transformation. Its `update` needs `params`. `metrics` gives the current
+        `period`, and with the measured rule also `sync_cost` and `drift`.
 
     References:
         Wang and Joshi, "Adaptive Communication Strategies to Achieve the Best Error-Runtime
@@ -150,27 +218,47 @@ def adaptive_local_sgd(
         >>> print(ampgrad.metrics(opt_state)["period"])
         [2 2]
     """
-    when = AdaptivePeriod(
-        initial_period=arguments.integer("initial_period", initial_period, minimum=1),
-        learning_rate=arguments.rate(
-            "learning_rate", 1 if learning_rate is None else learning_rate
-        ),
-        min_period=arguments.integer("min_period", min_period, minimum=1),
-        max_period=arguments.integer("max_period", max_period, minimum=1),
-        rule=arguments.one_of("rule", rule, ("paddle", "adacomm")),
-    )
-    arguments.ordered("min_period", when.min_period, "max_period", when.max_period)
-    timetable = _timetable(fragments, delay)
+    when = _adaptive(rule, initial_period, min_period, max_period, learning_rate, sync_cost)
+    timetable = _timetable(fragments, delay, eager, when.initial_period)
     _require_room(timetable.delay, timetable.fragments, "initial_period", when.initial_period)
-    merge = _merge(axis_name, outer, codec, mix)
-    return _local_sgd(inner, when, warmup_steps, timetable, mask, sync_state, merge)
-
-
-def _timetable(fragments: Any, delay: Any) -> Timetable:
-    return Timetable(
-        arguments.static_integer("fragments", fragments, minimum=1),
-        arguments.integer("delay", delay, minimum=0),
+    rules = _rules(weighted, reject_outliers, heal)
+    merge = _merge(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
+    return _local_sgd(
+        inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, merge
     )
+
+
+def _adaptive(
+    rule: Any, initial: Any, shortest: Any, longest: Any, rate: Any, cost: Any
+) -> AdaptivePeriod | MeasuredPeriod:
+    rule = arguments.one_of("rule", rule, ("paddle", "adacomm", "measured"))
+    if longest is _SIXTEEN:
+        longest = LARGEST_COUNT if rule == "measured" else int(longest)
+    initial = arguments.integer("initial_period", initial, minimum=1)
+    shortest = arguments.integer("min_period", shortest, minimum=1)
+    longest = arguments.integer("max_period", longest, minimum=1)
+    arguments.ordered("min_period", shortest, "max_period", longest)
+    rate = arguments.rate("learning_rate", 1 if rate is None else rate)
+    if cost is not None:
+        if rule != "measured":
+            raise ValueError(f"rule={rule!r} does not read sync_cost. Pass rule='measured'.")
+        expected = "a sync's time in steps, above 0"
+        cost = arguments.number("sync_cost", cost, lambda x: 0 < x < math.inf, expected)
+    if rule == "measured":
+        return MeasuredPeriod(initial, shortest, longest, cost)
+    return AdaptivePeriod(initial, rate, shortest, longest, rule)
+
+
+def _timetable(fragments: Any, delay: Any, eager: Any, period: Any) -> Timetable:
+    delay = arguments.integer("delay", delay, minimum=0)
+    if arguments.boolean("eager", eager):
+        if not any(map(arguments.is_traced, (delay, period))) and delay not in (0, period):
+            raise ValueError(
+                f"delay={delay} does not go with eager=True, whose delay is always one period. "
+                "Remove either."
+            )
+        delay = 0
+    return Timetable(arguments.static_integer("fragments", fragments, minimum=1), delay)
 
 
 def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:
@@ -178,34 +266,63 @@ def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:
     if not any(map(arguments.is_traced, (delay, period))) and delay >= period:
         raise ValueError(
             f"delay={delay} is not below {name}={period}, so a fragment would be sent again before "
-            f"it has arrived. Lower delay or raise {name}."
+            f"it has arrived. Lower delay, raise {name}, or pass eager=True."
         )
 
 
-def _merge(axis_name: Any, outer: Any, codec: Any, mix: Any) -> Merge:
+def _rules(weighted: Any, factor: Any, heal: Any) -> Rules:
+    if factor is not None:
+        expected = "a factor above 1, such as 3, or None"
+        factor = arguments.number("reject_outliers", factor, lambda x: 1 < x < math.inf, expected)
+    return Rules(arguments.boolean("weighted", weighted), factor, arguments.boolean("heal", heal))
+
+
+def _merge(
+    axis_name: Any,
+    outer: Any,
+    codec: Any,
+    mix: Any,
+    bits: Any,
+    dtype: Any,
+    rules: Rules,
+    eager: Any,
+) -> Merge:
     mix = arguments.number("mix", mix, lambda x: 0 <= x < 1, "a share of at least 0, below 1")
+    dtype = arguments.storage_dtype("anchor_dtype", dtype)
+    if eager and dtype != "float32":
+        raise ValueError(
+            "With eager=True each replica would round a bf16 anchor in its own way, and they "
+            "would drift apart. Remove anchor_dtype."
+        )
     return Merge(
         arguments.axis_names("axis_name", axis_name),
         None if outer is None else checked_transformation("outer", outer),
         checked_codec(codec),
         mix if arguments.is_traced(mix) or mix else None,
+        None if bits is None else Compaction(checked_bits("state_bits", bits)),
+        dtype,
+        rules,
+        bool(eager),
     )
 
 
 def _local_sgd(
     inner: Any,
-    when: GivenPeriod | AdaptivePeriod,
+    when: When,
     warmup_steps: Any,
     timetable: Timetable,
     mask: Any,
+    pattern: Any,
     sync_state: Any,
     merge: Merge,
 ) -> optax.GradientTransformationExtraArgs:
+    pattern = arguments.one_of("fragment_pattern", pattern, ("contiguous", "strided"))
     sync = Sync(
         when=when,
         warmup_steps=arguments.integer("warmup_steps", warmup_steps, minimum=0),
         timetable=timetable,
         mask=True if mask is None else masks.checked("mask", mask),
+        is_strided=pattern == "strided" and timetable.fragments > 1,
         sync_state=checked_periods(sync_state),
         merge=merge,
     )

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ampgrad._api import cutting
-from ampgrad._base import axes, dtypes, models, trees
+from ampgrad._base import axes, dtypes, models, noise, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._leaves import statistics_in
 from ampgrad._parts.window import require_valid_weight
@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     has_aux: bool
     has_state: bool
     argnums: Any
+    dtype: Any  # Of the gradients' sums.
 
 
 class _Outcome(NamedTuple):
@@ -78,19 +79,25 @@ def mean_over(
 
         leaves = trees.by_name(objects)
         start = _start(micro_batch, tuple(args[1:first]), leaves, (cut.pieces, weights))
+        indices = None if settings.dtype == jnp.float32 else jnp.arange(settings.microbatches)
+        if indices is not None:
+            start = start._replace(grads=_narrowed(start.grads, settings.dtype))
 
         def add(total: _Outcome, inputs: Any) -> tuple[_Outcome, Tree]:
-            new = micro_batch(total.state, total.changed, inputs)
-            return trees.typed_like(_added(total, new, inputs[1], weighs_loss), total), new.aux
+            pieces, weight, index = inputs
+            new = micro_batch(total.state, total.changed, (pieces, weight))
+            added = _added(total, new, weight, weighs_loss)
+            added = added if index is None else _rounded(total, added, index)
+            return trees.typed_like(added, total), new.aux
 
-        total, aux = lax.scan(add, start, (cut.pieces, weights))
+        total, aux = lax.scan(add, start, (cut.pieces, weights, indices))
         crossing.unpack(structures[-1].unflatten((leaves | total.changed).values()))
 
     divisor = jnp.asarray(settings.microbatches if weights is None else weights.sum())
     divisor = jnp.where(divisor != 0, divisor, 1)
     loss, grads = jax.tree.map(
         lambda x: x / divisor.astype(x.dtype) if dtypes.is_inexact(x) else x,
-        (total.loss, total.grads),
+        (total.loss, jax.tree.map(dtypes.widened, total.grads)),
     )
     outputs = (*total.state, *[copies.unpack(aux)] * settings.has_aux)
     result = (loss, outputs[0] if len(outputs) == 1 else outputs) if outputs else loss
@@ -169,7 +176,7 @@ def _added(total: _Outcome, new: _Outcome, weight: jax.Array | None, is_weighed:
         new = dtypes.widened(new)
         if weight is not None and not is_weighed:
             new = new * weight.astype(new.dtype)
-        return total + if_counts(new, 0)
+        return dtypes.widened(total) + if_counts(new, 0)
 
     grads, sums = jax.tree.map(add, total.grads, new.grads), trees.by_name(total.grads)
     maxima = {  # As over the calls of a window.
@@ -178,6 +185,26 @@ def _added(total: _Outcome, new: _Outcome, weight: jax.Array | None, is_weighed:
     }
     kept = jax.tree.map(if_counts, (new.state, new.changed), (total.state, total.changed))
     return _Outcome(add(total.loss, new.loss, False), trees.replaced(grads, maxima), *kept)
+
+
+def _narrowed(sums: Tree, dtype: Any) -> Tree:
+    narrow = jax.tree.map(lambda x: x.astype(dtype) if dtypes.is_single(x) else x, sums)
+    return trees.replaced(narrow, statistics_in(sums))
+
+
+def _rounded(old: _Outcome, new: _Outcome, index: jax.Array) -> _Outcome:
+    """No counter tells one call from the next, but their losses do."""
+    loss = lax.stop_gradient(new.loss).real.astype(jnp.float32)
+    seed = noise.leaf_seed((), index) ^ dtypes.to_bits(loss).astype(jnp.uint32)
+    before, after = trees.by_name(old.grads), trees.by_name(new.grads)
+
+    def seed_for(total: Any) -> jax.Array:
+        """A sum that is the same on all replicas must stay so."""
+        shared_over = tuple(axes.varying(seed) - axes.varying(total))
+        return lax.pmax(seed, shared_over) if shared_over else seed
+
+    sums = {n: noise.stored_like(before[n], x, n, seed_for(x)) for n, x in after.items()}
+    return new._replace(grads=trees.replaced(new.grads, sums))
 
 
 def _taken_apart(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tree, Tree]:

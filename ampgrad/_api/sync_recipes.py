@@ -1,16 +1,20 @@
 """Published methods, as settings of `local_sgd`."""
 
+# ruff: noqa: B008 (NumPy scalars are immutable)
+
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ampgrad._api.local_sgd import local_sgd
 from ampgrad._base import arguments
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
 from ampgrad._base.trees import Tree
+from ampgrad._comm.sparse import sparsify
 from ampgrad._parts.sync.when import QuadraticRule
 
 
@@ -123,6 +127,60 @@ def slowmo(
 
     outer = optax.GradientTransformationExtraArgs(momentum.init, update)  # pyright: ignore[reportArgumentType]
     return local_sgd(inner, axis_name, period, outer=outer, **_passed_on(slowmo, settings))
+
+
+def sparse_loco(
+    inner: optax.GradientTransformation,
+    axis_name: AxisName,
+    period: int | Schedule,
+    *,
+    density: float | np.floating = np.float32(1 / 32),
+    bits: int | np.integer = np.int32(2),
+    error_feedback: Scalar = 0.95,
+    outer_learning_rate: Scalar | Schedule = 1.0,
+    **settings: object,
+) -> optax.GradientTransformationExtraArgs:
+    """Local SGD that sends only the largest changes, and lets the rest build up.
+
+    With Δ = anchor - params, each replica sets e ← βe + Δ, sends q = `sparsify`(e), and keeps
+    e - q. Then anchor ← anchor - η · mean(q). The kept part does the work of outer momentum.
+
+    The defaults of `density` and `bits` are NumPy scalars only so that `optax.inject_hyperparams`
+    does not trace them.
+
+    Args:
+        inner: Any Optax transformation.
+        axis_name: As for `local_sgd`.
+        period: As for `local_sgd`; 15 in the paper. Longer ones need a higher density.
+        density: As for `sparsify`.
+        bits: As for `sparsify`.
+        error_feedback: β.
+        outer_learning_rate: η, or a schedule of the number of syncs.
+        **settings: Passed to `local_sgd`, such as `fragments` and `heal`.
+
+    Returns:
+        The wrapped transformation, as from `local_sgd`. `anchor_params` returns its shared model.
+
+    References:
+        Sarfi et al., "Communication Efficient LLM Pre-training with SparseLoCo", 2025,
+        arXiv:2508.15706.
+
+    Examples:
+        >>> import ampgrad, jax, jax.numpy as jnp, optax
+        >>> tx = ampgrad.sparse_loco(optax.sgd(1.0), "replica", 1, density=1 / 4096)
+        >>> params, grads = jnp.zeros((2, 3)), jnp.array([[4.0, 1.0, 0.0], [1.0, 1.0, -2.0]])
+        >>> update = jax.vmap(tx.update, axis_name="replica")
+        >>> updates, _ = update(grads, jax.vmap(tx.init)(params), params)
+        >>> print(optax.apply_updates(params, updates)[0])
+        [-2.  0.  1.]
+    """
+    passed = _passed_on(sparse_loco, settings)
+    if "codec" in passed:
+        raise TypeError("sparse_loco makes its own `codec`. Pass yours to local_sgd.")
+    feedback: Any = error_feedback
+    codec = sparsify(density, bits=bits, error_feedback=feedback)
+    outer = optax.sgd(arguments.rate("outer_learning_rate", outer_learning_rate))
+    return local_sgd(inner, axis_name, period, outer=outer, codec=codec, **passed)
 
 
 def quadratic_sync_rule(

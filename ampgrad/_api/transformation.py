@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import optax
 
-from ampgrad._base import trees
+from ampgrad._base import memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
 from ampgrad._sharding import unreduced
@@ -75,7 +75,10 @@ def apply_gradients(
         arrays, opt_state = _step(own, grads, opt_state, arrays, extra_args, writes_params=True)
     else:
         given: Tree = grads
-        updates, opt_state = own.optimizer.update(given, opt_state, arrays, **extra_args)
+        updates, new = own.optimizer.update(given, memory.fetched(opt_state), arrays, **extra_args)
+        if any(map(memory.kind_of, jax.tree.leaves(opt_state))):
+            new = jax.tree.map(memory.stored_like, opt_state, new)
+        opt_state = new
         arrays = jax.tree.map(_applied, updates, arrays, is_leaf=trees.is_none)
     return trees.filled_from(params, arrays), opt_state
 
@@ -121,7 +124,11 @@ class _Transformation:
 
 
 def wrap(inner: Any, part: Part) -> optax.GradientTransformationExtraArgs:
-    wrapped = _Transformation(stack.add(stack_of(inner, "inner"), part))
+    return transformation_of(stack.add(stack_of(inner, "inner"), part))
+
+
+def transformation_of(own: Stack) -> optax.GradientTransformationExtraArgs:
+    wrapped = _Transformation(own)
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)
 
 

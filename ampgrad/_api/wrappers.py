@@ -1,12 +1,16 @@
 """Accumulation, master weights and loss scales, and `mixed_precision`, which is all three."""
 
+# ruff: noqa: B008 (NumPy scalars are immutable)
+
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from ampgrad._api.transformation import wrap
 from ampgrad._base import arguments, masks
@@ -41,6 +45,8 @@ def mixed_precision(
     track: str | Iterable[str] = (),
     trainable: Mask | None = None,
     hysteresis: int | None = None,
+    accumulator_dtype: DTypeLike = "float32",
+    shard_state: bool = False,
     **scale_settings: Scalar | None,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient accumulation, master weights and a loss scale around `inner`.
@@ -57,7 +63,7 @@ def mixed_precision(
         model_axis_name: The axes over which the model is split by hand, as for
             `dynamic_loss_scale`.
         storage: How masters are kept, as for `master_weights`.
-        seed: Of the stochastic rounding, as for `master_weights`.
+        seed: Of the stochastic rounding, of masters and of sums.
         loss_scale: `"dynamic"`, or a number for a static scale. 1 suits bf16, and still skips
             non-finite steps.
         check: What makes a step be skipped, as for `dynamic_loss_scale`.
@@ -65,6 +71,8 @@ def mixed_precision(
         track: Numbers of each window to add to `metrics`, as for `accumulate`.
         trainable: Which params to train, as for `accumulate`.
         hysteresis: Overflows before the scale first falls, as for `dynamic_loss_scale`.
+        accumulator_dtype: Of the window's sums, as for `accumulate`.
+        shard_state: Whether each replica keeps only its share of the state, as for `accumulate`.
         **scale_settings: Passed to `dynamic_loss_scale`, such as `initial_scale`.
 
     Returns:
@@ -116,6 +124,9 @@ def mixed_precision(
         codec=codec,
         track=track,
         trainable=trainable,
+        accumulator_dtype=accumulator_dtype,
+        seed=seed,
+        shard_state=shard_state,
     )
 
 
@@ -129,8 +140,11 @@ def accumulate(
     codec: Codec | str | None = None,
     track: str | Iterable[str] = (),
     trainable: Mask | None = None,
+    accumulator_dtype: DTypeLike = "float32",
+    seed: int | np.integer = np.int32(0),
+    shard_state: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """Sums micro-batch gradients in fp32, and runs `inner` once per window.
+    """Sums micro-batch gradients, in fp32 by default, and runs `inner` once per window.
 
     Other calls return zero updates. `update` takes three optional scalars:
 
@@ -160,6 +174,15 @@ def accumulate(
         trainable: Which params to train: a tree of booleans, a prefix of one, or a function of the
             params that makes one. The others get no sum, master, check or sync, `inner` does not
             see them, and their gradients may be `None`. `update` then needs `params`.
+        accumulator_dtype: `jnp.bfloat16` halves the memory of the sums. Each addition is rounded up
+            or down at random, so a long window stays unbiased. Replicas are still summed in fp32.
+            With `every=1` there are no sums.
+        seed: Of that rounding.
+        shard_state: Whether each of the R replicas along a bound `axis_name` keeps and steps only
+            1/R of the state inside the window (ZeRO-1). The gradients are then scattered, and the
+            new params gathered, once per window. `update` needs `params`. Pass the state through
+            `replicate`, or call `init` where the axis is bound. Under plain `jit`, use
+            `state_shardings` instead.
 
     Returns:
         The wrapped transformation.
@@ -184,7 +207,14 @@ def accumulate(
     every = arguments.integer_or_schedule("every", every)
     average = arguments.boolean("average", average)
     trainable = None if trainable is None else masks.checked("trainable", trainable)
-    return wrap(inner, Window(every, average, reduction, _checked_track(track), trainable))
+    if (shard_state := arguments.boolean("shard_state", shard_state)) and not bound:
+        raise ValueError(
+            "shard_state=True splits the state over a bound axis. Pass axis_name, without mesh. "
+            "Under plain jit, place the state with ampgrad.state_shardings instead."
+        )
+    dtype = arguments.storage_dtype("accumulator_dtype", accumulator_dtype)
+    lean = dtype, arguments.integer("seed", seed, minimum=0), shard_state
+    return wrap(inner, Window(every, average, reduction, _checked_track(track), trainable, *lean))
 
 
 def master_weights(
@@ -195,13 +225,14 @@ def master_weights(
     `inner` sees the copies. The updates are fp32, and `optax.apply_updates` takes each param to its
     rounded master, which saturates rather than becoming inf. `update` needs `params`. A param that
     you change yourself, by loading weights for example, overrides its master; with
-    `"remainder"` and `"kahan"`, to within half an ulp.
+    the remainders and `"kahan"`, to within half an ulp.
 
     Args:
         inner: Any Optax transformation.
         storage: How masters are kept. `"float32"` takes 4 bytes per 16-bit param. `"remainder"`,
-            for bf16, gives the same masters in 2. `"kahan"` keeps twice the param's precision in 2.
-            `"stochastic"` keeps nothing, and rounds each step at random, without bias.
+            for bf16, gives the same masters in 2, and `"remainder8"` their first 24 bits in 1.
+            `"kahan"` keeps twice the param's precision in 2. `"stochastic"` keeps nothing, and
+            rounds each step at random, without bias.
         seed: Of the stochastic rounding. All replicas round with the same bits.
 
     Returns:

@@ -115,6 +115,19 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
+def storage_dtype(name: str, value: Any) -> Any:
+    """fp32 or bf16. fp16 has too little range for unscaled values."""
+    dtype = value if isinstance(value, str) else getattr(value, "dtype", value)
+    for allowed in jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16):
+        if isinstance(dtype, str | type | np.dtype) and dtype in (
+            allowed.name,
+            allowed.type,
+            allowed,
+        ):
+            return allowed
+    raise ValueError(f"{name}={value!r} is not supported. Pass jnp.float32 or jnp.bfloat16.")
+
+
 def ordered(low_name: str, low: Any, high_name: str, high: Any) -> None:
     """Requires `low <= high`, where both are known."""
     if any(bound is None or is_traced(bound) for bound in (low, high)):

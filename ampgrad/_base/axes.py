@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -34,6 +35,12 @@ def size(axes: Axes) -> int:
         ) from error
 
 
+def is_bound(axis: Hashable) -> bool:
+    with contextlib.suppress(NameError):
+        return lax.axis_size(axis) > 0
+    return False
+
+
 def varying(x: Any) -> frozenset[Hashable]:
     """The axes over which `x` may differ; empty wherever JAX does not track them."""
     return jax.typeof(x).mat.varying
@@ -54,6 +61,12 @@ def total(tree: Any, axes: Axes) -> Any:
     """The sum over `axes`, in which a value that is equal on all replicas counts once for each."""
     required = tracked(axes)
     return lax.psum(jax.tree.map(lambda x: vary(x, required), tree), axes)
+
+
+def gathered(x: jax.Array, axes: Axes) -> jax.Array:
+    """Every replica's small `x`, stacked. As a sum, it works wherever `total` does."""
+    is_own = np.arange(size(axes), dtype=np.int32) == lax.axis_index(axes)
+    return total(jnp.where(is_own.reshape(-1, *[1] * x.ndim), x[None], 0), axes)
 
 
 def everywhere(flags: jax.Array, axes: Axes) -> jax.Array:

@@ -35,6 +35,11 @@ def is_narrow(leaf: Any) -> bool:
     return is_of(leaf, jnp.floating) and dtype_of(leaf).itemsize < 4
 
 
+def is_single(leaf: Any) -> bool:
+    """Whether `leaf` is fp32, or is once it is widened."""
+    return is_narrow(leaf) or dtype_of(leaf) == jnp.float32
+
+
 def widened(leaf: Any) -> Any:
     return jnp.asarray(leaf).astype(jnp.float32) if is_narrow(leaf) else leaf
 
@@ -61,14 +66,25 @@ def stacked(floats: list[jax.Array]) -> jax.Array:
     return jnp.stack([x.astype(widest) for x in floats])
 
 
+def to_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def saturated(x: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.clip(x, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
+
+
 def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """The nearest finite value of the narrow `dtype`, still in fp32.
 
     XLA may delete a cast down and up again as "excess precision". It keeps `reduce_precision`,
     which however flushes the narrow type's subnormals, so those are rounded by hand.
     """
-    info = jnp.finfo(dtype)
-    x = jnp.clip(x, float(info.min), float(info.max))
+    info, x = jnp.finfo(dtype), saturated(x, dtype)
     normal = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
     if info.nexp == 8:
         return normal

@@ -32,7 +32,10 @@ def _unaliased(state: Tree) -> Tree:
     seen: set[int] = set()
 
     def own(leaf: Any) -> Any:
-        is_shared = id(leaf) in seen or dtypes.is_key(leaf)
+        if dtypes.is_key(leaf):  # Under `jit`, `copy` fails on a key that was closed over.
+            data = jnp.copy(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        is_shared = id(leaf) in seen
         seen.add(id(leaf))
         return leaf.copy() if is_shared and isinstance(leaf, jax.Array) else leaf
 

@@ -5,28 +5,57 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from ampgrad._base import dtypes
+from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Name
 
 
 def leaf_seed(name: Name, seed: Any = 0) -> jax.Array:
-    salt = jnp.uint32(zlib.crc32("/".join(name).encode()))
-    return _mixed(_mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ salt)
+    return mixed(mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ salt(name))
+
+
+def salt(name: Name) -> np.uint32:
+    return np.uint32(zlib.crc32("/".join(name).encode()))
 
 
 def bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    return _mixed(index * jnp.uint32(0x9E3779B9) + _mixed(seed))
+    return mixed(index * jnp.uint32(0x9E3779B9) + mixed(seed))
 
 
 def uniform(bits: jax.Array) -> jax.Array:
     return (bits >> 8).astype(jnp.float32) * 2.0**-24
 
 
-def _mixed(x: jax.Array) -> jax.Array:
+def rounded(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
+    """Like `dtypes.rounded`, but up or down at random, without bias."""
+    draws = bits(x.shape, seed)
+    info, x = jnp.finfo(dtype), dtypes.saturated(x, dtype)
+    dropped = 23 - info.nmant
+    raised = dtypes.to_bits(x) + (draws >> (32 - dropped)).astype(jnp.int32)
+    target = dtypes.from_bits(raised & -(2**dropped))
+    if info.nexp < 8:
+        steps = jnp.abs(x) * (1 / float(info.smallest_subnormal))
+        rises = uniform(draws) < steps - jnp.floor(steps)
+        steps = jnp.floor(steps) + rises.astype(jnp.float32)
+        subnormal = jnp.copysign(steps * float(info.smallest_subnormal), x)
+        target = jnp.where(jnp.abs(x) < float(info.smallest_normal), subnormal, target)
+    return jnp.where(jnp.isnan(x), x, differentiated_as(target, x))
+
+
+def stored_like(old: jax.Array, new: jax.Array, name: Name, seed: Any) -> jax.Array:
+    """`new`, rounded at random if `old` is narrow. An overflow stays one."""
+    if not dtypes.is_narrow(old):
+        return new
+    return dtypes.unless_inf(new, rounded(new, old.dtype, leaf_seed(name, seed))).astype(old.dtype)
+
+
+def mixed(x: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)

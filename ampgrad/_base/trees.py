@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from optax import MaskedNode
 
-from ampgrad._base import axes, dtypes
+from ampgrad._base import axes, dtypes, memory
 
 Tree = Any
 Name = tuple[str, ...]
@@ -34,7 +34,7 @@ def zero_unless(condition: Any, tree: Tree) -> Tree:
 
 
 def typed_like(new: Tree, old: Tree) -> Tree:
-    """Gives `new` the dtypes, shardings and varying axes of `old`, or `old` where it is `None`."""
+    """Gives `new` the dtypes, placement and varying axes of `old`, or `old` where it is `None`."""
 
     def leaf_like(new: Any, old: Any) -> Any:
         if new is None:
@@ -44,7 +44,7 @@ def typed_like(new: Tree, old: Tree) -> Tree:
         have, want = jax.typeof(new), jax.typeof(old)
         if have.dtype != want.dtype or have.weak_type:
             new = lax.convert_element_type(new, want.dtype)
-        return axes.vary(sharded_like(new, old), want.mat.varying)
+        return memory.stored_like(old, axes.vary(sharded_like(new, old), want.mat.varying))
 
     return jax.tree.map(leaf_like, new, old, is_leaf=is_none)
 

@@ -10,7 +10,7 @@ import optax
 
 from ampgrad._base import arguments, dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import carry, names, wrappers
+from ampgrad._checkpoints import carry, forms, names, wrappers
 from ampgrad._sharding import processes
 from ampgrad._state import (
     AccumulateState,
@@ -29,7 +29,7 @@ def adopt(
 
     From plain Optax, that is the moments and counts. From other wrappers, it is also the masters,
     the loss scale, the counters, an open window, anchors, outer momentum and residuals. Arrays are
-    copied, and given the dtype and sharding that they have in `opt_state`.
+    copied, and given the dtype, bits and sharding that they have in `opt_state`.
 
     Args:
         opt_state: From the wrapped optimizer's `init` on the restored params, or the
@@ -65,7 +65,7 @@ def adopt(
             "opt_state holds no ampgrad wrapper. Call adopt(tx.init(params), plain_state), with "
             "the wrapped optimizer as tx."
         )
-    new = _Parts.of(opt_state)
+    new, fresh = _Parts.of(opt_state), trees.by_name(opt_state)
     wrapped = [wrappers.place_of(state, new.wrappers) or () for state in new.wrappers]
     old = _Parts.of(optimizer_state(plain_state), [*new.places(), *wrapped])
 
@@ -76,7 +76,8 @@ def adopt(
             warnings.warn(str(error), stacklevel=2)
             discard.append(error.part)
         else:
-            return trees.replaced(opt_state, {n: _like(x, new.leaves[n]) for n, x in taken.items()})
+            taken = forms.converted(taken, fresh, trees.by_name(optimizer_state(plain_state)))
+            return trees.replaced(opt_state, {n: _like(x, fresh[n]) for n, x in taken.items()})
 
 
 class _Parts(NamedTuple):
@@ -85,7 +86,9 @@ class _Parts(NamedTuple):
 
     @classmethod
     def of(cls, state: Tree, plain: Collection[Name] | None = None) -> "_Parts":
-        return cls(trees.by_name(state), wrappers.find(state, plain))
+        """`plain` is given for the old state. Of the new one's codes, only the shapes matter."""
+        leaves = forms.plain(trees.by_name(state), decode=plain is not None)
+        return cls(leaves, wrappers.find(state, plain))
 
     def places(self) -> dict[Name, Name]:
         """The names of the inner optimizer's leaves, by those that they have without wrappers."""

@@ -13,6 +13,7 @@ from ampgrad._base.trees import Leaves, Name
 from ampgrad._checkpoints import conversions, names, options, wrappers
 from ampgrad._parts.storage import storage_of
 from ampgrad._state import (
+    ROUNDS,
     AccumulateState,
     AverageState,
     LocalSGDState,
@@ -54,14 +55,17 @@ def misfit(found: list[str]) -> ValueError:
 def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> Leaves:
     """For a wrapper with counters. `new` is empty if it has no successor."""
     old = names.unboxed(old, new)
-    taken = {(field,): old[(field,)] for field in wrappers.counters(kind) if new}
+    taken: Leaves = {(field,): old[(field,)] for field in wrappers.counters(kind) if new}
     if found := names.differences(taken, {name: new[name] for name in taken}, "opt_state"):
         raise misfit(found)
     if new and kind is LocalSGDState:
         if _needs_first_anchor(old, new):  # As in a fresh state, the next step takes it.
             del taken[("replicas",)], taken[("lost_replicas",)]
-        if "adaptive" in set(wrappers.option_keys(new)) - set(wrappers.option_keys(old)):
+        added = set(wrappers.option_keys(new)) - set(wrappers.option_keys(old))
+        if added & {"adaptive", "measured"}:
             del taken[("period",)]
+        if (weights := ("options", "applied_weight")) in new:  # Unless the old ones fit, below.
+            taken[weights] = new[weights] + options.first_value(weights)
     if new and kind is LossScaleState:
         taken[("loss_scale",)] = _scale(old, new)
     if new and kind is AccumulateState and "window" in discard:
@@ -79,12 +83,26 @@ def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> L
             saved = {name: leaf for name, leaf in saved.items() if name in wanted}
         if key == "outer" and wanted:
             saved = _outer(old, new)
-        if not names.differences(saved, wanted, "opt_state"):
+        is_recut = key in options.PER_FRAGMENT and _division(old) != _division(new)
+        if not (is_recut or names.differences(saved, wanted, "opt_state")):
             taken |= names.prefixed(("options", key), saved)
         elif lost := options.loss(key, old):
             problem = f"plain_state holds {lost.what}, which opt_state has no place for"
             raise CarryError(problem, lost.remedy, lost.part)
+    if ("options", ROUNDS) in new:
+        taken[("options", ROUNDS)] = _rounds(old, new | taken)
     return taken
+
+
+def _rounds(old: Leaves, new: Leaves) -> Any:
+    """Those received, by which an elastic run tells which state is the newest."""
+    if ("options", ROUNDS) in old and _division(old)[0] == _division(new)[0]:
+        return old[("options", ROUNDS)]
+    if "wait" in wrappers.option_keys(old) and (lost := options.loss("wait", old)):
+        problem = f"plain_state holds {lost.what}, which an elastic run cannot deliver"
+        raise CarryError(problem, lost.remedy, lost.part)
+    sent = jnp.asarray(new.get(("options", "sent"), [False]))
+    return jnp.asarray(new[("syncs",)]) * sent.shape[-1] + sent.sum(-1, dtype=jnp.int32)
 
 
 def master(name: Name, kept: Any, fresh: Any | None) -> Any:
@@ -151,9 +169,13 @@ def _needs_first_anchor(old: Leaves, new: Leaves) -> bool:
     return is_missing
 
 
+def _division(own: Leaves) -> conversions.Division:
+    return np.shape(own.get(("options", "sent"), [0]))[-1], ("options", "strided") in own
+
+
 def _outer(old: Leaves, new: Leaves) -> Leaves:
     outer = names.under(old, ("options", "outer"))
-    before, after = (np.shape(own.get(("options", "sent"), [0]))[-1] for own in (old, new))
+    before, after = _division(old), _division(new)
     if before == after:
         return outer
     anchors = names.under(old, ("options", "anchor"))

@@ -7,8 +7,11 @@ import numpy as np
 from ampgrad._base import dtypes
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._checkpoints import names
-from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._parts.storage import STORAGES, remainder_ulps, storage_of
 from ampgrad._parts.sync.what import Piece, divided
+
+Division = tuple[int, bool]  # The number of fragments, and whether they are strided.
+_REMAINDERS = {"remainder", "remainder8"}
 
 
 def converted_master(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
@@ -16,22 +19,35 @@ def converted_master(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
     old, new = storage_of(kept), storage_of(fresh)
     if kept.dtype == fresh.dtype:
         return kept
+    if {old, new} == _REMAINDERS:
+        return _remainder_like(fresh, remainder_ulps(jnp.asarray(kept)))
     if "float32" not in (old, new):
         return None
 
     lean = fresh if old == "float32" else kept
-    dtype = jnp.bfloat16 if storage_of(lean) == "remainder" else lean.dtype
+    dtype = jnp.bfloat16 if storage_of(lean) in _REMAINDERS else lean.dtype
     wide = jnp.asarray(kept) if old == "float32" else jnp.asarray(fresh)
     param = jnp.where(jnp.isinf(wide), wide, dtypes.rounded(wide, dtype)).astype(dtype)
     master, storage = STORAGES[old].joined(param, jnp.asarray(kept)), STORAGES[new]
+    if new == "remainder8":
+        ulps = dtypes.to_bits(master) - dtypes.to_bits(dtypes.widened(param))
+        return _remainder_like(fresh, ulps)
     # The storages round a tie differently. One fp32 ulp toward the param settles it.
     survives = storage.joined(param, storage.kept(master, dtype, fresh)) == master
     master = jnp.where(survives, master, jnp.nextafter(master, dtypes.widened(param)))
     return storage.kept(master, dtype, fresh)
 
 
-def recut_outer(outer: Leaves, anchors: Leaves, before: int, after: int, lead: int) -> Leaves:
-    """The outer optimizer's state, for another number of fragments. It has `lead` replica axes.
+def _remainder_like(fresh: jax.Array, ulps: jax.Array) -> jax.Array:
+    """The nearest that does not round the master on to another param."""
+    limits, unit = jnp.iinfo(fresh.dtype), remainder_ulps(jnp.ones((), fresh.dtype))
+    return jnp.clip(jnp.round(ulps / unit), limits.min, limits.max).astype(fresh.dtype)
+
+
+def recut_outer(
+    outer: Leaves, anchors: Leaves, before: Division, after: Division, lead: int
+) -> Leaves:
+    """The outer optimizer's state, for other fragments. It has `lead` replica axes.
 
     What is not shaped like its piece of a param, such as a count, is taken from the first fragment.
     """
@@ -47,7 +63,7 @@ def recut_outer(outer: Leaves, anchors: Leaves, before: int, after: int, lead: i
         return piece if piece.axis is None else piece._replace(axis=piece.axis + lead)
 
     wholes, others = {}, {}
-    for index, fragment in enumerate(divided(shapes, before)):
+    for index, fragment in enumerate(divided(shapes, *before)):
         for (key,), leaf in names.under(outer, (str(index),)).items():
             if (name := owner(key)) in fragment:
                 piece, anchor = shifted(fragment[name]), jnp.asarray(anchors[name])
@@ -58,7 +74,7 @@ def recut_outer(outer: Leaves, anchors: Leaves, before: int, after: int, lead: i
             others.setdefault(key, leaf)
 
     recut = {}
-    for index, fragment in enumerate(divided(shapes, after)):
+    for index, fragment in enumerate(divided(shapes, *after)):
         own = {key: fragment[name] for key in wholes if (name := owner(key)) in fragment}
         parts = {key: shifted(piece).of(wholes[key]) for key, piece in own.items()}
         recut |= {(str(index), key): leaf for key, leaf in (parts | others).items()}

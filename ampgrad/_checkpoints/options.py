@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.trees import Leaves
+from ampgrad._base.trees import Leaves, Name
 from ampgrad._checkpoints import names
 from ampgrad._sharding import processes
 from ampgrad._state import TRACKED
@@ -25,15 +25,36 @@ _LOSSES = {
     "residual": Loss("residuals of error feedback", "Keep the codec, mask and mesh", "residual"),
     "outer": Loss("the outer optimizer's state", "Keep `outer` and `mask`", "outer"),
     "sent": Loss("a period in which only some fragments were sent", _SYNC_FIRST, "local_sgd"),
+    "late": Loss("the other replicas' last changes", _SYNC_FIRST, "local_sgd"),
     "wait": Loss("a fragment that has not arrived", _SYNC_FIRST, "local_sgd"),
 }
 # These are all zeros after `init`, and may begin at any step.
-_START_AT_ZERO = "window", "maxima", "noise_sums", "residual", "sent", "wait", "overflows"
-_JUDGED_BY_VALUE = "residual", "outer", "sent", "wait"
+_START_AT_ZERO = (
+    "window",
+    "maxima",
+    "noise_sums",
+    "residual",
+    "sent",
+    "wait",
+    "overflows",
+    "anchor_rounded",
+    "late",
+    "applied_weight",
+    "usual_change",
+    "broken_replicas",
+    "healed",
+)
+PER_FRAGMENT = "sent", "wait", "applied_weight", "usual_change"
+_JUDGED_BY_VALUE = "residual", "outer", "sent", "wait", "late"
 
 
 def starts_at_zero(key: str) -> bool:
     return _option(key) in _START_AT_ZERO or key.startswith(TRACKED)
+
+
+def first_value(name: Name) -> float:
+    """Of a leaf of such an option. The steps since the last sync must not count as weightless."""
+    return 1e-20 if "applied_weight" in name[-2:] else 0
 
 
 def is_judged_by_value(key: str) -> bool:

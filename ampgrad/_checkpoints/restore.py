@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
+from ampgrad import _compact
 from ampgrad._base import arguments, dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import folders, names, options, weights, wrappers
+from ampgrad._checkpoints import folders, forms, names, options, weights, wrappers
 from ampgrad._checkpoints.resize import Resize, planned, resized
 from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._sharding import processes
@@ -31,8 +32,9 @@ def restore(
     """Restores a tree that Orbax saved, or raises an error that says how it differs from `target`.
 
     Orbax alone would cast other dtypes, and can drop replicas, without a word. State that can start
-    from zeros, such as a window, may be new in `target`, or gone if it holds nothing. With several
-    processes, all call it.
+    from zeros, such as a window, may be new in `target`, or gone if it holds nothing. The state
+    may also have other bits in `target`, from `compact_state`, `accumulator_dtype` and their like,
+    or another `shard_state`; it is then converted on the host. With several processes, all call it.
 
     To serve a model, pass `only`, and leave the optimizer out of `target`. Its moments are then not
     read. For a `TrainState` the target is `{"params": params}`, with `"batch_stats"` if you need
@@ -99,6 +101,14 @@ def _whole(
 ) -> Leaves:
     saved, states = names.stored_leaves(stored), wrappers.find(target)
     wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
+    in_form, known_as = abstract, names.leaf_names(target)
+    converts, one_row = forms.must_convert(saved, wanted), forms.share_one_state(saved, wanted)
+    if converts:
+        homes = _compact.homes(wanted)
+        saved, wanted, abstract = (
+            forms.plain_shapes(leaves, one_row=one_row) for leaves in (saved, wanted, abstract)
+        )
+        known_as = {n: n if known_as[homes[n][0]] == homes[n][0] else n[:-1] for n in wanted}
     dropped, added = _changed_options(saved, wanted, states)
     saved = {name: leaf for name, leaf in saved.items() if name not in dropped}
     wanted = {name: leaf for name, leaf in wanted.items() if name not in added}
@@ -114,16 +124,25 @@ def _whole(
             f"{plan.after}. Pass resize=True to merge or copy them."
         )
 
-    if plan:
-        leaves = _on_host(folder, stored, names.stored_leaves(stored))
+    if plan or converts:
+        read = _on_host(folder, stored, names.stored_leaves(stored))
     else:
-        leaves = _read(folder, stored, requested | _to_check(stored, dropped))
+        read = _read(folder, stored, requested | _to_check(stored, dropped))
+    leaves = forms.plain(read, one_row=one_row) if converts else read
     _require_no_loss(path, leaves, dropped)
     leaves = {name: leaves[name] for name in wanted}
-    if plan:
-        leaves = resized(_with_keys(leaves, abstract), plan, states, names.leaf_names(target))
-        leaves = {name: _placed(leaf, requested[name]) for name, leaf in leaves.items()}
-    leaves |= {name: _filled(abstract[name], 0) for name in added}
+    if plan or converts:
+        leaves = _with_keys(leaves, abstract)
+        leaves = resized(leaves, plan, states, known_as) if plan else leaves
+        if converts:  # What starts from zeros may have codes or shares too.
+            leaves |= {
+                n: np.full(abstract[n].shape, options.first_value(n), abstract[n].dtype)
+                for n in added
+            }
+            leaves, added = forms.converted(leaves, in_form, read), {}
+        places = in_form | flags
+        leaves = {name: _placed(leaf, places[name]) for name, leaf in leaves.items()}
+    leaves |= {name: _filled(abstract[name], options.first_value(name)) for name in added}
     return leaves | {name: _filled(abstract[name], leaves[name]) for name in flags}
 
 
@@ -178,8 +197,7 @@ def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[O
         old, new = (wrappers.own_leaves(leaves, state) for leaves in (saved, wanted))
         for key in filter(options.starts_at_zero, wrappers.option_keys({*old, *new})):
             before, after = (names.under(own, ("options", key)) for own in (old, new))
-            # These have an entry for each fragment.
-            is_recut = key in ("sent", "wait") and _last_sizes(before) != _last_sizes(after)
+            is_recut = key in options.PER_FRAGMENT and _last_sizes(before) != _last_sizes(after)
             if old and (is_recut or not (before and after)):
                 prefix = (*state, "options", key)
                 dropped |= dict.fromkeys(names.prefixed(prefix, before), (state, key))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ampgrad import _shares
 from ampgrad._base import dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._checkpoints import names, wrappers
@@ -42,6 +43,8 @@ def select(stored: Tree, target: Tree, wanted: Leaves, kind: str) -> tuple[Sourc
     replicas = _replicas(saved, states, [(saved[own[name]], x) for name, x in wanted.items()])
     _require_alike(saved, own, wanted, replicas)
 
+    if kind != "params" and _shares.whole_shapes(saved, one_row=False):
+        raise MisfitError(f"shard_state has split its {kind} among the replicas", _RESTORE_ALL)
     better = {} if kind == "params" else _sources_in_states(saved, outside, states, kind, own)
     is_exact = kind == "masters" and not any(_is_narrow(saved[name]) for name in own.values())
     if kind != "params" and not better and not is_exact:

@@ -26,6 +26,9 @@ class Codec:
         block_size: Values per block.
         error_feedback: Whether what a code misses is added to the next exchange, which takes 4
             bytes of state per param. A number from 0 to 1 is the share that is carried over.
+        all_gather: Whether each replica sends its codes to all the others, in one collective. By
+            default it sends each a share, whose mean is coded again and gathered. For R replicas
+            this sends R/2 times those bytes, but codes nothing twice.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp
@@ -42,8 +45,10 @@ class Codec:
     decode: Callable[..., jax.Array]
     block_size: int = 64
     error_feedback: bool | float = False
+    all_gather: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        arguments.boolean("all_gather", self.all_gather)
         arguments.static_integer("block_size", self.block_size, minimum=1)
         if not isinstance(self.error_feedback, bool | np.bool_):
             arguments.number(

@@ -23,6 +23,9 @@ LARGE = 2**17
 _MOST_LEFT_ALONE = 128
 _TINY = 2**13  # Such as a bias. A copy of all these costs no memory to speak of.
 
+# True while leaves may be split over replicas, so that a bundle would gather them.
+UNBUNDLED: Any = jax.make_user_context(False)
+
 Arrays = list[jax.Array]
 
 
@@ -65,8 +68,13 @@ def largest(leaves: Leaves, names: axes.Axes) -> Leaves:
     }
 
 
-def differ(leaves: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array:
-    """Whether the finite replicas hold other values, beyond rounding, by a random projection."""
+def differ(
+    leaves: Leaves, names: axes.Axes, model_axes: axes.Axes, *, counts_broken: bool = False
+) -> jax.Array:
+    """Whether the finite replicas hold other values, beyond rounding, by a random projection.
+
+    With `counts_broken`, also if only some are finite.
+    """
 
     def projected(index: int, leaf: jax.Array) -> jax.Array:
         x = (jnp.real(leaf) + jnp.imag(leaf)).astype(jnp.float32)
@@ -79,7 +87,8 @@ def differ(leaves: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array
     own = lax.stop_gradient(jnp.stack([projection, -projection, jnp.sqrt(square)]))
     own = jnp.where(finite.each(square), own, jnp.finfo(jnp.float32).min)
     highest, minus_lowest, norm = lax.pmax(axes.vary(own, axes.tracked(names)), names)
-    return (norm >= 0) & (highest + minus_lowest > 1e-6 * norm)
+    has_broken = counts_broken and ~axes.everywhere(finite.each(square), names)
+    return (norm >= 0) & ((highest + minus_lowest > 1e-6 * norm) | has_broken)
 
 
 def equal(leaves: Arrays, is_live: jax.Array, names: axes.Axes) -> jax.Array:
@@ -145,6 +154,7 @@ def _groups(leaves: Arrays, stack: Layout | None) -> list[list[int]]:
     for index, leaf in enumerate(leaves):
         is_large = index in largest and sizes[index] >= LARGE
         alone = is_large or (leaf.ndim > skip and _may_be_sharded(leaf, stacked_over))
+        alone |= UNBUNDLED.value and leaf.ndim > skip
         alone |= not leaf.size  # JAX cannot reshape an empty array that is explicitly sharded.
         groups[index if alone else (leaf.dtype, axes.varying(leaf))].append(index)
     return list(groups.values())

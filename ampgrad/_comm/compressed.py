@@ -2,7 +2,8 @@
 
 It is a scatter and a gather, like an all-reduce. Each replica receives everyone's codes for its
 share of the blocks, averages them in fp32, and sends the codes of the result to all. So the bytes
-do not grow with the number of replicas, and all decode the very same mean.
+do not grow with the number of replicas, and all decode the very same mean. A codec with
+`all_gather` instead sends all its codes to everyone.
 
 Large leaves are coded where they lie, and only their codes are laid end to end. The blocks are in
 the order of the leaves' names, which decides whose residual holds each share's second rounding.
@@ -20,10 +21,13 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from ampgrad._base import axes, dtypes, finite, trees
-from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._comm import collectives, wire
+from ampgrad._base.trees import Leaves, Tree
+from ampgrad._comm import collectives, packing, wire
 from ampgrad._comm.codecs import Codec
+from ampgrad._comm.collectives import Arrays
 from ampgrad._sharding.layout import spec_of
+
+Flags = tuple[jax.Array, ...]
 
 
 class Exchanged(NamedTuple):
@@ -33,10 +37,14 @@ class Exchanged(NamedTuple):
     is_finite: jax.Array  # Whether `values` are.
 
 
+def stages(codec: Codec | None) -> int:
+    """The collectives of an exchange that must follow one another."""
+    return 2 if codec and not codec.all_gather else 1
+
+
 def zero_residuals(params: Tree) -> Tree:
     def zero(param: Any) -> jax.Array | None:
-        is_coded = dtypes.is_narrow(param) or dtypes.dtype_of(param) == jnp.float32
-        return jnp.zeros_like(param, jnp.float32) if is_coded else None
+        return jnp.zeros_like(param, jnp.float32) if dtypes.is_single(param) else None
 
     return jax.tree.map(zero, params)
 
@@ -45,13 +53,18 @@ def exchange(
     values: Leaves,
     residuals: Leaves,
     is_live: jax.Array,
-    codec: Codec,
+    codec: Codec | None,
     names: axes.Axes,
     *,
     average: bool = False,
+    after: Flags = (),
 ) -> Exchanged:
-    """Complex and float64 leaves travel as they are."""
-    feedback = jnp.float32(codec.error_feedback)
+    """Complex and float64 leaves travel as they are. With no codec, the others are one fp32 buffer.
+
+    `after` has a flag for each of the `stages`, which is always true, and whose computation the
+    stage's result waits for. The compiler then runs the two side by side.
+    """
+    feedback = jnp.float32(codec.error_feedback if codec else 0)
     # The old residuals are read here alone, so what is sent can take their memory.
     fed = {
         name: jnp.where(is_live, x + feedback * residuals[name], residuals[name])
@@ -59,7 +72,7 @@ def exchange(
         else x
         for name, x in values.items()
     }
-    coded = {name: x for name, x in fed.items() if x.dtype == jnp.float32 and x.size}
+    coded = packing.codable(fed)
     plain = trees.zero_unless(is_live, {name: x for name, x in fed.items() if name not in coded})
     totals, live = collectives.total((plain, is_live.astype(jnp.float32)), names)
     divisor = jnp.maximum(live, 1) if average else jnp.float32(1)
@@ -71,7 +84,7 @@ def exchange(
     for varying in sorted(kinds, key=lambda x: sorted(map(repr, x))):
         group = {name: x for name, x in coded.items() if axes.varying(x) == varying}
         decoded, missed, fits = _shard_by_shard(
-            functools.partial(_exchange, codec, names), group, is_live, divisor
+            functools.partial(_exchange, codec, names), group, is_live, divisor, *after
         )
         totals, is_finite = totals | decoded, is_finite & fits
         for name in filter(residuals.__contains__, group):
@@ -112,12 +125,69 @@ def _shard_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tuple
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _exchange(
-    codec: Codec, names: axes.Axes, leaves: Leaves, is_live: jax.Array, divisor: jax.Array
+    codec: Codec | None,
+    names: axes.Axes,
+    leaves: Leaves,
+    is_live: jax.Array,
+    divisor: jax.Array,
+    *after: jax.Array,
 ) -> tuple[Leaves, Leaves, jax.Array]:
     """The decoded sum over `divisor`, this replica's part of its miss, and if it is finite."""
+    runs, size = packing.runs(leaves), int(codec.block_size) if codec else 1
+    blocks = [trees.zero_unless(is_live, packing.to_blocks(run, size)) for run in runs]
+    if codec is None:
+        means, misses = _reduce(names, blocks, after)
+    else:
+        send = _gather if codec.all_gather else _scatter_and_gather
+        means, misses = send(codec, names, blocks, after)
+    wholes = [axes.size(names) * mean / divisor for mean in means]
+    results, missed = {}, {}
+    for run, whole, miss in zip(runs, wholes, misses, strict=True):
+        results |= packing.from_blocks(whole, run)
+        missed |= packing.from_blocks(miss, run)
+    return results, missed, finite.throughout(wholes)
+
+
+def _held_back(received: jax.Array, flags: Flags) -> jax.Array:
+    """XLA would drop a barrier whose flag nothing reads."""
+    return jnp.where(flags[0], received, 0) if flags else received
+
+
+def _reduce(names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arrays]:
+    """The mean of each run over all replicas, and what this one's codes miss."""
+    total = _held_back(axes.total(jnp.concatenate(blocks).ravel(), names), after)
+    means = lax.split(total[:, None] / axes.size(names), list(map(len, blocks)))
+    return list(means), list(map(jnp.zeros_like, blocks))
+
+
+def _gather(codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arrays]:
+    replicas, tracked = axes.size(names), axes.tracked(names)
+    edges = list(itertools.accumulate(map(len, blocks), initial=0))
+
+    def decoded(row: jax.Array) -> Arrays:
+        codes = wire.unpack(row[None], codec.codes_for(edges[-1]))
+        return [_decode(codec, codes, *ends) for ends in itertools.pairwise(edges)]
+
+    def add(means: Arrays, row: jax.Array) -> tuple[Arrays, None]:
+        return [mean + x / replicas for mean, x in zip(means, decoded(row), strict=True)], None
+
+    sent = wire.pack(jax.tree.map(lambda *x: jnp.concatenate(x), *map(codec.encode, blocks)), 1)
+    to = "invarying" if tracked else "varying"
+    rows = _held_back(lax.all_gather(axes.vary(sent, tracked), names, tiled=True, to=to), after)
+    # One replica at a time, so that the model is never held once for each.
+    zeros = [axes.vary(jnp.zeros(x.shape, x.dtype), axes.varying(rows)) for x in blocks]
+    misses = [own - x for own, x in zip(blocks, decoded(sent[0]), strict=True)]
+    return lax.scan(add, zeros, rows)[0], misses
+
+
+def _decode(codec: Codec, codes: Tree, start: int = 0, stop: int | None = None) -> jax.Array:
+    return codec.decode(jax.tree.map(lambda x: x[start:stop], codes)).astype(jnp.float32)
+
+
+def _scatter_and_gather(
+    codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags
+) -> tuple[Arrays, Arrays]:
     replicas, tracked, size = axes.size(names), axes.tracked(names), int(codec.block_size)
-    runs = _runs(leaves)
-    blocks = [trees.zero_unless(is_live, _to_blocks(run, size)) for run in runs]
     edges = list(itertools.accumulate(map(len, blocks), initial=0))
     share = -(-edges[-1] // replicas)
 
@@ -125,14 +195,12 @@ def _exchange(
         padding = jnp.zeros((replicas * share - edges[-1], *codes[0].shape[1:]), codes[0].dtype)
         return jnp.concatenate([*codes, padding])
 
-    def decode(codes: Tree, start: int = 0, stop: int | None = None) -> jax.Array:
-        return codec.decode(jax.tree.map(lambda x: x[start:stop], codes)).astype(jnp.float32)
-
+    decode = functools.partial(_decode, codec)
     unpack = functools.partial(wire.unpack, like=codec.codes_for(share))
     sent = wire.pack(jax.tree.map(joined, *map(codec.encode, blocks)), replicas)
     # Under `vmap`, JAX's rule fails for an operand that does not depend on the replica.
     mapped = axes.vary(sent, tracked) | (0 * lax.axis_index(names)).astype(sent.dtype)
-    received = lax.all_to_all(mapped, names, 0, 0, tiled=True)
+    received = _held_back(lax.all_to_all(mapped, names, 0, 0, tiled=True), after[:1])
     mean = (decode(unpack(received)).reshape(replicas, share, size) / replicas).sum(0)
     answer = wire.pack(codec.encode(mean), 1)
     gathered = lax.all_gather(answer, names, tiled=True, to="invarying" if tracked else "varying")
@@ -141,44 +209,19 @@ def _exchange(
     is_owner = (jnp.arange(replicas) == lax.axis_index(names))[:, None, None]
     second_miss = replicas * (mean - decode(unpack(answer)))
     owned = jnp.where(is_owner, second_miss[None], 0).reshape(-1, size)
-    own_codes, all_codes = unpack(sent), unpack(gathered)
-    results, missed, wholes = {}, {}, []
-    for run, own, (start, stop) in zip(runs, blocks, itertools.pairwise(edges), strict=True):
-        miss = own - decode(own_codes, start, stop) + owned[start:stop]
-        wholes.append(replicas * decode(all_codes, start, stop) / divisor)
-        results |= _from_blocks(wholes[-1], run)
-        missed |= _from_blocks(miss, run)
-    return results, missed, finite.throughout(wholes)
+    own_codes, all_codes = unpack(sent), unpack(_held_back(gathered, after[1:]))
+    means, misses = [], []
+    for own, (start, stop) in zip(blocks, itertools.pairwise(edges), strict=True):
+        misses.append(own - decode(own_codes, start, stop) + owned[start:stop])
+        means.append(decode(all_codes, start, stop))
+    return means, misses
 
 
 @_exchange.defjvp
-def _as_if_exact(codec: Codec, names: axes.Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _as_if_exact(codec: Any, names: axes.Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """Codes have no derivative, so it is that of the sum which they stand for."""
-    (_, is_live, divisor), results = primals, _exchange(codec, names, *primals)
+    (_, is_live, divisor, *_), results = primals, _exchange(codec, names, *primals)
     sums = axes.total(trees.zero_unless(is_live, tangents[0]), names)
     exact = trees.typed_like({name: x / divisor for name, x in sums.items()}, results[0])
     missed = jax.tree.map(jnp.zeros_like, results[1])
     return results, (exact, missed, np.zeros((), jax.dtypes.float0))
-
-
-def _runs(leaves: Leaves) -> list[Leaves]:
-    """Each large leaf alone, and the small ones between them together, which compiles faster."""
-
-    def key(name: Name) -> Name | None:
-        return name if leaves[name].size >= collectives.LARGE else None
-
-    return [{n: leaves[n] for n in run} for _, run in itertools.groupby(sorted(leaves), key)]
-
-
-def _to_blocks(leaves: Leaves, size: int) -> jax.Array:
-    """No block spans two leaves, whose magnitudes may differ."""
-    parts = [
-        jnp.pad(x.ravel(), (0, -x.size % size)) if x.size % size else x.ravel()
-        for x in leaves.values()
-    ]
-    return jnp.concatenate(parts).reshape(-1, size)
-
-
-def _from_blocks(blocks: jax.Array, like: Leaves) -> Leaves:
-    shapes = [leaf.shape for leaf in like.values()]
-    return dict(zip(like, collectives.split(blocks.ravel(), shapes, blocks.shape[1]), strict=True))

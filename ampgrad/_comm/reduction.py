@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec
 
-from ampgrad._base import axes, finite, trees
+from ampgrad._base import axes, dtypes, finite, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.trees import Leaves, Tree
+from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
-from ampgrad._sharding import annotations, placement
+from ampgrad._sharding import annotations, partition, placement
 from ampgrad._sharding.layout import Layout, unread_if_empty
 from ampgrad._state import WindowSums
 
@@ -61,9 +62,12 @@ class Reduction(NamedTuple):
         """Without the rows, and sharded like the params."""
 
         def zero(rows: jax.Array, param: Any) -> jax.Array:
+            dtype = jnp.float32 if dtypes.is_narrow(rows) else rows.dtype
             if param is None:
-                return jnp.zeros(rows.shape[1:], rows.dtype)
-            return placement.sharded_like(param, jnp.zeros_like(param, rows.dtype))
+                return (
+                    jnp.zeros(rows.shape[1:], dtype) if self.stack else jnp.zeros_like(rows, dtype)
+                )
+            return placement.sharded_like(param, jnp.zeros_like(param, dtype))
 
         return {name: zero(rows, params[name]) for name, rows in stacked.items()}
 
@@ -81,8 +85,11 @@ class Reduction(NamedTuple):
         return Reduction(tuple(sorted(bound, key=repr)), stack, self.codec or other.codec)
 
     def total(
-        self, sums: WindowSums, residuals: Leaves, params: Leaves
+        self, sums: WindowSums, residuals: Leaves, params: Leaves, scattered: dict[Name, int]
     ) -> tuple[WindowSums, Leaves]:
+        """Of a gradient in `scattered`, each replica gets only its share along that axis."""
+        if scattered:
+            return self._scattered(sums, residuals, params, scattered)
         like = self.zero_updates(sums.gradient_sum, params) if self.stack else None
         if self.codec and self.stack:
             sums, residuals = _compressed_rows(
@@ -96,6 +103,21 @@ class Reduction(NamedTuple):
         if self.stack:
             sums = sums._replace(gradient_sum=trees.typed_like(sums.gradient_sum, like))
         return sums, residuals
+
+    def _scattered(
+        self, sums: WindowSums, residuals: Leaves, params: Leaves, scattered: dict[Name, int]
+    ) -> tuple[WindowSums, Leaves]:
+        names, grads = self.axis_names, sums.gradient_sum
+        direct = {} if self.codec else scattered
+        others = sums._replace(gradient_sum={n: x for n, x in grads.items() if n not in direct})
+        sums, residuals = self.total(others, residuals, params, {})
+        shares = {
+            name: lax.psum_scatter(grads[name], names, scatter_dimension=axis, tiled=True)
+            if name in direct
+            else partition.along(names, partition.Slice(sums.gradient_sum[name]), axis)
+            for name, axis in scattered.items()
+        }
+        return sums._replace(gradient_sum=sums.gradient_sum | shares), residuals
 
     def largest(self, statistics: Leaves) -> Leaves:
         if self.stack:

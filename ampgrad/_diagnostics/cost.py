@@ -19,7 +19,8 @@ class CostModel:
         bits_per_second: What the link carries from one replica, after protocol overhead.
         step_seconds: The time of one step without communication.
         latency_seconds: The link's one-way latency.
-        bits_per_param: 32, or what a codec sends.
+        bits_per_param: 32, or a codec's `bits_per_value`. For one with `all_gather`, as `sparsify`
+            has, multiply that by R/2.
 
     Examples:
         >>> import ampgrad

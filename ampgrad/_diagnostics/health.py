@@ -34,8 +34,8 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
         patience: How many skips in a row at the minimum scale count as stuck.
 
     Raises:
-        RuntimeError: Steps keep being skipped at the minimum scale, a replica was left out of
-            the last sync, or replicas with a codec started from different params.
+        RuntimeError: Steps keep being skipped at the minimum scale, a replica is not finite
+            and was not healed, or replicas with a codec started from different params.
 
     Warns:
         RuntimeWarning: The loss is not being scaled, because the gradients come from
@@ -86,18 +86,20 @@ def _check_mapping(opt_state: Any) -> None:
 
 
 def _check_replicas(state: LocalSGDState) -> None:
-    if lost := _worst(state.lost_replicas):
+    if lost := _worst(state.options.get("broken_replicas", state.lost_replicas)):
         raise RuntimeError(
             f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last sync "
-            "and were left out. No update can heal such a replica: restore a checkpoint. Likely "
+            "and were left out. No update can heal such a replica: restore a checkpoint, or pass "
+            "heal=True, which repairs all but the params that `mask` keeps local. Likely "
             "causes: non-finite gradients with no loss scale to skip them (add mixed_precision or "
             "static_loss_scale), too high a learning rate, or a constant infinite leaf (keep it "
             "local with `mask`)."
         )
     if _worst(state.options.get("anchors_differ", False)) and _worst(state.syncs):
         raise RuntimeError(
-            "The replicas started from different params. With a codec only their changes travel, "
-            "so they will never agree. Start all from the same params, with ampgrad.replicate."
+            "The replicas started from different params. With a codec or eager=True only their "
+            "changes travel, so they will never agree. Start all from the same params, with "
+            "ampgrad.replicate."
         )
 
 

@@ -5,38 +5,16 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
+from ampgrad import _compact, _shares
+from ampgrad._api import contents
 from ampgrad._api.transformation import stack_of
-from ampgrad._base import dtypes, trees
-from ampgrad._base.owners import owners
+from ampgrad._base import trees
 from ampgrad._base.tables import table
-from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._sharding.layout import Layout, spec_of
-from ampgrad._state import TRACKED, is_wrapper_state
-
-_OPTIMIZER, _COUNTERS, _OUTER = "optimizer", "counters", "outer optimizer"
-_SPIKES, _TRACKED = "spike history", "tracked numbers"
-# By a wrapper's field, or key of its options. Whatever else it holds is small.
-_PARTS = {
-    "masters": "masters",
-    "window": "window sums",
-    "maxima": "window sums",
-    "residual": "error feedback",
-    "average": "average",
-    "anchor": "anchor",
-    "outer": _OUTER,
-    "recent_norms": _SPIKES,
-    "recent_losses": _SPIKES,
-    "noise_sums": _TRACKED,
-}
-_SMALL = _SPIKES, _TRACKED, _COUNTERS  # Whole on every device, whatever their shapes.
-_ORDER = [*dict.fromkeys(x for x in _PARTS.values() if x not in _SMALL), _OPTIMIZER, *_SMALL]
-_STACKED = "stacked_"
+from ampgrad._base.trees import Leaves
+from ampgrad._sharding.layout import Layout, axes_of, spec_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +49,8 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
 
     It reads only shapes, dtypes and shardings, so it can size a model that does not fit this
     machine, on a `jax.sharding.AbstractMesh` of devices that it does not have. State that has the
-    shape of its param is taken to be sharded like it, as `init` leaves it. Gradients, activations
+    shape of its param is taken to be sharded like it, as `init` leaves it. `shard_state` counts if
+    the mesh of the params has its axis. Gradients, activations
     and the step's temporaries are not counted; `compile().memory_analysis()` tells those.
 
     Args:
@@ -99,62 +78,29 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
         Params and state  18.00 GB    100%
     """
     window = stack_of(tx, "tx").window
-    arrays = {
-        n: _abstract(x) for n, x in trees.by_name(params).items() if dtypes.dtype_of(x) is not None
-    }
-    if not arrays:
-        raise ValueError("params holds no arrays. Call memory_report(tx, params).")
-    state = jax.eval_shape(lambda arrays: tx.init(trees.replaced(params, arrays)), arrays)
-
-    owned = {name: arrays[param] for name, param in owners(state, arrays).items()}
-    places = _places(state, ())
+    arrays, state, entries = contents.of(tx, params)
+    leaves, count = trees.by_name(state), _shares_of(window, arrays)
+    coded = {name for pair in _compact.pairs(leaves).items() for name in pair}
+    shared = {name for record in _shares.records(leaves) for name in record.marks}
     parts: dict[str, int] = collections.Counter()
-    for name, leaf in trees.by_name(state).items():
-        place = places[name]
-        part = _part(place.removeprefix(_STACKED))
-        param = _outer_owner(name, arrays) if part == _OUTER else owned.get(name)
-        param = None if part in _SMALL else param
-        if place.startswith(_STACKED):
+    for name, (leaf, part, owner, is_stacked) in entries.items():
+        param = None if owner is None else arrays[owner]
+        if is_stacked:
             shape = _row_shape(leaf, param, window and window.reduction.stack)
         else:
-            shape = _shard_shape(leaf, param, is_piece=part == _OUTER)
-        parts[part] += math.prod(shape) * leaf.dtype.itemsize
+            shape = _shard_shape(leaf, param, is_piece=part == contents.OUTER or name in coded)
+        is_split = name in shared and any(size % count == 0 for size in shape)
+        parts[part] += math.prod(shape) * leaf.dtype.itemsize // (count if is_split else 1)
     own = (math.prod(_divided(x.shape, x)) * x.dtype.itemsize for x in arrays.values())
-    return MemoryReport(sum(own), {part: parts[part] for part in _ORDER if part in parts})
+    return MemoryReport(sum(own), {part: parts[part] for part in contents.ORDER if part in parts})
 
 
-def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
-    sharding = getattr(leaf, "sharding", None)
-    if isinstance(sharding, NamedSharding):
-        sharding = NamedSharding(sharding.mesh, sharding.spec)  # Offloading changes no size.
-    dtype = leaf.dtype if dtypes.is_key(leaf) else jnp.result_type(leaf)
-    return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=sharding)
-
-
-def _places(tree: Tree, prefix: Name) -> dict[Name, str]:
-    """For each leaf, the field or option of a wrapper that holds it; empty for the optimizer's."""
-    found = {}
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_wrapper_state):
-        if not is_wrapper_state(node):
-            found[prefix + trees.leaf_name(path)] = ""
-            continue
-        state = prefix + trees.path_name(path)
-        for name in trees.by_name(node._replace(inner_state=None)):
-            found[state + name] = name[1] if name[0] == "options" else name[0]
-        found |= _places(node.inner_state, (*state, "inner_state"))
-    return found
-
-
-def _part(place: str) -> str:
-    if place.startswith(TRACKED):
-        return _TRACKED
-    return _PARTS.get(place, _COUNTERS) if place else _OPTIMIZER
-
-
-def _outer_owner(name: Name, params: Leaves) -> Any:
-    """The outer optimizer's state is flat, with each leaf's path joined by dots."""
-    owners = [param for param in params if name[-1].endswith(".".join(("", *param))) or not param]
-    return params[max(owners, key=len)] if owners else None
+def _shares_of(window: Any, params: Leaves) -> int:
+    """Into how many shares `shard_state` splits the state, if the params' mesh tells."""
+    meshes = [x.sharding.mesh for x in params.values() if isinstance(x.sharding, NamedSharding)]
+    if not (meshes and window and window.shards_state):
+        return 1
+    return math.prod(meshes[0].shape.get(axis, 1) for axis in window.reduction.axis_names)
 
 
 def _shard_shape(leaf: Any, param: Any, *, is_piece: bool) -> tuple[int, ...]:
@@ -179,8 +125,7 @@ def _divided(shape: tuple[int, ...], like: Any) -> tuple[int, ...]:
         return shape
 
     def divided(size: int, entry: Any) -> int:
-        axes = entry if isinstance(entry, tuple) else (entry,)
-        shards = math.prod(sharding.mesh.shape.get(axis, 1) for axis in axes)
+        shards = math.prod(sharding.mesh.shape.get(axis, 1) for axis in axes_of(entry))
         return size if size % shards else size // shards
 
     return tuple(map(divided, shape, spec_of(like)))

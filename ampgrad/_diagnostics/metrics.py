@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ampgrad import _compact, _shares
 from ampgrad._base.trees import Tree
 from ampgrad._parts import tracking
 from ampgrad._state import (
@@ -29,7 +30,8 @@ WORST: Rules = {
     **dict.fromkeys(("finite", "applied", "synced"), jnp.logical_and),
     **dict.fromkeys(("skipped_steps", "consecutive_skips", "micro_step", "period"), jnp.maximum),
     **dict.fromkeys(("loss_scale", "windows", "syncs", "live_replicas"), jnp.minimum),
-    **dict.fromkeys(("spikes", "value", "weight", "noise_scale"), jnp.maximum),
+    **dict.fromkeys(("spikes", "healed", "value", "weight", "noise_scale"), jnp.maximum),
+    **dict.fromkeys(("sync_cost", "drift"), jnp.maximum),
     **dict.fromkeys(("grad_norm", "update_norm"), jnp.hypot),
 }
 
@@ -40,7 +42,9 @@ def metrics(opt_state: StateOrHolder) -> dict[str, jax.Array]:
     A loss scale gives `loss_scale`, `skipped_steps`, `consecutive_skips`, `finite` and `applied`;
     `accumulate` gives `micro_step`, `windows`, `applied` and whatever is in its `track`;
     `skip_spikes` gives `spikes` and `applied`; local SGD gives `period`, `syncs`, `live_replicas`
-    and `synced`. Of two nested wrappers alike, the outer is reported.
+    and `synced`, and with `heal=True` also `healed`, which counts the times that this replica was
+    restored. The measured rule adds its last `sync_cost` and `drift`. Of two nested wrappers alike,
+    the outer is reported.
 
     Of wrappers side by side, as under `optax.partition`, the worst figure is reported: a flag is
     true if it is for all; `loss_scale`, `windows`, `syncs` and `live_replicas` are the lowest; a
@@ -91,6 +95,9 @@ def _report(state: Any, inner: Metrics) -> Metrics:
             "live_replicas": field("replicas") - field("lost_replicas"),
             "synced": (field("steps_since_sync") == 0) & (field("syncs") > 0),
         }
+        own |= {"healed": unboxed(state.options["healed"])} if "healed" in state.options else {}
+        if seen := state.options.get("measured"):
+            own |= {"sync_cost": unboxed(seen.sync_cost), "drift": unboxed(seen.relative_drift)}
     elif isinstance(state, AccumulateState):
         own = {name: field(name) for name in ("micro_step", "windows", "applied")}
         own |= tracking.report(state.options)
@@ -113,7 +120,8 @@ def inner_state(opt_state: StateOrHolder) -> optax.OptState:
         opt_state: The optimizer state, or the `nnx.Optimizer` or `TrainState` that holds it.
 
     Returns:
-        `opt_state` with each wrapper's state replaced by the state inside it.
+        `opt_state` with each wrapper's state replaced by the state inside it. What `compact_state`
+        has coded is decoded, and what `shard_state` has split is joined.
 
     Examples:
         >>> import ampgrad, optax
@@ -121,4 +129,4 @@ def inner_state(opt_state: StateOrHolder) -> optax.OptState:
         >>> type(ampgrad.inner_state(opt_state)).__name__
         'ScaleByAdamState'
     """
-    return without_wrappers(optimizer_state(opt_state))
+    return _compact.unpacked(without_wrappers(_shares.joined(optimizer_state(opt_state))))

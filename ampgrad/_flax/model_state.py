@@ -13,7 +13,14 @@ from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
 from ampgrad._diagnostics.metrics import WORST, combined
-from ampgrad._state import AccumulateState, StateOrHolder, all_states, optimizer_state, unboxed
+from ampgrad._state import (
+    AccumulateState,
+    StateOrHolder,
+    all_states,
+    is_detached,
+    optimizer_state,
+    unboxed,
+)
 
 # The state is averaged whenever any branch of the optimizer syncs, or ends a window.
 if TYPE_CHECKING:
@@ -61,6 +68,9 @@ def update_model_state(
     """
     names = arguments.axis_names("axis_name", axis_name, optional=True)
     report = combined(optimizer_state(opt_state), _RULES)
+    if any(map(is_detached, all_states(optimizer_state(opt_state)))):  # It stays in its process.
+        names = tuple(filter(axes.is_bound, names))
+        del report["synced"]
     _check(old, new, report, names)
     old_floats, new_floats = (
         jax.tree.map(lambda x: jnp.asarray(x) if dtypes.is_inexact(x) else None, tree)

@@ -13,6 +13,12 @@ from ampgrad._state import AverageState
 class Average(NamedTuple):
     decay: Any
 
+    def decay_at(self, completed: jax.Array) -> Any:
+        decay: Any = self.decay(completed) if callable(self.decay) else self.decay
+        if shape := jnp.shape(decay):
+            raise ValueError(f"`decay` returned shape {shape}. Make it return one number.")
+        return decay
+
 
 def init(params: Tree, inner_state: Tree) -> AverageState:
     def copy(param: Any) -> jax.Array | None:
@@ -33,9 +39,7 @@ def advance(
     """
     stored = trees.by_name(state.average)
     trees.require_all(stored, old, "an average")
-    decay: Any = average.decay(state.steps) if callable(average.decay) else average.decay
-    if jnp.shape(decay) != ():
-        raise ValueError(f"`decay` returned shape {jnp.shape(decay)}. Make it return one number.")
+    decay = average.decay_at(state.steps)
 
     def averaged(name: trees.Name, before: jax.Array) -> jax.Array:
         first = trees.typed_like(jnp.asarray(old[name]), before)
@@ -52,3 +56,25 @@ def advance(
         averaged_steps=counters.incremented(state.averaged_steps, has_moved),
         average=trees.replaced(state.average, moved),
     )
+
+
+def amended(average: Average, state: AverageState, old: Leaves, new: Leaves) -> AverageState:
+    """As if the last step had ended at `new` and not at `old`."""
+    decay = average.decay_at(state.steps - 1)
+
+    def moved(name: trees.Name, x: jax.Array) -> jax.Array:
+        gap = trees.typed_like(jnp.where(new[name] == old[name], 0, new[name] - old[name]), x)
+        return x + jnp.asarray(1 - decay, x.dtype) * gap
+
+    stored = {name: x for name, x in trees.by_name(state.average).items() if name in new}
+    changed = {name: moved(name, x) for name, x in stored.items()}
+    return state._replace(average=trees.replaced(state.average, changed))
+
+
+def restarted(state: AverageState, params: Leaves, restarts: Any) -> AverageState:
+    """A healed replica's average holds what went wrong, so it begins again at the params."""
+    if restarts is False:
+        return state
+    stored = {name: x for name, x in trees.by_name(state.average).items() if name in params}
+    new = {n: jnp.where(restarts, trees.typed_like(params[n], x), x) for n, x in stored.items()}
+    return state._replace(average=trees.replaced(state.average, new))

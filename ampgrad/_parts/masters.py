@@ -108,6 +108,19 @@ def round_again(targets: Leaves, params: Leaves) -> Leaves:
     return {name: _written(dtypes.rounded(targets[name], x.dtype), x) for name, x in params.items()}
 
 
+def healed(targets: Leaves, params: Leaves, is_healed: Any) -> Leaves:
+    """The params to store `targets` over. An inf in a broken replica was not there on purpose."""
+    if is_healed is False:
+        return params
+
+    def cleared(target: jax.Array, param: jax.Array) -> jax.Array:
+        blank = jnp.where(dtypes.is_inf(target), target, 0).astype(param.dtype)
+        return jnp.where(is_healed, trees.sharded_like(blank, param), param)
+
+    narrow = (name for name in targets if dtypes.is_narrow(params.get(name)))
+    return params | {name: cleared(targets[name], params[name]) for name in narrow}
+
+
 def _written(rounded: jax.Array, param: Any) -> jax.Array:
     """Rounding saturates, but a param that is infinite on purpose stays."""
     return dtypes.unless_inf(param, trees.sharded_like(rounded.astype(param.dtype), param))

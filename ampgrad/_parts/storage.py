@@ -38,34 +38,48 @@ def _with_copy(param: jax.Array, master: jax.Array) -> jax.Array:
     return _unless_edited(following_both(master, param), param)
 
 
-def _saturated(master: jax.Array, dtype: Any) -> jax.Array:
-    return jnp.clip(master, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
+def _unit(remainder: jax.Array) -> int:
+    """What a remainder counts, in fp32 ulps."""
+    return 2**16 >> (8 * remainder.dtype.itemsize)
 
 
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.int32)
-
-
-def _floats(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.float32)
+def remainder_ulps(remainder: jax.Array) -> jax.Array:
+    return remainder.astype(jnp.int32) * _unit(remainder)
 
 
 def _with_remainder(param: jax.Array, remainder: jax.Array) -> jax.Array:
     # By bits, or XLA might use a param that it has not rounded yet.
     high = lax.bitcast_convert_type(param, jnp.int16).astype(jnp.int32) << 16
-    master = differentiated_as(_floats(high + remainder.astype(jnp.int32)), dtypes.widened(param))
+    bits = high + remainder_ulps(remainder)
+    master = differentiated_as(dtypes.from_bits(bits), dtypes.widened(param))
     # An old remainder on a param edited to 0 or inf would make a NaN.
     return jnp.where((param == 0) | ~finite.each(param), dtypes.widened(param), master)
 
 
-def _remainder(master: jax.Array, dtype: Any, _: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(master), 0, _bits(_saturated(master, dtype))).astype(jnp.int16)
+def _remainder(master: jax.Array, dtype: Any, old: jax.Array) -> jax.Array:
+    bits, unit = dtypes.to_bits(dtypes.saturated(master, dtype)), _unit(old)
+    if unit > 1:  # A tie goes to the even side, or small steps would drift.
+        shift = unit.bit_length() - 1
+        bits = (bits + (unit // 2 - 1) + ((bits >> shift) & 1)) >> shift
+    return jnp.where(jnp.isnan(master), 0, bits).astype(old.dtype)
 
 
 def _without_remainder(master: jax.Array, dtype: Any, remainder: jax.Array) -> jax.Array:
-    bits = _bits(_saturated(master, dtype)) - remainder.astype(jnp.int32)
-    target = differentiated_as(_floats((bits + 0x8000) & -0x10000), master)
+    bits = dtypes.to_bits(dtypes.saturated(master, dtype)) - remainder_ulps(remainder)
+    target = differentiated_as(dtypes.from_bits((bits + 0x8000) & -0x10000), master)
     return jnp.where(jnp.isnan(master), master, target)
+
+
+def _remainder_in(dtype: Any) -> Storage:
+    return Storage(
+        serves=("bfloat16",),
+        initial=lambda param, *_: jnp.zeros_like(param, dtype),
+        joined=_with_remainder,
+        kept=_remainder,
+        rounded=_without_remainder,
+        is_staged=True,
+        needs_landing=True,
+    )
 
 
 def _ulps(dtype: Any) -> float:
@@ -79,7 +93,7 @@ def _compensated(param: jax.Array, compensation: jax.Array) -> jax.Array:
 
 
 def _compensation(master: jax.Array, dtype: Any, _: jax.Array) -> jax.Array:
-    master = _saturated(master, dtype)
+    master = dtypes.saturated(master, dtype)
     target = dtypes.rounded(master, dtype)
     compensation = dtypes.rounded((target - master) * _ulps(dtype), dtype)
     # Rounded up to a tie, it could point at the next param, and pass for an edit.
@@ -92,20 +106,6 @@ def _without_compensation(master: jax.Array, dtype: Any, compensation: jax.Array
     return dtypes.rounded(master + dtypes.widened(compensation) * (1 / _ulps(dtype)), dtype)
 
 
-def _rounded_at_random(master: jax.Array, dtype: Any, counter: jax.Array) -> jax.Array:
-    draws = noise.bits(master.shape, counter)
-    info, master = jnp.finfo(dtype), _saturated(master, dtype)
-    dropped = 23 - info.nmant
-    target = _floats((_bits(master) + (draws >> (32 - dropped)).astype(jnp.int32)) & -(2**dropped))
-    if info.nexp < 8:
-        steps = jnp.abs(master) * (1 / float(info.smallest_subnormal))
-        rises = noise.uniform(draws) < steps - jnp.floor(steps)
-        steps = jnp.floor(steps) + rises.astype(jnp.float32)
-        subnormal = jnp.copysign(steps * float(info.smallest_subnormal), master)
-        target = jnp.where(jnp.abs(master) < float(info.smallest_normal), subnormal, target)
-    return jnp.where(jnp.isnan(master), master, differentiated_as(target, master))
-
-
 STORAGES = {
     "float32": Storage(
         serves=None,
@@ -114,15 +114,8 @@ STORAGES = {
         kept=lambda master, *_: master,
         rounded=lambda master, dtype, _: dtypes.rounded(master, dtype),
     ),
-    "remainder": Storage(
-        serves=("bfloat16",),
-        initial=lambda param, *_: jnp.zeros_like(param, jnp.int16),
-        joined=_with_remainder,
-        kept=_remainder,
-        rounded=_without_remainder,
-        is_staged=True,
-        needs_landing=True,
-    ),
+    "remainder": _remainder_in(jnp.int16),
+    "remainder8": _remainder_in(jnp.int8),
     "kahan": Storage(
         serves=("bfloat16", "float16"),
         initial=lambda param, *_: jnp.zeros_like(param),
@@ -137,11 +130,16 @@ STORAGES = {
         joined=lambda param, _: dtypes.widened(param),
         # It advances on skipped steps too, so that replicas that skip alone keep the same bits.
         kept=lambda _, __, counter: counter + 1,
-        rounded=_rounded_at_random,
+        rounded=noise.rounded,
     ),
 }
 
 
 def storage_of(kept: jax.Array) -> str:
-    names = {"float32": "float32", "int16": "remainder", "uint32": "stochastic"}
+    names = {
+        "float32": "float32",
+        "int16": "remainder",
+        "int8": "remainder8",
+        "uint32": "stochastic",
+    }
     return names.get(kept.dtype.name, "kahan")

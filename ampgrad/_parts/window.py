@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from ampgrad._base import arguments, counters, dtypes, trees
+from ampgrad._base import arguments, counters, dtypes, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import compressed
 from ampgrad._comm.reduction import Reduction
@@ -29,6 +29,7 @@ from ampgrad._state import (
 )
 
 _SUMS = "window", "maxima", "noise_sums"
+_DTYPES = "float32", "bfloat16"
 _HAS_GRADIENT = "has_gradient"
 
 
@@ -38,6 +39,9 @@ class Window(NamedTuple):
     reduction: Reduction
     track: tuple[str, ...] = ()
     trainable: Any = None
+    dtype: Any = jnp.dtype(jnp.float32)  # Of the gradients' sums.
+    seed: Any = 0
+    shards_state: bool = False
 
     @property
     def keeps_sums(self) -> bool:
@@ -70,12 +74,16 @@ def merge(outer: Window, inner: Window) -> Window:
         )
     if outer.trainable is not None and inner.trainable is not None:
         raise ValueError("Two nested accumulate each have `trainable`. Give it to only one.")
+    summing = outer if outer.keeps_sums else inner
     return Window(
-        every=outer.every if outer.keeps_sums else inner.every,
+        every=summing.every,
         average=outer.average and inner.average,
         reduction=outer.reduction.merged(inner.reduction),
         track=tuple(sorted({*outer.track, *inner.track})),
         trainable=inner.trainable if outer.trainable is None else outer.trainable,
+        dtype=min(outer.dtype, inner.dtype, key=lambda dtype: dtype.itemsize),
+        seed=summing.seed,
+        shards_state=outer.shards_state or inner.shards_state,
     )
 
 
@@ -84,12 +92,12 @@ def init(
 ) -> AccumulateState:
     reduction, options = window.reduction, {}
     if window.keeps_sums:
-        zeros = _zeros(params)
+        zeros = _zeros(params, window.dtype)
         sums = WindowSums(zeros, *(jnp.zeros((), _scalar_dtype(zeros)) for _ in range(3)))
         options["window"] = reduction.zeros_like(params, sums)
         options |= {key: reduction.zeros_like(None, zeros) for key, zeros in riders.items()}
         if jax.tree.leaves(statistics):
-            options["maxima"] = reduction.zeros_like(statistics, _zeros(statistics))
+            options["maxima"] = reduction.zeros_like(statistics, _zeros(statistics, jnp.float32))
     if reduction.keeps_residual:
         options["residual"] = reduction.zeros_like(params, compressed.zero_residuals(params))
     options = {reduction.key(option): tree for option, tree in options.items()}
@@ -112,6 +120,8 @@ def stored_sums(window: Window, state: AccumulateState, leaves: LeafTable) -> Le
             "init() with the whole tree that you differentiate."
         )
     totals = trees.by_name(stored.gradient_sum)
+    if others := {x.dtype.name for x in totals.values()} & {*_DTYPES} - {window.dtype.name}:
+        raise other_settings_error(f"with accumulator_dtype={others.pop()}")
     trees.require_all(totals, leaves.params, "an accumulator")
     for name, grad in leaves.trained.items():
         if name not in totals or totals[name].shape != grad.shape:
@@ -218,7 +228,14 @@ def alone(window: Window, tally: Tally, grads: Leaves) -> Leaves:
     return grads if window.averages_locally else _shares(window, tally, grads)
 
 
-def add(window: Window, tally: Tally, totals: Leaves, grads: Leaves, names: set[Name]) -> Leaves:
+def add(
+    window: Window,
+    state: AccumulateState,
+    tally: Tally,
+    totals: Leaves,
+    grads: Leaves,
+    names: set[Name],
+) -> Leaves:
     """Adds this call to the sums in `names`. A window's first call overwrites them.
 
     That saves a pass to clear them, and without replicas the closing call also divides them, which
@@ -230,11 +247,15 @@ def add(window: Window, tally: Tally, totals: Leaves, grads: Leaves, names: set[
         name: _added(shares[name], total, tally.continues)
         if name in shares
         else trees.zero_unless(tally.continues if tally.has_batch else True, total)
-        for name, total in totals.items()
+        for name, total in jax.tree.map(dtypes.widened, totals).items()
         if name in names
     }
     if window.averages_locally:
         new = _divided(new, tally.sums.weight_sum, when=tally.closes)
+    if window.dtype != jnp.float32:
+        seed = noise.leaf_seed((), state.windows) + noise.leaf_seed((), window.seed)
+        seed ^= state.micro_step.astype(seed.dtype)
+        new = {name: noise.stored_like(totals[name], x, name, seed) for name, x in new.items()}
     return totals | new
 
 
@@ -246,14 +267,19 @@ def idle(window: Window, state: AccumulateState) -> AccumulateState:
 
 
 def close(
-    window: Window, tally: Tally, totals: Leaves, state: AccumulateState, params: Leaves
+    window: Window,
+    tally: Tally,
+    totals: Leaves,
+    state: AccumulateState,
+    params: Leaves,
+    scattered: dict[Name, int],
 ) -> tuple[WindowSums, dict[str, Tree], AccumulateState]:
     """Adds up the replicas' windows. The gradients' sum is then what the optimizer gets."""
     key = window.reduction.key("residual")
     residuals = trees.by_name(state.options.get(key))
     packed: Any = tally.sums.value_sum, tally.riders  # One exchange carries them all.
-    sums = tally.sums._replace(gradient_sum=totals, value_sum=packed)
-    sums, residuals = window.reduction.total(sums, residuals, params)
+    sums = tally.sums._replace(gradient_sum=jax.tree.map(dtypes.widened, totals), value_sum=packed)
+    sums, residuals = window.reduction.total(sums, residuals, params, scattered)
     packed = sums.value_sum
     sums, riders = sums._replace(value_sum=packed[0]), packed[1]
     if key in state.options:
@@ -277,6 +303,21 @@ def undeliver_if_skipped(
     is_kept = jnp.stack([guard.applied for guard in guards]).all()
     residuals = optax.tree.where(is_kept, closed.options[key], before.options[key])
     return closed._replace(options=closed.options | {key: residuals})
+
+
+def forget_if_healed(
+    window: Window, closed: AccumulateState, before: AccumulateState
+) -> AccumulateState:
+    """What a codec missed of a wild gradient would ruin the healed replica again."""
+    key = window.reduction.key("residual")
+    if key not in closed.options:
+        return closed
+    for old, new in zip(*map(all_states, (before, closed)), strict=True):
+        if "healed" in old.options:
+            is_kept = old.options["healed"] == new.options["healed"]
+            residuals = trees.zero_unless(is_kept, closed.options[key])
+            return closed._replace(options=closed.options | {key: residuals})
+    return closed
 
 
 def summarize(extra_args: dict[str, Any], sums: WindowSums) -> dict[str, Any]:
@@ -317,11 +358,11 @@ def _was_given(total: jax.Array, rows: tuple[int, ...]) -> jax.Array:
     return ((total != 0) | ~jnp.signbit(real)).any(range(len(rows), total.ndim))
 
 
-def _zeros(params: Tree) -> Tree:
+def _zeros(params: Tree, dtype: Any) -> Tree:
     def zero(param: Any) -> jax.Array | None:
         if not dtypes.is_inexact(param):
             return None
-        return jnp.zeros_like(param, jnp.float32 if dtypes.is_narrow(param) else param.dtype)
+        return jnp.zeros_like(param, dtype if dtypes.is_single(param) else param.dtype)
 
     return jax.tree.map(zero, params)
 

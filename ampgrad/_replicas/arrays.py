@@ -6,14 +6,16 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
-from ampgrad._base import arguments, dtypes
+from ampgrad import _shares
+from ampgrad._base import arguments, dtypes, memory, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing
-from ampgrad._base.trees import Tree
+from ampgrad._base.trees import Leaves, Tree
 from ampgrad._replicas import merging
-from ampgrad._sharding import annotations, memory, processes
+from ampgrad._sharding import annotations, processes
 from ampgrad._sharding.layout import Layout
 from ampgrad._state import LocalSGDState, all_states, outermost_states
 
@@ -26,7 +28,8 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
     Each array keeps its kind of memory and its sharding over the mesh's other axes, and Flax's
     sharding annotations gain the axis. Python ints and floats become arrays, except in Equinox
     modules; other leaves that are not arrays stay as they are. Replicate an NNX model and its
-    optimizer together, as a tuple. With several processes, all call it, with the same values.
+    optimizer together, as a tuple. The state of `shard_state=True` is split among the replicas.
+    With several processes, all call it, with the same values.
 
     Args:
         tree: Arrays, `jax.ShapeDtypeStruct`s, NNX objects or Equinox modules.
@@ -69,10 +72,54 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
         return stack(layout.placed(memory.on_device(leaf), *within))
 
     def all_replicated(packed: Tree) -> Tree:
-        stacked = jax.tree.map(lambda leaf: memory.stored_like(leaf, replicated(leaf)), packed)
-        return annotations.with_axis(stacked, layout.axes)
+        shares = _shares_of(layout, trees.by_name(packed))
+
+        def stacked(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+            name = trees.leaf_name(path)
+            return memory.stored_like(leaf, shares[name] if name in shares else replicated(leaf))
+
+        return annotations.with_axis(jax.tree.map_with_path(stacked, packed), layout.axes)
 
     return _while_packed(all_replicated, tree)
+
+
+def _shares_of(layout: Layout, leaves: Leaves) -> Leaves:
+    """The stacked arrays that `shard_state` splits, and its record of them."""
+    shares, replicas = {}, layout.replicas
+    for record in _shares.records(leaves):
+        if not set(record.axis_names) <= set(layout.axes):
+            continue
+        count = Layout(layout.mesh, tuple(record.axis_names)).replicas
+        rows = jax.ShapeDtypeStruct((replicas, count), bool, sharding=layout.sharding(layout.axes))
+        owners = _shares.own_shares(record, rows, count)
+        marks = {record.flags: owners[:, None] == np.arange(count)}
+        for name, axis in record.choose_axes(leaves, count).items():
+            marks[record.marks[name]] = np.zeros((replicas, axis + 1), bool)
+            leaf, within = leaves[name], layout.spec_within_replica(leaves[name])
+            divide = _divider(layout, within, axis, tuple(owners.tolist()))
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                shape = [size // count if i == axis else size for i, size in enumerate(leaf.shape)]
+                sharding = layout.sharding(layout.axes, *within)
+                shares[name] = jax.ShapeDtypeStruct(
+                    (replicas, *shape), leaf.dtype, sharding=sharding
+                )
+            else:
+                shares[name] = divide(layout.placed(memory.on_device(leaf), *within))
+        is_abstract = isinstance(leaves[record.flags], jax.ShapeDtypeStruct)
+        shares |= {
+            name: rows.update(shape=mark.shape) if is_abstract else layout.placed(mark, layout.axes)
+            for name, mark in marks.items()
+        }
+    return shares
+
+
+@functools.lru_cache(maxsize=64)
+def _divider(layout: Layout, within: Any, axis: int, owners: Any) -> Callable[..., jax.Array]:
+    def divide(leaf: jax.Array) -> jax.Array:
+        shares = _shares.divided(leaf[None], axis, np.array(owners))
+        return layout.placed(shares, layout.axes, *within)
+
+    return jax.jit(divide)
 
 
 @functools.lru_cache(maxsize=64)
@@ -95,8 +142,8 @@ def unreplicate(tree: PyTree, *, mean: bool = False) -> PyTree:
     """Returns a copy of `tree` without the replica axis.
 
     It takes the first replica. Only an open window of data-parallel gradients keeps the mean share
-    of all replicas, so that `replicate` restores its sum. With several processes, all call it, and
-    each gets the result.
+    of all replicas, so that `replicate` restores its sum, and the state of `shard_state=True` is
+    joined. With several processes, all call it, and each gets the result.
 
     Args:
         tree: A replicated tree.
@@ -113,7 +160,7 @@ def unreplicate(tree: PyTree, *, mean: bool = False) -> PyTree:
         >>> print(ampgrad.unreplicate(jnp.array([1, 2, 3, jnp.nan]), mean=True))
         2.0
     """
-    mean = arguments.boolean("mean", mean)
+    mean, tree = arguments.boolean("mean", mean), _shares.joined(tree)
 
     def single(packed: Tree) -> Tree:
         _require_common_axis(packed)

@@ -7,10 +7,10 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from ampgrad._base import arguments
+from ampgrad._base import arguments, memory
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
-from ampgrad._sharding import memory, processes
+from ampgrad._sharding import processes
 from ampgrad._sharding.layout import Layout
 
 _compared: set[Any] = set()  # Kinds of batch that were found equal on all processes.

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ampgrad._base import dtypes, trees
+from ampgrad import _compact
+from ampgrad._base import blocks, dtypes, memory, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Name, Tree
 from ampgrad._leaves import statistics_in
 from ampgrad._parts.storage import STORAGES, storage_of
-from ampgrad._sharding import memory
 from ampgrad._sharding.layout import spec_of
 from ampgrad._state import (
     AccumulateState,
@@ -64,6 +64,7 @@ def merged(tree: Tree, roles: Roles, mean: bool) -> Tree:
     statistics = statistics_in(tree)
     live = _live_replicas([leaf for _, leaf in arrays], roles) if mean else None
     mastered = _merged_masters(arrays, roles, live) if mean else {}
+    mastered |= _merged_codes(dict(arrays), live) if mean else {}
 
     def single(name: Name, leaf: Any) -> Any:
         if not _has_values(leaf):
@@ -140,6 +141,22 @@ def _merged_masters(arrays: list[tuple[Name, Any]], roles: Roles, live: Live) ->
             if len(params) == 1:
                 results[id(kept)] = memory.stored_like(kept, new_kept)
     return results
+
+
+def _merged_codes(arrays: dict[Name, Any], live: Live) -> dict[int, Any]:
+    results = {}
+    for names in _compact.pairs(arrays).items():
+        held = [arrays[name] for name in names]
+        merge = _compiled(_mean_codes, tuple(map(_sharding, held)))
+        new = merge(*map(memory.on_device, held), live)
+        results |= {id(old): memory.stored_like(old, x) for old, x in zip(held, new, strict=True)}
+    return results
+
+
+def _mean_codes(codes: jax.Array, scales: jax.Array, live: Live) -> tuple[Any, Any]:
+    form = blocks.format_of(codes, scales)
+    mean = _mean(blocks.decode(codes, scales), live)
+    return blocks.encode(mean, form._replace(block=form.block[1:]), None)
 
 
 def _mean_master(param: jax.Array, kept: jax.Array, live: Live) -> tuple[Any, Any]:

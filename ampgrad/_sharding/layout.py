@@ -75,6 +75,18 @@ def spec_of(leaf: Any) -> tuple[Any, ...]:
     return spec + (None,) * (len(getattr(leaf, "shape", ())) - len(spec))
 
 
+def axes_of(entry: Any) -> Axes:
+    """The mesh axes in one entry of a spec."""
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def shards_of(leaf: Any) -> tuple[int, ...]:
+    """Into how many shards each axis of `leaf` is known to be divided."""
+    sharding = getattr(jax.typeof(leaf) if arguments.is_traced(leaf) else leaf, "sharding", None)
+    sizes = sharding.mesh.shape if isinstance(sharding, NamedSharding) else {}
+    return tuple(math.prod(sizes[axis] for axis in axes_of(entry)) for entry in spec_of(leaf))
+
+
 def unread_if_empty(operands: Tree) -> Tree:
     """For the body of a `shard_map`. JAX 0.11's compiler crashes if that reads an empty operand."""
     return jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), operands)

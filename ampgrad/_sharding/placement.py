@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.owners import owners
-from ampgrad._base.trees import Tree
+from ampgrad._base.trees import Leaves, Tree
 from ampgrad._sharding import annotations, processes
 
 
@@ -29,11 +29,13 @@ def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
     """`leaf`, made to depend on `param` where only that carries a sharding over.
 
     Under `jit` on an Auto mesh, `zeros_like(param)` knows nothing of `param`, and would be whole
-    on every device. The compiler removes the selection once it has chosen the shardings.
+    on every device, as it would on an Explicit mesh that is not set. The compiler removes the
+    selection once it has chosen the shardings.
     """
     if not (is_traced(param) and dtypes.is_inexact(param) and dtypes.is_inexact(leaf)):
         return leaf
-    if not jax.typeof(param).sharding.mesh.auto_axes:
+    sharding = jax.typeof(param).sharding
+    if not (sharding.mesh.auto_axes or any(sharding.spec)):
         return leaf
     return jnp.where(jnp.zeros_like(param, bool), param.real.astype(leaf.dtype), leaf)
 
@@ -48,6 +50,16 @@ def tied(params: Tree, state: Tree) -> Tree:
         return sharded_like(param, leaf) if same_shape else leaf
 
     return jax.tree.map_with_path(tied_leaf, state)
+
+
+def beside_state(grads: Leaves, params: Leaves, state: Tree) -> Leaves:
+    """On an Explicit mesh, splits each gradient as its state is, so that the work is split too."""
+    if not any(jax.typeof(grad).sharding.mesh.explicit_axes for grad in grads.values()):
+        return grads
+    leaves = trees.by_name(state)
+    homes = [(param, leaves[name]) for name, param in owners(state, params).items()]
+    alike = {n: x for n, x in homes if n in grads and jnp.shape(x) == jnp.shape(grads[n])}
+    return grads | {name: trees.sharded_like(grads[name], x) for name, x in alike.items()}
 
 
 def _on_the_same_mesh(params: Tree, state: Tree) -> Tree:

@@ -18,6 +18,8 @@ from ampgrad._state import (
     LocalSGDState,
     MasterWeightsState,
     all_states,
+    is_detached,
+    layer,
 )
 from ampgrad._step import callbacks
 from ampgrad._step.stack import Stack
@@ -43,7 +45,9 @@ class Plan(NamedTuple):
     def borrows_sums(self) -> bool:
         """Whether the window's sums lend their memory to the updates, which leave its gate."""
         window = self.stack.window
-        return not self.writes_params and window is not None and not window.reduction.stack
+        if self.writes_params or window is None:
+            return False
+        return window.dtype == "float32" and not window.reduction.stack
 
     @property
     def added_late(self) -> set[Name]:
@@ -77,6 +81,14 @@ def make_plan(
     *,
     writes_params: bool,
 ) -> Plan:
+    if stack.syncs and is_detached(layer(state, LocalSGDState)):
+        stack = stack.detached()
+    if not writes_params and any(sync.merge.rules.heals for sync in stack.syncs):
+        raise ValueError(
+            "heal=True must write the params, since no update can repair a NaN. Step with "
+            "ampgrad.apply_gradients, or that method of ampgrad.TrainState or ampgrad.Optimizer, "
+            "and put no optax.chain or other transformation around the wrappers."
+        )
     reduction = stack.window.reduction if stack.window else None
     has_batch = not only_closes(grads, extra_args)
     if not has_batch:
@@ -192,6 +204,7 @@ def check_state(stack: Stack, state: Tree, params: Tree) -> None:
                 f"The state for {name} still has a replica axis {shape}. Run the step inside "
                 "ampgrad.per_replica, or take one replica with ampgrad.unreplicate."
             )
-        if kind in (MasterWeightsState, AverageState, LocalSGDState) and params is None:
+        shards = kind is AccumulateState and stack.window and stack.window.shards_state
+        if params is None and (shards or kind in (MasterWeightsState, AverageState, LocalSGDState)):
             raise ValueError(f"{name} needs the params. Call update(grads, opt_state, params).")
         state = state.inner_state

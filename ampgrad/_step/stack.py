@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import axes, dtypes, trees
+from ampgrad._base import axes, dtypes, memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import hidden_statistics_error, statistics_in, without_statistics
 from ampgrad._parts import average, loss_scale, masters, optimizer, spikes, tracking, window
@@ -19,8 +19,8 @@ from ampgrad._parts.average import Average
 from ampgrad._parts.loss_scale import LossScale
 from ampgrad._parts.masters import Masters
 from ampgrad._parts.spikes import Spikes
-from ampgrad._parts.sync import skeleton
-from ampgrad._parts.sync.skeleton import Sync
+from ampgrad._parts.sync import settings as sync_settings
+from ampgrad._parts.sync.settings import Sync
 from ampgrad._parts.window import Window
 from ampgrad._sharding import placement, unreduced
 from ampgrad._state import (
@@ -34,6 +34,7 @@ from ampgrad._state import (
     all_states,
     outermost_states,
 )
+from ampgrad._step import sharded
 from ampgrad._step.trainable import trained_params
 
 Part = Window | Masters | Average | Sync | LossScale | Spikes
@@ -73,6 +74,17 @@ class Layers(NamedTuple):
     scale: Any
     spikes: Any
     optimizer: Tree
+
+    def fetched(self) -> "Layers":
+        """With what every step reads on the device. A sync fetches its own copies."""
+
+        def own(state: Any) -> Any:
+            return state and memory.fetched(state._replace(inner_state=None))
+
+        optimizer = memory.fetched(self.optimizer)
+        return self._replace(
+            masters=own(self.masters), average=own(self.average), optimizer=optimizer
+        )
 
 
 class Stack(NamedTuple):
@@ -126,6 +138,11 @@ class Stack(NamedTuple):
         return tuple(dict.fromkeys([*synced, *self.model_axes]))
 
     @property
+    def within_replica(self) -> axes.Axes:
+        """The axes that one replica of local SGD spans: those of its model and of its data."""
+        return tuple(dict.fromkeys([*self.model_axes, *self.reduced_over]))
+
+    @property
     def checks_result(self) -> bool:
         return self.scale is not None and self.scale.checks_result
 
@@ -133,6 +150,10 @@ class Stack(NamedTuple):
     def reads_updates(self) -> bool:
         """Whether anything comes between the optimizer and the rounding of the masters."""
         return bool(self.syncs or self.average or self.checks_result or "update_norm" in self.track)
+
+    def detached(self) -> "Stack":
+        """With the outermost local SGD's syncs left to `ampgrad.elastic`."""
+        return self._replace(syncs=(self.syncs[0].detached(), *self.syncs[1:]))
 
     def layers(self, state: Tree) -> Layers:
         """Takes apart the state inside the window."""
@@ -166,7 +187,7 @@ def init(stack: Stack, params: Tree) -> Tree:
             "optax.lookahead takes the gradient of only its fast params, and updates both. Put "
             "the wrapper inside it, around the fast optimizer, with every=1 and no master weights."
         )
-    params = jax.tree.map(_concrete, trained_params(stack.trainable, params))
+    params = jax.tree.map(concrete, trained_params(stack.trainable, params))
     statistics = statistics_in(params)
     trained = without_statistics(params)
     full = jax.tree.map(dtypes.widened, trained) if stack.masters else trained
@@ -180,13 +201,16 @@ def init(stack: Stack, params: Tree) -> Tree:
     if stack.scale:
         state = loss_scale.init(stack.scale, params, state)
     for sync in reversed(stack.syncs):
-        state = skeleton.init(sync, full, state)
+        state = sync_settings.init(sync, full, state)
     if stack.average:
         state = average.init(full, state)
     if stack.masters:
         state = masters.init(stack.masters, trained, state)
     if stack.window:
         state = _init_window(stack.window, trained, trees.selected(params, statistics), state)
+        if stack.window.shards_state:
+            sharded.refuse_syncs(stack.reduced_over, stack.synced_and_model_axes)
+            state = sharded.init(stack.reduced_over, state)
     return placement.placed_with(params, state)
 
 
@@ -204,7 +228,7 @@ def _init_window(part: Window, params: Tree, statistics: Tree, inner_state: Tree
     return state._replace(options=state.options | tracking.initial_options(part.track))
 
 
-def _concrete(leaf: Any) -> Any:
+def concrete(leaf: Any) -> Any:
     """Zeros stand in for abstract params. Masters then adopt the real ones as an outside edit."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)

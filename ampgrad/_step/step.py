@@ -27,7 +27,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ampgrad._base import dtypes, finite, gate, trees
+from ampgrad._base import dtypes, finite, gate, memory, trees
 from ampgrad._base.owners import left_out
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import average, loss_scale, masters, optimizer, spikes, tracking, window
@@ -35,12 +35,14 @@ from ampgrad._parts.checks import Verdict
 from ampgrad._parts.sync import skeleton
 from ampgrad._parts.tracking import Closed
 from ampgrad._parts.window import Tally, Window
+from ampgrad._sharding import placement
 from ampgrad._state import AccumulateState, LocalSGDState
+from ampgrad._step import sharded
 from ampgrad._step.optimize import FullParams, GatedOptimizer, moved_by
 from ampgrad._step.plan import Batch, Plan
 from ampgrad._step.stack import Layers
 
-AnchoredSync = tuple[skeleton.Sync, skeleton.Shared, LocalSGDState]
+AnchoredSync = tuple[skeleton.Sync, skeleton.Shared | None, LocalSGDState]
 
 
 class Result(NamedTuple):
@@ -72,6 +74,7 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
 
 def _accumulate(plan: Plan, part: Window, state: AccumulateState) -> tuple[Result, AccumulateState]:
     leaves = plan.leaves
+    state = state._replace(options=memory.fetched(state.options))
     stored = window.stored_sums(part, state, leaves)
     tally = _count(plan, part, state)
     close = functools.partial(_close, plan, part, tally)
@@ -83,7 +86,7 @@ def _accumulate(plan: Plan, part: Window, state: AccumulateState) -> tuple[Resul
 
     def add(totals: Leaves, names: set[trees.Name]) -> Leaves:
         with jax.named_scope("accumulate"):
-            return window.add(part, tally, totals, leaves.gradients(), names)
+            return window.add(part, state, tally, totals, leaves.gradients(), names)
 
     def if_closes(values: Leaves, body: Callable[..., Any]) -> tuple[Result, AccumulateState]:
         """The gate replaces `values` with the step's result, in their own memory."""
@@ -111,7 +114,7 @@ def _accumulate(plan: Plan, part: Window, state: AccumulateState) -> tuple[Resul
             name: jnp.where(tally.closes, result.values[name], still_open[name])
             for name in sorted(late)
         }
-    else:  # Stacked sums do not have the updates' shape.
+    else:  # Stacked sums do not have the updates' shape, nor bf16 sums their size.
         result, closed = if_closes(
             part.reduction.zero_updates(totals, leaves.params),
             lambda _, state: close(totals, leaves.params, state),
@@ -141,28 +144,67 @@ def _count(plan: Plan, part: Window, state: AccumulateState) -> Tally:
 def _close(
     plan: Plan, part: Window, tally: Tally, totals: Leaves, params: Leaves, state: AccumulateState
 ) -> tuple[Result, AccumulateState]:
+    split = sharded.split_axes(part, state)
+    scattered = sharded.param_axes(split, state.inner_state, params)
+    scattered = {name: axis for name, axis in scattered.items() if name in totals}
     with jax.named_scope("reduce_window"):
-        sums, riders, closed = window.close(part, tally, totals, state, params)
+        # The sum of stacked gradients lands where `like` lies.
+        stacked = {n: params[n] for n in totals if part.reduction.stack and params[n] is not None}
+        like = params | placement.beside_state(stacked, params, state.inner_state)
+        sums, riders, closed = window.close(part, tally, totals, state, like, scattered)
         statistics = part.reduction.largest(tally.statistics)
     active = True if tally.weight is None else sums.weight_sum != 0
     extra_args, has_sums = window.summarize(plan.extra_args, sums), tally.continues is not None
     has_gradient = window.leaves_with_gradient(riders)
     batch = Batch(sums.gradient_sum, statistics, extra_args, active, has_sums, has_gradient)
-    result, inner_state, seen = _apply(plan, batch, params, state.inner_state)
+    apply = functools.partial(_apply_to_shares, split, scattered) if split else _apply
+    result, inner_state, seen = apply(plan, batch, params, state.inner_state)
     noise = riders.get(tracking.NOISE_SUMS)
     options = tracking.record(part.track, closed.options, sums, noise, part.average, seen)
     closed = closed._replace(applied=jnp.asarray(active), options=options, inner_state=inner_state)
-    return result, window.undeliver_if_skipped(part, closed, state)
+    closed = window.undeliver_if_skipped(part, closed, state)
+    return result, window.forget_if_healed(part, closed, state)
+
+
+def _apply_to_shares(
+    split: dict[trees.Name, int],
+    scattered: dict[trees.Name, int],
+    plan: Plan,
+    batch: Batch,
+    params: Leaves,
+    state: Tree,
+) -> tuple[Result, Tree, Closed]:
+    """With masters, the replicas gather 16-bit params even where updates are asked for."""
+    own = plan._replace(writes_params=plan.writes_params or plan.stack.masters is not None)
+
+    def apply(grads: Leaves, params: Leaves, state: Tree) -> tuple[Leaves, Tree, Tree]:
+        result, state, seen = _apply(own, batch._replace(grads=grads), params, state)
+        if own.writes_params:
+            result = result._replace(
+                values={n: x.astype(jnp.result_type(params[n])) for n, x in result.values.items()}
+            )
+        # The compiler drops a norm that is not tracked.
+        norms = (seen.grad_norm(), seen.update_norm()) if plan.stack.track else ()
+        return result.values, state, (result.statistics, seen.applies, norms)
+
+    values, state, (statistics, applies, norms) = sharded.run(
+        plan.stack.reduced_over, apply, batch.grads, params, state, split, scattered
+    )
+    if own.writes_params and not plan.writes_params:
+        values = {n: dtypes.step_to(dtypes.widened(x), params[n]) for n, x in values.items()}
+    seen = Closed(applies, lambda: norms[0], lambda: norms[1])
+    return Result(values, statistics), state, seen
 
 
 def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Result, Tree, Closed]:
     """Everything inside the window. The state is taken apart, and nested again on the way out."""
-    stack, leaves, old = plan.stack, plan.leaves, plan.stack.layers(state)
+    stack, leaves, old = plan.stack, plan.leaves, plan.stack.layers(state).fetched()
     params = params | dict.fromkeys(leaves.statistics)  # No part may take them for params.
     kept = masters.stored(stack.masters, old.masters, leaves) if stack.masters else {}
     full_params = functools.partial(masters.join, params, kept)
     syncs, after_anchors = _anchored(plan, old.syncs, full_params)
     batch = _with_resting_leaves(plan, batch, syncs, old.optimizer)
+    batch = batch._replace(grads=placement.beside_state(batch.grads, params, state))
     inner = GatedOptimizer(plan, batch, params, kept)
 
     with jax.named_scope("check_finite"):
@@ -193,17 +235,18 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
         targets = moved_by(full_params, {n: x for n, x in updates.items() if n not in own})
         rounded = masters.round_early(targets, params, kept) if plan.writes_params else {}
         moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies))
-        has_moved = applies
+        has_moved, is_healed = applies, False
         for sync in reversed(syncs):
             moved, nested, synced = _synchronize(
                 plan, sync, batch, applies, full_params, moved, nested
             )
-            has_moved |= synced
+            has_moved, is_healed = has_moved | synced, skeleton.was_healed(sync[2], nested)
         if stack.average:
             new = _as_trained(moved.targets | moved_by(full_params, moved.updates), params, kept)
             averaged = average.advance(stack.average, old.average, full_params(), new, has_moved)
-            nested = averaged._replace(inner_state=nested)
-        values, kept = masters.store(moved.targets, params, kept, plan.writes_params)
+            nested = average.restarted(averaged, new, is_healed)._replace(inner_state=nested)
+        replaced = masters.healed(moved.targets, params, is_healed)
+        values, kept = masters.store(moved.targets, replaced, kept, plan.writes_params)
         values, statistics = values | moved.rounded | moved.updates, moved.statistics
 
     if stack.masters:
@@ -224,6 +267,11 @@ def _anchored(
     """
     stack, syncs, after_anchors = plan.stack, [], True
     for part, state in zip(stack.syncs, states, strict=True):
+        if skeleton.IN_ROUND in state.options:
+            state.options[skeleton.IN_ROUND].without_gradient |= plan.leaves.frozen
+        if skeleton.IN_ROUND in state.options or part.is_detached:
+            syncs.append((part, None, state))
+            continue
         shared = skeleton.find_shared(part, state, plan.leaves, full_params(), stack.model_axes)
         state, is_taken = skeleton.take_anchor(part, shared, state, full_params)
         syncs.append((part, shared, state))
@@ -233,7 +281,7 @@ def _anchored(
 
 def _with_resting_leaves(plan: Plan, batch: Batch, syncs: list[AnchoredSync], state: Tree) -> Batch:
     """A shared param with no gradient in this call may have had one before, so it syncs too."""
-    shared = {name for _, sync, _ in syncs for fragment in sync.fragments for name in fragment}
+    shared = {name for _, sync, _ in syncs if sync for part in sync.fragments for name in part}
     params = plan.leaves.params
     resting = {name for name in shared - batch.grads.keys() if hasattr(params[name], "shape")}
     if batch.has_all_leaves or not resting:
@@ -272,36 +320,41 @@ def _synchronize(
 ) -> tuple[Moved, LocalSGDState, Any]:
     """Only counters decide, never a skip, so every replica joins the same syncs."""
     part, shared, state = anchored
-    events, state = skeleton.schedule(
-        part, state._replace(inner_state=inner_state), batch.extra_args
-    )
     step = skeleton.LocalStep(
         is_applied=applies,
         has_weight=batch.active,
         value=batch.extra_args.get("value"),
+        weight=batch.extra_args.get("weight"),
         without_gradient=plan.leaves.frozen,
         writes_params=plan.writes_params,
         checks_result=plan.stack.checks_result,
         all_axes=plan.stack.synced_and_model_axes,
+        within=plan.stack.within_replica,
     )
+    state = skeleton.with_weight(state._replace(inner_state=inner_state), step)
+    if shared is None:
+        return moved, skeleton.advance_alone(part, state, batch.extra_args), False
+    events, state = skeleton.schedule(part, state, batch.extra_args)
 
     def sync(carry: tuple[Moved, LocalSGDState]) -> tuple[Moved, LocalSGDState]:
-        moved, state = carry
+        moved, state = carry[0], memory.fetched(carry[1])
         old = full_params() if moved.updates else {}
         local = moved.targets | moved_by(full_params, moved.updates)
-        new, state = skeleton.exchange(part, shared, events, step, local, state)
+        new, state, is_left_out = skeleton.exchange(part, shared, events, step, local, state)
         targets = {name: new.get(name, x) for name, x in moved.targets.items()}
         if not plan.writes_params:  # No update leads from a saturated param to the mean.
             targets = jax.tree.map(dtypes.unless_inf, moved.targets, targets)
         updates = {n: dtypes.step_to(new[n], old[n]) for n in moved.updates if n in new}
-        rounded = masters.round_again(targets, moved.rounded)
-        statistics = skeleton.share_statistics(part, shared, events, moved.statistics)
+        is_healed = skeleton.was_healed(carry[1], state)
+        rounded = masters.round_again(targets, masters.healed(targets, moved.rounded, is_healed))
+        statistics = skeleton.share_statistics(part, shared, events, moved.statistics, is_left_out)
         return Moved(targets, moved.updates | updates, rounded, statistics), state
 
-    carried = state if part.sync_state else state._replace(inner_state=None)
+    reads_inner = part.sync_state or part.merge.rules.heals
+    carried = state if reads_inner else state._replace(inner_state=None)
     with jax.named_scope("sync"):
         moved, synced = gate.branch(events.any, sync, (moved, carried))
-    state = synced if part.sync_state else synced._replace(inner_state=inner_state)
+    state = synced if reads_inner else synced._replace(inner_state=inner_state)
     return moved, skeleton.advance(part, state, events, step), events.any
 
 

@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 import jax
 from rich.console import Console
 
-import ampgrad
-from ampgrad.demo import DemoError, cluster, display
+from ampgrad.demo import DemoError, cluster, display, elastic_fleet, elastic_replica
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.flags import parse_flags
 from ampgrad.demo.history import History, new_folder
@@ -33,7 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     errors = display.plain_console(stderr=True)
     try:
         flags = parse_flags(argv)
-        cluster.join(always=flags.cluster)
+        if flags.elastic and not flags.join:
+            argv = sys.argv[1:] if argv is None else argv
+            elastic_fleet.supervise(flags, argv, display.plain_console())
+            return 0
+        if not flags.join:
+            cluster.join(always=flags.cluster)
         errors.quiet = jax.process_index() > 0
         _run(flags, display.plain_console(), errors)
     except DemoError as error:
@@ -50,8 +54,10 @@ def _run(flags: argparse.Namespace, console: Console, errors: Console) -> None:
     settings = Settings(**{name: getattr(flags, name) for name in Settings._fields})
     with cluster.failing_together():
         corpus = Corpus(read_text(flags.text) if flags.text else bundled_text(), model.context)
-        trainer = Trainer(settings, model, corpus)
+        trainer = Trainer(settings, model, corpus, flags.replica if flags.join else 0)
     record = settings._asdict() | {"text": f"sha256:{corpus.digest[:16]}"}
+    if flags.join:
+        return elastic_replica.train(flags, trainer, record, console)
     path = flags.checkpoint
     cluster.require_same(
         record | {"steps": flags.steps, "save-every": flags.save_every, "checkpoint": bool(path)}
@@ -103,7 +109,7 @@ def _train(
             history.extend(steps)  # Before the save, so that the log never has a gap.
             for numbers in steps:
                 show(numbers)
-            _check_health(state)
+            trainer.check_health(state)
             stopping = cluster.anywhere(stop.is_set())  # Read once: a stop must follow a save.
             if folder and (stopping or saves):
                 folder.save(state, step)
@@ -111,13 +117,6 @@ def _train(
                 advice = "Run the same command to resume." if folder else "No checkpoint was saved."
                 raise KeyboardInterrupt(f"Interrupted at step {step}. {advice}")
     return state
-
-
-def _check_health(state: State) -> None:
-    try:
-        ampgrad.check_health(state["opt_state"])
-    except RuntimeError as error:
-        raise DemoError(str(error)) from None
 
 
 @contextlib.contextmanager

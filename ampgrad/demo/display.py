@@ -44,6 +44,8 @@ def show_start(console: Console, trainer: Trainer, state: State, source: str) ->
         f"{jax.default_backend()} devices{processes}; window {settings.window}, "
         f"sync {settings.sync}"
     )
+    held = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(state))
+    console.print(f"Params and state: {held / _values_per_replica(state):.1f} bytes per param")
 
 
 @contextlib.contextmanager
@@ -78,6 +80,9 @@ def show_result(
     loss_after = trainer.held_out_loss(state)
     console.print(f"Held-out loss: {loss_before:.3f} before, {loss_after:.3f} after (nats/byte)")
     console.print(f"Communication saved: {_communication_saved(trainer, state)}")
+    if trainer.settings.heal:
+        healed = trainer.on_host(ampgrad.metrics(state["opt_state"]))["healed"]
+        console.print(f"Times healed, by replica: {', '.join(map(str, healed))}")
     if plot:
         console.print(f"Plot: {printable(str(plot))}")
     console.print("Sample:", style="bold")
@@ -91,11 +96,11 @@ def _communication_saved(trainer: Trainer, state: State) -> str:
     windows = int(counters["windows"][0])
     exchanges = int(counters["syncs"][0]) if "syncs" in counters else windows
     micro_batches = windows * trainer.settings.window
-    bits = trainer.settings.bits_per_param
+    sizes = [leaf.size // len(leaf) for leaf in jax.tree.leaves(state["params"])]
+    each = trainer.settings.exchange_bytes(sizes, trainer.mesh.size)
     # Each of Adam's two moments is as large as the params, and is not compressed.
     moments = 2 * (exchanges // syncs) if (syncs := trainer.settings.sync_moments) else 0
-    saved = 1 - (exchanges * bits / 32 + moments) / micro_batches
-    megabytes = bits / 8 * _values_per_replica(state) / 1e6
+    saved = 1 - (exchanges * each / (4 * sum(sizes)) + moments) / micro_batches
     also = f", and {moments} of moments," if moments else ""
-    sent = f"{exchanges} exchanges of {megabytes:.2f} MB{also}"
+    sent = f"{exchanges} exchanges of {each / 1e6:.2f} MB{also}"
     return f"{saved:.1%} ({sent} for {micro_batches} micro-batches)"

@@ -1,14 +1,18 @@
 """The demo's command-line flags."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from ampgrad.demo import DemoError
-from ampgrad.demo.settings import CODECS, DTYPES, STORAGES, SYNC_METHODS
+from ampgrad.demo.settings import CODECS, DTYPES, STATE_BITS, STORAGES, SYNC_METHODS
 from ampgrad.demo.text import MAX_BYTES, MIN_BYTES
+
+_ONLY_ELASTIC = "replicas", "min_replicas", "replica", "listen"
+_ONLY_ON_A_MESH = "cluster", "eager", "sync_moments", "shard_state", "break_at"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,22 +72,54 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--storage", choices=STORAGES, default="float32", help="of the masters (default: float32)"
     )
+    parser.add_argument(
+        "--state-bits",
+        type=int,
+        choices=STATE_BITS,
+        default=32,
+        help="of the moments, outer momentum and error feedback (default: 32)",
+    )
+    parser.add_argument(
+        "--accumulator",
+        choices=("fp32", "bf16"),
+        default="fp32",
+        help="dtype of the micro-batches' sum (default: fp32)",
+    )
+    parser.add_argument(
+        "--shard-state",
+        action="store_true",
+        help="split the optimizer's state over the replicas of --sync allreduce",
+    )
     count("--window", 4, "micro-batches per step")
     parser.add_argument(
         "--sync",
         choices=SYNC_METHODS,
-        default="adaptive",
-        help="local SGD with an adaptive or fixed period, DiLoCo, SlowMo, the quadratic sync rule, "
-        "or an all-reduce per step (default: adaptive)",
+        help="local SGD with a period that follows the loss, or the measured times and drift, or "
+        "is fixed; DiLoCo, SlowMo, SparseLoCo, the quadratic sync rule, or an all-reduce per step "
+        "(default: adaptive; with --elastic, diloco)",
     )
-    count("--period", 8, "steps between syncs; with adaptive, the longest; with qsr, the shortest")
+    count("--period", 8, "steps between syncs; the first of them if the period changes")
     parser.add_argument(
         "--codec", choices=CODECS, default="none", help="compresses each exchange (default: none)"
     )
     count("--fragments", 1, "shares of the params that sync in turn")
     count("--delay", 0, "steps from sending a fragment until it is mixed in", minimum=0)
     count("--sync-moments", 0, "syncs between averages of Adam's moments; 0 is never", minimum=0)
-    count("--steps", 500, "steps in all, those in a checkpoint included")
+    for flag, meaning in (
+        ("--strided", "deal the layers out to the fragments in turn"),
+        ("--eager", "take in the other replicas' changes a period late"),
+        ("--weighted", "count each replica by the steps that it did not skip"),
+        ("--heal", "restore a replica that is left out of a sync"),
+    ):
+        parser.add_argument(flag, action="store_true", help=meaning)
+    count("--reject-outliers", 0, "leave out a change over N times the median; 0 is off", minimum=0)
+    count("--break-at", 0, "turn the last replica to NaN before this step; 0 is never", minimum=0)
+    parser.add_argument(
+        "--steps",
+        type=_integer_from(1),
+        metavar="N",
+        help="steps in all, those in a checkpoint included (default: 500; with --elastic, 2000)",
+    )
     count("--seed", 0, "seed of the weights, batches and sample", minimum=0)
     parser.add_argument(
         "--checkpoint", type=_path, metavar="DIR", help="save the run here, and resume it from here"
@@ -95,4 +131,56 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         help="let JAX detect a cluster, such as a TPU pod or Kubernetes; not needed under Slurm or "
         "Open MPI, or with JAX_COORDINATOR_ADDRESS",
     )
-    return parser.parse_args(argv)
+    parser.add_argument(
+        "--elastic",
+        action="store_true",
+        help="make each replica a process that you can kill, and watch rejoin",
+    )
+    parser.add_argument(
+        "--replicas",
+        type=int,
+        choices=range(1, 11),
+        default=3,
+        metavar="N",
+        help="that --elastic starts, up to 10 (default: 3)",
+    )
+    count("--min-replicas", 2, "the quorum of an elastic run")
+    parser.add_argument(
+        "--join",
+        metavar="ADDRESS",
+        help="be one replica of the elastic run at this folder or etcd://host:port/name",
+    )
+    parser.add_argument(
+        "--replica",
+        type=_integer_from(0),
+        default=os.getpid(),
+        metavar="N",
+        help="with --join, this one's number, which chooses its batches (default: its process id)",
+    )
+    parser.add_argument(
+        "--listen",
+        default="127.0.0.1",
+        metavar="IP",
+        help="with --join, this machine's address as the others reach it (default: 127.0.0.1)",
+    )
+    flags = parser.parse_args(argv)
+    flags.elastic |= flags.join is not None
+    flags.sync = flags.sync or ("diloco" if flags.elastic else "adaptive")
+    flags.steps = flags.steps or (2000 if flags.elastic else 500)
+    _require_fit(flags, parser)
+    return flags
+
+
+def _require_fit(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if flags.join == "":
+        parser.error("argument --join: the address is empty")
+    for name in _ONLY_ON_A_MESH if flags.elastic else _ONLY_ELASTIC:
+        if getattr(flags, name) != parser.get_default(name):
+            fix = "does not go with --elastic or --join" if flags.elastic else "needs --elastic"
+            parser.error(f"--{name.replace('_', '-')} {fix}")
+    if flags.elastic and flags.sync in ("adaptive", "measured", "allreduce"):
+        parser.error(f"--sync {flags.sync} does not go with --elastic or --join. Pass diloco")
+    if flags.elastic and not flags.join and flags.min_replicas > flags.replicas:
+        parser.error(
+            f"--min-replicas {flags.min_replicas} is more than --replicas {flags.replicas}"
+        )

@@ -16,7 +16,7 @@ from ampgrad.demo import DemoError, cluster, history
 from ampgrad.demo.settings import Settings
 
 FORMAT = 2
-_RECORD = "run.json"
+RECORD = "run.json"
 _DRAFT = "run.json.draft"
 _ELSEWHERE = "Pass --checkpoint a new folder."
 
@@ -58,12 +58,12 @@ def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]
                 made = [folder for folder in (path, *path.parents) if not folder.exists()]
                 path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(path))
-                if not (path / _RECORD).exists():
+                if not (path / RECORD).exists():
                     _require_empty(path)  # First, or a user's own plot.png would be undone.
                     stack.enter_context(_undone_on_failure(path, made))
                     _start(path, settings)
         with cluster.failing_together(), _explained(path):
-            if not (path / _RECORD).exists():
+            if not (path / RECORD).exists():
                 raise DemoError(f"{path} is not shared. Pass a folder that all processes see.")
             _require_same(path, settings)
         options = ocp.CheckpointManagerOptions(
@@ -108,7 +108,7 @@ def _undone_on_failure(path: Path, made: list[Path]) -> Iterator[None]:
         yield
     except BaseException:
         with contextlib.suppress(OSError):
-            own = history.LOG, history.PLOT, _DRAFT, _RECORD
+            own = history.LOG, history.PLOT, _DRAFT, RECORD
             if {entry.name for entry in path.iterdir()} <= set(own):
                 for name in own:
                     (path / name).unlink(missing_ok=True)
@@ -119,21 +119,21 @@ def _undone_on_failure(path: Path, made: list[Path]) -> Iterator[None]:
 
 def _require_empty(path: Path) -> None:
     if any(entry.name != _DRAFT for entry in path.iterdir()):
-        raise DemoError(f"{path} holds other files, and no {_RECORD}. {_ELSEWHERE}")
+        raise DemoError(f"{path} holds other files, and no {RECORD}. {_ELSEWHERE}")
 
 
 def _start(path: Path, settings: dict[str, Any]) -> None:
     draft = path / _DRAFT
     draft.write_text(json.dumps({"format": FORMAT, "settings": settings}, indent=2) + "\n")
-    draft.replace(path / _RECORD)
+    draft.replace(path / RECORD)
 
 
 def _require_same(path: Path, settings: dict[str, Any]) -> None:
     try:
-        record = json.loads((path / _RECORD).read_bytes())
+        record = json.loads((path / RECORD).read_bytes())
         version, saved = record["format"], Settings._field_defaults | dict(record["settings"])
     except (ValueError, KeyError, TypeError):
-        raise DemoError(f"{path / _RECORD} is damaged, or not the demo's. {_ELSEWHERE}") from None
+        raise DemoError(f"{path / RECORD} is damaged, or not the demo's. {_ELSEWHERE}") from None
     if version not in range(1, FORMAT + 1):
         raise DemoError(f"{path} has format {version}, not {FORMAT}. Upgrade ampgrad to open it.")
     differences = [

@@ -13,10 +13,23 @@ from ampgrad.demo import DemoError
 
 AXIS = "replica"
 DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
-SYNC_METHODS = ("adaptive", "local", "diloco", "slowmo", "qsr", "allreduce")
+SYNC_METHODS = ("adaptive", "measured", "local", "diloco", "slowmo", "sparse", "qsr", "allreduce")
 CODECS = {"none": 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2}  # With their bits.
-STORAGES = ("float32", "remainder", "kahan", "stochastic")
+STORAGES = ("float32", "remainder", "remainder8", "kahan", "stochastic")
+STATE_BITS = (32, 16, 8, 4)
 _RATE = 1e-2
+_DENSITY = 1 / 32
+_OF_LOCAL_SGD = (
+    "fragments",
+    "delay",
+    "sync_moments",
+    "strided",
+    "eager",
+    "weighted",
+    "reject_outliers",
+    "heal",
+    "break_at",
+)
 
 
 class Settings(NamedTuple):
@@ -33,19 +46,32 @@ class Settings(NamedTuple):
     sync_moments: int = 0
     autocast: bool = False
     storage: str = "float32"
+    state_bits: int = 32
+    accumulator: str = "fp32"
+    shard_state: bool = False
+    strided: bool = False
+    eager: bool = False
+    weighted: bool = False
+    reject_outliers: int = 0
+    heal: bool = False
+    break_at: int = 0
+    elastic: bool = False
 
     @property
     def param_dtype(self) -> Any:
         return jnp.float32 if self.autocast else DTYPES[self.precision]
 
     @property
-    def has_outer(self) -> bool:
-        return self.sync in ("diloco", "slowmo")
+    def anchor_is_model(self) -> bool:
+        return self.elastic or self.sync in ("diloco", "slowmo", "sparse")
 
-    @property
-    def bits_per_param(self) -> float:
-        codec = _codec(self)
-        return codec.bits_per_value if isinstance(codec, ampgrad.Codec) else CODECS[self.codec]
+    def exchange_bytes(self, sizes: Sequence[int], replicas: int) -> float:
+        """For leaves of these sizes, as the bytes of an all-reduce that sends as much."""
+        codec = ampgrad.sparsify(_DENSITY) if self.sync == "sparse" else _codec(self)
+        if not isinstance(codec, ampgrad.Codec):
+            return sum(sizes) * CODECS[self.codec] / 8
+        padded = sum(size + -size % codec.block_size for size in sizes)
+        return padded * codec.bits_per_value / 8 * (replicas / 2 if codec.all_gather else 1)
 
 
 @contextlib.contextmanager
@@ -74,8 +100,13 @@ def make_optimizer(
     if settings.sync == "allreduce":
         _refuse_local_flags(settings)
         options |= {"axis_name": AXIS, "codec": _codec(settings)}
+        options |= {"shard_state": settings.shard_state}
+    elif settings.shard_state:
+        raise DemoError("--shard-state needs --sync allreduce, since local replicas differ.")
     adamw = optax.adamw(_decaying_rate if settings.sync == "qsr" else _RATE, b2=0.95)
     inner = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    if settings.state_bits < 32:
+        inner = ampgrad.compact_state(inner, settings.state_bits, seed=settings.seed)
     with refusals_explained():
         tx = ampgrad.mixed_precision(inner, **options)
         return tx if settings.sync == "allreduce" else _local_sgd(tx, settings)
@@ -89,7 +120,19 @@ def _local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformationExtra
         "delay": settings.delay,
         "mix": 0.5 if settings.delay else 0.0,
         "sync_state": {"mu": moments, "nu": moments} if moments else None,
+        "state_bits": settings.state_bits if settings.state_bits < 32 else None,
+        "fragment_pattern": "strided" if settings.strided else "contiguous",
+        "eager": settings.eager,
+        "weighted": settings.weighted,
+        "reject_outliers": settings.reject_outliers or None,
+        "heal": settings.heal,
     }
+    if settings.sync == "sparse":
+        if parts.pop("codec"):
+            raise DemoError("--sync sparse has a codec of its own. Remove --codec.")
+        return ampgrad.sparse_loco(tx, AXIS, period, density=_DENSITY, **parts)
+    if settings.sync == "measured":
+        return ampgrad.adaptive_local_sgd(tx, AXIS, period, rule="measured", **parts)
     if settings.sync == "adaptive":
         return ampgrad.adaptive_local_sgd(
             tx, AXIS, period, max_period=period, rule="adacomm", **parts
@@ -112,8 +155,10 @@ def _decaying_rate(step: Any) -> jax.Array:
 def _storage(settings: Settings) -> str:
     if settings.storage != "float32" and settings.param_dtype == jnp.float32:
         raise DemoError("--storage needs 16-bit params. Pass --precision bf16, without --autocast.")
-    if settings.storage == "remainder" and settings.precision != "bf16":
-        raise DemoError("--storage remainder needs --precision bf16. For fp16, pass kahan.")
+    if settings.storage.startswith("remainder") and settings.precision != "bf16":
+        raise DemoError(
+            f"--storage {settings.storage} needs --precision bf16. For fp16, pass kahan."
+        )
     return settings.storage
 
 
@@ -124,7 +169,7 @@ def _codec(settings: Settings) -> ampgrad.Codec | str | None:
 
 
 def _refuse_local_flags(settings: Settings) -> None:
-    for name in "fragments", "delay", "sync_moments":
+    for name in _OF_LOCAL_SGD:
         if getattr(settings, name) != Settings._field_defaults[name]:
             flag = f"--{name.replace('_', '-')}"
             raise DemoError(f"{flag} needs a form of local SGD. Remove it, or change --sync.")

@@ -12,7 +12,14 @@ import ampgrad
 from ampgrad.demo import DemoError, cluster
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel, Params
-from ampgrad.demo.settings import AXIS, Settings, make_loss, make_optimizer, refusals_explained
+from ampgrad.demo.settings import (
+    AXIS,
+    DTYPES,
+    Settings,
+    make_loss,
+    make_optimizer,
+    refusals_explained,
+)
 
 ROWS_PER_REPLICA = 8
 HELD_OUT_ROWS = 256
@@ -35,30 +42,43 @@ class Numbers(NamedTuple):
 
 
 def make_step(
-    tx: optax.GradientTransformation, loss_fn: Callable[..., jax.Array], window: int
+    tx: optax.GradientTransformation,
+    loss_fn: Callable[..., jax.Array],
+    window: int,
+    accumulator_dtype: Any = "float32",
 ) -> Callable[[State, jax.Array], tuple[State, jax.Array]]:
     """One replica's step, on the rows of a whole window. The benchmarks compile it too."""
 
     def step(state: State, rows: jax.Array) -> tuple[State, jax.Array]:
         params, opt_state = state["params"], state["opt_state"]
-        loss, grads = ampgrad.value_and_grad(loss_fn, opt_state, microbatches=window)(params, rows)
+        loss, grads = ampgrad.value_and_grad(
+            loss_fn, opt_state, microbatches=window, accumulator_dtype=accumulator_dtype
+        )(params, rows)
         params, opt_state = ampgrad.apply_gradients(tx, grads, opt_state, params, value=loss)
         return {"params": params, "opt_state": opt_state}, loss
 
     return step
 
 
+def _last_broken(replicas: jax.Array) -> jax.Array:
+    return jax.jit(lambda x: x.at[-1].set(np.nan), out_shardings=replicas.sharding)(replicas)
+
+
 class Trainer:
-    def __init__(self, settings: Settings, model: LanguageModel, corpus: Corpus) -> None:
-        self.settings, self.model, self.corpus = settings, model, corpus
+    def __init__(
+        self, settings: Settings, model: LanguageModel, corpus: Corpus, stream: int = 0
+    ) -> None:
+        """Trainers with another `stream` see other batches."""
+        self.settings, self.model, self.corpus, self._stream = settings, model, corpus, stream
         self.mesh = cluster.replica_mesh(AXIS)
         track = ["value", "grad_norm", "update_norm"]
         # It compares the gradients that make up a step. A window is one call here, so those can
         # only be the replicas'.
         if settings.sync == "allreduce" and self.mesh.size > 1:
             track.append("noise_scale")
-        self._tx = make_optimizer(settings, track)
-        step = make_step(self._tx, make_loss(settings, model.loss), settings.window)
+        self.tx = make_optimizer(settings, track)
+        loss_fn = make_loss(settings, model.loss)
+        step = make_step(self.tx, loss_fn, settings.window, DTYPES[settings.accumulator])
 
         def reporting(state: State, rows: jax.Array) -> tuple[State, Report]:
             state, _ = step(state, rows)
@@ -71,11 +91,14 @@ class Trainer:
         self._mean_masters = jax.jit(self._shared_params, out_shardings=everywhere)
         self._held_out_loss = jax.jit(model.loss)
 
+    def initial_params(self) -> Params:
+        return jax.jit(lambda: self.model.init(self.settings.seed, self.settings.param_dtype))()
+
     def initial_state(self) -> State:
         @jax.jit
         def init() -> State:
-            params = self.model.init(self.settings.seed, self.settings.param_dtype)
-            return {"params": params, "opt_state": self._tx.init(params)}
+            params = self.initial_params()
+            return {"params": params, "opt_state": self.tx.init(params)}
 
         with refusals_explained():
             state = init()
@@ -84,6 +107,8 @@ class Trainer:
     def step(self, state: State, completed: int) -> tuple[State, Report]:
         """Starts one window, and does not wait for it. It consumes `state`."""
         rows = ampgrad.split_batch(self._window_rows(completed), self.mesh, AXIS)
+        if completed + 1 == self.settings.break_at:
+            state = state | {"params": jax.tree.map(_last_broken, state["params"])}
         with refusals_explained():  # The first call traces.
             return self._step(state, rows)
 
@@ -109,6 +134,12 @@ class Trainer:
             for step, each in enumerate(map(self.on_host, reports), last_step - len(reports) + 1)
         ]
 
+    def check_health(self, state: State) -> None:
+        try:
+            ampgrad.check_health(state["opt_state"])
+        except RuntimeError as error:
+            raise DemoError(str(error)) from None
+
     def on_host(self, report: Report) -> dict[str, np.ndarray]:
         return jax.device_get(self._gathered(report))
 
@@ -132,7 +163,7 @@ class Trainer:
         for offset in range(window):
             batch = self.corpus.batch(
                 ROWS_PER_REPLICA * replicas,
-                seed=self.settings.seed,
+                seed=self.settings.seed + self._stream,
                 index=completed * window + offset,
             )
             rows[:, offset] = batch.reshape(replicas, ROWS_PER_REPLICA, length)
@@ -142,6 +173,6 @@ class Trainer:
         return jax.device_get(self._mean_masters(state))
 
     def _shared_params(self, state: State) -> Params:
-        """In fp32: the anchor of an outer optimizer, or else the replicas' mean."""
-        read = ampgrad.anchor_params if self.settings.has_outer else ampgrad.master_params
+        """In fp32: the anchor, where that is the model, or else the replicas' mean."""
+        read = ampgrad.anchor_params if self.settings.anchor_is_model else ampgrad.master_params
         return ampgrad.unreplicate(read(state["opt_state"], state["params"]), mean=True)

@@ -13,18 +13,18 @@ _H100 = b'device_description_str: "NVIDIA H100 80GB HBM3"'
 
 
 def available() -> dict[str, list[Any]]:
-    """Four devices of each kind. The TPU's compiler is there only if libtpu is installed."""
+    """Eight devices of each kind. The TPU's compiler is there only if libtpu is installed."""
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu asks a cloud's metadata server.
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
     jax.config.update("jax_platforms", "cpu")
     found = {
         "H100": topologies.get_topology_desc(
-            platform="cuda", topology="1x1x4", target_config=_h100_description()
+            platform="cuda", topology="1x1x8", target_config=_h100_description()
         )
     }
     if importlib.util.find_spec("libtpu"):
-        found["TPU v5e"] = topologies.get_topology_desc("v5e:2x2", "tpu")
+        found["TPU v5e"] = topologies.get_topology_desc("v5e:2x4", "tpu")
     return {name: list(topology.devices) for name, topology in found.items()}
 
 

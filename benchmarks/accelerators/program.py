@@ -14,6 +14,7 @@ _LAUNCH_NOTHING = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("opt-barrier", "after-all", "add-dependency", "partition-id", "replica-id"),
 }
+_RING_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1}
 
 
 class _Instruction(NamedTuple):
@@ -68,6 +69,36 @@ class Program:
                 total["moved"] += _written(op)
                 total["reduced"] += self._reduced(op)
         return total
+
+    def sent(self, replicas: int) -> float:
+        """The bytes that one device sends around a ring, if each collective runs once."""
+        total = 0
+        for instructions in self._computations.values():
+            for op in instructions.values():
+                kind = op.opcode.removesuffix("-start")
+                if passes := _RING_PASSES.get(kind):
+                    operands = re.findall(r"%([\w.-]+)", op.operands)
+                    size = sum(sum(instructions[name].results) for name in operands)
+                    total += passes * size * (replicas if kind == "all-gather" else 1)
+        return total * (replicas - 1) / replicas
+
+    def overlapped(self) -> tuple[float, int]:
+        """The share of the collectives' bytes that is under way while a scan runs, and its trips.
+
+        The text is in the order of the schedule. Collectives inside a gate are seldom run, and are
+        left out.
+        """
+        order, total, hidden, scans = list(self._computations[""].items()), 0, 0, {}
+        for index, (name, op) in enumerate(order):
+            if op.opcode.removesuffix("-start") in _RING_PASSES:
+                later = enumerate(order[index:], index)
+                ends = [at for at, (_, x) in later if x.operands.endswith(f"%{name}")]
+                span = order[index : ends[0]] if op.opcode.endswith("-start") else []
+                loops = {n: self._trips(x) for n, x in span if x.opcode == "while"}
+                beside = {n: trips for n, trips in loops.items() if trips}
+                total, hidden = total + _written(op), hidden + bool(beside) * _written(op)
+                scans |= beside
+        return hidden / max(total, 1), sum(scans.values())
 
     def _trips(self, loop: _Instruction) -> int | None:
         """The GPU compiler notes a loop's length. The TPU's leaves a counter and its bound."""

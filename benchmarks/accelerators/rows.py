@@ -20,6 +20,7 @@ from benchmarks.steps import (
     WINDOW,
     by_apply_gradients,
     by_update,
+    lean,
     multi_steps,
 )
 
@@ -118,6 +119,8 @@ def _single_step() -> dict[str, Row]:
         "ampgrad's clip": ampgrad.mixed_precision(own_clip),
         'check="result"': ampgrad.mixed_precision(CLIPPED_ADAMW, check="result"),
         "tracked, with skip_spikes": _watched(every=1),
+        "8-bit state": lean(CLIPPED_ADAMW, 8),
+        "4-bit state": lean(CLIPPED_ADAMW, 4),
         "average_params": ampgrad.mixed_precision(ampgrad.average_params(CLIPPED_ADAMW, 0.999)),
     }
     with_options = {

@@ -51,6 +51,7 @@ class Trainer:
     evaluations: int = 16
     loss_factor: Callable[[Setting], Any] | None = None  # Multiplies the loss.
     weighted: bool = False  # Gives `update` the token count as `weight`.
+    direct: bool = False  # Steps with `apply_gradients`.
     evaluated: Callable[[Any, Params], Params] = replica_mean  # From `opt_state` and `params`.
 
     def __post_init__(self) -> None:
@@ -110,6 +111,9 @@ class Trainer:
             else:
                 loss, grads = jax.value_and_grad(loss_fn)(params, rows)
             weight = {"weight": token_count(rows)} if self.weighted else {}
+            if self.direct:
+                state = ampgrad.apply_gradients(tx, grads, opt_state, params, value=loss, **weight)
+                return state, ampgrad.metrics(state[1])
             updates, opt_state = tx.update(grads, opt_state, params, value=loss, **weight)
             return (optax.apply_updates(params, updates), opt_state), ampgrad.metrics(opt_state)
 

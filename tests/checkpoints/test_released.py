@@ -6,6 +6,7 @@ Never change a folder in `saved/`. For a new layout, add an entry to `WRAPPERS`,
 
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -46,26 +47,49 @@ WRAPPERS = {
     "hysteresis_scale": ampgrad.dynamic_loss_scale(INNER, hysteresis=2),
     "skip_spikes": ampgrad.skip_spikes(INNER, sigmas=1.0, window=4),
     "average_params": ampgrad.average_params(ampgrad.master_weights(INNER), 0.5),
+    "remainder8": ampgrad.master_weights(INNER, storage="remainder8"),
+    **{f"compact_{bits}": ampgrad.compact_state(INNER, bits, min_size=0) for bits in (16, 8, 4)},
+    "bf16_sums": ampgrad.accumulate(INNER, 2, accumulator_dtype=jnp.bfloat16),
+    "shard_state": ampgrad.mixed_precision(INNER, every=2, axis_name=AXIS, shard_state=True),
+    "lean_diloco": ampgrad.diloco(
+        INNER, AXIS, 2, codec=ampgrad.quantize(4), state_bits=8, anchor_dtype=jnp.bfloat16
+    ),
+    "weighted": ampgrad.local_sgd(INNER, AXIS, 2, weighted=True),
+    "guarded": ampgrad.diloco(INNER, AXIS, 2, reject_outliers=3, heal=True),
+    "eager": ampgrad.diloco(INNER, AXIS, 2, eager=True),
+    "strided": ampgrad.diloco(INNER, AXIS, 2, fragments=2, fragment_pattern="strided"),
+    "sparse_loco": ampgrad.sparse_loco(INNER, AXIS, 2, density=1 / 4096),
+    "measured": ampgrad.adaptive_local_sgd(INNER, AXIS, 2, rule="measured", sync_cost=0.25),
 }
-PARAMS = stacked({"w": jnp.ones(3, jnp.bfloat16), "b": jnp.ones(())}, 2)
+# Three values are too few to split in two, or for the codes of these.
+WIDTHS = {"compact_4": 32, "shard_state": 4, "lean_diloco": 4096}
+REPLICAS = {"guarded": 3}
 SAVED_AFTER = 3
 
 
-def trained(name, calls, params=PARAMS, state=None):
-    ramp = np.arange(12, dtype=np.float32).reshape(2, 6)
-    grads = {"w": (ramp[..., None] - np.arange(3)) / 64, "b": ramp / 8}
+def start(name):
+    params = {"w": jnp.ones(WIDTHS.get(name, 3), jnp.bfloat16), "b": jnp.ones(())}
+    params = stacked(params, REPLICAS.get(name, 2))
+    return params, jax.vmap(WRAPPERS[name].init, axis_name=AXIS)(params)
+
+
+def trained(name, calls, restored=None):
+    params, state = restored or start(name)
+    ramp = np.arange(6 * len(params["b"]), dtype=np.float32).reshape(-1, 6)
+    grads = {"w": (ramp[..., None] - np.arange(WIDTHS.get(name, 3)) % 5) / 64, "b": ramp / 8}
     if "scale" in name:
         grads["b"][1, 1] = INF
     grads, value = at((grads, 16 - ramp), slice(None), calls)
-    result = run_replicas(WRAPPERS[name], params, grads, state, "vmap", value=value)
+    result = run_replicas(
+        WRAPPERS[name], params, grads, state, "vmap", name == "guarded", value=value
+    )
     return at(result.params, slice(None), -1), result.state
 
 
 @pytest.mark.parametrize("name", sorted({*WRAPPERS, *(path.name for path in FOLDER.glob("*"))}))
 def test_a_released_state_loads_and_trains_on(name):
-    target = PARAMS, stacked(WRAPPERS[name].init(at(PARAMS, 0)), 2)
-    restored = ampgrad.restore(FOLDER / name, target)
-    assert_close(trained(name, slice(SAVED_AFTER, 6), *restored), trained(name, slice(6)))
+    restored = ampgrad.restore(FOLDER / name, start(name))
+    assert_close(trained(name, slice(SAVED_AFTER, 6), restored), trained(name, slice(6)))
 
 
 if __name__ == "__main__":

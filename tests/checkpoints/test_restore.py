@@ -154,6 +154,17 @@ def test_state_is_left_behind_only_if_it_holds_nothing(save):
             ampgrad.restore(save(ones(old)), new)
 
 
+def test_weights_guards_and_eager_updates_may_begin_at_any_checkpoint(save):
+    def fresh(**settings):
+        return ampgrad.diloco(ADAM, AXIS, 4, **settings).init(PARAMS)
+
+    new = fresh(weighted=True, reject_outliers=3, heal=True, eager=True)
+    assert_close(ampgrad.restore(save(fresh()), new), new)
+    assert_same_bits(ampgrad.restore(save(new), fresh()), fresh())
+    with pytest.raises(ValueError, match="other replicas' last changes"):
+        ampgrad.restore(save(jax.tree.map(jnp.ones_like, new)), fresh())
+
+
 def test_a_window_and_the_replica_count_may_change_at_once(save):
     old, new = (state(ampgrad.accumulate(ADAM, every)) for every in (1, 2))
     restored = ampgrad.restore(save(stacked(old)), stacked(new, 2), resize=True)

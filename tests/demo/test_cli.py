@@ -150,6 +150,11 @@ def error_of(capsys):
         (["--autocast", "--precision", "fp32"], "needs a 16-bit"),
         (["--storage", "remainder"], "needs --precision bf16"),
         (["--storage", "kahan", "--autocast"], "needs 16-bit params"),
+        (["--storage", "remainder8"], "remainder8 needs --precision bf16"),
+        (["--shard-state"], "needs --sync allreduce"),
+        (["--sync", "allreduce", "--heal"], "--heal needs"),
+        (["--sync", "sparse", "--codec", "int4"], "Remove --codec"),
+        (["--reject-outliers", "1"], "above 1"),
         (["--stpes", "3"], "--stpes"),
         (["--text", ""], "empty"),
         (["--text", "."], "Is a directory"),
@@ -301,12 +306,22 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
 @pytest.mark.parametrize(
     ("precision", "sync", "saved"),
     [
-        ("bf16", "local --storage stochastic", "75.0% (3 exchanges"),
+        ("bf16", "local --storage stochastic --state-bits 4", "75.0% (3 exchanges"),
+        (
+            "bf16",
+            "allreduce --shard-state --state-bits 8 --storage remainder8 --accumulator bf16",
+            "0.0% (12 exchanges",
+        ),
         ("bf16", "allreduce --autocast --codec bf16", "50.0% (12 exchanges"),
         (
             "fp32",
             "diloco --codec int4 --fragments 2 --delay 1 --sync-moments 3",
             "80.0% (3 exchanges of 0.07 MB, and 2 of moments,",
+        ),
+        (
+            "bf16",
+            "sparse --eager --weighted --heal --reject-outliers 3 --break-at 6",
+            "(3 exchanges of 0.01 MB for 12 micro-batches)\nTimes healed, by replica: 0, 0, 0, 1",
         ),
     ],
 )

@@ -1,10 +1,11 @@
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import free_port
 
 
 @pytest.fixture(scope="module")
@@ -13,8 +14,7 @@ def start_cluster():
     started = []
 
     def start(*commands):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            address = f"127.0.0.1:{server.getsockname()[1]}"
+        address = f"127.0.0.1:{free_port()}"
         settings = {name: text for name, text in os.environ.items() if "_proxy" not in name.lower()}
         settings |= {
             "JAX_COORDINATOR_ADDRESS": address,

@@ -133,7 +133,8 @@ def signatures():
             for p in inspect.signature(function).parameters.values()
         ]
 
-    return {name: described(getattr(ampgrad, name)) for name in ampgrad.__all__}
+    public = {name: getattr(ampgrad, name) for name in ampgrad.__all__}
+    return {name: described(x) for name, x in public.items() if callable(x)}
 
 
 if __name__ == "__main__":

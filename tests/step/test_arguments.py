@@ -138,7 +138,10 @@ def test_a_schedule_must_return_one_number():
         (lambda: ampgrad.mixed_precision(SGD, evry=4), "mixed_precision .* `evry`.* `every`"),
         (lambda: ampgrad.mixed_precision(SGD, loss_scale=1, evry=4), "Did you mean `every`"),
         (lambda: ampgrad.mixed_precision(SGD, init_scale=4), "Did you mean `initial_scale`"),
-        (lambda: ampgrad.mixed_precision(SGD, xyz=4), "It has average, axis_name"),
+        (
+            lambda: ampgrad.mixed_precision(SGD, xyz=4),
+            "It has accumulator_dtype, average, axis_name",
+        ),
         (lambda: ampgrad.diloco(SGD, AXIS, outer_momentun=0), "diloco .* `outer_momentum`"),
         (lambda: ampgrad.slowmo(SGD, AXIS, fragment=2), "slowmo .* `fragments`"),
         (lambda: ampgrad.diloco(SGD, AXIS, outer_lr=1), "`outer_learning_rate`"),

@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import axes, dtypes, finite, fresh, gate, trees
+from ampgrad import _compact
+from ampgrad._base import axes, dtypes, finite, gate, noise, trees
+from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
-from ampgrad._parts.sync import resting
+from ampgrad._comm.compressed import Exchanged
+from ampgrad._compact import Compaction, Stored
+from ampgrad._parts.sync import eager, outer, resting, vote
 from ampgrad._parts.sync.what import Fragment, cut, pasted
 from ampgrad._parts.sync.when import Events
-from ampgrad._sharding import annotations, placement
-from ampgrad._state import LocalSGDState, other_settings_error
+from ampgrad._state import LocalSGDState
 
 
 class Merge(NamedTuple):
@@ -23,6 +26,15 @@ class Merge(NamedTuple):
     outer: optax.GradientTransformationExtraArgs | None
     codec: Codec | None
     mix: Any  # None if it is known to be 0.
+    compaction: Compaction | None  # Of the outer state and the residuals.
+    anchor_dtype: Any
+    rules: vote.Rules
+    is_eager: bool
+
+    @property
+    def sends_only_changes(self) -> bool:
+        """Then replicas that started apart cannot meet."""
+        return self.codec is not None or self.is_eager
 
     @property
     def keeps_residual(self) -> bool:
@@ -36,32 +48,26 @@ class Context(NamedTuple):
     completed_steps: jax.Array
     anchor_tree: Tree  # For its structure, in which the outer optimizer sees a fragment.
     anchors_differ: Any
+    anchor_rounded: Any  # What a first anchor lost is no progress, so momentum must not see it.
     model_axes: axes.Axes
     narrow: dict[Name, Any]  # The dtype of each 16-bit param that has no master.
     writes_params: bool
     checks_result: bool
     is_applied: Any  # This replica's step.
     all_axes: axes.Axes
+    after: compressed.Flags
 
 
 class _Held(NamedTuple):
     """What sending changes. Each leaf is whole, also where the fragment has only a piece of it."""
 
     anchors: Leaves
-    residuals: Leaves
+    residuals: dict[Name, Stored]
+    late: Leaves  # With eager updates, the others' share of the last mean.
     outer_state: Tree
     live: jax.Array
-
-
-def initial_outer_state(outer: Any, fragment: Fragment, anchor_tree: Tree) -> Tree:
-    pieces = trees.selected(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
-    state = placement.tied(pieces, fresh.initial_state(outer, pieces))
-    if len(_sealed(state)) < len(jax.tree.leaves(state)):
-        raise ValueError(
-            "Two params have paths that read alike when joined by dots, as 'a.b' and 'b' within "
-            "'a' do, so they would share their state of `outer`. Rename one."
-        )
-    return annotations.flattened(state, anchor_tree, _key)
+    usual_change: jax.Array | None
+    is_left_out: jax.Array | None  # Of any fragment in this call. None unless guarded.
 
 
 def exchange(
@@ -71,12 +77,17 @@ def exchange(
     context: Context,
     params: Leaves,
     state: LocalSGDState,
-) -> tuple[Leaves, LocalSGDState]:
-    """The shared params and the state after this step's events."""
+) -> tuple[Leaves, LocalSGDState, Any]:
+    """The shared params and the state after the events, and whether this replica was left out."""
     params, options, replicas = dict(params), dict(state.options), axes.size(merge.axis_names)
     live = (replicas - state.lost_replicas).astype(jnp.float32)
-    anchors, residuals = (trees.by_name(options.get(key)) for key in ("anchor", "residual"))
-    outer_states = list(options.get("outer", [None] * len(fragments)))
+    anchors, late = (trees.by_name(options.get(key)) for key in ("anchor", "late"))
+    residuals = _compact.stored(options.get("residual"))
+    outer_states, weights, usual = (
+        list(options.get(key, [None] * len(fragments)))
+        for key in ("outer", "applied_weight", "usual_change")
+    )
+    is_left_out = jnp.array(False) if merge.rules.is_guarded else None
     if merge.mix is not None:
         merge = merge._replace(mix=jnp.where(events.is_full, 0, merge.mix))
 
@@ -85,31 +96,52 @@ def exchange(
         sends = is_only_event or events.sends[index]
         own = _part(fragment, params)
         held = _Held(
-            _part(fragment, anchors), _part(fragment, residuals), outer_states[index], live
+            anchors=_part(fragment, anchors),
+            residuals=_part(fragment, residuals),
+            late=_part(fragment, late),
+            outer_state=outer_states[index],
+            live=live,
+            usual_change=usual[index],
+            is_left_out=is_left_out,
         )
         if not held.anchors:
-            average = functools.partial(_average, merge, fragment, context)
+            average = functools.partial(_average, merge, fragment, context, weights[index])
             own, live = gate.branch(sends, average, (own, live))
         else:
-            send = functools.partial(_send, merge, events, index, fragment, context, own)
+            send = functools.partial(
+                _send, merge, events, index, fragment, context, weights[index], own
+            )
             held = gate.branch(sends, send, held)
-            applies = sends & events.at_once[index] & (held.live > 0)
+            has_mean = merge.is_eager or held.live > 0
+            applies = _both(_both(sends, events.at_once[index]), has_mean)
             applies |= False if events.arrives is None else events.arrives[index]
-            arrive = functools.partial(_arrive, merge, fragment, context, held.anchors)
-            own = gate.branch(applies, arrive, own)
-            anchors |= held.anchors
-            residuals |= held.residuals
-            outer_states[index], live = held.outer_state, held.live
+            move = functools.partial(arrive, merge, fragment, context, held.anchors)
+            own = gate.branch(applies, move, own)
+            anchors, residuals = anchors | held.anchors, residuals | held.residuals
+            late, outer_states[index], live = late | held.late, held.outer_state, held.live
+            usual[index], is_left_out = held.usual_change, held.is_left_out
         params |= own
 
-    for key, leaves in ("anchor", anchors), ("residual", residuals):
-        if key in options:
-            options[key] = trees.replaced(options[key], leaves)
-    if "outer" in options:
-        options["outer"] = tuple(outer_states)
-    if "anchor" in options and not merge.codec:
-        options["anchors_differ"] &= ~events.ends_period
-    return params, state._replace(options=options, lost_replicas=replicas - live.astype(jnp.int32))
+    updated = {
+        "anchor": lambda old: trees.replaced(old, anchors),
+        "residual": lambda old: _compact.with_stored(old, residuals),
+        "late": lambda old: trees.replaced(old, late),
+        "outer": lambda _: tuple(outer_states),
+        "applied_weight": lambda old: jnp.where(events.sends, 0, old),
+        "usual_change": lambda _: jnp.stack(usual),
+        "anchors_differ": lambda old: (
+            old if merge.sends_only_changes else old & ~events.ends_period
+        ),
+        "anchor_rounded": lambda old: old & ~events.ends_period,
+    }
+    options |= {key: update(options[key]) for key, update in updated.items() if key in options}
+    state = state._replace(options=options, lost_replicas=replicas - live.astype(jnp.int32))
+    return params, state, is_left_out
+
+
+def _both(first: Any, second: Any) -> Any:
+    """If `first` is known to be false, nothing waits for the collective behind `second`."""
+    return first & second if is_traced(first) or first else False
 
 
 def _part(fragment: Fragment, leaves: Leaves) -> Leaves:
@@ -117,10 +149,14 @@ def _part(fragment: Fragment, leaves: Leaves) -> Leaves:
 
 
 def _average(
-    merge: Merge, fragment: Fragment, context: Context, carry: tuple[Leaves, jax.Array]
+    merge: Merge, fragment: Fragment, context: Context, weight: Any, carry: tuple[Leaves, jax.Array]
 ) -> tuple[Leaves, jax.Array]:
     """The plain form, which has no anchor."""
-    means, live = collectives.live_mean(cut(fragment, carry[0]), context.is_live, merge.axis_names)
+    own, names = cut(fragment, carry[0]), merge.axis_names
+    if not own and merge.rules.is_guarded:  # An empty fragment must not hide who was left out.
+        return carry
+    voted = vote.cast(merge.rules, {}, context.is_live, weight, None, names, context.model_axes)
+    means, live = collectives.live_mean(voted.weighed(own), voted.counts, names)
     return _move_to(merge, fragment, context, means, carry[0]), live
 
 
@@ -130,70 +166,109 @@ def _send(
     index: int,
     fragment: Fragment,
     context: Context,
+    weight: Any,
     params: Leaves,
     held: _Held,
 ) -> _Held:
     """Steps the fragment's anchors by the replicas' mean change."""
+    names, model_axes = merge.axis_names, context.model_axes
     params = {name: trees.sharded_like(x, held.anchors[name]) for name, x in params.items()}
-    anchors, own = cut(fragment, held.anchors), cut(fragment, params)
+    whole_residuals = _compact.load(held.residuals)
+    anchors, own = cut(fragment, jax.tree.map(dtypes.widened, held.anchors)), cut(fragment, params)
     idle = resting.idle_fragment(
         events, index, own, anchors, context.is_applied, context.is_live, context.all_axes
     )
     if idle.has_just_left is not False:
         own = {name: jnp.where(idle.has_just_left, anchors[name], x) for name, x in own.items()}
     # Replicas that started apart have no common anchor yet, and average as in plain local SGD.
-    restarts = False if merge.codec else context.anchors_differ
-    starts = anchors if merge.codec else {n: jnp.where(restarts, 0, x) for n, x in anchors.items()}
+    restarts = False if merge.sends_only_changes else context.anchors_differ
+    starts = anchors if restarts is False else trees.zero_unless(~restarts, anchors)
     deltas = {name: starts[name] - param for name, param in own.items()}
 
-    residuals = cut(fragment, held.residuals)
-    if merge.codec:
-        sent = compressed.exchange(
-            deltas, residuals, context.is_live, merge.codec, merge.axis_names, average=True
-        )
-        means, residuals, live, is_finite = sent
-    else:
-        means, live = collectives.live_mean(deltas, context.is_live, merge.axis_names)
-        is_finite = collectives.all_finite(means)
+    voted = vote.cast(
+        merge.rules, deltas, context.is_live, weight, held.usual_change, names, model_axes
+    )
+    deltas, sends = voted.weighed(deltas), voted.counts & (voted.has_weight | restarts)
+    residuals = cut(fragment, whole_residuals)
+    means, residuals, live, is_finite = _mean(merge, deltas, residuals, sends, context.after)
     means |= {n: jnp.zeros_like(x) for n, x in anchors.items() if n not in means}  # Frozen.
+    has_mean, late = (live > 0) & is_finite, {}
+    if merge.is_eager:
+        share = trees.zero_unless(sends, eager.share(deltas, anchors, voted.counted, names))
+        means = trees.zero_unless(axes.everywhere(has_mean, model_axes), means)
+        has_mean = jnp.asarray(voted.has_weight | events.is_full)
+        pending = cut(fragment, held.late)
+        if idle.is_idle is not False:
+            idle = idle._replace(
+                is_idle=idle.is_idle & eager.is_delivered(pending, context.all_axes)
+            )
+        means, late = eager.split(pending, share, means, has_mean, events.is_full)
 
-    before = anchors, held.outer_state
-    stepped = {name: starts[name] - mean for name, mean in means.items()}, held.outer_state
-    stepped = plain = trees.typed_like(stepped, before)
-    if merge.outer is not None:
-        stepped = trees.typed_like(_outer_step(merge.outer, context, means, *before), before)
-        if (is_plain := restarts | idle.is_idle) is not False:
-            stepped = optax.tree.where(is_plain, plain, stepped)
-        if context.checks_result:
-            is_finite &= collectives.all_finite(jax.tree.map(finite.newly_broken, before, stepped))
-    is_sound = (live > 0) & axes.everywhere(is_finite, context.model_axes)
-    anchors, outer_state = optax.tree.where(is_sound, stepped, before)
+    before = anchors, _compact.unpacked(held.outer_state)
+    is_plain = restarts | idle.is_idle | context.anchor_rounded
+    after = stepped(merge, context, before, starts, means, has_mean, is_plain)
+    after = eager.reunited(events.is_forced, after, names) if late else after
+
+    step = context.completed_steps
+    anchors, outer_state = stored(fragment, held.anchors, held.outer_state, after, step)
     return _Held(
-        pasted(fragment, held.anchors, anchors),
-        pasted(fragment, held.residuals, residuals),
+        anchors,
+        _compact.store(held.residuals, pasted(fragment, whole_residuals, residuals), step),
+        pasted(fragment, held.late, late),
         outer_state,
-        live,
+        live if voted.counted is None else voted.counted,
+        optax.tree.where(restarts, held.usual_change, voted.usual_change),
+        None if held.is_left_out is None else held.is_left_out | ~voted.counts,
     )
 
 
-def _outer_step(
-    outer: Any, context: Context, deltas: Leaves, anchors: Leaves, state: Tree
+def stepped(
+    merge: Merge,
+    context: Context,
+    before: tuple[Leaves, Tree],
+    starts: Leaves,
+    means: Leaves,
+    has_mean: jax.Array,
+    is_plain: Any,
 ) -> tuple[Leaves, Tree]:
-    delta_tree = trees.selected(context.anchor_tree, deltas)
-    anchor_tree = trees.selected(context.anchor_tree, anchors)
-    with jax.named_scope("outer_optimizer"), axes.split_over(context.model_axes or None):
-        updates, stepped = outer.update(
-            delta_tree,
-            _unsealed(state, jax.eval_shape(outer.init, anchor_tree)),
-            anchor_tree,
-            completed_steps=context.completed_steps,
+    """A fragment's pieces of the anchors and its outer state, after the mean change."""
+    new = {name: starts[name] - mean for name, mean in means.items()}, before[1]
+    new = plain = trees.typed_like(new, before)
+    if merge.outer is not None:
+        seen = context.anchor_tree, context.completed_steps, context.model_axes
+        new = trees.typed_like(outer.step(merge.outer, means, *before, *seen), before)
+        if is_plain is not False:
+            new = optax.tree.where(is_plain, plain, new)
+        if context.checks_result:
+            has_mean &= collectives.all_finite(jax.tree.map(finite.newly_broken, before, new))
+    return optax.tree.where(axes.everywhere(has_mean, context.model_axes), new, before)
+
+
+def stored(
+    fragment: Fragment, anchors: Leaves, outer_state: Tree, new: tuple[Leaves, Tree], step: Any
+) -> tuple[Leaves, Tree]:
+    """Writes the result of `stepped`. All replicas have the same `step`, and so round alike."""
+    whole = pasted(fragment, jax.tree.map(dtypes.widened, anchors), new[0])
+    coded = _compact.store(_compact.stored(outer_state), trees.by_name(new[1]), step)
+    return (
+        {name: noise.stored_like(anchors[name], x, name, step) for name, x in whole.items()},
+        _compact.with_stored(outer_state, coded),
+    )
+
+
+def _mean(
+    merge: Merge, deltas: Leaves, residuals: Leaves, sends: jax.Array, after: compressed.Flags
+) -> Exchanged:
+    names = merge.axis_names
+    if merge.codec or after:
+        return compressed.exchange(
+            deltas, residuals, sends, merge.codec, names, average=True, after=after
         )
-    moved = trees.by_name(optax.apply_updates(anchor_tree, updates))
-    stepped = trees.replaced(state, trees.by_name(_sealed(stepped)))  # It may hold annotations.
-    return moved, trees.typed_like(stepped, state)
+    means, live = collectives.live_mean(deltas, sends, names)
+    return Exchanged(means, residuals, live, collectives.all_finite(means))
 
 
-def _arrive(
+def arrive(
     merge: Merge, fragment: Fragment, context: Context, anchors: Leaves, params: Leaves
 ) -> Leaves:
     return _move_to(merge, fragment, context, cut(fragment, anchors), params)
@@ -205,7 +280,7 @@ def _move_to(
     """Moves the fragment's params to the shared values, or with `mix` part of the way."""
 
     def moved(name: Name, own: jax.Array) -> jax.Array:
-        new = trees.sharded_like(shared[name], own)
+        new = trees.sharded_like(dtypes.widened(shared[name]), own)
         if merge.mix is not None:
             mixed = new + jnp.asarray(merge.mix, new.dtype) * (own - new)
             new = jnp.where(merge.mix == 0, new, mixed)
@@ -216,18 +291,3 @@ def _move_to(
 
     parts = {name: moved(name, own) for name, own in cut(fragment, params).items()}
     return pasted(fragment, params, parts)
-
-
-def _key(name: Name) -> str:
-    return ".".join(("outer", *name))
-
-
-def _sealed(state: Tree) -> dict[str, Any]:
-    """Flat, so that `optax.tree.get` finds only the inner optimizer's `count` or `trace`."""
-    return {_key(name): leaf for name, leaf in trees.by_name(state).items()}
-
-
-def _unsealed(sealed: dict[str, Any], like: Tree) -> Tree:
-    if sealed.keys() != _sealed(like).keys():
-        raise other_settings_error("with another `outer`")
-    return jax.tree.map_with_path(lambda path, _: sealed[_key(trees.leaf_name(path))], like)

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ampgrad import _compact
 from ampgrad._base import arguments, axes, dtypes, gate, trees
 from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives
+from ampgrad._compact import Stored
 from ampgrad._parts.sync.what import Fragment, Piece, cut, pasted
 from ampgrad._state import is_wrapper_state
 
@@ -34,15 +36,15 @@ def fragments_of(field: str, state: Tree, params: Leaves, plan: list[Fragment]) 
     shared = {name for fragment in plan for name in fragment}
     has_local = any(dtypes.is_inexact(x) and name not in shared for name, x in params.items())
     fragments: list[Fragment] = [{} for _ in plan]
-    leaves = _field_leaves(field, state, params)
+    leaves = _field_leaves(field, jax.eval_shape(_compact.unpacked, state), params)
     for name, (leaf, owner) in leaves.items():
-        if owner is None and has_local and jnp.ndim(leaf):
+        if owner is None and has_local and leaf.ndim:
             raise ValueError(
                 f"sync_state cannot tell which part of {'/'.join(name)} belongs to the params "
                 f"that `mask` keeps local. Remove {field!r}, or whatever restructures the params."
             )
         homes = [index for index, fragment in enumerate(plan) if owner in fragment]
-        if owner in shared and jnp.shape(leaf) == jnp.shape(params[owner]):
+        if owner in shared and leaf.shape == jnp.shape(params[owner]):
             for index in homes:
                 fragments[index][name] = plan[index][owner]
         elif homes or owner is None:  # Such as a factored moment.
@@ -82,18 +84,22 @@ def average(
     fragments: list[Fragment],
     due: jax.Array,
     is_live: jax.Array,
+    step: jax.Array,
     names: axes.Axes,
     model_axes: axes.Axes,
 ) -> Tree:
-    def mean(fragment: Fragment, leaves: Leaves) -> Leaves:
+    """Coded fields are averaged as values, and rounded alike on all replicas at this `step`."""
+
+    def mean(fragment: Fragment, held: dict[Name, Stored]) -> dict[Name, Stored]:
+        leaves = _compact.load(held)
         parts = cut(fragment, leaves)
         is_sound = is_live & collectives.all_finite(parts, model_axes)
         means, _ = collectives.live_mean(parts, is_sound, names)
-        return pasted(fragment, leaves, means)
+        return _compact.store(held, pasted(fragment, leaves, means), step)
 
-    leaves = trees.by_name(state)
+    held = _compact.stored(state)
     for index, fragment in enumerate(fragments):
         if fragment:
-            own = {name: leaves[name] for name in fragment}
-            leaves |= gate.branch(due[index], functools.partial(mean, fragment), own)
-    return trees.replaced(state, leaves)
+            own = {name: held[name] for name in fragment}
+            held |= gate.branch(due[index], functools.partial(mean, fragment), own)
+    return _compact.with_stored(state, held)

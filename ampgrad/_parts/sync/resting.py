@@ -49,8 +49,14 @@ def still_leaves(
         return {}
     flags = collectives.equal(list(params.values()), is_live, names)
     if anchors:
-        flags &= jnp.stack([(x == anchors[name]).all() | ~is_live for name, x in params.items()])
+        flags &= jnp.stack([is_at(x, anchors[name]) | ~is_live for name, x in params.items()])
     return dict(zip(params, axes.everywhere(flags, all_axes), strict=True))
+
+
+def is_at(param: jax.Array, anchor: jax.Array) -> jax.Array:
+    if dtypes.is_narrow(anchor):
+        param = dtypes.unless_inf(param, dtypes.rounded(param, anchor.dtype))
+    return (param == dtypes.widened(anchor)).all()
 
 
 def blanked(still: dict[Name, jax.Array], leaves: Leaves) -> Leaves:
@@ -59,5 +65,9 @@ def blanked(still: dict[Name, jax.Array], leaves: Leaves) -> Leaves:
 
 
 def put_back(still: dict[Name, jax.Array], old: Leaves, new: Leaves) -> Leaves:
-    kept = {n: jnp.where(still[n], dtypes.widened(old[n]), x) for n, x in new.items() if n in still}
+    kept = {
+        n: jnp.where(still[n], jnp.asarray(old[n], x.dtype), x)
+        for n, x in new.items()
+        if n in still
+    }
     return new | kept

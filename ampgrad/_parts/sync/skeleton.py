@@ -6,33 +6,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ampgrad._base import arguments, axes, counters, dtypes, finite, gate, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._leaves import LeafTable
-from ampgrad._parts.sync import how, moments, resting, what
-from ampgrad._parts.sync.how import Merge
+from ampgrad._parts.sync import heal, how, moments, resting, settings, vote, what
+from ampgrad._parts.sync.measured import MeasuredPeriod
+from ampgrad._parts.sync.settings import Sync
 from ampgrad._parts.sync.what import Fragment
-from ampgrad._parts.sync.when import AdaptivePeriod, Events, GivenPeriod, SyncStep, Timetable
-from ampgrad._state import LocalSGDState, all_states, other_settings_error
+from ampgrad._parts.sync.when import Events, SyncStep
+from ampgrad._state import LocalSGDState
+
+# A key of `options` that is never saved. With it, a step leaves its syncs to `whole_round`.
+IN_ROUND = "in_round"
 
 
-class Sync(NamedTuple):
-    when: GivenPeriod | AdaptivePeriod
-    warmup_steps: Any
-    timetable: Timetable
-    mask: Any
-    sync_state: dict[str, Any]
-    merge: Merge
+@jax.tree_util.register_static
+class Round:
+    """What is under `IN_ROUND`. The step leaves a note in it while it is traced."""
 
-    @property
-    def axis_names(self) -> axes.Axes:
-        return self.merge.axis_names
-
-    @property
-    def keeps_anchor(self) -> bool:
-        return self.merge.outer is not None or self.merge.codec is not None or self.timetable.delays
+    def __init__(self) -> None:
+        self.without_gradient: set[Name] = set()
 
 
 class Shared(NamedTuple):
@@ -43,6 +39,10 @@ class Shared(NamedTuple):
     statistics: list[Name]
     model_axes: axes.Axes
 
+    @property
+    def narrow_dtypes(self) -> dict[Name, Any]:
+        return {name: x.dtype for name, x in self.params.items() if dtypes.is_narrow(x)}
+
 
 class LocalStep(NamedTuple):
     """What a sync needs to know of the step before it."""
@@ -50,41 +50,13 @@ class LocalStep(NamedTuple):
     is_applied: Any
     has_weight: Any
     value: Any
+    weight: Any
     without_gradient: set[Name]
     writes_params: bool
     checks_result: bool
     all_axes: axes.Axes  # Of every sync and of the model, along which a decision must be equal.
-
-
-def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
-    shared = what.shared_part(sync.mask, params)
-    fragments = _fragments(sync, trees.by_name(shared))
-    period, options = sync.when.initial()
-    options |= sync.timetable.initial_options()
-    if sync.keeps_anchor:
-        options["anchor"] = jax.tree.map(lambda param: jnp.copy(dtypes.widened(param)), shared)
-        options["anchors_differ"] = jnp.array(False)
-    if sync.merge.outer is not None:
-        options["outer"] = tuple(
-            how.initial_outer_state(sync.merge.outer, fragment, options["anchor"])
-            for fragment in fragments
-        )
-    if sync.merge.keeps_residual:
-        options["residual"] = compressed.zero_residuals(shared)
-
-    _refuse_inner_anchor(inner_state)
-    for field in sync.sync_state:  # A wrong name fails here, not in the step.
-        moments.fragments_of(field, inner_state, trees.by_name(params), fragments)
-    return LocalSGDState(
-        steps=counters.zero(),
-        steps_since_sync=counters.zero(),
-        syncs=counters.zero(),
-        period=period,
-        lost_replicas=counters.zero(),
-        replicas=counters.zero(),
-        options=options,
-        inner_state=inner_state,
-    )
+    within: axes.Axes  # The axes inside a replica.
+    after: compressed.Flags = ()  # Of the steps that the transfer runs beside.
 
 
 def find_shared(
@@ -95,9 +67,9 @@ def find_shared(
     if "anchor" in state.options:  # A frozen leaf may have been `None` at `init`.
         unknown = leaves.frozen - trees.by_name(state.options["anchor"]).keys()
         own = {name: x for name, x in own.items() if name not in unknown}
-    _require_own_options(sync, state.options, own)
+    settings.require_own_options(sync, state.options, own)
     statistics = what.shared_statistics(sync.mask, tree, leaves.statistics)
-    return Shared(trees.by_name(tree), _fragments(sync, own), statistics, model_axes)
+    return Shared(trees.by_name(tree), settings.fragments_of(sync, own), statistics, model_axes)
 
 
 def take_anchor(
@@ -110,23 +82,40 @@ def take_anchor(
     if "anchor" not in state.options:
         return state, True
 
-    def take(carry: tuple[Tree, jax.Array, jax.Array]) -> tuple[Tree, jax.Array, jax.Array]:
-        leaves = params()
-        wide = {name: dtypes.widened(leaves[name]) for name in trees.by_name(carry[0])}
-        differ = collectives.differ(wide, sync.axis_names, shared.model_axes)
-        return trees.replaced(carry[0], wide), differ, jnp.array(True)
+    def take(carry: tuple[dict[str, Tree], jax.Array]) -> tuple[dict[str, Tree], jax.Array]:
+        leaves, old = params(), carry[0]["anchor"]
+        wide = {name: dtypes.widened(leaves[name]) for name in trees.by_name(old)}
+        taken = {
+            "anchor": trees.replaced(old, wide),
+            "anchors_differ": collectives.differ(
+                wide, sync.axis_names, shared.model_axes, counts_broken=sync.merge.rules.heals
+            ),
+        }
+        if "anchor_rounded" in carry[0]:
+            is_exact = settings.fit_in(sync.merge.anchor_dtype, wide)
+            names = *sync.axis_names, *shared.model_axes
+            taken["anchor_rounded"] = ~axes.everywhere(is_exact, names)
+        return taken, jnp.array(True)
 
-    carry = state.options["anchor"], state.options["anchors_differ"], state.replicas > 0
-    anchor, differ, is_taken = gate.branch(state.replicas == 0, take, carry)
-    options = state.options | {"anchor": anchor, "anchors_differ": differ}
+    own = {key: x for key, x in state.options.items() if key.startswith("anchor")}
+    taken, is_taken = gate.branch(state.replicas == 0, take, (own, state.replicas > 0))
+    options = state.options | taken
     return state._replace(options=options), is_taken
+
+
+def with_weight(state: LocalSGDState, step: LocalStep) -> LocalSGDState:
+    return state._replace(options=vote.with_step(state.options, step.is_applied, step.weight))
+
+
+def _is_forced(extra_args: dict[str, Any]) -> Any:
+    given = extra_args.get("sync")
+    return False if given is None else arguments.scalar_argument("sync", given, bool)
 
 
 def schedule(
     sync: Sync, state: LocalSGDState, extra_args: dict[str, Any]
 ) -> tuple[Events, LocalSGDState]:
-    given = extra_args.get("sync")
-    is_forced = False if given is None else arguments.scalar_argument("sync", given, bool)
+    is_forced = _is_forced(extra_args)
     is_full = (state.steps < sync.warmup_steps) | is_forced
     position, period = counters.incremented(state.steps_since_sync), sync.when.current(state)
     events, options = sync.timetable.events(state.options, position, period, is_full)
@@ -140,8 +129,8 @@ def exchange(
     step: LocalStep,
     params: Leaves,
     state: LocalSGDState,
-) -> tuple[Leaves, LocalSGDState]:
-    """Takes the trained params after the local step, and returns the shared ones."""
+) -> tuple[Leaves, LocalSGDState, Any]:
+    """From the trained params after the local step: the shared ones, the state, and who is out."""
     names = {name for fragment in shared.fragments for name in fragment}
     own = {name: x for name, x in params.items() if name in names}
     # A local leaf may hold inf on purpose, as an attention mask does, but not NaN.
@@ -161,46 +150,132 @@ def exchange(
         completed_steps=state.steps,
         anchor_tree=state.options.get("anchor"),
         anchors_differ=state.options.get("anchors_differ"),
+        anchor_rounded=state.options.get("anchor_rounded", False),
         model_axes=shared.model_axes,
-        narrow={name: x.dtype for name, x in shared.params.items() if dtypes.is_narrow(x)},
+        narrow=shared.narrow_dtypes,
         writes_params=step.writes_params,
         checks_result=step.checks_result,
         is_applied=step.is_applied,
         all_axes=step.all_axes,
+        after=step.after,
     )
-    own, state = how.exchange(sync.merge, events, shared.fragments, context, own, state)
+    travel = functools.partial(how.exchange, sync.merge, events, shared.fragments)
+    if isinstance(sync.when, MeasuredPeriod):
+        travel = functools.partial(sync.when.watched, travel, sync.axis_names, step.within, events)
+    own, state, is_left_out = travel(context, own, state)
     if still:
         moved = trees.by_name(state.options.get("anchor"))
         state = _anchored(state, resting.put_back(still, anchors, moved))
         own = resting.put_back(still, params, own)
 
+    counts = is_live if is_left_out is None else is_live & ~is_left_out
     inner = state.inner_state
     for field, syncs in sync.sync_state.items():
         due = events.sends & (state.syncs % syncs == syncs - 1)
         fragments = moments.fragments_of(field, inner, shared.params, shared.fragments)
-        inner = moments.average(inner, fragments, due, is_live, sync.axis_names, shared.model_axes)
-    return own, state._replace(inner_state=inner)
+        inner = moments.average(
+            inner, fragments, due, counts, state.steps, sync.axis_names, shared.model_axes
+        )
+    state = state._replace(inner_state=inner)
+    if is_left_out is None:
+        return own, state, None
+
+    if sync.merge.rules.heals:
+        own, state, is_healed = _heal(
+            sync, shared, events, step, is_left_out, own, local, anchors, state
+        )
+        is_live |= is_healed
+    broken = axes.total((~is_live).astype(jnp.int32), sync.axis_names)
+    broken = jnp.where(events.sends.any(), broken, state.options["broken_replicas"])
+    return own, state._replace(options=state.options | {"broken_replicas": broken}), is_left_out
 
 
-def share_statistics(sync: Sync, shared: Shared, events: Events, statistics: Leaves) -> Leaves:
+def _heal(
+    sync: Sync,
+    shared: Shared,
+    events: Events,
+    step: LocalStep,
+    is_left_out: jax.Array,
+    params: Leaves,
+    local: Leaves,
+    old_anchors: Leaves,
+    state: LocalSGDState,
+) -> tuple[Leaves, LocalSGDState, jax.Array]:
+    # Nobody else has this replica's local leaves, and changes alone cannot mend its anchor.
+    unsent = local, old_anchors if sync.merge.sends_only_changes else {}
+    can_heal = collectives.all_finite(jax.tree.map(finite.without_inf, unsent), shared.model_axes)
+    names = {name for fragment in shared.fragments for name in fragment}
+    kept = heal.of_local_params(state.inner_state, shared.params, names)
+    scope = sync.axis_names, shared.model_axes, step.all_axes
+    inner, is_healed = heal.restored(
+        state.inner_state, kept, events.sends.any(), is_left_out, can_heal, *scope
+    )
+    # The others receive what is delayed only later, and so does this replica.
+    at_once, goals = (events.sends & events.at_once).any(), trees.by_name(state.options["anchor"])
+    if arguments.is_traced(at_once):
+        goals = optax.tree.where(at_once, goals, old_anchors)
+    elif not at_once:  # In a round, the steps must not wait for the transfer.
+        goals = old_anchors
+    params = {
+        name: jnp.where(is_healed, trees.sharded_like(dtypes.widened(goals[name]), x), x)
+        for name, x in params.items()
+    }
+    healed = counters.incremented(state.options["healed"], is_healed)
+    state = state._replace(options=state.options | {"healed": healed}, inner_state=inner)
+    return params, state, is_healed
+
+
+def was_healed(before: LocalSGDState, after: LocalSGDState) -> Any:
+    return "healed" in before.options and after.options["healed"] != before.options["healed"]
+
+
+def share_statistics(
+    sync: Sync, shared: Shared, events: Events, statistics: Leaves, is_left_out: Any
+) -> Leaves:
     """FP8 statistics are finite on every replica, and have a maximum rather than a mean."""
     if not shared.statistics:
         return statistics
-    largest = functools.partial(collectives.largest, names=sync.axis_names)
+
+    def largest(own: Leaves) -> Leaves:
+        if is_left_out is None:
+            return collectives.largest(own, sync.axis_names)
+        counts = ~is_left_out | axes.everywhere(is_left_out, sync.axis_names)
+        return collectives.largest(trees.zero_unless(counts, own), sync.axis_names)
+
+    is_due = events.ends_period if is_left_out is None else events.sends.any()
     sent = {name: statistics[name] for name in shared.statistics}
-    return statistics | gate.branch(events.ends_period, largest, sent)
+    return statistics | gate.branch(is_due, largest, sent)
+
+
+def advance_alone(sync: Sync, state: LocalSGDState, extra_args: dict[str, Any]) -> LocalSGDState:
+    """For a step that leaves its syncs to another program. Forcing one makes all fragments due."""
+    position = counters.incremented(state.steps_since_sync)
+    if sync.is_detached:
+        end = jnp.maximum(position, sync.when.current(state))
+        position = jnp.where(_is_forced(extra_args), end, position)
+    return state._replace(steps=counters.incremented(state.steps), steps_since_sync=position)
 
 
 def advance(sync: Sync, state: LocalSGDState, events: Events, step: LocalStep) -> LocalSGDState:
-    due = events.ends_period
+    due, length = events.ends_period, counters.incremented(state.steps_since_sync)
     stepped = state._replace(
         steps=counters.incremented(state.steps),
-        steps_since_sync=jnp.where(due, 0, counters.incremented(state.steps_since_sync)),
+        steps_since_sync=jnp.where(due, 0, length),
         syncs=counters.incremented(state.syncs, due),
         replicas=jnp.full_like(state.replicas, axes.size(sync.axis_names)),
     )
     adapts = due & (state.steps >= sync.warmup_steps)
-    seen = SyncStep(sync.axis_names, state.steps, adapts, step.value, step.has_weight)
+    seen = SyncStep(
+        axis_names=sync.axis_names,
+        within=step.within,
+        completed=state.steps,
+        length=length,
+        ends_period=adapts,
+        is_forced=events.is_forced,
+        value=step.value,
+        has_weight=step.has_weight,
+        is_applied=step.is_applied,
+    )
     return sync.when.adapted(stepped, seen)
 
 
@@ -209,32 +284,3 @@ def _anchored(state: LocalSGDState, anchors: Leaves) -> LocalSGDState:
         return state
     replaced = trees.replaced(state.options["anchor"], anchors)
     return state._replace(options=state.options | {"anchor": replaced})
-
-
-def _fragments(sync: Sync, shared: Leaves) -> list[Fragment]:
-    shapes = {name: jnp.shape(x) for name, x in shared.items()}
-    return what.divided(shapes, sync.timetable.fragments)
-
-
-def _require_own_options(sync: Sync, options: dict[str, Any], shared: Leaves) -> None:
-    anchored = trees.by_name(options["anchor"]) if "anchor" in options else shared
-    fragments = len(options["sent"]) if "sent" in options else 1
-    fits = {
-        "outer, codec or delay": ("anchor" in options) == sync.keeps_anchor,
-        "mask": anchored.keys() == shared.keys(),
-        "outer": ("outer" in options) == (sync.merge.outer is not None),
-        "error feedback": ("residual" in options) == sync.merge.keeps_residual,
-        "fragments": fragments == sync.timetable.fragments,
-        "delay": ("wait" in options) == sync.timetable.delays,
-    }
-    if others := "; ".join(setting for setting, is_same in fits.items() if not is_same):
-        raise other_settings_error(f"by a local SGD with other settings ({others})")
-
-
-def _refuse_inner_anchor(inner_state: Tree) -> None:
-    for state in all_states(inner_state):
-        if isinstance(state, LocalSGDState) and "anchor" in state.options:
-            raise ValueError(
-                "A local_sgd with `outer`, `codec` or `delay` is inside another local_sgd, whose "
-                "syncs it would take for the replicas' own progress. Give these to the outer one."
-            )

@@ -3,11 +3,15 @@
 The division decides the shapes of the outer optimizer's state, so it is part of the file format.
 """
 
+import collections
 import itertools
 import math
+import re
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ampgrad._base import dtypes, masks, trees
@@ -36,28 +40,36 @@ def shared_statistics(mask: Any, params: Tree, statistics: Leaves) -> list[Name]
 
 
 class Piece(NamedTuple):
-    """A range along one axis of a leaf, or with no axis, all of it."""
+    """Every `stride`-th row of a range along one axis of a leaf, or with no axis, all of it."""
 
     axis: int | None = None
     start: int = 0
     stop: int = 0
+    stride: int = 1
 
     def of(self, leaf: jax.Array) -> jax.Array:
         if self.axis is None:
             return leaf
         whole = _sharded_along(leaf, self.axis, None)
-        part = lax.slice_in_dim(whole, self.start, self.stop, axis=self.axis)
+        part = lax.slice_in_dim(whole, self.start, self.stop, self.stride, self.axis)
         return _sharded_along(part, self.axis, _entry(leaf, self.axis))
 
     def into(self, leaf: jax.Array, part: jax.Array) -> jax.Array:
         if self.axis is None:
             return part
         whole, part = (_sharded_along(x, self.axis, None) for x in (leaf, part.astype(leaf.dtype)))
-        whole = lax.dynamic_update_slice_in_dim(whole, part, self.start, self.axis)
+        if self.stride == 1:
+            whole = lax.dynamic_update_slice_in_dim(whole, part, self.start, self.axis)
+        else:  # Unlike a scatter, this fuses into the pass that computes `part`.
+            gaps, rows = [(0, 0, 0)] * leaf.ndim, range(self.start, self.stop, self.stride)
+            gaps[self.axis] = self.start, leaf.shape[self.axis] - rows[-1] - 1, self.stride - 1
+            is_own = lax.broadcasted_iota(np.int32, leaf.shape, self.axis) % self.stride
+            whole = jnp.where(is_own == self.start, lax.pad(part, leaf.dtype.type(0), gaps), whole)
         return _sharded_along(whole, self.axis, _entry(leaf, self.axis))
 
 
 Fragment = dict[Name, Piece]
+Shapes = dict[Name, tuple[int, ...]]
 
 
 def cut(fragment: Fragment, leaves: Leaves) -> Leaves:
@@ -68,11 +80,52 @@ def pasted(fragment: Fragment, leaves: Leaves, parts: Leaves) -> Leaves:
     return leaves | {name: fragment[name].into(leaves[name], x) for name, x in parts.items()}
 
 
-def divided(shapes: dict[Name, tuple[int, ...]], count: int) -> list[Fragment]:
-    """Lays the leaves end to end in the order of their names, and cuts `count - 1` times."""
+def divided(shapes: Shapes, count: int, is_strided: bool = False) -> list[Fragment]:
     total = sum(map(math.prod, shapes.values()))
     if count > max(total, 1):
         raise ValueError(f"fragments={count} is more than the {total} shared values. Lower it.")
+    return (
+        _strided(shapes, count) if is_strided and count > 1 else _contiguous(shapes, count, total)
+    )
+
+
+def _strided(shapes: Shapes, count: int) -> list[Fragment]:
+    """Deals out the layers in turn, and the rows of any other leaf, such as stacked layers."""
+    fragments: list[Fragment] = [{} for _ in range(count)]
+    layers, dealt = _layer_numbers(list(shapes), count), 0
+    for name, shape in sorted(shapes.items()):
+        axis = next((axis for axis, rows in enumerate(shape) if rows >= count), None)
+        if name in layers:
+            fragments[layers[name] % count][name] = Piece()
+        elif axis is None or not math.prod(shape):
+            fragments[dealt % count][name] = Piece()
+            dealt += 1
+        else:
+            for index, fragment in enumerate(fragments):
+                fragment[name] = Piece(axis, index, shape[axis], count)
+    return fragments
+
+
+def _layer_numbers(names: list[Name], at_least: int) -> dict[Name, int]:
+    """A layer is the first of a path's keys that has enough siblings which differ by a number."""
+
+    def numbered(name: Name) -> list[tuple[Any, int]]:
+        matches = ((depth, re.fullmatch(r"(\D*)(\d+)", key)) for depth, key in enumerate(name))
+        return [((name[:depth], x[1]), int(x[2])) for depth, x in matches if x]
+
+    siblings = collections.defaultdict(set)
+    for family, number in itertools.chain.from_iterable(map(numbered, names)):
+        siblings[family].add(number)
+    return {
+        name: sorted(siblings[family]).index(number)
+        for name in names
+        for family, number in reversed(numbered(name))
+        if len(siblings[family]) >= at_least
+    }
+
+
+def _contiguous(shapes: Shapes, count: int, total: int) -> list[Fragment]:
+    """Lays the leaves end to end in the order of their names, and cuts `count - 1` times."""
     slack = _SLACK * total / count
     fragments: list[Fragment] = [{} for _ in range(count)]
     offset = 0

@@ -19,10 +19,14 @@ class SyncStep(NamedTuple):
     """What a period may learn from one step."""
 
     axis_names: axes.Axes
+    within: axes.Axes  # The axes inside a replica.
     completed: jax.Array  # Steps before this one.
+    length: jax.Array  # Of the period so far, with this step.
     ends_period: jax.Array  # It synced, and not as part of the warm-up.
+    is_forced: Any
     value: Any
     has_weight: Any  # Without any, `value` means nothing.
+    is_applied: Any
 
 
 def _rate_at(rate: Any, completed: Any) -> jax.Array:
@@ -165,13 +169,17 @@ class Timetable(NamedTuple):
         options = {"sent": jnp.zeros(self.fragments, bool)} if self.fragments > 1 else {}
         return options | ({"wait": jnp.zeros(self.fragments, jnp.int32)} if self.delays else {})
 
+    def due(self, ordinal: jax.Array, period: jax.Array) -> jax.Array:
+        """The step of a period at which the p-th fragment leaves: ⌈p H / P⌉."""
+        whole, rest = jnp.divmod(period, self.fragments)  # Split, so that no product overflows.
+        return ordinal * whole + (ordinal * rest + self.fragments - 1) // self.fragments
+
     def events(
         self, options: dict[str, Any], position: jax.Array, period: jax.Array, is_full: Any
     ) -> tuple[Events, dict[str, Any]]:
-        """At step `position` of a period, counted from 1. Fragment p is due at ⌈(p + 1) H / P⌉."""
+        """At step `position` of a period, counted from 1."""
         count, ordinal = self.fragments, jnp.arange(1, self.fragments + 1, dtype=jnp.int32)
-        whole, rest = jnp.divmod(period, count)  # Split, so that no product overflows.
-        due = ordinal * whole + (ordinal * rest + count - 1) // count
+        due = self.due(ordinal, period)
         sends, just_sent = position >= due, (ordinal == count) & (position == 1)
         changed = {}
         if count > 1:

@@ -22,9 +22,13 @@ def on_device(leaf: Any) -> Any:
     return _moved(leaf, "device", jax.memory.Space.Device) if kind_of(leaf) else leaf
 
 
+def fetched(tree: Any) -> Any:
+    return jax.tree.map(on_device, tree)
+
+
 def stored_like(original: Any, array: Any) -> Any:
     kind = kind_of(original)
-    return _moved(array, kind, jax.memory.Space.Host) if kind else array
+    return _moved(array, kind, jax.memory.Space.Host) if kind and not kind_of(array) else array
 
 
 def _moved(array: Any, kind: str, space: Any) -> Any:

@@ -1,0 +1,153 @@
+"""An optimizer whose state is decoded for each step, and coded again after it."""
+
+# ruff: noqa: B008 (NumPy scalars are immutable)
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ampgrad import _compact
+from ampgrad._api.transformation import stack_of, transformation_of
+from ampgrad._base import arguments, blocks, dtypes, fresh, memory, trees
+from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._compact import Compaction
+from ampgrad._sharding import placement
+from ampgrad._state import WRAPPER_NAMES, CompactState, other_settings_error, outermost_states
+from ampgrad._step.stack import concrete
+
+
+def compact_state(
+    inner: optax.GradientTransformation,
+    bits: int | np.integer = np.int32(8),
+    *,
+    block_size: int | np.integer = np.int32(128),
+    min_size: int | np.integer = np.int32(4096),
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Stores the state of `inner` in 16, 8 or 4 bits per value, in place of 32.
+
+    It codes whatever is shaped like the params, such as Adam's moments. Each step decodes that,
+    runs `inner` in fp32 and codes the result, and never holds the state in fp32. Rounding is
+    random and unbiased, so a slow decay does not stall. A positive second moment never becomes 0.
+
+    State that starts as a copy of the params, as in schedule-free optimizers, stays in fp32, and so
+    do centred RMSProp's moments, whose difference needs all their bits. Do not wrap an optimizer of
+    your own that relies on such a difference. Complex and float64 leaves keep their type.
+    `optax.tree.get` finds the codes, so read the moments from `inner_state`, which decodes them.
+
+    `bits`, `block_size` and `min_size` take Python ints; their defaults are NumPy ints only so that
+    `optax.inject_hyperparams` does not trace them.
+
+    Args:
+        inner: Any Optax transformation. Other wrappers may go inside or around this one.
+        bits: 16, 8 or 4.
+        block_size: The most values that share one 16-bit scale. A leaf gets smaller blocks where
+            these would not divide it, or its shards.
+        min_size: Leaves with fewer values stay as they are.
+        seed: Of the rounding. Replicas that take the same steps round with the same bits.
+
+    Returns:
+        The wrapped transformation.
+
+    References:
+        Dettmers et al., "8-bit Optimizers via Block-wise Quantization", 2021, arXiv:2110.02861.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp, optax
+        >>> tx = ampgrad.compact_state(optax.adamw(1e-3), bits=8)
+        >>> tx = ampgrad.mixed_precision(tx, storage="remainder8")
+        >>> params = jnp.ones((1024, 1024), jnp.bfloat16)
+        >>> print(f"{ampgrad.memory_report(tx, params).total / params.size:.3f} bytes per param")
+        3.031 bytes per param
+    """
+    compaction = Compaction(
+        checked_bits("bits", bits),
+        arguments.static_integer("block_size", block_size, minimum=1),
+        arguments.static_integer("min_size", min_size, minimum=0),
+        arguments.integer("seed", seed, minimum=0),
+    )
+    own = stack_of(inner, "inner")
+    compacted = _Compacted(own.optimizer, compaction)
+    optimizer = optax.GradientTransformationExtraArgs(compacted.init, compacted.update)
+    return transformation_of(own._replace(optimizer=optimizer)) if own.state_types else optimizer
+
+
+def checked_bits(name: str, bits: Any) -> int:
+    if (bits := arguments.static_integer(name, bits, minimum=1)) not in blocks.BITS:
+        raise ValueError(f"{name}={bits} is not supported. Pass 16, 8 or 4.")
+    return bits
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Compacted:
+    inner: optax.GradientTransformationExtraArgs
+    compaction: Compaction
+
+    def init(self, params: Tree) -> CompactState:
+        params = jax.tree.map(concrete, params)
+        arrays = {n: x for n, x in trees.by_name(params).items() if dtypes.is_inexact(x)}
+
+        def plain(params: Tree) -> Tree:
+            params = jax.tree.map(dtypes.widened, params)
+            return placement.tied(params, fresh.initial_state(self.inner, params))
+
+        def untied(params: Tree) -> Tree:
+            return self.inner.init(jax.tree.map(dtypes.widened, params))
+
+        state, formats, fields = self.compaction.formats_for(untied, arrays, params)
+        _refuse_wrappers(state)
+
+        @jax.jit(keep_unused=True)  # So that the state is never held in fp32, and keeps the mesh.
+        def coded(arrays: Leaves) -> CompactState:
+            state = plain(trees.replaced(params, arrays))
+            return _compact.pack(state, formats, fields, self.compaction.seed)
+
+        return coded(arrays)
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, CompactState]:
+        if not _compact.is_compact(state):
+            raise other_settings_error("without compact_state")
+        if not _compact.has_bits(state, self.compaction.bits):
+            raise other_settings_error(f"with other bits than {self.compaction.bits}")
+        coded = _compact.pairs(trees.by_name(state))
+        integers = {
+            name: jnp.zeros(jnp.shape(x), jnp.int32)
+            for name, x in trees.by_name(updates).items()
+            if not dtypes.is_inexact(x)
+        }
+        updates = trees.replaced(updates, {n: x.astype(jnp.float32) for n, x in integers.items()})
+        updates, params = jax.tree.map(dtypes.widened, (updates, params))
+
+        def step(old: Tree) -> tuple[Tree, Tree]:
+            result, new = self.inner.update(updates, old, params, **extra_args)
+            _refuse_copies({name[1:] for name in coded}, new, params)
+            return result, trees.typed_like(new, old)
+
+        updates, new = _compact.stepped(memory.fetched(state), step)
+        return trees.replaced(updates, integers), trees.typed_like(new, state)
+
+
+def _refuse_wrappers(state: Tree) -> None:
+    if any(map(_compact.is_compact, jax.tree.leaves(state, is_leaf=_compact.is_compact))):
+        raise ValueError("`inner` already contains compact_state, and only one may apply.")
+    if hidden := outermost_states(state):
+        raise ValueError(
+            f"{WRAPPER_NAMES[type(hidden[0])]} is hidden inside compact_state by another "
+            "transformation, so its state would be coded too. Put compact_state inside it."
+        )
+
+
+def _refuse_copies(coded: set[Name], state: Tree, params: Tree) -> None:
+    """L-BFGS starts its copy from zeros, so `init` cannot tell."""
+    own = set(map(id, jax.tree.leaves(params)))
+    if copies := sorted(n for n, x in trees.by_name(state).items() if n in coded and id(x) in own):
+        raise ValueError(
+            f"The optimizer keeps a copy of the params in {'/'.join(copies[0])!r}, which short "
+            "codes would ruin. Remove compact_state."
+        )

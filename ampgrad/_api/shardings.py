@@ -1,0 +1,141 @@
+"""Where each array of an optimizer's state should lie on a mesh."""
+
+import math
+import warnings
+from typing import Any
+
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ampgrad import _compact, _shares
+from ampgrad._api import contents
+from ampgrad._api.transformation import stack_of
+from ampgrad._base import arguments, trees
+from ampgrad._base.arguments import AxisName
+from ampgrad._base.axes import Axes
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._sharding.layout import axes_of, spec_of
+
+Spec = list[Axes]  # The mesh axes of each axis of an array.
+
+
+def state_shardings(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    *,
+    axis_name: AxisName | None = None,
+    offload: bool = False,
+) -> optax.OptState:
+    """Returns a sharding for each array of `tx.init(params)`, to split or offload the state.
+
+    Pass the result as the `out_shardings` of `jax.jit(tx.init)`, and of the state in the step. The
+    state is then never whole on one device. Each array keeps the mesh axes of its param.
+
+    Args:
+        tx: Any Optax transformation.
+        params: Arrays or `jax.ShapeDtypeStruct`s, with their `NamedSharding`s on one mesh.
+        axis_name: The data-parallel axis or axes of that mesh, over which to split masters, sums,
+            moments and all other model-sized state too (ZeRO-1). Each array is split along its
+            first axis that divides. A warning names those that have none.
+        offload: Whether that state lies in the host's memory. The wrappers and `apply_gradients`
+            fetch each part when they need it; a plain optimizer's `update` does not.
+
+    Returns:
+        A tree like the state, of `NamedSharding`s.
+
+    References:
+        Rajbhandari et al., "ZeRO", 2019, arXiv:1910.02054.
+
+    Examples:
+        >>> import ampgrad, jax, optax
+        >>> mesh = jax.make_mesh((2, 2), ("data", "model"))
+        >>> columns = jax.NamedSharding(mesh, jax.P(None, "model"))
+        >>> params = jax.ShapeDtypeStruct((64, 64), "bfloat16", sharding=columns)
+        >>> tx = ampgrad.mixed_precision(optax.adam(1e-3))
+        >>> shardings = ampgrad.state_shardings(tx, params, axis_name="data")
+        >>> tuple(optax.tree.get(shardings, "mu").spec)
+        ('data', 'model')
+    """
+    window = stack_of(tx, "tx").window
+    data = arguments.axis_names("axis_name", axis_name, optional=True)
+    kind = "pinned_host" if arguments.boolean("offload", offload) else None
+    if window and window.shards_state:
+        raise ValueError("tx has shard_state=True, which splits the state itself. Use only one.")
+    arrays, state, entries = contents.of(tx, params)
+    mesh = _mesh_of(arrays, data)
+    rows = window.reduction.stack.axes if window and window.reduction.stack else ()
+
+    def fits(size: int, names: Axes) -> bool:
+        return size % math.prod(mesh.shape[name] for name in names) == 0
+
+    specs: dict[Name, Spec] = {}
+    groups: dict[Any, list[Name]] = {}  # The arrays that are shaped after one param.
+    crossing, coded = [], {x for pair in _compact.pairs(trees.by_name(state)).items() for x in pair}
+    for name, (leaf, part, param, is_stacked) in entries.items():
+        shape = leaf.shape[is_stacked:]
+        owner = None if param is None else arrays[param]
+        is_alike = owner is not None and owner.ndim == len(shape)
+        like = spec_of(owner) if is_alike else spec_of(leaf)[is_stacked:]
+        own = [tuple(x for x in axes_of(entry) if not (is_stacked and x in rows)) for entry in like]
+        spec = [names if fits(size, names) else () for size, names in zip(shape, own, strict=True)]
+        crossing += [name] * (spec != own and name in coded)
+        specs[name] = [rows] * is_stacked + spec
+        if shape and part not in contents.SMALL:
+            groups.setdefault((param, is_stacked) if is_alike else name, []).append(name)
+
+    whole = []
+    for members in groups.values():
+        if not _split(specs, {name: entries[name].leaf.shape for name in members}, data, mesh):
+            whole += [x for x in members if not fits(1, data) and entries[x].leaf.size > 1]
+    _warn(whole, entries, f"have no axis that divides over {axis_name!r}, and stay whole")
+    _warn(crossing, entries, "have blocks that cross shards. Give compact_state a lower block_size")
+
+    large = {name for members in groups.values() for name in members}
+    shardings = {
+        name: NamedSharding(
+            mesh, _as_partition_spec(spec), memory_kind=kind if name in large else None
+        )
+        for name, spec in specs.items()
+    }
+    return trees.replaced(state, shardings)
+
+
+def _mesh_of(params: Leaves, data: Axes) -> Any:
+    meshes = {x.sharding.mesh for x in params.values() if isinstance(x.sharding, NamedSharding)}
+    if len(meshes) != 1:
+        raise ValueError(
+            f"params lie on {len(meshes)} meshes. Give each a NamedSharding on the same one, as in "
+            "jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))."
+        )
+    (mesh,) = meshes
+    if unknown := [name for name in data if name not in mesh.axis_names]:
+        raise ValueError(
+            f"axis_name={unknown[0]!r} is not in the params' mesh. Pass one of {mesh.axis_names}."
+        )
+    return mesh
+
+
+def _split(specs: dict[Name, Spec], shapes: dict[Name, Any], data: Axes, mesh: Any) -> bool:
+    """Adds `data` to the same axis of all these arrays, if one divides in all."""
+    used = {axis for name in shapes for names in specs[name] for axis in names}
+    if not (data := tuple(axis for axis in data if axis not in used)):
+        return True
+    sizes = tuple(math.gcd(*sizes) for sizes in zip(*shapes.values(), strict=True))
+    shards = tuple(
+        max(math.prod(mesh.shape[axis] for axis in names) for names in entries)
+        for entries in zip(*map(specs.__getitem__, shapes), strict=True)
+    )
+    axis = _shares.choose_axis(sizes, shards, math.prod(mesh.shape[axis] for axis in data))
+    for name in shapes if axis is not None else ():
+        specs[name] = [(*x, *data) if i == axis else x for i, x in enumerate(specs[name])]
+    return axis is not None
+
+
+def _as_partition_spec(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*(names[0] if len(names) == 1 else names or None for names in spec))
+
+
+def _warn(names: list[Name], entries: dict[Name, contents.Entry], problem: str) -> None:
+    if names:
+        listed = "".join(f"\n  {'/'.join(name)} {entries[name].leaf.shape}" for name in names)
+        warnings.warn(f"These arrays of the state {problem}:{listed}", stacklevel=3)

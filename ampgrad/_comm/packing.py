@@ -1,0 +1,37 @@
+"""Leaves as the blocks that a codec takes, in the order of their names."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._comm import collectives
+
+
+def codable(leaves: Leaves) -> Leaves:
+    """The others travel as they are."""
+    return {name: x for name, x in leaves.items() if x.dtype == jnp.float32 and x.size}
+
+
+def runs(leaves: Leaves) -> list[Leaves]:
+    """Each large leaf alone, and the small ones between them together, which compiles faster."""
+
+    def key(name: Name) -> Name | None:
+        return name if leaves[name].size >= collectives.LARGE else None
+
+    return [{n: leaves[n] for n in run} for _, run in itertools.groupby(sorted(leaves), key)]
+
+
+def to_blocks(leaves: Leaves, size: int) -> jax.Array:
+    """No block spans two leaves, whose magnitudes may differ."""
+    parts = [
+        jnp.pad(x.ravel(), (0, -x.size % size)) if x.size % size else x.ravel()
+        for x in leaves.values()
+    ]
+    return jnp.concatenate(parts).reshape(-1, size)
+
+
+def from_blocks(blocks: jax.Array, like: Leaves) -> Leaves:
+    shapes = [leaf.shape for leaf in like.values()]
+    return dict(zip(like, collectives.split(blocks.ravel(), shapes, blocks.shape[1]), strict=True))

@@ -1,0 +1,241 @@
+"""Runs a function of whole arrays on replicas that each hold a slice of them.
+
+Under a bound axis the compiler no longer does that, and an optimizer that was simply given slices
+would take the norm, or the orthogonal factor, of a slice. So the function is traced for the whole
+arrays, and each operation is then run on slices if that gives the same result. Any other gets its
+operands gathered, which is slower but never wrong.
+"""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from ampgrad._base import axes, versions
+from ampgrad._base.trees import Tree
+
+_ELEMENTWISE = {
+    *("abs", "add", "add_any", "and", "atan2", "bitcast_convert_type", "cbrt", "ceil", "clamp"),
+    *("complex", "conj", "convert_element_type", "copy", "div", "eq", "exp", "exp2", "expm1"),
+    *("floor", "ge", "gt", "imag", "integer_pow", "is_finite", "le", "log", "log1p", "logistic"),
+    *("lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "real", "reduce_precision"),
+    *("rem", "reshard", "round", "rsqrt", "select_n", "sharding_constraint", "shift_left", "sign"),
+    *("shift_right_arithmetic", "shift_right_logical", "sqrt", "square", "stop_gradient", "sub"),
+    *("tanh", "xor"),
+}
+_REDUCTIONS = {"reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
+_ONE_BY_ONE = {"device_put", "optimization_barrier"}
+_COLLECTIVES = {"pmax", "pmin", "psum", "psum_invariant"}
+_CALLS = {"closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "jit": "jaxpr"}
+
+
+class Slice(NamedTuple):
+    """This replica's part of an array that is split along `axis`; with `None`, all of it."""
+
+    array: Any
+    axis: int | None = None
+
+
+Slices = list[Slice]
+
+
+def is_slice(node: Any) -> bool:
+    return isinstance(node, Slice)
+
+
+def along(names: axes.Axes, given: Slice, axis: int | None) -> Any:
+    """This replica's part of the same array, split along `axis` instead."""
+    array = given.array
+    if given.axis == axis:
+        return array
+    if given.axis is not None:
+        array = _gathered(names, array, axis=given.axis, tiled=True)
+    if axis is None:
+        return array
+    size = array.shape[axis] // axes.size(names)
+    return lax.dynamic_slice_in_dim(array, lax.axis_index(names) * size, size, axis)
+
+
+def run(names: axes.Axes, fn: Callable[..., Tree], *args: Tree) -> Tree:
+    """`fn(*args)`, where each leaf of the arguments and of the result is a `Slice`."""
+    given, structure = jax.tree.flatten(args, is_leaf=is_slice)
+    given = [Slice(jnp.asarray(x.array), x.axis) for x in given]
+    types = jax.make_jaxpr(lambda: [along(names, x, None) for x in given])().out_avals
+    traced, results = jax.make_jaxpr(fn, return_shape=True)(*structure.unflatten(types))
+    given = [Slice(_without_derivative(x.array), x.axis) for x in given]
+    jax.tree.map(_without_derivative, traced.consts)
+    partitioner = _Partitioner(names, axes.tracked(names))
+    return jax.tree.structure(results).unflatten(partitioner.evaluate(traced, given))
+
+
+def _gathered(names: axes.Axes, array: Any, **how: Any) -> jax.Array:
+    tracked = axes.tracked(names)
+    to = "invarying" if tracked else "varying"
+    return lax.all_gather(axes.vary(array, tracked), names, to=to, **how)
+
+
+@jax.custom_jvp
+def _without_derivative(x: Any) -> Any:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise ValueError("A step with shard_state=True cannot be differentiated. Leave that out.")
+
+
+class _Partitioner(NamedTuple):
+    names: axes.Axes
+    tracked: Any  # Those over which a slice must be typed as varying.
+
+    def evaluate(self, body: Any, given: Sequence[Slice]) -> Slices:
+        jaxpr, consts = versions.opened(body)
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(Slice, consts), *given]))  # noqa: B905
+
+        def read(variables: Sequence[Any]) -> Slices:
+            return [Slice(x.val) if isinstance(x, Literal) else known[x] for x in variables]
+
+        for eqn in jaxpr.eqns:
+            with eqn.ctx.manager:
+                results = self._step(eqn, read(eqn.invars))
+                for variable, x in zip(eqn.outvars, results, strict=True):
+                    known[variable] = Slice(self._fitted(x, x.axis, variable), x.axis)
+        return read(jaxpr.outvars)
+
+    def _fitted(self, given: Slice, axis: int | None, variable: Any) -> Any:
+        """Split along `axis`, and as varying as `variable` was when it was traced."""
+        array = along(self.names, given, axis)
+        if not (self.tracked and hasattr(variable.aval, "mat")):
+            return array
+        return axes.vary(
+            array, {*variable.aval.mat.varying, *(() if axis is None else self.tracked)}
+        )
+
+    def _all_fitted(self, given: Any, split: Any, variables: Any) -> list[Any]:
+        return list(itertools.starmap(self._fitted, zip(given, split, variables, strict=True)))
+
+    def _step(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+        name, split = eqn.primitive.name, [x.axis for x in operands if x.axis is not None]
+        if split:
+            is_own = name in _COLLECTIVES and not set(self.names).isdisjoint(eqn.params["axes"])
+            if name in _CALLS:
+                return self.evaluate(eqn.params[_CALLS[name]], operands)
+            if name == "pvary":  # `evaluate` does that.
+                return operands
+            if name == "cond":
+                return self._cond(eqn, operands)
+            if name == "while" and not eqn.params["cond_jaxpr"].out_avals[0].shape:  # Or vmapped.
+                return self._while(eqn, operands)
+            if name in _ONE_BY_ONE | _COLLECTIVES and not is_own:
+                results = _bind(eqn, [x.array for x in operands])
+                return [Slice(new, x.axis) for new, x in zip(results, operands, strict=True)]
+            axis = collections.Counter(split).most_common(1)[0][0]
+            if len(eqn.outvars) == 1 and (result := self._on_slices(eqn, operands, axis)):
+                return [result]
+        wholes = self._all_fitted(operands, [None] * len(operands), eqn.invars)
+        return list(map(Slice, _bind(eqn, wholes)))
+
+    def _on_slices(self, eqn: JaxprEqn, operands: Slices, axis: int) -> Slice | None:
+        """`None` if the operation needs whole arrays."""
+        name, params, count = eqn.primitive.name, eqn.params, axes.size(self.names)
+        before, after = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+
+        def result(new_axis: int | None, **changed: Any) -> Slice:
+            # An operand that is broadcast along the axis, as a scalar is, stays whole.
+            arrays = [
+                along(self.names, x, axis if _shape(variable)[axis:][:1] > (1,) else None)
+                for x, variable in zip(operands, eqn.invars, strict=True)
+            ]
+            (array,) = _bind(eqn, [axes.vary(x, self.tracked) for x in arrays], **changed)
+            return Slice(array, new_axis)
+
+        def divided(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+            return *shape[:axis], shape[axis] // count, *shape[axis + 1 :]
+
+        if name in _ELEMENTWISE and max(len(_shape(x)) for x in eqn.invars) == len(after):
+            return result(axis)
+        if name in _REDUCTIONS:
+            reduced = params["dimensions" if name == "reduce" else "axes"]
+            if axis not in reduced:
+                return result(axis - sum(other < axis for other in reduced))
+            if name == "reduce_sum":
+                return Slice(axes.total(result(None).array, self.names))
+            if name != "reduce":
+                partials = _gathered(self.names, result(None).array)
+                return Slice(*_bind(eqn, [partials], axes=(0,)))
+        if name == "broadcast_in_dim":
+            new_axis = int(params["broadcast_dimensions"][axis])
+            return result(new_axis, shape=divided(after, new_axis))
+        if name == "transpose":
+            return result(list(params["permutation"]).index(axis))
+        if name == "squeeze":
+            return result(axis - sum(other < axis for other in params["dimensions"]))
+        if name == "reshape" and params["dimensions"] is None:
+            for new_axis, size in enumerate(after):
+                if math.prod(after[:new_axis]) == math.prod(before[:axis]) and size % count == 0:
+                    return result(new_axis, new_sizes=divided(after, new_axis))
+        if name == "pad" and not any(params["padding_config"][axis]):
+            return result(axis)
+        if name == "slice" and before[axis] == after[axis]:
+            return result(axis, limit_indices=divided(params["limit_indices"], axis))
+        return None
+
+    def _cond(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+        index, *given = operands
+        branches = [self._traced(branch, given) for branch in eqn.params["branches"]]
+        agreed = [
+            next((axis for axis in found if axis is not None), None)
+            for found in zip(*(split for _, split in branches), strict=True)
+        ]
+        functions = [functools.partial(self._finished, eqn, *branch, agreed) for branch in branches]
+        results = lax.switch(index.array, functions, *(x.array for x in given))
+        return list(map(Slice, results, agreed))
+
+    def _while(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+        tested, captured = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        carry = operands[tested + captured :]
+        split = [x.axis for x in carry]
+
+        def test(arrays: list[Any]) -> Any:
+            given = [*operands[:tested], *map(Slice, arrays, split)]
+            return self.evaluate(eqn.params["cond_jaxpr"], given)[0].array
+
+        def body(arrays: list[Any]) -> list[Any]:
+            given = [*operands[tested : tested + captured], *map(Slice, arrays, split)]
+            results = self.evaluate(eqn.params["body_jaxpr"], given)
+            return self._all_fitted(results, split, eqn.outvars)
+
+        first = self._all_fitted(carry, split, eqn.outvars)
+        return list(map(Slice, lax.while_loop(test, body, first), split))
+
+    def _traced(self, body: Any, given: Slices) -> tuple[Any, list[int | None]]:
+        """A branch on slices, and the axes of its results."""
+        split = []
+
+        def on_slices(*arrays: Any) -> list[Any]:
+            results = self.evaluate(body, list(map(Slice, arrays, (x.axis for x in given))))
+            split.extend(x.axis for x in results)
+            return [x.array for x in results]
+
+        return jax.make_jaxpr(on_slices)(*(x.array for x in given)), split
+
+    def _finished(self, eqn: Any, traced: Any, split: Any, wanted: Any, *arrays: Any) -> list[Any]:
+        results = map(Slice, jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *arrays), split)
+        return self._all_fitted(results, wanted, eqn.outvars)
+
+
+def _bind(eqn: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[Any]:
+    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changed))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _shape(variable: Any) -> tuple[int, ...]:
+    return getattr(variable.aval, "shape", ())

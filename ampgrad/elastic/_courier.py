@@ -1,0 +1,286 @@
+"""The thread that speaks for a replica while it trains.
+
+The training thread leaves a `Post`, and gets a `View` back. Neither is ever changed, and neither
+holds an array that a step could donate.
+"""
+
+import contextlib
+import threading
+import time
+from typing import NamedTuple
+
+from ampgrad.elastic import _depot
+from ampgrad.elastic._depot import Depot
+from ampgrad.elastic._message import Message
+from ampgrad.elastic._referee import Referee
+from ampgrad.elastic._replica import Sent, message_of
+from ampgrad.elastic._roster import SNAPSHOT, Decision, Item, Member, Origin, Roster
+from ampgrad.elastic._transfer import Link
+
+# Seconds between looks at the store: after a change, at most in an open round, and otherwise.
+_QUICKEST, _IN_A_ROUND, _IDLE = 0.001, 0.005, 0.025
+_PERIODS_PREFETCHED = 8
+# The most that is kept of past rounds: in periods, and in the bytes of a snapshot.
+_KEPT, _KEPT_AFTER_A_SNAPSHOT = (8, 1), (256, 2)
+_FEWEST_KEPT = 2  # Rounds.
+
+
+class Rules(NamedTuple):
+    replica: int
+    quorum: int
+    grace: float
+    timeout: float
+    lockstep: bool
+    fragments: int
+    snapshot_size: int
+
+
+class Post(NamedTuple):
+    sender: int
+    generation: int = -1
+    received: int = 0
+    seeks: int | None = None  # The earliest round whose state will do, if it needs one.
+    anchor: int = 0  # The checksum of its own state, while it seeks or after `finish`.
+    pending: tuple[Sent, ...] = ()
+    sizes: tuple[int, ...] = ()  # Of each fragment's message, once it trains.
+    snapshot: Message | None = None
+    frozen: int = 0  # The checksum of its frozen params.
+    has_saved: bool = False
+    is_catching_up: bool = False
+    has_finished: bool = False
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.received, self.anchor, self.sender, self.frozen)
+
+
+class View(NamedTuple):
+    post: Post | None = None  # That which it answers.
+    members: tuple[Member, ...] = ()
+    generation: int = -1  # The latest.
+    is_origin: bool = False  # Whether that begins with this replica's state, and has not moved on.
+    is_setback: bool = False  # Whether the generation before had got further.
+    origin: Origin | None = None
+    end: Origin | None = None
+    snapshot: Message | None = None
+    decisions: dict[int, Decision] = {}  # noqa: RUF012
+    held: dict[Item, Message] = {}  # noqa: RUF012
+    lost: frozenset[int] = frozenset()  # Rounds of which it cannot get every message.
+    is_asked: bool = False  # For a snapshot.
+    trouble: str = ""
+
+    @property
+    def peers(self) -> list[Member]:
+        """Those in the latest generation, this replica included."""
+        return [x for x in self.members if x.generation == self.generation]
+
+
+class Courier:
+    def __init__(self, roster: Roster, link: Link, rules: Rules) -> None:
+        self._roster, self._rules = roster, rules
+        self._depot, self._referee = Depot(link, rules.grace), Referee(rules.quorum, rules.grace)
+        self._generation, self._origin, self._end = -1, None, None
+        self._setback: int | None = None
+        self._decisions: dict[int, Decision] = {}
+        self._post: Post | None = None
+        self._view, self._error = View(), None
+        self._woken, self._looked, self._is_open = threading.Event(), threading.Event(), True
+        self._thread = threading.Thread(target=self._loop, name="ampgrad courier", daemon=True)
+        self._thread.start()
+
+    def tell(self, post: Post) -> None:
+        self._post = post
+        self._woken.set()
+
+    def view(self) -> View:
+        if self._error:
+            raise RuntimeError(f"The others cannot be reached. {self._error}") from self._error
+        return self._view
+
+    def next_view(self) -> View:
+        self._looked.wait(_IDLE)
+        self._looked.clear()
+        return self.view()
+
+    def close(self) -> None:
+        self._is_open = False
+        self._woken.set()
+        self._thread.join()
+        self._roster.close()
+        del self._depot  # Its servers end with it.
+        self._view = View()
+
+    def _loop(self) -> None:
+        pause = _IDLE
+        while self._is_open:
+            self._woken.clear()
+            post, began = self._post, time.monotonic()
+            try:
+                view = self._look(post) if post else self._view
+            except OSError as error:  # The store may come back.
+                view = self._view._replace(post=None, trouble=str(error))
+            except Exception as error:
+                self._error = error
+                with contextlib.suppress(OSError):
+                    self._roster.close()
+                return
+            has_changed = view.members != self._view.members
+            self._view = view
+            self._looked.set()
+            longest = _IN_A_ROUND if post and (post.pending or post.seeks is not None) else _IDLE
+            pause = _QUICKEST if has_changed else min(1.5 * pause, longest)
+            # A large or distant store gets longer pauses.
+            self._woken.wait(max(pause, 0 if has_changed else min(time.monotonic() - began, 1)))
+
+    def _look(self, post: Post) -> View:
+        """The order of the reads matters: an end implies its decisions, and they their holders."""
+        self._follow_generations()
+        if self._end is None and (post.pending or post.seeks is not None):
+            self._end = self._roster.agreed(f"end-{self._generation}", Origin)
+        is_in = post.seeks is None and post.generation == self._generation
+        decided = self._read_decisions(post) if is_in else []
+        others = self._roster.others()
+        peers = [x for x in others if x.generation == self._generation]
+        if decided:
+            self._referee.note(decided[-1], peers)
+
+        self._depot.held |= {(x.round, post.sender): message_of(x) for x in post.pending if is_in}
+        wanted = self._wanted(post, peers) if is_in or post.seeks is not None else {}
+        self._depot.fetch(wanted, peers)
+        self._forget(post, others)
+        unmet = self._depot.serve(post.sender, others, post.snapshot) if is_in else []
+        own = self._record(post)
+        members = sorted([*others, own])
+        self._roster.publish(own)
+
+        is_origin = post.seeks is not None and self._found_or_match(post, others)
+        if is_in:
+            self._propose(post, sorted([*peers, own]))
+        return View(
+            post=post,
+            members=tuple(members),
+            generation=self._generation,
+            is_origin=is_origin,
+            is_setback=self._setback == self._generation,
+            origin=self._origin,
+            end=self._end,
+            snapshot=self._depot.held.get(self._snapshot(post)),
+            decisions=dict(self._decisions),
+            held=dict(self._depot.held),
+            lost=frozenset(item[0] for item in wanted if self._is_lost(item, peers)),
+            is_asked=any(x.sender == SNAPSHOT for x in unmet),
+        )
+
+    def _follow_generations(self) -> None:
+        while origin := self._roster.agreed(f"generation-{self._generation + 1}", Origin):
+            self._generation, self._origin, self._end = self._generation + 1, origin, None
+            self._decisions = {}
+            self._depot.empty()
+
+    def _decision(self, round: int) -> Decision | None:
+        return self._roster.agreed(f"round-{self._generation}-{round}", Decision)
+
+    def _read_decisions(self, post: Post) -> list[Decision]:
+        """Returns the new ones."""
+        self._decisions = {at: x for at, x in self._decisions.items() if at >= post.received}
+        new, farthest = [], _PERIODS_PREFETCHED * self._rules.fragments
+        while len(self._decisions) <= farthest:
+            round = post.received + len(self._decisions)
+            if (decision := self._decision(round)) is None:
+                break
+            self._decisions[round] = decision
+            new.append(decision)
+        return new
+
+    def _snapshot(self, post: Post) -> Item:
+        """That which it seeks. In another generation, any that is not behind it will do."""
+        if post.seeks is None:
+            return -1, SNAPSHOT
+        return post.seeks if post.generation == self._generation else post.received, SNAPSHOT
+
+    def _wanted(self, post: Post, peers: list[Member]) -> dict[Item, int]:
+        if post.seeks is not None:
+            return {self._snapshot(post): self._rules.snapshot_size}
+        if not post.sizes or post.has_finished:
+            return {}
+        head = post.received + len(self._decisions)
+        items = [(at, sender) for at, x in self._decisions.items() for sender in x.senders]
+        items += [(offer[0], x.sender) for x in peers for offer in x.offers if offer[0] >= head]
+        return {item: post.sizes[item[0] % len(post.sizes)] for item in items}
+
+    def _is_lost(self, item: Item, peers: list[Member]) -> bool:
+        """Nobody has it, or its holder has stalled while another is past its round."""
+        if item in self._depot.held or item[0] not in self._decisions:
+            return False
+        is_past = _depot.holders((item[0] + 1, SNAPSHOT), peers)
+        return not _depot.holders(item, peers) or bool(self._depot.failures[item] and is_past)
+
+    def _forget(self, post: Post, others: list[Member]) -> None:
+        """Past rounds are kept for those behind, while a replay is smaller than a snapshot.
+
+        One that has just fetched a snapshot gets more, or it might never catch up.
+        """
+        rules, oldest = self._rules, post.received
+        per_snapshot = rules.snapshot_size // (len(others) * max(post.sizes, default=0) + 1)
+        for other in others:
+            periods, snapshots = _KEPT_AFTER_A_SNAPSHOT if other.is_catching_up else _KEPT
+            most = max(min(periods * rules.fragments, snapshots * per_snapshot), _FEWEST_KEPT)
+            needed = 0 if other.is_seeking else other.received
+            oldest = min(oldest, max(needed, post.received - most))
+        self._depot.held = {
+            item: message
+            for item, message in self._depot.held.items()
+            if (item == self._snapshot(post) if item[1] == SNAPSHOT else item[0] >= oldest)
+        }
+
+    def _record(self, post: Post) -> Member:
+        headers = [message_of(sent).header for sent in post.pending]
+        return Member(
+            sender=post.sender,
+            name=self._roster.name,
+            generation=post.generation,
+            is_seeking=post.seeks is not None,
+            is_training=bool(post.sizes) and not post.has_finished,
+            is_catching_up=post.is_catching_up,
+            has_saved=post.has_saved,
+            received=post.received,
+            sent=post.received + len(post.pending),
+            offers=tuple((x.round, x.anchor, x.steps) for x in headers),
+            holds=tuple(sorted(item for item in self._depot.held if item[1] != SNAPSHOT)),
+            wants=self._depot.wants,
+            outlets=self._depot.outlets,
+            progress=self._depot.progress,
+        )
+
+    def _propose(self, post: Post, peers: list[Member]) -> None:
+        head = post.received + len(self._decisions)
+        if any(sent.round == head for sent in post.pending) and (
+            decision := self._referee.proposal(head, peers, post.sender)
+        ):
+            self._roster.agree(f"round-{self._generation}-{head}", decision)
+            self._woken.set()
+        if post.has_finished and self._end is None:
+            self._roster.agree(f"end-{self._generation}", post.origin)
+            self._end = self._roster.agreed(f"end-{self._generation}", Origin)
+
+    def _found_or_match(self, post: Post, others: list[Member]) -> bool:
+        """Whether the latest generation begins with this replica's state. It may propose one."""
+        origin, is_own = self._origin, post.generation == self._generation
+        is_match = origin and (origin.round, origin.anchor) == (post.received, post.anchor)
+        if is_match and not (self._end or self._decision(post.received)):
+            return True
+
+        def leads_on(other: Member) -> bool:
+            if other.is_seeking or other.generation != self._generation:
+                is_newer = (other.received, other.has_saved) > (post.received, post.has_saved)
+                return is_newer or (origin is not None and origin.founder == other.sender)
+            return (other.sent if is_own else other.received) >= post.received
+
+        is_needless = self._snapshot(post) in self._depot.held or any(map(leads_on, others))
+        is_over = is_own and self._end and self._end.round > post.received
+        if len(others) + 1 >= self._rules.quorum and not (is_needless or is_over):
+            if origin and (origin.round > post.received or self._decision(post.received)):
+                self._setback = self._generation + 1
+            self._roster.agree(f"generation-{self._generation + 1}", post.origin)
+            self._woken.set()
+        return False

@@ -1,0 +1,89 @@
+"""How a replica finds its run."""
+
+import contextlib
+import math
+import os
+
+import optax
+
+from ampgrad._base import arguments
+from ampgrad.elastic import _description
+from ampgrad.elastic._courier import Courier, Rules
+from ampgrad.elastic._replica import Replica
+from ampgrad.elastic._roster import Roster
+from ampgrad.elastic._run import Run
+from ampgrad.elastic._transfer import Link
+
+
+def join(
+    address: str | os.PathLike[str],
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    *,
+    min_replicas: int = 1,
+    grace: float = 30.0,
+    replica: int | None = None,
+    listen: str = "127.0.0.1",
+    timeout: float | None = None,
+    lockstep: bool = False,
+) -> Run:
+    """Makes this program one replica of a run whose replicas may die, stall, return and join.
+
+    Whoever can reach `address` or `listen` is trusted: nothing is encrypted or authenticated.
+
+    Args:
+        address: Where the replicas meet: a folder for those of one machine, or
+            `etcd://host:port/name` for those of several. One address holds one run.
+        tx: The optimizer, as for `Halves`. The step that uses it needs no bound axis.
+        params: This replica's first params, without a replica axis.
+        min_replicas: The quorum. With fewer, the replicas wait, and log that they do.
+        grace: The most seconds that a round waits for a replica which makes no progress. It must be
+            longer than the slowest replica's step.
+        replica: A number for this one in logs and in `Run.members`; by default its process id.
+        listen: The IPv4 address of this machine at which the others fetch its messages.
+        timeout: Seconds of waiting after which `TimeoutError` is raised. By default there is none.
+        lockstep: Whether every replica takes all the steps of a period, so that the numbers are
+            those of a mesh. By default a slow one sends as soon as a faster one has.
+
+    Returns:
+        The run, which is a context manager.
+
+    Raises:
+        ValueError: The run has another model or other settings. The message names them.
+
+    Examples:
+        >>> import ampgrad, jax.numpy as jnp, optax, tempfile
+        >>> tx, folder = ampgrad.diloco(optax.sgd(1.0), "replica", 2), tempfile.TemporaryDirectory()
+        >>> with folder, ampgrad.elastic.join(folder.name, tx, jnp.zeros(())) as run:
+        ...     params, opt_state = run.start()
+        ...     while run.steps < 2:
+        ...         params, opt_state = ampgrad.apply_gradients(tx, 1.0, opt_state, params)
+        ...         params, opt_state = run.exchange(params, opt_state)
+        ...     params, opt_state = run.finish(params, opt_state)
+        >>> print(f"{params:.2f}")
+        -2.66
+    """
+    if not isinstance(address, str | os.PathLike):
+        raise TypeError(
+            f"address={address!r} is not text or a path. Call join(address, tx, params)."
+        )
+    quorum = arguments.static_integer("min_replicas", min_replicas, minimum=1)
+    grace = arguments.number("grace", grace, lambda x: 0 < x < math.inf, "seconds, above 0")
+    number = os.getpid() if replica is None else replica
+    number = arguments.static_integer("replica", number, minimum=0)
+    longest = math.inf if timeout is None else timeout
+    longest = arguments.number("timeout", longest, lambda x: x > 0, "seconds, above 0, or None")
+    lockstep = arguments.boolean("lockstep", lockstep)
+    own, link = Replica(tx, params), Link(listen)
+
+    with contextlib.ExitStack() as on_failure:
+        roster = on_failure.enter_context(contextlib.closing(Roster(address, grace)))
+        settings = own.description | {"min_replicas": str(quorum)}
+        if differences := _description.differences(settings, roster.settings(settings)):
+            raise ValueError(
+                f"The run at {os.fspath(address)} has another model or other settings: "
+                f"{differences}. Use the run's, or another address."
+            )
+        on_failure.pop_all()
+    rules = Rules(number, quorum, grace, longest, lockstep, own.fragments, own.snapshot_size)
+    return Run(own, params, Courier(roster, link, rules), rules)

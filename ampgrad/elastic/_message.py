@@ -1,0 +1,74 @@
+"""The bytes that travel: a header, arrays end to end, and a CRC of both.
+
+They hold no shapes or types. The receiver knows those, and the header proves that they are equal.
+"""
+
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ampgrad._base.trees import Tree
+
+# Raise this with any change to a message, or to what replicas write in their store.
+PROTOCOL = 1
+
+NO_SENDER = 2**64 - 1  # That of a snapshot.
+_HEADER, _CRC = struct.Struct("<4Qq3fB3x"), struct.Struct("<I")
+
+
+class Header(NamedTuple):
+    settings: int
+    sender: int
+    round: int
+    anchor: int
+    steps: int
+    weight: float = 0
+    factor: float = 0
+    change: float = 0
+    is_live: bool = False
+
+
+class Message(NamedTuple):
+    header: Header
+    data: Any  # All its bytes.
+
+    def arrays(self, like: Tree) -> Tree:
+        shapes, structure = jax.tree.flatten(like)
+        arrays, offset = [], _HEADER.size
+        for shape in shapes:
+            flat = np.frombuffer(self.data, shape.dtype, shape.size, offset)
+            arrays.append(flat.reshape(shape.shape))
+            offset += _padded(flat.nbytes)
+        return structure.unflatten(arrays)
+
+
+def packed(header: Header, tree: Tree) -> Message:
+    parts: list[Any] = [_HEADER.pack(*header)]
+    for array in jax.tree.leaves(jax.device_get(tree)):
+        parts += [np.ravel(array).view(np.uint8), bytes(_padded(array.nbytes) - array.nbytes)]
+    crc = 0
+    for part in parts:
+        crc = zlib.crc32(part, crc)
+    return Message(header, b"".join([*parts, _CRC.pack(crc)]))
+
+
+def opened(data: Any) -> Message | None:
+    """`None` if it was cut short or damaged."""
+    view = memoryview(data).cast("B")
+    body, crc = view[: -_CRC.size], view[-_CRC.size :]
+    if len(body) < _HEADER.size or _CRC.unpack(crc) != (zlib.crc32(body),):
+        return None
+    return Message(Header(*_HEADER.unpack_from(body)), data)
+
+
+def size_of(like: Tree) -> int:
+    sizes = (_padded(x.size * x.dtype.itemsize) for x in jax.tree.leaves(like))
+    return _HEADER.size + sum(sizes) + _CRC.size
+
+
+def _padded(size: int) -> int:
+    """So that each array is aligned."""
+    return size + -size % 16

@@ -1,0 +1,86 @@
+"""Runs a program on a replica's state, however that lies on its devices.
+
+A state from `ampgrad.replicate` has a row for each local device. The program then sees one row,
+with `ROWS` bound. Explicit mesh axes become Auto ones, so that the compiler places what was sent.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from ampgrad._base import axes
+from ampgrad._base.trees import Tree
+from ampgrad._state import LocalSGDState, layer
+from ampgrad._step.between import Now
+
+ROWS = ("ampgrad_rows",)
+
+
+def has_rows(opt_state: Tree) -> bool:
+    return bool(np.shape(layer(opt_state, LocalSGDState).steps))
+
+
+class Program:
+    """Of `fn(now, rows, *args)`, which returns the new `now`, and what is equal in all rows."""
+
+    def __init__(self, fn: Callable[..., tuple[Now, Any]]) -> None:
+        def changes(rows: axes.Axes, now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
+            """A leaf that passed through would be copied."""
+            after, results = fn(now, rows, *args)
+            pairs = enumerate(zip(jax.tree.leaves(now), jax.tree.leaves(after), strict=True))
+            return {index: new for index, (old, new) in pairs if new is not old}, results
+
+        def traced(now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
+            if not has_rows(now[1]):
+                return changes((), now, args)
+            changed, results = jax.vmap(lambda row: changes(ROWS, row, args), axis_name=ROWS[0])(
+                now
+            )
+            return changed, jax.tree.map(lambda x: x[0], results)
+
+        self._compiled = jax.jit(traced)
+
+    def __call__(self, now: Now, *args: Any) -> tuple[Now, Any]:
+        leaves, structure = jax.tree.flatten(now)
+        with beside(now):
+            changed, results = self._compiled(jax.tree.map(_on_auto_axes, now), args)
+        for index, new in changed.items():
+            leaves[index] = like(new, leaves[index])
+        return structure.unflatten(leaves), results
+
+
+def beside(now: Now) -> contextlib.AbstractContextManager[Any]:
+    """Overrides a mesh that the user has set, whose axes may be Explicit."""
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(now))
+    mesh = next((x.mesh for x in shardings if isinstance(x, NamedSharding)), None)
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(_auto(mesh))
+
+
+def like(new: Any, old: Any) -> jax.Array:
+    """Placed as `old` is, so that the user's step is not compiled again."""
+    if getattr(old, "committed", False):
+        return jax.device_put(new, old.sharding)
+    return jax.device_put(np.asarray(new) if getattr(new, "committed", False) else new)
+
+
+def of_first_row(now: Now, tree: Tree) -> Tree:
+    """On the host."""
+    if not has_rows(now[1]):
+        return jax.device_get(tree)
+    with beside(now):
+        return jax.tree.map(lambda x: np.asarray(_on_auto_axes(x)[0]), tree)
+
+
+def _auto(mesh: Any) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _on_auto_axes(leaf: Any) -> Any:
+    sharding = getattr(leaf, "sharding", None)
+    if not (isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes):
+        return leaf
+    return jax.device_put(leaf, sharding.update(mesh=_auto(sharding.mesh)))

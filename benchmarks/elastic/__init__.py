@@ -1,0 +1,1 @@
+"""Replicas as real processes, which are killed, stopped and slowed down."""

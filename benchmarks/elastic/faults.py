@@ -1,0 +1,167 @@
+"""What kills, stops and joins cost a run of three replicas."""
+
+import itertools
+import random
+import signal
+import statistics
+import time
+from typing import NamedTuple
+
+from benchmarks.elastic.fleet import Fleet, fleet_of
+from benchmarks.elastic.replica import Job
+from benchmarks.report import Result, print_table
+
+_JOB = Job(period=32)
+
+
+class Outage(NamedTuple):
+    pause: float  # The others' longest wait, in seconds beyond a usual round.
+    rounds: int  # From being ready again, up to and with the first round that counts it.
+
+
+def outage(fleet: Fleet, victim: int, kind: signal.Signals, rounds_out: int = 3) -> Outage:
+    """A stopped replica is continued, and a killed one is replaced."""
+    hit = fleet.signal(victim, kind)
+    before = fleet.rounds_before(hit)
+    fleet.wait_for(lambda x: x.round >= before + rounds_out and victim not in x.members)
+    times = [x.time for x in fleet.rounds() if x.round >= before]
+    pause = max(b - a for a, b in itertools.pairwise(times)) - fleet.usual_round()
+    if kind == signal.SIGSTOP:
+        ready = fleet.signal(victim, signal.SIGCONT)
+    else:
+        victim = fleet.start()
+        ready = fleet.wait_for(lambda x: (x.replica, x.kind) == (victim, "ready")).time
+    back = fleet.wait_for(lambda x: x.replica != victim and victim in x.members, ready)
+    return Outage(pause, back.round - fleet.rounds_before(ready))
+
+
+def killed_in_first_round(fleet: Fleet, offset: float) -> float:
+    """Replica 0 begins the run, and dies `offset` after it has sent. Returns the others' wait."""
+    fleet.start(dies_after=offset, lockstep=True)
+    others = fleet.start(lockstep=True), fleet.start(lockstep=True)
+    last_ready = max(fleet.wait_for(lambda x, n=n: x.replica == n).time for n in others)
+    fleet.processes[0].wait(180)
+    died = max(time.monotonic(), last_ready)
+    return fleet.wait_for(lambda x: set(x.members) == set(others), died).time - died
+
+
+def one_at_a_time(rounds: int) -> list[Result]:
+    """The faults are spread evenly over a round, with more of them in its first milliseconds."""
+    rows, disagreements, first = {}, 0, []
+    for offset in (0, 0.004, 0.008, 0.015, 0.03)[:rounds]:
+        with fleet_of(_JOB) as fleet:
+            first.append(killed_in_first_round(fleet, offset))
+            disagreements += fleet.disagreements()
+    length = _JOB.period * _JOB.step_seconds
+    for kind in signal.SIGKILL, signal.SIGSTOP:
+        with fleet_of(_JOB) as fleet:
+            alive, found = [fleet.start() for _ in range(3)], []
+            for trial in range(rounds):
+                last = fleet.round_with(*alive, after=time.monotonic())
+                # Every other one lands within the sync itself.
+                offset = length + 0.003 * trial if trial % 2 else length * trial / rounds
+                time.sleep(max(last.time + offset - time.monotonic(), 0))
+                found.append(outage(fleet, victim := alive.pop(0), kind))
+                alive.append(victim if kind == signal.SIGSTOP else len(fleet.processes) - 1)
+            rows[kind.name], disagreements = found, disagreements + fleet.disagreements()
+    print_table(
+        f"Faults of one replica in three; grace {_JOB.grace} s, rounds of {length:.1f} s",
+        ("Fault", "Trials", "Others' pause, s: median (worst)", "Rounds until it counts: worst"),
+        (
+            [
+                name,
+                str(len(found)),
+                f"{statistics.median(x.pause for x in found):.2f} ({max(found).pause:.2f})",
+                str(max(x.rounds for x in found)),
+            ]
+            for name, found in rows.items()
+        ),
+    )
+    results = [
+        Result("Elastic: rounds with unequal anchors", disagreements, at_most=0, decimals=0),
+        Result(
+            "Elastic: from a kill in round 1 to a round, over grace",
+            max(first) / _JOB.grace,
+            at_most=1,
+        ),
+        Result(
+            "Elastic: rounds from a launch until it counts", _from_launch(), at_most=2, decimals=0
+        ),
+    ]
+    for name, found in rows.items():
+        pause, back = max(found).pause / _JOB.grace, max(x.rounds for x in found)
+        results.append(Result(f"Elastic, {name}: worst pause over grace", pause, at_most=1))
+        results.append(Result(f"Elastic, {name}: rounds until it counts", back, None, 2, 0))
+    return results
+
+
+def _from_launch() -> int:
+    """With rounds long enough for Python to start, and for JAX to compile."""
+    with fleet_of(_JOB._replace(period=512)) as fleet:
+        fleet.round_with(fleet.start(), fleet.start())
+        time.sleep(10)
+        launched, newcomer = time.monotonic(), fleet.start()
+        return fleet.round_with(newcomer).round - fleet.rounds_before(launched)
+
+
+def storm(fleet: Fleet, faults: int, seed: int, seconds_apart: float) -> list[int]:
+    """Kills, stops and joins at random. Returns who is alive afterwards, with none stopped."""
+    draws, stopped = random.Random(seed), {}
+    alive = [n for n, process in enumerate(fleet.processes) if process.poll() is None]
+    while faults:
+        trained = {x.replica for x in fleet.events[:] if x.replica in x.members} & set(alive)
+        # With no checkpoints here, one must keep the state.
+        victims = sorted(trained - stopped.keys()) if len(trained) > 1 else []
+        kinds = ["join"] * (4 - len(alive)) + (["kill"] * (len(alive) > 2) + ["stop"]) * bool(
+            victims
+        )
+        faults -= bool(kinds)
+        match draws.choice(kinds or ["wait"]):
+            case "join":
+                alive.append(fleet.start())
+            case "kill":
+                alive.remove(victim := draws.choice(victims))
+                fleet.signal(victim, signal.SIGKILL)
+            case "stop":
+                victim = draws.choice(victims)
+                seconds = draws.uniform(0, 3) * fleet.job.grace
+                stopped[victim] = fleet.signal(victim, signal.SIGSTOP) + seconds
+        end = time.monotonic() + draws.uniform(0, 2) * seconds_apart
+        while time.monotonic() < end:
+            for number in [n for n, until in stopped.items() if until < time.monotonic()]:
+                fleet.signal(number, signal.SIGCONT)
+                del stopped[number]
+            fleet.require_no_failure()
+            time.sleep(0.01)
+    for number in stopped:
+        fleet.signal(number, signal.SIGCONT)
+    return alive
+
+
+def fifty_faults(rounds: int, steps: int = 8192) -> list[Result]:
+    """The calm run gets the tokens of every step that any replica of the other one ran."""
+    rows, ratios, disagreements = [], [], 0
+    for seed in range(max(rounds // 5, 1)):
+        job = Job(steps=steps, seed=seed)
+        with fleet_of(job) as fleet:
+            fleet.round_with(*(fleet.start() for _ in range(3)))
+            storm(fleet, 50, seed, 1.2 * steps * job.step_seconds / 50)
+            end_of_storm, stormy = time.monotonic(), fleet.wait_for(lambda x: x.kind == "end")
+            taken = sum({x.replica: x.taken for x in fleet.events if x.taken}.values())
+            share = fleet.rounds_before(end_of_storm) / stormy.round
+            disagreements += fleet.disagreements()
+        each = round(taken / 3 / job.period) * job.period
+        with fleet_of(job._replace(steps=each, quorum=3, lockstep=True, step_seconds=0)) as fleet:
+            for _ in range(3):
+                fleet.start()
+            calm = fleet.wait_for(lambda x: x.kind == "end")
+        ratios.append(stormy.loss / calm.loss)
+        rows.append(
+            [str(seed), f"{taken:,}", f"{share:.0%}", f"{stormy.loss:.4f}", f"{calm.loss:.4f}"]
+        )
+    header = "Seed", "Steps of all replicas", "Share of the run with faults", "Loss", "Calm loss"
+    print_table("Fifty random kills, stops and joins", header, rows)
+    return [
+        Result("Elastic, 50 faults: worst % of loss lost", 100 * (max(ratios) - 1), at_most=2),
+        Result("Elastic, 50 faults: rounds with unequal anchors", disagreements, None, 0, 0),
+    ]

@@ -1,0 +1,72 @@
+"""A peer that stops in the middle of a large message must hold up nobody else."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ampgrad.elastic import _message, _transfer
+from ampgrad.elastic._depot import Depot
+from ampgrad.elastic._roster import Member, Roster
+from ampgrad.elastic._transfer import Link
+
+VALUES = np.arange(2**25, dtype=np.int32)
+CHUNK = 2**23  # As in a large message. Each frame then blocks a socket.
+STOPPED = os.WSTOPPED | os.WNOHANG
+
+
+class Peer:
+    def __init__(self, folder, sender):
+        self.sender, self.roster = sender, Roster(folder, 600)
+        self.depot = Depot(Link("127.0.0.1"), 600)
+        self.depot.held[0, sender] = _message.packed(_message.Header(0, sender, 0, 0, 0), VALUES)
+
+    def look(self, *senders):
+        """Returns whether it has the messages of `senders`."""
+        depot, others = self.depot, self.roster.others()
+        depot.fetch({(0, x): _message.size_of(VALUES) for x in senders}, others)
+        depot.serve(self.sender, others, None)
+        own = tuple(item for item in depot.held if item[1] == self.sender)
+        self.roster.publish(
+            Member(
+                self.sender, self.roster.name, holds=own, wants=depot.wants, outlets=depot.outlets
+            )
+        )
+        return all((0, x) in depot.held for x in senders)
+
+
+def until(is_done):
+    end = time.monotonic() + 60
+    while not is_done():
+        assert time.monotonic() < end
+        time.sleep(0.0002)
+
+
+def test_a_stopped_peer_blocks_no_other_transfer(tmp_path, monkeypatch):
+    monkeypatch.setattr(_transfer, "_SMALLEST_CHUNK", CHUNK)
+    first, second = Peer(tmp_path, 1), Peer(tmp_path, 2)
+    command = [sys.executable, "-m", "tests.elastic.test_depot", str(tmp_path)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as third:
+        try:
+            until(lambda: first.look(3) or os.waitid(os.P_PID, third.pid, STOPPED))
+            assert not first.look(3)
+            until(lambda: [first.look(2, 3), second.look(1)][1] and (0, 2) in first.depot.held)
+            assert np.array_equal(first.depot.held[0, 2].arrays(VALUES), VALUES)
+            third.send_signal(signal.SIGCONT)
+            until(lambda: first.look(3))
+        finally:
+            third.kill()
+            first.roster.close()
+            second.roster.close()
+
+
+if __name__ == "__main__":
+    _transfer._SMALLEST_CHUNK = CHUNK
+    peer = Peer(sys.argv[1], 3)
+    until(lambda: peer.look(1) or peer.depot.progress)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    until(lambda: peer.look(1) and False)

@@ -1,0 +1,75 @@
+"""Real processes, really killed and stopped. `benchmarks/elastic` has the long version."""
+
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ampgrad.demo.cli import main
+from benchmarks.elastic import faults
+from benchmarks.elastic.fleet import fleet_of
+from benchmarks.elastic.replica import Job
+from tests.support import finish
+
+DEMO = "--precision", "fp32", "--window", "1"
+
+
+@pytest.fixture(autouse=True)
+def quick_to_compile(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def test_a_run_outlives_kills_stops_and_joins():
+    with fleet_of(Job(width=16, period=8, fragments=2, delay=2, grace=1)) as fleet:
+        faults.killed_in_first_round(fleet, 0.004)
+        assert fleet.processes[0].returncode == -signal.SIGKILL
+        fleet.round_with(1, 2, fleet.start())
+        faults.outage(fleet, 1, signal.SIGSTOP)
+        alive = faults.storm(fleet, 5, seed=3, seconds_apart=0.5)
+        fleet.round_with(*alive, after=time.monotonic())
+        assert [x.returncode for x in fleet.processes].count(-signal.SIGKILL) > 1
+        assert fleet.disagreements() == 0
+        assert all(x.steps >= 4 * x.round for x in fleet.rounds())  # One clock, through it all.
+
+
+def test_the_demo_replaces_a_killed_replica_and_resumes(tmp_path, capsys):
+    """With a quorum of both, the run can end only if the killed one comes back."""
+    flags = [*DEMO, "--steps", "160", "--save-every", "40"]
+    command = [sys.executable, "-u", "-m", "ampgrad.demo", *flags, "--checkpoint", str(tmp_path)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*command, "--elastic", "--replicas", "2"], text=True, **pipes) as demo:
+        try:
+            next(line for line in demo.stdout if line.startswith("0: step"))
+            demo.stdin.write("0")
+            demo.stdin.flush()
+            output, _ = finish(demo)
+        finally:
+            demo.send_signal(signal.SIGINT)
+    assert "0: was killed, and starts again" in output
+    assert "0: Replica 0 enters round" in output
+    results = re.findall(r"Held-out loss: (\S+) before, (\S+) after  anchor (\w+)", output)
+    assert len(results) == 2
+    assert results[0] == results[1]
+    assert float(results[0][1]) < float(results[0][0]) / 2
+
+    alone = ["--join", str(tmp_path / "new"), "--min-replicas", "1"]
+    assert main([*flags, *alone, "--checkpoint", str(tmp_path / "replica-1")]) == 0
+    assert f"{results[0][1]} after  anchor {results[0][2]}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--elastic --sync allreduce", "--sync allreduce does not go with --elastic"),
+        ("--join here --eager", "--eager does not go with --elastic or --join"),
+        ("--listen 127.0.0.2", "--listen needs --elastic"),
+        ("--elastic --replicas 1", "--min-replicas 2 is more than --replicas 1"),
+        ("--join gs://bucket", "Pass a folder"),
+    ],
+)
+def test_bad_flags_get_one_line(flags, message, capsys):
+    assert main([*DEMO, *flags.split()]) == 2
+    assert re.fullmatch(f"error: .*{message}.*\n", capsys.readouterr().err)
