@@ -220,7 +220,8 @@ class Replica:
         )
         usual = layer(now[1], LocalSGDState).options.get("usual_change")
         usual = None if usual is None else np.ravel(jax.device_get(usual))[index]
-        voted = jax.device_get(self._decide(vote.Ballot(figures[0] > 0, *figures[1:]), usual))
+        everyone = vote.Ballot(*jax.device_put((figures[0] > 0, *figures[1:])))
+        voted = jax.device_get(self._decide(everyone, usual))
         return voted._replace(factor=np.ones(size) if voted.factor is None else voted.factor)
 
     def skipped_to(self, now: Now, steps: int) -> Now:
