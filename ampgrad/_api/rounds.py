@@ -77,12 +77,7 @@ def whole_round(step: Step, tx: optax.GradientTransformation) -> Step:
 
 def _lengths(stack: Stack) -> tuple[int, int]:
     """The steps of a round, and the calls of a step."""
-    if not stack.syncs:
-        raise ValueError(
-            "tx has no local SGD outermost. Pass what local_sgd, diloco or the like returned, with "
-            "any optax.chain inside it."
-        )
-    sync = stack.syncs[0]
+    sync = stack.outermost_sync()
     settings: dict[str, Any] = {
         "period": getattr(sync.when, "period", None),
         "every": stack.window.every if stack.window else 1,

@@ -63,6 +63,12 @@ def total(tree: Any, axes: Axes) -> Any:
     return lax.psum(jax.tree.map(lambda x: vary(x, required), tree), axes)
 
 
+def all_gather(x: Any, axes: Axes, **how: Any) -> jax.Array:
+    """`lax.all_gather`, typed as equal on all replicas wherever JAX tracks that."""
+    required = tracked(axes)
+    return lax.all_gather(vary(x, required), axes, to="invarying" if required else "varying", **how)
+
+
 def gathered(x: jax.Array, axes: Axes) -> jax.Array:
     """Every replica's small `x`, stacked. As a sum, it works wherever `total` does."""
     is_own = np.arange(size(axes), dtype=np.int32) == lax.axis_index(axes)

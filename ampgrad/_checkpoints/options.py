@@ -7,6 +7,7 @@ import numpy as np
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._checkpoints import names
+from ampgrad._parts.sync.vote import SOME_WEIGHT
 from ampgrad._sharding import processes
 from ampgrad._state import TRACKED
 
@@ -54,7 +55,7 @@ def starts_at_zero(key: str) -> bool:
 
 def first_value(name: Name) -> float:
     """Of a leaf of such an option. The steps since the last sync must not count as weightless."""
-    return 1e-20 if "applied_weight" in name[-2:] else 0
+    return SOME_WEIGHT if "applied_weight" in name[-2:] else 0
 
 
 def is_judged_by_value(key: str) -> bool:

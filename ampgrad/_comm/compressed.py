@@ -161,7 +161,7 @@ def _reduce(names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arr
 
 
 def _gather(codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arrays]:
-    replicas, tracked = axes.size(names), axes.tracked(names)
+    replicas = axes.size(names)
     edges = list(itertools.accumulate(map(len, blocks), initial=0))
 
     def decoded(row: jax.Array) -> Arrays:
@@ -172,8 +172,7 @@ def _gather(codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags) -> tup
         return [mean + x / replicas for mean, x in zip(means, decoded(row), strict=True)], None
 
     sent = wire.pack(jax.tree.map(lambda *x: jnp.concatenate(x), *map(codec.encode, blocks)), 1)
-    to = "invarying" if tracked else "varying"
-    rows = _held_back(lax.all_gather(axes.vary(sent, tracked), names, tiled=True, to=to), after)
+    rows = _held_back(axes.all_gather(sent, names, tiled=True), after)
     # One replica at a time, so that the model is never held once for each.
     zeros = [axes.vary(jnp.zeros(x.shape, x.dtype), axes.varying(rows)) for x in blocks]
     misses = [own - x for own, x in zip(blocks, decoded(sent[0]), strict=True)]
@@ -203,7 +202,7 @@ def _scatter_and_gather(
     received = _held_back(lax.all_to_all(mapped, names, 0, 0, tiled=True), after[:1])
     mean = (decode(unpack(received)).reshape(replicas, share, size) / replicas).sum(0)
     answer = wire.pack(codec.encode(mean), 1)
-    gathered = lax.all_gather(answer, names, tiled=True, to="invarying" if tracked else "varying")
+    gathered = axes.all_gather(answer, names, tiled=True)
 
     # Only the sum of the residuals matters, so a share's owner answers for its second rounding.
     is_owner = (jnp.arange(replicas) == lax.axis_index(names))[:, None, None]

@@ -57,7 +57,7 @@ def along(names: axes.Axes, given: Slice, axis: int | None) -> Any:
     if given.axis == axis:
         return array
     if given.axis is not None:
-        array = _gathered(names, array, axis=given.axis, tiled=True)
+        array = axes.all_gather(array, names, axis=given.axis, tiled=True)
     if axis is None:
         return array
     size = array.shape[axis] // axes.size(names)
@@ -74,12 +74,6 @@ def run(names: axes.Axes, fn: Callable[..., Tree], *args: Tree) -> Tree:
     jax.tree.map(_without_derivative, traced.consts)
     partitioner = _Partitioner(names, axes.tracked(names))
     return jax.tree.structure(results).unflatten(partitioner.evaluate(traced, given))
-
-
-def _gathered(names: axes.Axes, array: Any, **how: Any) -> jax.Array:
-    tracked = axes.tracked(names)
-    to = "invarying" if tracked else "varying"
-    return lax.all_gather(axes.vary(array, tracked), names, to=to, **how)
 
 
 @jax.custom_jvp
@@ -169,7 +163,7 @@ class _Partitioner(NamedTuple):
             if name == "reduce_sum":
                 return Slice(axes.total(result(None).array, self.names))
             if name != "reduce":
-                partials = _gathered(self.names, result(None).array)
+                partials = axes.all_gather(result(None).array, self.names)
                 return Slice(*_bind(eqn, [partials], axes=(0,)))
         if name == "broadcast_in_dim":
             new_axis = int(params["broadcast_dimensions"][axis])

@@ -151,6 +151,14 @@ class Stack(NamedTuple):
         """Whether anything comes between the optimizer and the rounding of the masters."""
         return bool(self.syncs or self.average or self.checks_result or "update_norm" in self.track)
 
+    def outermost_sync(self) -> Sync:
+        if not self.syncs:
+            raise ValueError(
+                "tx has no local SGD outermost. Pass what local_sgd, diloco or the like returned, "
+                "with any optax.chain inside it."
+            )
+        return self.syncs[0]
+
     def detached(self) -> "Stack":
         """With the outermost local SGD's syncs left to `ampgrad.elastic`."""
         return self._replace(syncs=(self.syncs[0].detached(), *self.syncs[1:]))

@@ -16,10 +16,10 @@ from optax import schedules
 from ampgrad._base import axes
 from ampgrad._base.trees import Tree
 from ampgrad._parts.sync.settings import Sync
+from ampgrad._parts.sync.vote import SOME_WEIGHT
 from ampgrad._state import ROUNDS, LocalSGDState, layer, with_layer
 from ampgrad._step.between import Now
 
-_SOME_WEIGHT = 1e-20
 _SCHEDULES = (
     optax.ScaleByScheduleState,
     schedules.InjectHyperparamsState,
@@ -141,7 +141,7 @@ def rewound(sync: Sync, state: LocalSGDState) -> LocalSGDState:
     if "applied_weight" in options:  # Their weight left with them, but must not read as none.
         in_flight = _rounds_sent(sync, state) - state.options[ROUNDS]
         was_sent = (jnp.arange(len(sent)) - index) % len(sent) < in_flight
-        options["applied_weight"] += jnp.where(was_sent, _SOME_WEIGHT, 0)
+        options["applied_weight"] += jnp.where(was_sent, SOME_WEIGHT, 0)
     back = jnp.where(syncs < state.syncs, state.period, 0)
     position = state.steps_since_sync + back
     return state._replace(steps_since_sync=position, syncs=syncs, options=options)

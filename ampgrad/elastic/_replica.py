@@ -283,12 +283,7 @@ def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def _checked(stack: Stack) -> Stack:
-    if not stack.syncs:
-        raise ValueError(
-            "tx has no local SGD outermost. Pass what local_sgd, diloco or the like returned, with "
-            "any optax.chain inside it."
-        )
-    sync = stack.syncs[0]
+    sync = stack.outermost_sync()
     refused = {
         "adaptive_local_sgd": (not isinstance(sync.when, GivenPeriod), "Give local_sgd a period"),
         "eager=True": (sync.merge.is_eager, "Hide the transfer with `delay`"),

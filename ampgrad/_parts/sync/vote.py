@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from ampgrad._base import arguments, axes, counters, finite, norms
 from ampgrad._base.trees import Leaves
 
+SOME_WEIGHT = 1e-20  # For steps whose weight is unknown, which must not read as none.
 _MAJORITY_NEEDS = 3
 _LARGEST = float(jnp.finfo(jnp.float32).max)
 
