@@ -9,12 +9,15 @@ COMPILERS ?= .venv-accelerators
 DEVICE ?= cuda13
 ON_DEVICE := .venv-$(DEVICE)
 
-.PHONY: demo test mutants lint bench accelerators device notebooks docs
+.PHONY: demo test test-all mutants lint bench accelerators device notebooks docs
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m ampgrad.demo $(ARGS)
 
 test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not exhaustive" $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup $(ARGS)
 
 mutants: $(VENV)/.dev
