@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from benchmarks.measure import Contender
-from notebooks.lab.formats import markdown_table
 
 
 class Result(NamedTuple):
@@ -22,7 +21,8 @@ class Result(NamedTuple):
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n\n{markdown_table(header, rows)}", flush=True)
+    lines = (f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+    print(f"\n{title}\n", *lines, sep="\n", flush=True)
 
 
 def milliseconds(contender: Contender, decimals: int = 0) -> str:

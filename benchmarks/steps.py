@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jmp
 import optax
 from flax.training.dynamic_scale import DynamicScale
 from optax.experimental import aggregating
@@ -74,6 +73,8 @@ def with_dynamic_scale(tx: Any, loss: Loss, params: Any, *, branch: bool) -> tup
 
 
 def with_jmp(tx: Any, loss: Loss, params: Any) -> tuple[Step, Any]:
+    import jmp  # Here, so that the benchmarks that do not race it run without it.
+
     apply, state = given_gradients(tx, params)
 
     def step(state: Any, batch: Any) -> Any:

@@ -14,18 +14,21 @@ _H100 = b'device_description_str: "NVIDIA H100 80GB HBM3"'
 
 def available() -> dict[str, list[Any]]:
     """Eight devices of each kind. The TPU's compiler is there only if libtpu is installed."""
+    found = {"H100": h100s()}
+    if importlib.util.find_spec("libtpu"):
+        found["TPU v5e"] = list(topologies.get_topology_desc("v5e:2x4", "tpu").devices)
+    return found
+
+
+def h100s() -> list[Any]:
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu asks a cloud's metadata server.
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
     jax.config.update("jax_platforms", "cpu")
-    found = {
-        "H100": topologies.get_topology_desc(
-            platform="cuda", topology="1x1x8", target_config=_h100_description()
-        )
-    }
-    if importlib.util.find_spec("libtpu"):
-        found["TPU v5e"] = topologies.get_topology_desc("v5e:2x4", "tpu")
-    return {name: list(topology.devices) for name, topology in found.items()}
+    topology = topologies.get_topology_desc(
+        platform="cuda", topology="1x1x8", target_config=_h100_description()
+    )
+    return list(topology.devices)
 
 
 def _h100_description() -> str:

@@ -10,18 +10,24 @@ Cost = collections.Counter[str]  # "moved" and "reduced", in bytes, and "waits".
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(.*)$", re.MULTILINE)
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{.*?\})?")
-_LAUNCH_NOTHING = {
+LAUNCH_NOTHING = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("opt-barrier", "after-all", "add-dependency", "partition-id", "replica-id"),
 }
 _RING_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1}
+COLLECTIVES = {*_RING_PASSES, "collective-permute"}
 
 
-class _Instruction(NamedTuple):
+class Instruction(NamedTuple):
     results: list[int]  # The bytes of each array.
+    shape: str
     opcode: str
     operands: str
     attributes: str
+
+    @property
+    def inputs(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.operands)
 
     def callees(self, *keys: str) -> list[str]:
         lists = re.findall(rf"(?:{'|'.join(keys)})=(%[\w.-]+|\{{.*?\}})", self.attributes)
@@ -35,10 +41,14 @@ def peak_bytes(compiled: Any) -> int:
 
 
 class Program:
+    """`computations` holds instructions by name, as scheduled. The entry's own name is empty."""
+
     def __init__(self, text: str) -> None:
-        self._computations = {
+        partitions = re.search(r"num_partitions=(\d+)", text)
+        self.devices = int(partitions[1]) if partitions else 1
+        self.computations = {
             "" if is_entry else name: {
-                own: _Instruction(_bytes(shape), *rest)
+                own: Instruction(_bytes(shape), shape, *rest)
                 for own, shape, *rest in _INSTRUCTION.findall(body)
             }
             for is_entry, name, body in _COMPUTATION.findall(text)
@@ -50,10 +60,10 @@ class Program:
         A gate is a branch, or a loop whose length is decided on the device; an open one makes one
         trip. The host waits for each of their tests.
         """
-        instructions, total = self._computations[computation], Cost()
+        instructions, total = self.computations[computation], Cost()
         for op in instructions.values():
             if op.opcode == "while":
-                (body,), known = op.callees("body"), self._trips(op)
+                (body,), known = op.callees("body"), self.trips(op)
                 trips = int(gates_open) if known is None else known
                 each = self.cost(gates_open=gates_open, computation=body)
                 total.update({key: trips * amount for key, amount in each.items()})
@@ -63,24 +73,19 @@ class Program:
                 costs = [self.cost(gates_open=gates_open, computation=name) for name in names]
                 total.update((max if gates_open else min)(costs, key=lambda cost: cost["moved"]))
                 total["waits"] += op.opcode == "conditional"
-            elif op.opcode not in _LAUNCH_NOTHING and not op.opcode.endswith("-done"):
-                operands = set(re.findall(r"%([\w.-]+)", op.operands))
-                total["moved"] += sum(sum(instructions[name].results) for name in operands)
+            elif op.opcode not in LAUNCH_NOTHING and not op.opcode.endswith("-done"):
+                total["moved"] += sum(sum(instructions[name].results) for name in set(op.inputs))
                 total["moved"] += _written(op)
                 total["reduced"] += self._reduced(op)
         return total
 
     def sent(self, replicas: int) -> float:
         """The bytes that one device sends around a ring, if each collective runs once."""
-        total = 0
-        for instructions in self._computations.values():
-            for op in instructions.values():
-                kind = op.opcode.removesuffix("-start")
-                if passes := _RING_PASSES.get(kind):
-                    operands = re.findall(r"%([\w.-]+)", op.operands)
-                    size = sum(sum(instructions[name].results) for name in operands)
-                    total += passes * size * (replicas if kind == "all-gather" else 1)
-        return total * (replicas - 1) / replicas
+        return sum(
+            sent_by(op, instructions, replicas)
+            for instructions in self.computations.values()
+            for op in instructions.values()
+        )
 
     def overlapped(self) -> tuple[float, int]:
         """The share of the collectives' bytes that is under way while a scan runs, and its trips.
@@ -88,34 +93,46 @@ class Program:
         The text is in the order of the schedule. Collectives inside a gate are seldom run, and are
         left out.
         """
-        order, total, hidden, scans = list(self._computations[""].items()), 0, 0, {}
+        order, total, hidden, scans = list(self.computations[""].items()), 0, 0, {}
         for index, (name, op) in enumerate(order):
             if op.opcode.removesuffix("-start") in _RING_PASSES:
                 later = enumerate(order[index:], index)
                 ends = [at for at, (_, x) in later if x.operands.endswith(f"%{name}")]
                 span = order[index : ends[0]] if op.opcode.endswith("-start") else []
-                loops = {n: self._trips(x) for n, x in span if x.opcode == "while"}
+                loops = {n: self.trips(x) for n, x in span if x.opcode == "while"}
                 beside = {n: trips for n, trips in loops.items() if trips}
                 total, hidden = total + _written(op), hidden + bool(beside) * _written(op)
                 scans |= beside
         return hidden / max(total, 1), sum(scans.values())
 
-    def _trips(self, loop: _Instruction) -> int | None:
+    def trips(self, loop: Instruction) -> int | None:
         """The GPU compiler notes a loop's length. The TPU's leaves a counter and its bound."""
         if noted := re.search(r"known_trip_count\W+n\W+(\d+)", loop.attributes):
             return int(noted[1])
-        *others, root = self._computations[loop.callees("condition")[0]].values()
+        *others, root = self.computations[loop.callees("condition")[0]].values()
         bounds = [op.operands for op in others if op.opcode == "constant" and op.operands.isdigit()]
         return int(bounds[0]) if "direction=LT" in root.attributes and len(bounds) == 1 else None
 
-    def _reduced(self, op: _Instruction) -> int:
+    def _reduced(self, op: Instruction) -> int:
         if op.opcode.startswith("all-reduce"):
             return _written(op)
-        fused = (x for name in op.callees("calls") for x in self._computations[name].values())
+        fused = (x for name in op.callees("calls") for x in self.computations[name].values())
         return sum(map(self._reduced, fused))
 
 
-def _written(op: _Instruction) -> int:
+def sent_by(op: Instruction, beside: dict[str, Instruction], replicas: int) -> float:
+    """The bytes that one device sends for `op`, around a ring of `replicas`."""
+    kind = op.opcode.removesuffix("-start")
+    if kind not in COLLECTIVES:
+        return 0
+    size = sum(sum(beside[name].results) for name in op.inputs)
+    if kind == "collective-permute":
+        return size
+    whole = size * replicas if kind == "all-gather" else size
+    return _RING_PASSES[kind] * whole * (replicas - 1) / replicas
+
+
+def _written(op: Instruction) -> int:
     """The start of an asynchronous pair lists its operands too."""
     return sum(op.results) // (2 if op.opcode.endswith("-start") else 1)
 

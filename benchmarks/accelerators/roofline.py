@@ -1,0 +1,194 @@
+"""Estimates the time of a program that was compiled for an H100. Nothing runs.
+
+A kernel is bound by its bytes or by its matmuls. Collectives queue on a stream of their own, and
+cost time only when a kernel must wait for them. Caches, tiles and tuning are ignored.
+"""
+
+import collections
+import dataclasses
+import math
+import re
+from typing import NamedTuple
+
+from benchmarks.accelerators.program import (
+    COLLECTIVES,
+    LAUNCH_NOTHING,
+    Instruction,
+    Program,
+    sent_by,
+)
+
+# In bytes a second: of the card's memory, and of what it sends within a host and between hosts.
+MEMORY, NVLINK, NETWORK = 2.8e12, 360e9, 25e9
+FLOPS = {1: 1350e12, 2: 720e12, 4: 360e12}  # By the bytes of an operand's element. fp32 is TF32.
+KERNEL_LATENCY, COLLECTIVE_LATENCY = 3e-6, 15e-6
+
+_RESHAPES = "bitcast", "reshape"
+_SLICES = "slice", "dynamic-slice", "gather"
+_UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # Which operand holds the new values.
+
+Computation = dict[str, Instruction]
+
+
+class Entry(NamedTuple):
+    """All runs of one instruction."""
+
+    kind: str  # "matmul", "memory", or "waiting" for a collective.
+    seconds: float
+    calls: int
+    name: str
+    op: Instruction
+    sent: float = 0
+    flops: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    entries: list[Entry]
+
+    def seconds(self, kind: str | None = None) -> float:
+        return sum(entry.seconds for entry in self.entries if kind in (None, entry.kind))
+
+    @property
+    def sent(self) -> float:
+        """Bytes, from each device."""
+        return sum(entry.sent for entry in self.entries)
+
+    @property
+    def flops(self) -> float:
+        return sum(entry.flops for entry in self.entries)
+
+
+def estimate(program: Program, link: float = NVLINK, computation: str = "") -> Timeline:
+    """One call. A branch takes its dearer side, and a loop of unknown length makes one trip."""
+    beside, entries = program.computations[computation], []
+    clock, link_free_at, arrivals = 0.0, 0.0, {}
+    for name, op in beside.items():
+        if (sent := _sent(program, op, beside)) is not None:
+            link_free_at = max(link_free_at, clock) + COLLECTIVE_LATENCY + sent / link
+            arrivals[name] = link_free_at
+            new = [
+                Entry("waiting", 0 if _is_async(op) else link_free_at - clock, 1, name, op, sent)
+            ]
+        elif op.opcode.endswith("-done"):
+            wait = arrivals.get(op.inputs[0], 0) - clock
+            new = [Entry("waiting", wait, 1, name, op)] if wait > 0 else []
+        elif op.opcode == "while":
+            trips, body = program.trips(op), estimate(program, link, op.callees("body")[0])
+            new = [_repeated(entry, 1 if trips is None else trips) for entry in body.entries]
+        elif op.opcode in ("conditional", "call", "call-start", "async-start"):
+            callees = op.callees("computations?", "to_apply", "calls")
+            new = max((estimate(program, link, x) for x in callees), key=Timeline.seconds).entries
+        else:
+            new = [] if op.opcode in LAUNCH_NOTHING else [_kernel(program, name, beside)]
+        clock += sum(entry.seconds for entry in new)
+        entries += new
+    return Timeline(entries)
+
+
+def _repeated(entry: Entry, trips: int) -> Entry:
+    totals = "seconds", "calls", "sent", "flops"
+    return entry._replace(**{field: trips * getattr(entry, field) for field in totals})
+
+
+def _is_async(op: Instruction) -> bool:
+    return op.opcode.endswith("-start") and not re.search(r"is_sync\W+true", op.attributes)
+
+
+def _sent(program: Program, op: Instruction, beside: Computation) -> float | None:
+    """None unless `op` is a collective, or wraps some."""
+    if op.opcode.removesuffix("-start") in COLLECTIVES:
+        return sent_by(op, beside, _group_size(op) or program.devices)
+    if op.opcode.endswith("-done"):
+        return None
+    wrapped = [program.computations[name] for name in op.callees("calls")]
+    amounts = [_sent(program, x, inner) for inner in wrapped for x in inner.values()]
+    amounts = [amount for amount in amounts if amount is not None]
+    return sum(amounts) if amounts else None
+
+
+def _group_size(op: Instruction) -> int | None:
+    """Groups are either listed, or given as `[count,size]`."""
+    if found := re.search(r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\])", op.attributes):
+        return len(found[1].split(",")) if found[1] else int(found[2])
+    return None
+
+
+def _kernel(program: Program, name: str, beside: Computation) -> Entry:
+    op = beside[name]
+    if op.opcode.startswith("fusion"):
+        fused = program.computations[op.callees("calls")[0]]
+        moved = _read(fused) + _written(next(reversed(fused.values())), fused)
+        matmuls = [_arithmetic(x, fused) for x in fused.values()]
+    else:
+        # A library call's second result is its workspace.
+        read = sum(sum(beside[x].results) for x in set(op.inputs))
+        written = sum(op.results[:1])
+        moved = written + (written if op.opcode in _SLICES else read)
+        matmuls = [_arithmetic(op, beside)]
+    flops, computing = map(sum, zip(*matmuls, strict=True))
+    seconds = KERNEL_LATENCY + max(moved / MEMORY, computing)
+    return Entry("matmul" if flops else "memory", seconds, 1, name, op, flops=flops)
+
+
+def _arithmetic(op: Instruction, beside: Computation) -> tuple[float, float]:
+    """The FLOPs of a matmul or convolution, and their seconds."""
+    if op.opcode == "dot" or 'custom_call_target="__cublas' in op.attributes:
+        (axes,) = re.findall(r"lhs_contracting_dim\w+\W+?[\[{](.*?)[\]}]", op.attributes)
+        sizes = _sizes(beside[op.inputs[0]])
+        depth = math.prod(sizes[int(axis)] for axis in re.findall(r"\d+", axes))
+        flops = 2 * depth * math.prod(_sizes(op))
+    elif 'custom_call_target="__cudnn$conv' in op.attributes:
+        flops = _convolution_flops(op, beside)
+    else:
+        return 0, 0
+    operand = beside[op.inputs[0]]
+    element = operand.results[0] // max(math.prod(_sizes(operand)), 1)
+    return flops, flops / FLOPS.get(element, FLOPS[4])
+
+
+def _convolution_flops(op: Instruction, beside: Computation) -> float:
+    """Both backward passes cost what the forward pass does, whose labels they keep."""
+    first, second = (beside[name] for name in op.inputs[:2])
+    kernel, output = second, op
+    if "convBackwardInput" in op.attributes:
+        output = first
+    elif "convBackwardFilter" in op.attributes:
+        kernel, output = op, second
+    (labels,) = re.findall(r"dim_labels=\w+?_(\w+)->", op.attributes)
+    depth = math.prod(_sizes(kernel)) / _sizes(kernel)[labels.index("o")]
+    return 2 * depth * math.prod(_sizes(output))
+
+
+def _read(fused: Computation) -> int:
+    """A fusion reads only the slices that it takes, and not an array that it updates in place."""
+    source, taken = {}, collections.Counter[str]()
+    for name, op in fused.items():
+        if op.opcode == "parameter":
+            source[name] = name
+        elif op.opcode in _RESHAPES and op.inputs[0] in source:
+            source[name] = source[op.inputs[0]]
+        else:
+            for position, operand in enumerate(op.inputs):
+                if operand in source:
+                    part = _part_read(op, fused) if position == 0 else None
+                    taken[source[operand]] += sum(fused[operand].results) if part is None else part
+    return sum(min(amount, sum(fused[name].results)) for name, amount in taken.items())
+
+
+def _part_read(op: Instruction, fused: Computation) -> int | None:
+    """Of the first operand, if that is not all of it."""
+    if op.opcode in _UPDATES:
+        return _written(op, fused) if op.opcode == "scatter" else 0
+    return sum(op.results) if op.opcode in _SLICES else None
+
+
+def _written(op: Instruction, fused: Computation) -> int:
+    if op.opcode in ("tuple", *_RESHAPES):
+        return sum(_written(fused[name], fused) for name in op.inputs)
+    return sum((fused[op.inputs[_UPDATES[op.opcode]]] if op.opcode in _UPDATES else op).results)
+
+
+def _sizes(op: Instruction) -> list[int]:
+    """The shape of the first result."""
+    return [int(size) for size in re.findall(r"\d+", op.shape.split("[")[1].split("]")[0])]
