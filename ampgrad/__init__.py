@@ -7,7 +7,6 @@ from ampgrad._api.casting import cast_params
 from ampgrad._api.clipping import clip_by_global_norm, zclip
 from ampgrad._api.compact import compact_state
 from ampgrad._api.export import anchor_params, averaged_params, master_params
-from ampgrad._api.gradients import scale_loss, unscale, value_and_grad
 from ampgrad._api.loading import set_master_params
 from ampgrad._api.local_sgd import adaptive_local_sgd, local_sgd
 from ampgrad._api.rounds import whole_round
@@ -37,6 +36,7 @@ from ampgrad._diagnostics.metrics import inner_state, metrics
 from ampgrad._diagnostics.overflows import overflow_counts
 from ampgrad._diagnostics.ranges import range_report
 from ampgrad._flax.model_state import update_model_state, updating_model_state
+from ampgrad._gradients.differentiate import scale_loss, unscale, value_and_grad
 from ampgrad._replicas.arrays import replicate, unreplicate
 from ampgrad._replicas.batches import split_batch
 from ampgrad._replicas.per_replica import per_replica

@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from ampgrad._autocast.narrowing import Narrowing
-from ampgrad._autocast.policy import (
+from ampgrad._base.dataflow import nested_equations
+from ampgrad._jaxpr.primitives import (
     ARITHMETIC,
     COMPARISONS,
     ELEMENTWISE_MATHS,
@@ -23,8 +24,7 @@ from ampgrad._autocast.policy import (
     SELECTION,
     names,
 )
-from ampgrad._autocast.steps import FP32, Program, Step, Value
-from ampgrad._base.dataflow import nested_equations
+from ampgrad._jaxpr.steps import FP32, Program, Step, Value
 
 _ELEMENTWISE = (
     (ARITHMETIC | COMPARISONS | ELEMENTWISE_MATHS | MOVEMENT | SELECTION)

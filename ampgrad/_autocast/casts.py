@@ -13,8 +13,8 @@ from jax.extend.core import primitives
 from ampgrad._autocast.biases import add_bias
 from ampgrad._autocast.matmuls import bind_with_fp32_result
 from ampgrad._autocast.narrowing import Narrowing
-from ampgrad._autocast.policy import MATMULS
-from ampgrad._autocast.steps import FP32, Program, Step, Value, cast
+from ampgrad._jaxpr.primitives import MATMULS
+from ampgrad._jaxpr.steps import FP32, Program, Step, Value, cast
 
 # Up to this many gradients of one value are added in 16 bits: enough for queries, keys and values.
 _FEW_USES = 4

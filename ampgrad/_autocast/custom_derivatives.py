@@ -14,8 +14,8 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from ampgrad._autocast.control_flow import Evaluate
-from ampgrad._autocast.steps import Step, Value
+from ampgrad._jaxpr.control_flow import Evaluate
+from ampgrad._jaxpr.steps import Step, Value
 
 
 @jax.tree_util.register_dataclass

@@ -10,8 +10,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ampgrad._autocast.matmuls import names_an_algorithm
-from ampgrad._autocast.policy import MATMULS
-from ampgrad._autocast.steps import FP32, Value
+from ampgrad._jaxpr.primitives import MATMULS
+from ampgrad._jaxpr.steps import FP32, Value
 
 # cuDNN's attention, and its work over that of the forward pass. Scores that the backward kernel
 # computes again are not counted, so the totals are those of attention written with `einsum`.

@@ -9,18 +9,19 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 
-from ampgrad._autocast import control_flow, custom_derivatives, matmuls, recompute, regions
+from ampgrad._autocast import custom_derivatives, matmuls, recompute, regions
 from ampgrad._autocast.biases import bias_adds
 from ampgrad._autocast.casts import with_casts
 from ampgrad._autocast.narrowing import narrowing
-from ampgrad._autocast.policy import MATMULS, Policy
-from ampgrad._autocast.steps import FP32, Program, Step, Value, flattened, read
+from ampgrad._autocast.policy import Policy
 from ampgrad._autocast.widening import widened
 from ampgrad._base.dataflow import nested_equations
+from ampgrad._jaxpr import control_flow
+from ampgrad._jaxpr.primitives import MATMULS
+from ampgrad._jaxpr.steps import FP32, Program, Step, Value, flattened, read
 
 _RULES = {
-    **dict.fromkeys(control_flow.BODIES, control_flow.with_new_bodies),
-    "shard_map": control_flow.shard_map,
+    **control_flow.RULES,
     "custom_jvp_call": custom_derivatives.custom_jvp,
     "custom_vjp_call": custom_derivatives.custom_vjp,
 }
@@ -66,7 +67,7 @@ class Interpreter:
         return self._run(program, arrays)
 
     def _run(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
-        env = program.constants | dict(zip(program.inputs, arrays, strict=True))
+        env = program.start(arrays)
         outer_names = source_info_util.current_name_stack()
         units = recompute.grouped(program, self.checkpoints) if self.recomputes else program.steps
         for unit in units:

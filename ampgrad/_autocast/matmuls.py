@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ampgrad._autocast.policy import MATMULS, MOVEMENT, Policy, names
-from ampgrad._autocast.steps import FP32, Program, Step, Value, flattened
+from ampgrad._autocast.policy import Policy
+from ampgrad._jaxpr.primitives import MATMULS, MOVEMENT, names
+from ampgrad._jaxpr.steps import FP32, Program, Step, Value, flattened
 
 _DEFAULT_PRECISIONS = None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
 _PASSING = MOVEMENT | names("name pvary reshard sharding_constraint")

@@ -10,8 +10,9 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from ampgrad._autocast.matmuls import has_explicit_precision, is_sum_of_products, with_fp32_results
-from ampgrad._autocast.policy import ARITHMETIC, MATMULS, Policy, names
-from ampgrad._autocast.steps import Program, Step, Value, flattened
+from ampgrad._autocast.policy import Policy
+from ampgrad._jaxpr.primitives import ARITHMETIC, MATMULS, names
+from ampgrad._jaxpr.steps import Program, Step, Value, flattened
 
 # Leaves room for the other operand: 64 * 1024 already overflows fp16.
 _LARGEST_LITERAL = 1024.0

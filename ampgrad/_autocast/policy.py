@@ -12,23 +12,17 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-MATMULS = names("dot_general conv_general_dilated ragged_dot_general")
+from ampgrad._jaxpr.primitives import (
+    ARITHMETIC,
+    COMPARISONS,
+    ELEMENTWISE_MATHS,
+    MATMULS,
+    MOVEMENT,
+    SELECTION,
+    names,
+)
 
 # The default members of the class that follows its inputs. Only arithmetic rounds.
-ARITHMETIC = names("add add_any sub mul div tanh logistic erf")
-COMPARISONS = names("eq ne lt le gt ge eq_to lt_to le_to is_finite argmax argmin")
-MOVEMENT = names("""
-    broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
-    gather pad reshape rev slice split squeeze stack stop_gradient transpose unstack
-""")
-SELECTION = names("""
-    abs clamp max min neg reduce_max reduce_min reduce_window_max reduce_window_min select_n sign
-""")
 FOLLOWING = (
     ARITHMETIC
     | COMPARISONS
@@ -41,10 +35,6 @@ FOLLOWING = (
 _SENSITIVE = names("""
     cosh cumlogsumexp cumprod cumsum exp exp2 expm1 integer_pow lgamma log log1p log2 pow
     reduce_prod reduce_sum reduce_window_sum rsqrt scatter-add sinh sqrt square tan
-""")
-ELEMENTWISE_MATHS = names("""
-    acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf_inv erfc exp exp2 expm1 integer_pow
-    log log1p log2 one_minus_square pow rem rsqrt sin sinh sqrt square tan
 """)
 # Other primitives, such as a kernel's, may be tied to the dtypes that they were traced with.
 TAKE_ANY_FLOAT = (

@@ -16,7 +16,8 @@ from jax.extend import source_info_util
 from jax.extend.source_info_util import NameStack
 
 from ampgrad._autocast.biases import add_bias
-from ampgrad._autocast.policy import (
+from ampgrad._base.dataflow import nested_equations
+from ampgrad._jaxpr.primitives import (
     ARITHMETIC,
     COMPARISONS,
     ELEMENTWISE_MATHS,
@@ -24,8 +25,7 @@ from ampgrad._autocast.policy import (
     SELECTION,
     names,
 )
-from ampgrad._autocast.steps import Program, Step, Value, read
-from ampgrad._base.dataflow import nested_equations
+from ampgrad._jaxpr.steps import Program, Step, Value, read
 
 # Linear, or constant wherever they have a derivative.
 _LINEAR = (

@@ -13,10 +13,10 @@ from jax.interpreters import partial_eval
 from ampgrad._autocast import flops, regions
 from ampgrad._autocast.matmuls import has_explicit_precision, is_sum_of_products
 from ampgrad._autocast.policy import HAVE_BODIES
-from ampgrad._autocast.steps import Value
 from ampgrad._autocast.tracing import trace
 from ampgrad._base.models import Crossing
 from ampgrad._base.tables import table
+from ampgrad._jaxpr.steps import Value
 
 
 class Matmul(NamedTuple):

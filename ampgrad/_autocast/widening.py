@@ -14,16 +14,10 @@ from jax import lax
 
 from ampgrad._autocast import recompute
 from ampgrad._autocast.matmuls import is_sum_of_products, names_an_algorithm
-from ampgrad._autocast.policy import (
-    ARITHMETIC,
-    FOLLOWING,
-    HAVE_BODIES,
-    MATMULS,
-    TAKE_ANY_FLOAT,
-    Policy,
-)
-from ampgrad._autocast.steps import FP32, HALF, Program, Step, Value, cast
+from ampgrad._autocast.policy import FOLLOWING, HAVE_BODIES, TAKE_ANY_FLOAT, Policy
 from ampgrad._base.dataflow import nested_equations
+from ampgrad._jaxpr.primitives import ARITHMETIC, MATMULS
+from ampgrad._jaxpr.steps import FP32, HALF, Program, Step, Value, cast
 
 
 def widened(program: Program, policy: Policy, kept: Collection[Step], *, ends: bool) -> Program:

@@ -69,10 +69,14 @@ class Value:
         return self.dtype is not None and jnp.issubdtype(self.dtype, jnp.inexact)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
     def size(self) -> int:
         """With a typical length in place of a symbolic one."""
-        shape = getattr(self.aval, "shape", ())
-        return math.prod(_SYMBOLIC_LENGTH if jax.export.is_symbolic_dim(n) else n for n in shape)
+        lengths = (_SYMBOLIC_LENGTH if jax.export.is_symbolic_dim(n) else n for n in self.shape)
+        return math.prod(lengths)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -99,12 +103,12 @@ class Step:
 
     def run(self, env: dict[Value, Any], outer_names: NameStack) -> None:
         arrays = read(env, self.operands)
-        with self._context(outer_names):
+        with self.context(outer_names):
             results = self.rule(self, arrays) if self.rule else self.bind(arrays)
         env.update(zip(self.results, results, strict=True))
 
     @contextlib.contextmanager
-    def _context(self, outer_names: NameStack) -> Iterator[None]:
+    def context(self, outer_names: NameStack) -> Iterator[None]:
         traceback, names = self.origin.source_info.traceback, outer_names + self.names
         with source_info_util.user_context(traceback, name_stack=names), self.origin.ctx.manager:
             yield
@@ -116,6 +120,16 @@ class Program:
     constants: dict[Value, Any]
     steps: list[Step]
     outputs: list[Value]
+
+    def start(self, arrays: Sequence[Any]) -> dict[Value, Any]:
+        """The values that are known before the first step."""
+        return self.constants | dict(zip(self.inputs, arrays, strict=True))
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        env, outer_names = self.start(arrays), source_info_util.current_name_stack()
+        for step in self.steps:
+            step.run(env, outer_names)
+        return read(env, self.outputs)
 
 
 def cast(source: Value, target: Value, user: Step) -> Step:
@@ -132,11 +146,12 @@ def read(env: dict[Value, Any], values: Sequence[Value]) -> list[Any]:
 def flattened(body: Any) -> Program:
     """Inlining keeps literals visible: `jnp.where`, for one, is a `jit`."""
     program = Program([Value.typed(var.aval) for var in opened(body)[0].invars], {}, [], [])
-    program.outputs = _inline(program, body, program.inputs, source_info_util.new_name_stack())
+    program.outputs = inline(program, body, program.inputs, source_info_util.new_name_stack())
     return program
 
 
-def _inline(program: Program, body: Any, inputs: list[Value], names: NameStack) -> list[Value]:
+def inline(program: Program, body: Any, inputs: list[Value], names: NameStack) -> list[Value]:
+    """Appends the steps of `body` to `program`, and returns the values of its outputs."""
     jaxpr, consts = opened(body)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, const in zip(jaxpr.constvars, consts, strict=True):
@@ -152,7 +167,7 @@ def _inline(program: Program, body: Any, inputs: list[Value], names: NameStack) 
         if name in _CALLS and not _places_arrays(eqn.params):
             if name == "jit":  # The label that a profile would show.
                 eqn_names = eqn_names.extend(f"jit({eqn.params['name']})")
-            results = _inline(program, eqn.params[_CALLS[name]], operands, eqn_names)
+            results = inline(program, eqn.params[_CALLS[name]], operands, eqn_names)
         else:
             results = [Value.typed(var.aval) for var in eqn.outvars]
             if name in _KEEP_FILL and len(results) == 1 and results[0].is_fp32:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._api import cutting
-from ampgrad._api.microbatches import Settings, mean_over
 from ampgrad._base import arguments, axes, dtypes, finite, trees
 from ampgrad._base.trees import Tree
+from ampgrad._gradients import cutting
+from ampgrad._gradients.microbatches import Settings, mean_over
 from ampgrad._leaves import statistics_in
 from ampgrad._sharding import unreduced
 from ampgrad._state import LossScaleState, StateOrHolder, required_states, unboxed

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from ampgrad._autocast.steps import FP32, Step, Value
 from ampgrad._base.versions import is_closed, opened
+from ampgrad._jaxpr.steps import FP32, Step, Value
 
-Evaluate: TypeAlias = Callable[..., list[Any]]  # `Interpreter.evaluate`
+Evaluate: TypeAlias = Callable[..., list[Any]]  # From a body and its inputs to its outputs.
 
 # The parameters that hold each primitive's bodies.
-BODIES = {
+_BODIES = {
     "cond": ("branches",),
     "jit": ("jaxpr",),
     "remat2": ("jaxpr",),
@@ -27,7 +27,7 @@ BODIES = {
 }
 
 
-def with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
+def _with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
     """Binds the same primitive again, which keeps every other parameter, whatever it is called."""
 
     def rewritten(body: Any) -> Any:
@@ -49,10 +49,10 @@ def with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequen
 
     # A scan's derivative refers to its inputs, but copies those that are NumPy arrays.
     arrays = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arrays]
-    return step.bind(arrays, **{name: rewritten(step.params[name]) for name in BODIES[step.name]})
+    return step.bind(arrays, **{name: rewritten(step.params[name]) for name in _BODIES[step.name]})
 
 
-def shard_map(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
+def _shard_map(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
     params = step.params
     return jax.shard_map(
         lambda *blocks: tuple(evaluate(params["jaxpr"], blocks)),
@@ -62,6 +62,9 @@ def shard_map(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(*arrays)
+
+
+RULES = {**dict.fromkeys(_BODIES, _with_new_bodies), "shard_map": _shard_map}
 
 
 def _without_constants(fn: Callable[..., Any], avals: list[Any]) -> Any:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampgrad._api import cutting
 from ampgrad._base import axes, dtypes, models, noise, trees
 from ampgrad._base.trees import Leaves, Tree
+from ampgrad._gradients import cutting
 from ampgrad._leaves import statistics_in
 from ampgrad._parts.window import require_valid_weight
 from ampgrad._sharding import layout
