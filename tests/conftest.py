@@ -1,6 +1,14 @@
 import jax
 import pytest
 
+from tests.cover import spare_cases
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
+def pytest_collection_modifyitems(items):
+    for item in spare_cases(items):
+        item.add_marker("exhaustive")
+
 
 @pytest.fixture(params=["cpu", "accelerator"])
 def platform(request, monkeypatch):
