@@ -20,11 +20,13 @@ from benchmarks import (
 from benchmarks.elastic import faults as outages
 from benchmarks.elastic import speed
 from benchmarks.report import print_results
+from benchmarks.window.command import time_cases
 
 BENCHMARKS = {
     "window": optimizer_work.window,
     "single-step": optimizer_work.single_step,
     "transformer": transformer.whole_step,
+    "whole-window": time_cases,
     "compile-time": compile_time.over_bare,
     "compile-growth": compile_time.growth,
     "storage": storage.costs,

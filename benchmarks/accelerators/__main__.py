@@ -5,6 +5,7 @@ import jax
 
 from benchmarks.accelerators import compilers, estimates, memory, overlap, timings
 from benchmarks.report import print_results
+from benchmarks.window import command as window
 
 _PARTS = {"speed": estimates.measure, "memory": memory.measure, "overlap": overlap.measure}
 
@@ -15,25 +16,27 @@ def main() -> int:
     )
     parser.add_argument("--timed", action="store_true", help="time the rows on the attached device")
     parser.add_argument("--rounds", type=int, default=15, help="timed rounds (default: 15)")
-    parser.add_argument("--only", choices=_PARTS, help="one part of the estimates")
-    flags = parser.parse_args()
-    if flags.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    parser.add_argument("--only", choices=["window", *_PARTS], help="one part")
+    window.add_flags(parser)
+    window.check_flags(flags := parser.parse_args(), parser)
+    parts = [flags.only] if flags.only else ["window", *_PARTS]
     if flags.timed:
-        device = jax.devices()[0]
-        if device.platform == "cpu":
+        if flags.only in ("memory", "overlap"):
+            parser.error(f"--only {flags.only} is an estimate, so leave out --timed")
+        devices = window.claim_devices()
+        if devices[0].platform == "cpu" and parts != ["window"]:
             parser.error("JAX finds no GPU or TPU. For estimates, run `make accelerators`")
-        print(f"Timed with JAX {jax.__version__} on {jax.device_count()} × {device.device_kind}")
-        results = timings.measure(jax.devices(), flags.rounds)
+        results = window.time_chosen(flags) if "window" in parts else []
+        results += timings.measure(devices, flags.rounds) if "speed" in parts else []
     else:
         try:
             targets = compilers.available()
         except ModuleNotFoundError as error:
             parser.error(f"{error.name} is missing. Run `make accelerators`, which installs it")
         print(f"Estimated by the compilers of JAX {jax.__version__} for {', '.join(targets)}")
-        results = []
+        results = window.estimate(flags, targets["H100"]) if "window" in parts else []
         for name, devices in targets.items():
-            for part in [flags.only] if flags.only else _PARTS:
+            for part in filter(_PARTS.__contains__, parts):
                 results += _PARTS[part](name, devices if part == "memory" else devices[:4])
     print_results(results)
     return int(any(result.missed for result in results))

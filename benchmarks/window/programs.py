@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 from jax.sharding import Mesh
 
 from benchmarks.steps import WINDOW
@@ -30,7 +29,8 @@ class Setup:
         self.case, self.mesh = case, Mesh(np.array(devices[: case.devices]), (AXIS,))
         self.model = case.build(case.size, attend, self.mesh)
         self.key = jax.random.key(0)
-        self.params = optax.tree.size(jax.eval_shape(self.model.init, self.key))
+        self.shapes = jax.eval_shape(self.model.init, self.key)
+        self.params = sum(x.size for x in jax.tree.leaves(self.shapes))
 
     def draw_inputs(self, key: jax.Array) -> Any:
         return self.model.batch(key, WINDOW * self.case.size.rows * self.mesh.size), key

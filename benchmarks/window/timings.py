@@ -18,6 +18,7 @@ from benchmarks.window.contenders import AMPGRAD, MICROBATCH, ONE_BATCH, PLAIN
 from benchmarks.window.programs import Setup, bytes_on_each_device, shardings_of
 
 NOISE = 1.05  # Two runs of one program can differ by this much.
+ROUNDS_ALONE = 5  # Without turns to take, on a card whose times hardly vary.
 LOSS_TOLERANCE = 0.05  # A relative one. Rounding differs, and a few steps magnify that.
 
 
@@ -79,7 +80,7 @@ def _race(
     for name, step in steps.items():
         init = jax.jit(setup.method(name).init, out_shardings=shardings_of(states[name]))
         contenders[name] = Contender([step], init(setup.key), inputs)
-    race(contenders, rounds)
+    race(contenders, rounds if len(contenders) > 1 else min(rounds, ROUNDS_ALONE))
     for contender in contenders.values():
         contender.state = float(contender.state[-1])
     return contenders

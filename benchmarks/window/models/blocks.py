@@ -45,6 +45,6 @@ def stack_blocks(layers: int, axis: int = 0) -> Any:
         nn.remat(Block, prevent_cse=False),
         variable_axes={"params": axis},
         split_rngs={"params": True, "dropout": True},
-        in_axes=nn.broadcast,
+        in_axes=nn.broadcast,  # pyright: ignore[reportArgumentType]
         length=layers,
     )
