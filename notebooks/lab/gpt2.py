@@ -1,17 +1,15 @@
 """GPT-2 in Flax NNX, without dropout, with weights from the Hugging Face hub or a folder."""
 
-import json
 import math
-import warnings
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from safetensors.numpy import load_file
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import CompiledTokenizer
+
+from . import hub
 
 # Another value would load the same weights into the wrong computation.
 _ARCHITECTURE = {
@@ -75,7 +73,7 @@ class GPT2(nnx.Module):
 def load(source: str) -> tuple[GPT2, CompiledTokenizer]:
     """`source` is a name on the hub, or a folder that holds the same three files."""
     config = _config(source)
-    stored = load_file(_file(source, "model.safetensors"))
+    stored = load_file(hub.fetch(source, "model.safetensors"))
     weights = {name.removeprefix("transformer."): array for name, array in stored.items()}
     if f"h.{config['n_layer']}.ln_1.weight" in weights:
         raise ValueError(f"{source} has more layers than its config's n_layer={config['n_layer']}.")
@@ -86,30 +84,12 @@ def load(source: str) -> tuple[GPT2, CompiledTokenizer]:
         if name not in weights or weights[name].shape != param.shape:
             raise ValueError(f"{source} has no {name} of shape {param.shape}, as its config needs.")
         param.set_value(jnp.asarray(weights[name], jnp.float32))
-    return model, Tokenizer.from_file(str(_file(source, "tokenizer.json"))).compile()
+    return model, hub.read_tokenizer(source)
 
 
 def _config(source: str) -> dict[str, Any]:
-    path = _file(source, "config.json")
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}. Mend it, or download it again.") from None
-    for key, supported in _ARCHITECTURE.items():
-        if config.get(key, supported) != supported:
-            raise ValueError(
-                f"{source} has {key}={config[key]!r}, but only {supported!r} is implemented. "
-                "Use a plain GPT-2, such as openai-community/gpt2."
-            )
+    config = hub.read_config(source, _ARCHITECTURE, "a plain GPT-2, such as openai-community/gpt2")
     for key, kind in _NUMBERS.items():
-        if not (isinstance(value := config.get(key), kind) and 0 <= value < math.inf):
-            raise ValueError(f"{path} has {key}={value!r}. Give a finite {kind.__name__} >= 0.")
+        if not (isinstance(value := config.get(key), kind) and 0 <= config[key] < math.inf):
+            raise ValueError(f"{source} has {key}={value!r}. Give a finite {kind.__name__} >= 0.")
     return config
-
-
-def _file(source: str, name: str) -> Path:
-    if Path(source).is_dir():
-        return Path(source, name)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "IProgress not found")  # The plain progress bar will do.
-        return Path(huggingface_hub.hf_hub_download(source, name))

@@ -11,12 +11,16 @@ from .study import Study, gap
 
 def losses(studies: Sequence[Study], more: dict[str, Sequence[Any]] | None = None) -> None:
     """The mean and the range over seeds. `more` adds columns."""
-    columns = {
+    columns: dict[str, Sequence[Any]] = {
         "Method": [study.name for study in studies],
         "Setting": [study.tuning for study in studies],
         "Final loss": [spread(study.final) for study in studies],
         "Against the first": ["", *(gap(study, studies[0]) for study in studies[1:])],
-    } | (more or {})
+    }
+    table(columns | (more or {}))
+
+
+def table(columns: dict[str, Sequence[Any]]) -> None:
     display(Markdown(markdown_table(list(columns), zip(*columns.values(), strict=True))))
 
 

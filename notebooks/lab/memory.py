@@ -1,0 +1,44 @@
+"""How much memory a step is assigned, and how much a run is seen to take."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import psutil
+
+T = TypeVar("T")
+_INTERVAL = 0.01  # In seconds. A step keeps its temporaries until it ends, so this misses little.
+
+
+def read_assigned(compiled: Any) -> int:
+    """The compiler's own count, in bytes. A donated argument and its result count once."""
+    sizes = compiled.memory_analysis()
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
+
+
+def read_in_use() -> int:
+    """The accelerator's bytes in use, or on a CPU, those that the process has resident."""
+    statistics = jax.devices()[0].memory_stats()
+    return statistics["bytes_in_use"] if statistics else psutil.Process().memory_info().rss
+
+
+def watch(work: Callable[[], T]) -> tuple[T, int]:
+    """What `work` returns, and the most bytes that were in use while it ran."""
+    is_done = threading.Event()
+
+    def sample() -> int:
+        most = read_in_use()
+        while not is_done.wait(_INTERVAL):
+            most = max(most, read_in_use())
+        return most
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(sample)
+        try:
+            result = jax.block_until_ready(work())
+        finally:
+            is_done.set()
+    return result, peak.result()
