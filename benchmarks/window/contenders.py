@@ -5,7 +5,6 @@ have fp32 params and no overflow check; the others have the model's dtype, and a
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,8 +47,6 @@ def build(name: str, case: Case, model: Model) -> Method:
         differentiate = functools.partial(_one_batch, model)
     else:
         settings = {PLAIN: {"together": None}, AMPGRAD: {}, TOGETHER: {"together": WINDOW}}[name]
-        if name == PLAIN and "together" not in inspect.signature(ampgrad.value_and_grad).parameters:
-            settings = {}
         if name == PLAIN and case.is_lean:  # With fp32 sums, the plain loop does not fit.
             settings = settings | {"accumulator_dtype": jnp.bfloat16}
         differentiate = functools.partial(_ampgrad, model, settings)
