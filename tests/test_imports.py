@@ -22,7 +22,7 @@ LAYERS = [
         "_step",
         "_api",
     ),
-    *("_jaxpr", "_gradients"),
+    *("_jaxpr", "_window", "_gradients"),
     *("_autocast", "_replicas", "_diagnostics", "_checkpoints", "_flax", "elastic"),
 ]
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -34,7 +35,9 @@ def trace(
         return result
 
     in_scopes.__name__ = getattr(fn, "__name__", "fn")
-    return Trace(*trace_call(in_scopes, args, kwargs, crossing, _off_numpy), module_names)
+    return Trace(
+        *trace_call(in_scopes, args, kwargs, crossing, _is_abstract, _off_numpy), module_names
+    )
 
 
 def _unbound(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
@@ -48,6 +51,10 @@ def _unbound(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, 
     if inspect.ismethod(fn) and isinstance(fn.__self__, nnx.Pytree):
         return fn.__func__, (fn.__self__, *args), kwargs
     return fn, args, kwargs
+
+
+def _is_abstract(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _off_numpy(leaf: Any) -> Any:

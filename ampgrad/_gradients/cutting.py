@@ -1,5 +1,6 @@
 """Cuts the arguments of one call into micro-batches."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Cut(NamedTuple):
     pieces: dict[int, jax.Array]  # By the index of the leaf, with the micro-batches first.
     arguments: Callable[[dict[int, jax.Array]], Arguments]  # From one entry of each piece.
     positions: set[int]  # Of the arguments that have a piece.
+    rows: int  # The most micro-batches that the batch could be cut into.
 
 
 def check_in_axes(in_axes: Any) -> None:
@@ -42,11 +44,15 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
     specs = [*in_axes, *[0] * len(kwargs)] if is_per_argument else [in_axes] * len(given)
 
     entries, structure = jax.tree.flatten_with_path(given, is_leaf=models.is_nnx_object)
-    pieces, positions = {}, set()
+    pieces, positions, rows = {}, set(), 0
     for index, ((path, leaf), axis) in enumerate(zip(entries, _axes(specs, given), strict=True)):
         if axis is not None and isinstance(leaf, jax.Array | np.ndarray):
             label = labels[path[0].idx] + jax.tree_util.keystr(path[1:])
             pieces[index] = _pieces(label, leaf, axis, count)
+            if leaf.ndim:
+                rows = math.gcd(
+                    rows, leaf.shape[axis] // layout.known_shards(leaf, axis % leaf.ndim)
+                )
             positions.add(first + path[0].idx)
     if not pieces:
         raise ValueError(
@@ -58,7 +64,7 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
         values = structure.unflatten(own.get(i, leaf) for i, (_, leaf) in enumerate(entries))
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
-    return Cut(pieces, arguments, positions)
+    return Cut(pieces, arguments, positions, rows or count)
 
 
 def _axes(specs: list[Any], given: list[Tree]) -> list[int | None]:

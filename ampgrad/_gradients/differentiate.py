@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ import optax
 from ampgrad._base import arguments, axes, dtypes, finite, trees
 from ampgrad._base.trees import Tree
 from ampgrad._gradients import cutting
+from ampgrad._gradients.lone import call_once
 from ampgrad._gradients.microbatches import Settings, mean_over
 from ampgrad._leaves import statistics_in
 from ampgrad._sharding import unreduced
 from ampgrad._state import LossScaleState, StateOrHolder, required_states, unboxed
+from ampgrad._window.running import Together
 
 Result = TypeVar("Result")
 Grads = TypeVar("Grads")
@@ -27,6 +29,7 @@ def value_and_grad(
     has_aux: bool = False,
     using: Callable[..., Callable[..., tuple[object, object]]] = jax.value_and_grad,
     microbatches: int | None = None,
+    together: int | Literal["auto"] | None = "auto",
     weight: Callable[..., jax.typing.ArrayLike] | None = None,
     in_axes: int | Sequence[object] | Mapping[str, object] | None = 0,
     has_state: bool = False,
@@ -41,6 +44,11 @@ def value_and_grad(
     batch. Each array in them is cut into k runs of rows, a key from `jax.random.key` is split, and
     the rest is shared. Changes to NNX objects pass from one micro-batch to the next.
 
+    The numbers are those of a plain loop, up to rounding, but the work is reordered: gradients add
+    straight into their fp32 sums, micro-batches pass a layer together, and logits are made a few
+    rows at a time. What cannot be proved equal runs as it was written. `plan_window` shows which is
+    which. The gradient of an embedding, a bias or a reused weight is always summed in fp32.
+
     Args:
         fun: Returns a scalar loss, or `(loss, aux)` with `has_aux`.
         opt_state: A state that holds a loss scale, or the `nnx.Optimizer` or `TrainState` around
@@ -49,6 +57,10 @@ def value_and_grad(
         using: The differentiator, such as `nnx.value_and_grad` or `eqx.filter_value_and_grad`.
         microbatches: The number of micro-batches. The loss and the gradients are their means,
             and `aux` is stacked.
+        together: How many micro-batches pass each layer before the next begins, so that its
+            weights are read, gathered and reduced once for all of them. It divides `microbatches`.
+            `"auto"` takes the most that need no more memory than the plain loop. `None` is the
+            plain loop, in which logits stay whole and each gradient is made before it is added.
         weight: A function of one micro-batch's arguments, without the params, such as its token
             count. The means are then Σwg / Σw, or 0 if there is no weight at all. Weight 0 ignores
             a micro-batch, even a NaN one.
@@ -89,11 +101,14 @@ def value_and_grad(
         arguments.require_known(kwargs, value_and_grad, passed_to=using)
     has_state = arguments.boolean("has_state", has_state)
     settings, dtype = None, arguments.storage_dtype("accumulator_dtype", accumulator_dtype)
+    count = arguments.static_integer(
+        "microbatches", 1 if microbatches is None else microbatches, minimum=1
+    )
+    together = _checked_together(together, count)
     if microbatches is not None:
-        count = arguments.static_integer("microbatches", microbatches, minimum=1)
         cutting.check_in_axes(in_axes)
         argnums = kwargs.get("argnums", 0)
-        settings = Settings(count, weight, in_axes, has_aux, has_state, argnums, dtype)
+        settings = Settings(count, weight, in_axes, has_aux, has_state, argnums, dtype, together)
     if weight is not None and not (settings and callable(weight)):
         raise TypeError(
             f"weight={weight!r} must be a function of one micro-batch, beside `microbatches`. The "
@@ -104,11 +119,11 @@ def value_and_grad(
     def loss_and_gradients(*args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
         scale, terms = _current_scale(opt_state), {}
 
-        def differentiate(factor: Any, /, *args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
+        def differentiate(scale: Any, /, *args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
             def scaled(*args: Any, **fun_kwargs: Any) -> tuple[jax.Array, Any]:
                 result = fun(*args, **fun_kwargs)
                 # The loss leaves as it is: dividing the scaled one could round or overflow.
-                return _scaled(_loss_in(result, has_aux, has_state), scale * factor), result
+                return _scaled(_loss_in(result, has_aux, has_state), scale), result
 
             first, grads = using(scaled, has_aux=True, **kwargs)(*args, **fun_kwargs)
             if not (isinstance(first, tuple) and len(first) == 2 and dtypes.is_inexact(first[0])):
@@ -121,9 +136,9 @@ def value_and_grad(
             return result, unreduced.as_rows(grads, terms)
 
         if settings:  # The sum is unscaled once.
-            result, grads = mean_over(differentiate, settings, args, fun_kwargs)
+            result, grads = mean_over(differentiate, scale, settings, args, fun_kwargs)
         else:
-            result, grads = differentiate(1, *args, **fun_kwargs)
+            result, grads = call_once(differentiate, scale, together, args, fun_kwargs)
         return result, unreduced.from_rows(_unscaled(grads, scale), terms)
 
     return loss_and_gradients
@@ -171,6 +186,18 @@ def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
     terms = unreduced.shardings_in(grads)
     unscaled = _unscaled(unreduced.as_rows(grads, terms), _current_scale(opt_state))
     return unreduced.from_rows(unscaled, terms)
+
+
+def _checked_together(together: Any, count: int) -> Together:
+    if together is None or (isinstance(together, str) and together == "auto"):
+        return together
+    fix = f"Pass 'auto', None, or a divisor of microbatches={count}."
+    if isinstance(together, str):
+        raise ValueError(f"together={together!r} is unknown. {fix}")
+    size = arguments.static_integer("together", together, minimum=1)
+    if count % size:
+        raise ValueError(f"together={together!r} does not divide the micro-batches. {fix}")
+    return size
 
 
 def _loss_in(result: Any, has_aux: bool, has_state: bool) -> Any:

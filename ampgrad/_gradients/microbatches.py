@@ -1,4 +1,4 @@
-"""Sums the gradients of one call's micro-batches, in a scan."""
+"""Turns a call with micro-batches into a window of flat arrays, and its results back."""
 
 import inspect
 from collections.abc import Callable
@@ -10,11 +10,14 @@ import numpy as np
 from jax import lax
 
 from ampgrad._base import axes, dtypes, models, noise, trees
-from ampgrad._base.trees import Leaves, Tree
+from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._gradients import cutting
 from ampgrad._leaves import statistics_in
 from ampgrad._parts.window import require_valid_weight
-from ampgrad._sharding import layout
+from ampgrad._window import terms
+from ampgrad._window.editing import widen
+from ampgrad._window.running import Together, Window, run_window
+from ampgrad._window.schedule import Signature
 
 
 class Settings(NamedTuple):
@@ -25,24 +28,34 @@ class Settings(NamedTuple):
     has_state: bool
     argnums: Any
     dtype: Any  # Of the gradients' sums.
+    together: Together
 
 
 class _Outcome(NamedTuple):
-    """Of one micro-batch, or of all so far."""
+    """Of one micro-batch."""
 
     loss: jax.Array
     grads: Tree
     state: tuple[Tree, ...]  # The second argument's next value, with `has_state`.
     changed: Leaves  # The leaves of NNX objects that have changed.
-    aux: Tree = None
+    aux: Tree
+
+
+class _Carry(NamedTuple):
+    """What passes from one micro-batch to the next, beside the gradients' sums."""
+
+    loss: jax.Array
+    statistics: Leaves  # The largest that FP8 layers have proposed.
+    state: tuple[Tree, ...]
+    changed: Leaves
 
 
 def mean_over(
-    differentiate: Callable[..., Any], settings: Settings, args: Any, kwargs: Any
+    differentiate: Callable[..., Any], scale: jax.Array, settings: Settings, args: Any, kwargs: Any
 ) -> tuple[Any, Tree]:
     """The weighted mean of what `differentiate` returns, with the auxiliary outputs stacked.
 
-    Its first argument is a factor for the loss during the backward pass.
+    Its first argument is the loss scale.
     """
     first = 2 if settings.has_state else 1
     if len(args) < first:
@@ -53,23 +66,19 @@ def mean_over(
     cut = cutting.cut(args[first:], kwargs, settings.in_axes, settings.microbatches, first)
     _refuse_gradient_of_pieces(settings, cut.positions)
     weights = _weights(settings, cut)
-    # Under plain jit, the GPU compiler moves a sharded batch's all-reduce behind the loop only if
-    # nothing multiplies its result. There the weight enters the backward pass instead.
-    weighs_loss = weights is not None and any(map(layout.may_be_split, cut.pieces.values()))
 
     crossing, copies, structures = models.Crossing(), models.Crossing(), []
     with crossing.opened():
         objects = crossing.pack(models.nnx_objects((args[0], cut.arguments({}))))
 
-        @jax.jit  # Traced for its types, and not again for the loop.
+        @jax.jit  # Traced for its types, and not again for the window.
         def micro_batch(state: tuple[Tree, ...], changed: Leaves, inputs: Any) -> _Outcome:
-            pieces, weight = inputs
+            scale, pieces, weight = inputs
             before = trees.replaced(objects, changed)
             own = crossing.unpack(before, inside=True)
             given = args[0], cut.arguments(pieces)
             params, (batch, keywords) = models.with_nnx_objects(given, own)
-            factor = weight if weighs_loss else 1
-            result, grads = differentiate(factor, params, *state, *batch, **keywords)
+            result, grads = differentiate(scale, params, *state, *batch, **keywords)
             # Times a replica's own weight, a gradient that JAX has summed would pass for local.
             axes.require_local(grads, frozenset() if weight is None else axes.varying(weight))
             loss, state, aux = _taken_apart(settings, result, state)
@@ -78,30 +87,75 @@ def mean_over(
             return _Outcome(loss, grads, state, changed | _changes(before, after), copies.pack(aux))
 
         leaves = trees.by_name(objects)
-        start = _start(micro_batch, tuple(args[1:first]), leaves, (cut.pieces, weights))
-        indices = None if settings.dtype == jnp.float32 else jnp.arange(settings.microbatches)
-        if indices is not None:
-            start = start._replace(grads=_narrowed(start.grads, settings.dtype))
-
-        def add(total: _Outcome, inputs: Any) -> tuple[_Outcome, Tree]:
-            pieces, weight, index = inputs
-            new = micro_batch(total.state, total.changed, (pieces, weight))
-            added = _added(total, new, weight, weighs_loss)
-            added = added if index is None else _rounded(total, added, index)
-            return trees.typed_like(added, total), new.aux
-
-        total, aux = lax.scan(add, start, (cut.pieces, weights, indices))
+        example = (
+            scale,
+            *jax.tree.map(lambda x: lax.index_in_dim(x, 0, keepdims=False), (cut.pieces, weights)),
+        )
+        start, types = _start(micro_batch, tuple(args[1:first]), leaves, example)
+        total, aux, sums = _sum_up(micro_batch, start, types, example, cut, weights, settings)
         crossing.unpack(structures[-1].unflatten((leaves | total.changed).values()))
 
-    divisor = jnp.asarray(settings.microbatches if weights is None else weights.sum())
-    divisor = jnp.where(divisor != 0, divisor, 1)
-    loss, grads = jax.tree.map(
-        lambda x: x / divisor.astype(x.dtype) if dtypes.is_inexact(x) else x,
-        (total.loss, jax.tree.map(dtypes.widened, total.grads)),
-    )
+    weight = jnp.asarray(settings.microbatches if weights is None else weights.sum())
+    divisor = jnp.where(weight != 0, weight, 1)
+    loss, means = jax.tree.map(lambda x: x / divisor.astype(x.dtype), (total.loss, sums))
+    if weights is not None:  # A factor that all micro-batches share may not be finite.
+        means = jax.tree.map(lambda x: terms.mask(x, weight), means)
     outputs = (*total.state, *[copies.unpack(aux)] * settings.has_aux)
     result = (loss, outputs[0] if len(outputs) == 1 else outputs) if outputs else loss
-    return result, trees.replaced(grads, statistics_in(total.grads))
+    unsummed = jax.tree.map(
+        lambda x: np.zeros(x.shape, x.dtype) if x.dtype == jax.dtypes.float0 else x, types.grads
+    )
+    return result, trees.replaced(unsummed, means | total.statistics)
+
+
+def _sum_up(
+    micro_batch: Callable[..., _Outcome],
+    start: _Carry,
+    types: _Outcome,
+    example: Any,
+    cut: cutting.Cut,
+    weights: jax.Array | None,
+    settings: Settings,
+) -> tuple[_Carry, Tree, Leaves]:
+    """The last carry, the stacked `aux`, and the weighted sums of the gradients."""
+    gradients = trees.by_name(types.grads).items()
+    names = sorted(
+        n for n, x in gradients if x.dtype != jax.dtypes.float0 and n not in start.statistics
+    )
+
+    def advance(carry: _Carry, inputs: Any) -> tuple[_Carry, Tree, list[Any]]:
+        new = micro_batch(carry.state, carry.changed, inputs)
+        grads = trees.by_name(new.grads)
+        return (
+            trees.typed_like(_advance(carry, new, inputs[-1]), carry),
+            new.aux,
+            [grads[n] for n in names],
+        )
+
+    jaxpr, shapes = jax.make_jaxpr(advance, return_shape=True)(start, example)
+    state, carried = jax.tree.flatten(start)
+    signature = Signature(
+        len(state), len(names), weights is not None, settings.dtype != jnp.float32
+    )
+    window = Window(
+        jaxpr,
+        signature,
+        settings.microbatches,
+        state,
+        example[0],
+        jax.tree.leaves((cut.pieces, weights)),
+    )
+    if signature.has_narrow_sums:
+        window.start = lambda sums: [
+            x.astype(settings.dtype) if dtypes.is_single(x) else x for x in sums
+        ]
+        window.store = lambda old, new, state, index: _round(
+            names, old, new, carried.unflatten(state).loss, index
+        )
+    total, aux, sums = jax.tree.structure(shapes).unflatten(
+        run_window(window, settings.together, cut.rows)
+    )
+    return total, aux, dict(zip(names, sums, strict=True))
 
 
 def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
@@ -130,11 +184,10 @@ def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
 
 
 def _start(
-    micro_batch: Callable[..., _Outcome], state: Tree, objects: Leaves, inputs: Any
-) -> _Outcome:
-    """Zero sums, and all that a micro-batch changes, typed as they will leave the loop."""
-    example = jax.tree.map(lambda x: lax.index_in_dim(x, 0, keepdims=False), inputs)
-    weighted_over = frozenset() if inputs[1] is None else axes.varying(inputs[1])
+    micro_batch: Callable[..., _Outcome], state: Tree, objects: Leaves, example: Any
+) -> tuple[_Carry, _Outcome]:
+    """The first carry, typed as it will leave the loop, and the types of an outcome."""
+    weighted_over = frozenset() if example[-1] is None else axes.varying(example[-1])
     carried: tuple[Tree, Leaves] = jax.tree.map(jnp.asarray, state), {}
 
     def widen_to(x: Any, like: Any) -> jax.Array:
@@ -144,13 +197,8 @@ def _start(
                 x = x.astype(jnp.result_type(x, like.dtype))
         return axes.vary(x, like.mat.varying | weighted_over)
 
-    def zeros(like: Any) -> Any:
-        if like.dtype == jax.dtypes.float0:
-            return np.zeros(like.shape, like.dtype)
-        is_narrow = dtypes.is_narrow(jax.ShapeDtypeStruct((), like.dtype))
-        sharding = like.sharding if like.sharding.mesh.explicit_axes else None
-        dtype = jnp.float32 if is_narrow else like.dtype
-        return widen_to(jnp.zeros(like.shape, dtype, out_sharding=sharding), like)
+    def zeros(like: Any) -> jax.Array:
+        return terms.zeros(widen(like), weighted_over)
 
     while True:
         traced, shapes = jax.make_jaxpr(micro_batch, return_shape=True)(*carried, example)
@@ -159,52 +207,41 @@ def _start(
         wider = jax.tree.map(widen_to, (carried[0], changing), (types.state, types.changed))
         new, old = ([*map(jax.typeof, jax.tree.leaves(x))] for x in (wider, carried))
         if new == old:
-            return _Outcome(zeros(types.loss), jax.tree.map(zeros, types.grads), *carried)
+            statistics = jax.tree.map(zeros, statistics_in(types.grads))
+            return _Carry(zeros(types.loss), statistics, *carried), types
         carried = wider
 
 
-def _added(total: _Outcome, new: _Outcome, weight: jax.Array | None, is_weighed: bool) -> _Outcome:
+def _advance(carry: _Carry, new: _Outcome, weight: jax.Array | None) -> _Carry:
     """A micro-batch of weight 0 changes no float, but still advances keys and counters."""
 
     def if_counts(new: Any, otherwise: Any) -> Any:
         is_chosen = weight is not None and dtypes.is_inexact(new)
         return jnp.where(weight != 0, new, otherwise) if is_chosen else new
 
-    def add(total: Any, new: Any, is_weighed: bool = is_weighed) -> Any:
-        if not dtypes.is_inexact(new):
-            return new
-        new = dtypes.widened(new)
-        if weight is not None and not is_weighed:
-            new = new * weight.astype(new.dtype)
-        return dtypes.widened(total) + if_counts(new, 0)
-
-    grads, sums = jax.tree.map(add, total.grads, new.grads), trees.by_name(total.grads)
     maxima = {  # As over the calls of a window.
-        name: jnp.maximum(sums[name], if_counts(dtypes.widened(proposed), 0))
+        name: jnp.maximum(carry.statistics[name], if_counts(dtypes.widened(proposed), 0))
         for name, proposed in statistics_in(new.grads).items()
     }
-    kept = jax.tree.map(if_counts, (new.state, new.changed), (total.state, total.changed))
-    return _Outcome(add(total.loss, new.loss, False), trees.replaced(grads, maxima), *kept)
+    loss = terms.add(carry.loss, new.loss if weight is None else terms.weigh(new.loss, weight))
+    kept = jax.tree.map(if_counts, (new.state, new.changed), (carry.state, carry.changed))
+    return _Carry(loss, maxima, *kept)
 
 
-def _narrowed(sums: Tree, dtype: Any) -> Tree:
-    narrow = jax.tree.map(lambda x: x.astype(dtype) if dtypes.is_single(x) else x, sums)
-    return trees.replaced(narrow, statistics_in(sums))
-
-
-def _rounded(old: _Outcome, new: _Outcome, index: jax.Array) -> _Outcome:
-    """No counter tells one call from the next, but their losses do."""
-    loss = lax.stop_gradient(new.loss).real.astype(jnp.float32)
+def _round(
+    names: list[Name], old: list[Any], new: list[Any], loss: jax.Array, index: jax.Array
+) -> list[Any]:
+    """Rounds the new sums at random. No counter tells calls apart, but their losses do."""
+    loss = lax.stop_gradient(loss).real.astype(jnp.float32)
     seed = noise.leaf_seed((), index) ^ dtypes.to_bits(loss).astype(jnp.uint32)
-    before, after = trees.by_name(old.grads), trees.by_name(new.grads)
 
     def seed_for(total: Any) -> jax.Array:
         """A sum that is the same on all replicas must stay so."""
         shared_over = tuple(axes.varying(seed) - axes.varying(total))
         return lax.pmax(seed, shared_over) if shared_over else seed
 
-    sums = {n: noise.stored_like(before[n], x, n, seed_for(x)) for n, x in after.items()}
-    return new._replace(grads=trees.replaced(new.grads, sums))
+    entries = zip(old, new, names, strict=True)
+    return [noise.stored_like(before, x, name, seed_for(x)) for before, x, name in entries]
 
 
 def _taken_apart(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tree, Tree]:

@@ -11,7 +11,7 @@ from ampgrad._base.models import Crossing, loaded_nnx, nnx_objects, watched
 
 
 class Call(NamedTuple):
-    jaxpr: Any  # Its inputs are the abstract leaves of the arguments.
+    jaxpr: Any  # Its inputs are the leaves of the arguments that `is_input` chose.
     finish: Callable[[Sequence[Any]], Any]  # From the jaxpr's outputs to the call's result.
 
 
@@ -20,6 +20,7 @@ def trace_call(
     args: Any,
     kwargs: Any,
     crossing: Crossing,
+    is_input: Callable[[Any], bool],
     prepare: Callable[[Any], Any] = lambda leaf: leaf,
 ) -> Call:
     """Call it, and `finish`, within `crossing.opened()`.
@@ -35,7 +36,7 @@ def trace_call(
 
     def call(*stand_ins: Any) -> list[Any]:
         nonlocal output_tree
-        leaves = _replaced(inputs, _is_abstract, stand_ins)
+        leaves = _replaced(inputs, is_input, stand_ins)
         args, values = crossing.unpack(input_tree.unflatten(map(prepare, leaves)), inside=True)
         objects = nnx_objects((args, values))
         watchers = list(map(watched, objects))
@@ -52,11 +53,7 @@ def trace_call(
         return crossing.unpack(output_tree.unflatten(leaves))[1]
 
     call.__name__ = call.__qualname__ = getattr(fn, "__name__", "fn")  # For JAX's error messages.
-    return Call(jax.make_jaxpr(call)(*filter(_is_abstract, inputs)), finish)
-
-
-def _is_abstract(leaf: Any) -> bool:
-    return isinstance(leaf, jax.ShapeDtypeStruct)
+    return Call(jax.make_jaxpr(call)(*filter(is_input, inputs)), finish)
 
 
 def _replaced(leaves: list[Any], chosen: Callable[[Any], bool], new: Sequence[Any]) -> list[Any]:

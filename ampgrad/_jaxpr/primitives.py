@@ -20,3 +20,22 @@ ELEMENTWISE_MATHS = names("""
     acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf_inv erfc exp exp2 expm1 integer_pow
     log log1p log2 one_minus_square pow rem rsqrt sin sinh sqrt square tan
 """)
+# Each element of the result comes from the same element of each operand.
+ELEMENTWISE = (
+    ARITHMETIC
+    | ELEMENTWISE_MATHS
+    | (COMPARISONS - names("argmax argmin"))
+    | names("""
+        abs and bitcast_convert_type ceil clamp convert_element_type copy digamma floor lgamma max
+        min name neg nextafter not or pvary reduce_precision reshard round select_n
+        sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign
+        stop_gradient xor
+    """)
+)
+REDUCTIONS = names(
+    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+)
+LINEAR_COLLECTIVES = names("""
+    all_gather all_gather_invariant all_to_all ppermute psum psum_invariant reduce_scatter
+""")
+COLLECTIVES = LINEAR_COLLECTIVES | names("pmax pmin")

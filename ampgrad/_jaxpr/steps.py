@@ -102,7 +102,9 @@ class Step:
         return results if self.primitive.multiple_results else [results]
 
     def run(self, env: dict[Value, Any], outer_names: NameStack) -> None:
-        arrays = read(env, self.operands)
+        self.run_on(read(env, self.operands), env, outer_names)
+
+    def run_on(self, arrays: list[Any], env: dict[Value, Any], outer_names: NameStack) -> None:
         with self.context(outer_names):
             results = self.rule(self, arrays) if self.rule else self.bind(arrays)
         env.update(zip(self.results, results, strict=True))

@@ -72,7 +72,11 @@ def test_16_bit_gradients_are_scaled_and_summed_in_fp32():
     for size in 2.0**-30, 40.0:
         _, grad = in_pieces(loss, 8)(jnp.float16(1), jnp.full(8, size))
         assert (grad, grad.dtype) == (size, jnp.float32)
-    assert jnp.isnan(in_pieces(loss, 2)(jnp.float16(1), jnp.array([1.0, 100.0]))[1])
+    # One micro-batch's scaled gradient overflows fp16, which only the plain loop rounds it to.
+    args = jnp.float16(1), jnp.array([1.0, 100.0])
+    assert in_pieces(loss, 2)(*args)[1] == 50.5
+    assert jnp.isnan(in_pieces(loss, 2, together=None)(*args)[1])
+    assert jnp.isnan(in_pieces(lambda p, x: loss(jnp.sin(p * x.astype(p.dtype)), x), 2)(*args)[1])
 
 
 def test_aux_is_stacked_in_the_order_of_the_rows():
@@ -186,7 +190,8 @@ def test_nnx_state_passes_from_one_micro_batch_to_the_next(wrap):
 def test_the_loop_carries_only_the_sums_and_what_changes(cast):
     def step(model, rngs):
         loss = cast(Network.__call__)
-        in_pieces(loss, using=nnx.value_and_grad, weight=lambda x, _: len(x))(model, X, rngs)
+        settings = {"weight": lambda x, _: len(x), "together": None}
+        in_pieces(loss, using=nnx.value_and_grad, **settings)(model, X, rngs)
 
     traced = jax.make_jaxpr(lambda: step(Network(), nnx.Rngs(1)))()
     (loop,) = (eqn for eqn in traced.eqns if eqn.primitive.name == "scan")

@@ -1,0 +1,127 @@
+"""Estimates a program's peak memory from the lifetimes of its values.
+
+It serves only to compare two schedules of one model, so both share its errors.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from ampgrad._jaxpr.graph import Graph
+from ampgrad._jaxpr.loops import Loop, is_barrier
+from ampgrad._jaxpr.primitives import ELEMENTWISE, MOVEMENT, REDUCTIONS, names
+from ampgrad._jaxpr.steps import Program, Step, Value
+from ampgrad._sharding import layout
+from ampgrad._window.devices import count_hidden_shards
+from ampgrad._window.groups import Across, InTurn, find_stacked
+
+Bytes = Callable[[Value, bool], float]  # Of a value, and whether it is within an `InTurn`.
+
+_MARGIN = 1.1  # On a group's activations, for copies that the compiler makes.
+_FUSED = ELEMENTWISE | MOVEMENT | names("iota tile")
+_READ_FUSED = _FUSED | REDUCTIONS
+_VIEWS = names(
+    "copy name pvary reshape reshard sharding_constraint squeeze stop_gradient transpose"
+)
+_IN_PLACE = names("dynamic_update_slice scatter scatter-add")
+
+
+def estimate_peaks(
+    program: Program, own: Sequence[Value], gradients: Sequence[Value], group: int, sum_bytes: int
+) -> list[float]:
+    """Bytes on one device, for each way in which an Auto mesh may shard the model.
+
+    The inputs in `own` are a micro-batch's, and the window's sums have `sum_bytes` for each param.
+    """
+    stacked = find_stacked(program, own)
+    shapes = {tuple(sorted(x.shape)) for x in gradients}
+    devices = max(map(count_hidden_shards, (*program.inputs, *program.constants)))
+
+    def measure(weights: int, activations: int, value: Value, in_turn: bool) -> float:
+        if value.dtype is None:
+            return 0
+        size = value.size * value.dtype.itemsize / math.prod(layout.shards_of(value.aval))
+        if value.shape[:1] == (devices,) and tuple(sorted(value.shape[1:])) in shapes:
+            return size / devices  # Each device's own sum.
+        if tuple(sorted(value.shape)) in shapes or not (in_turn or value in stacked):
+            return size / weights * (group if value in stacked else 1)
+        return size / activations * (1 if in_turn or group == 1 else group * _MARGIN)
+
+    peaks = []
+    for shards in dict.fromkeys([(devices, devices), (devices, 1), (1, devices)]):
+        size = functools.partial(measure, *shards)
+        sums = sum(x.size / math.prod(layout.shards_of(x.aval)) for x in gradients) / shards[0]
+        peaks.append(sum_bytes * sums + _estimate_peak(program, size, False))
+    return peaks
+
+
+def _estimate_peak(program: Program, size: Bytes, in_turn: bool) -> float:
+    """Beyond its inputs."""
+    graph = Graph(program)
+    holds: dict[Value, frozenset[Value]] = collections.defaultdict(frozenset)  # Stored values.
+    first: dict[Value, int] = {}
+    last: dict[Value, float] = {}
+    within = [0.0] * len(program.steps)
+    for index, step in enumerate(program.steps):
+        used = frozenset().union(*(holds[x] for x in step.operands))
+        last.update(dict.fromkeys(used, index))
+        for position, result in enumerate(step.results):
+            if reused := _find_reused(step, position, graph):
+                holds[result] = holds[reused]
+            elif _is_fused(step, result, graph) and sum(size(x, in_turn) for x in used) <= size(
+                result, in_turn
+            ):
+                holds[result] = used
+            else:
+                holds[result], first[result], last[result] = frozenset([result]), index, index
+        if isinstance(step, Loop):
+            within[index] = _estimate_peak(step.body, size, in_turn or isinstance(step, InTurn))
+    for output in program.outputs:
+        last.update(dict.fromkeys(holds[output], math.inf))
+
+    changes = [0.0] * (len(program.steps) + 1)
+    for value, start in first.items():
+        changes[start] += size(value, in_turn)
+        changes[int(min(last[value] + 1, len(program.steps)))] -= size(value, in_turn)
+    alive, peak = 0.0, 0.0
+    for change, extra in zip(changes, within, strict=False):
+        alive += change
+        peak = max(peak, alive + extra)
+    return peak
+
+
+def _find_reused(step: Step, position: int, graph: Graph) -> Value | None:
+    """The operand in whose memory a result lies."""
+    if is_barrier(step):
+        return step.operands[position]
+    if isinstance(step, Loop):
+        return step.operands[step.constants + position] if position < step.carries else None
+    if isinstance(step, Across) and not step.totals:  # It adds into the total that follows.
+        user = graph.only_user(step.results[0])
+        return (
+            user.operands[0]
+            if user and _is_total(user) and user.operands[1] is step.results[0]
+            else None
+        )
+    is_part = step.name == "dynamic_slice" and step.rule
+    return (
+        step.operands[0] if step.name in _VIEWS | _IN_PLACE or _is_total(step) or is_part else None
+    )
+
+
+def _is_total(step: Step) -> bool:
+    return step.name == "add" and step.rule is not None
+
+
+def _is_fused(step: Step, result: Value, graph: Graph) -> bool:
+    """Whether all its users can compute it on the way."""
+    if step.name not in _FUSED:
+        return False
+    return all(user and _can_fuse(user, graph) for user in graph.users[result])
+
+
+def _can_fuse(user: Step, graph: Graph) -> bool:
+    if user.name in _VIEWS:
+        return _is_fused(user, user.results[0], graph)
+    return user.name in _READ_FUSED and user.name not in _IN_PLACE

@@ -1,0 +1,157 @@
+"""Runs a window by a schedule."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import jaxpr_as_fun
+
+from ampgrad._base import dtypes, trees
+from ampgrad._base.arguments import is_traced
+from ampgrad._jaxpr.steps import Value
+from ampgrad._window import groups, notes, terms
+from ampgrad._window.editing import widen
+from ampgrad._window.notes import CannotRewrite
+from ampgrad._window.schedule import Planner, Schedule, Signature
+
+Together: TypeAlias = int | Literal["auto"] | None
+Arrays = list[Any]
+
+
+@dataclasses.dataclass
+class Window:
+    """`count` calls of `jaxpr`. The arrays in `stacks` have an entry for each."""
+
+    jaxpr: Any
+    signature: Signature
+    count: int
+    state: Arrays
+    scale: Any
+    stacks: Arrays
+    # With narrow sums: from the old sums, the new, the state and the group's index, those to keep.
+    store: Callable[[Arrays, Arrays, Arrays, Any], Arrays] | None = None
+    start: Callable[[Arrays], Arrays] = lambda zeros: zeros  # The first sums.
+
+
+def run_window(window: Window, together: Together, rows: int) -> Arrays:
+    """The last state, the stacked results and the weighted sums of the gradients."""
+    planner = Planner(window.jaxpr, window.signature, window.count)
+    try:
+        if together is None:
+            raise CannotRewrite("together=None")
+        schedule = planner.choose() if together == "auto" else planner.rewrite(together)
+        results, lines = (
+            _run_rewritten(window, schedule, planner),
+            _describe(schedule, window.count),
+        )
+    except Exception as error:  # Such as a step that JAX cannot type on a group.
+        if isinstance(together, int) and together > 1:
+            raise ValueError(
+                f"together={together} cannot be had: {error}. Pass together='auto' or 1."
+            ) from error
+        schedule, lines = planner.plain, [f"It runs as the plain loop: {error}."]
+        results = _run(window, schedule, {}, window.state, window.scale, window.stacks)
+    notes.publish(dataclasses.replace(schedule.notes, rows=rows, lines=lines))
+    return results
+
+
+def run_once(jaxpr: Any, gradients: int, scale: Any, together: Together) -> Arrays:
+    """A call without micro-batches has no sums to save, so it changes only if it has to."""
+    signature = Signature(0, gradients)
+    planner = Planner(jaxpr, signature, 1)
+    if together is not None and is_traced(scale):
+        window = Window(jaxpr, signature, 1, [], scale, [])
+        with contextlib.suppress(Exception):
+            if planner.has_chunks():
+                return _unstack(_run_rewritten(window, planner.rewrite(1), planner), gradients)
+    return planner.program.run([scale]) if planner.is_widened else jaxpr_as_fun(jaxpr)(scale)
+
+
+def _unstack(results: Arrays, gradients: int) -> Arrays:
+    first = len(results) - gradients
+    return [*(lax.squeeze(x, [0]) for x in results[:first]), *results[first:]]
+
+
+def _run_rewritten(window: Window, schedule: Schedule, planner: Planner) -> Arrays:
+    """Its derivative is the plain loop's, since rewriting drops the rules of custom functions."""
+    closed_over = {x: array for x, array in planner.program.constants.items() if is_traced(array)}
+    arrays, structure = jax.tree.flatten(
+        ([*closed_over.values()], window.state, window.scale, window.stacks)
+    )
+
+    def run(schedule: Schedule, *arrays: Any) -> Arrays:
+        constants, *inputs = structure.unflatten(arrays)
+        return _run(window, schedule, dict(zip(closed_over, constants, strict=True)), *inputs)
+
+    rewritten = jax.custom_jvp(jax.jit(functools.partial(run, schedule)))
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+
+        def plain(moved: dict[int, Any]) -> Arrays:
+            return run(planner.plain, *(moved.get(i, x) for i, x in enumerate(primals)))
+
+        results, changes = jax.jvp(plain, ({i: primals[i] for i in moving},), (moving,))
+        return results, changes
+
+    rewritten.defjvp(rule, symbolic_zeros=True)
+    return rewritten(*arrays)
+
+
+def _run(
+    window: Window,
+    schedule: Schedule,
+    constants: dict[Value, Any],
+    state: Arrays,
+    scale: Any,
+    stacks: Arrays,
+) -> Arrays:
+    size, signature = schedule.size, window.signature
+    program = dataclasses.replace(
+        schedule.program, constants=schedule.program.constants | constants
+    )
+    first, last = signature.states, len(program.outputs) - signature.gradients
+
+    def run_group(state: Arrays, totals: Arrays, stacks: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        if size == 1:
+            outputs = program.run([*state, scale, *(lax.squeeze(x, [0]) for x in stacks), *totals])
+            outputs[first:last] = [lax.broadcast(x, [1]) for x in outputs[first:last]]
+        else:
+            given = [False] * (first + 1) + [True] * len(stacks) + [False] * len(totals)
+            wanted = [first <= index < last for index in range(len(program.outputs))]
+            outputs = groups.run_group(
+                program, [*state, scale, *stacks, *totals], given, wanted, size
+            )
+        return outputs[:first], outputs[first:last], outputs[last:]
+
+    def add_group(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Arrays]:
+        (state, totals), (index, stacks) = carry, inputs
+        state, results, sums = run_group(state, totals if schedule.has_totals else [], stacks)
+        if window.store:
+            sums = window.store(totals, [*map(terms.add, totals, sums)], state, index)
+        return trees.typed_like((state, sums), carry), results
+
+    rounds = window.count // size
+    if rounds == 1:
+        state, results, sums = run_group(state, [], stacks)
+    else:
+        varying = jax.typeof(stacks[-1]).mat.varying if signature.is_weighted else frozenset()
+        zeros = window.start([terms.zeros(widen(x.aval), varying) for x in program.outputs[last:]])
+        inputs = jnp.arange(rounds), [x.reshape(rounds, size, *x.shape[1:]) for x in stacks]
+        (state, sums), results = lax.scan(add_group, (state, zeros), inputs)
+        results = [x.reshape(window.count, *x.shape[2:]) for x in results]
+    pairs = zip(map(dtypes.widened, sums), schedule.orders, strict=True)
+    return [*state, *results, *(lax.transpose(x, order) if order else x for x, order in pairs)]
+
+
+def _describe(schedule: Schedule, count: int) -> list[str]:
+    lines = [] if schedule.size == count else ["Gradients add straight into their sums."]
+    if schedule.size > 1:
+        lines.append(f"{schedule.size} micro-batches pass each layer together.")
+    return lines + schedule.notes.lines

@@ -1,0 +1,147 @@
+"""Chooses how many micro-batches run together, and rewrites the program for that."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ampgrad._jaxpr.graph import find_dependents, has_effects, prune
+from ampgrad._jaxpr.loops import open_loops, walk
+from ampgrad._jaxpr.steps import Program, Value, flattened
+from ampgrad._window import devices, groups, memory, state
+from ampgrad._window.heads import HeadRewriter, find_heads
+from ampgrad._window.notes import CannotRewrite, Notes
+from ampgrad._window.sums import Order, Settings, sum_gradients
+from ampgrad._window.widening import widen_sums
+
+
+class Signature(NamedTuple):
+    """Of one micro-batch's program.
+
+    It takes the state, the loss scale and the micro-batch's own arrays, of which the last may be
+    its weight. It gives the next state, results to be stacked, and the gradients.
+    """
+
+    states: int
+    gradients: int
+    is_weighted: bool = False
+    has_narrow_sums: bool = False  # The caller then adds up the groups, and rounds their sum.
+
+
+class Schedule(NamedTuple):
+    """A program with the same signature for `size` micro-batches, which gives sums as gradients."""
+
+    size: int
+    program: Program
+    has_totals: bool  # Whether it also takes the sums so far.
+    orders: list[Order]
+    notes: Notes
+
+
+class Planner:
+    def __init__(self, jaxpr: Any, signature: Signature, count: int) -> None:
+        self.signature, self.count = signature, count
+        traced = open_loops(flattened(jaxpr))
+        self.scale = traced.inputs[signature.states]
+        self.stored = [x.dtype for x in traced.outputs[len(traced.outputs) - signature.gradients :]]
+        widened = widen_sums(traced, [self.scale], signature.gradients)
+        self.program, self.is_widened = widened or prune(traced), widened is not None
+        self._rewritten: dict[tuple[bool, bool], Schedule] = {}
+
+    @functools.cached_property
+    def plain(self) -> Schedule:
+        """Each micro-batch's whole gradient is made, and then added."""
+        return self._with_sums(self.program, 1, Notes(), in_place=False)
+
+    def choose(self) -> Schedule:
+        """The largest group that needs no more memory than the plain loop."""
+        sizes = [size for size in range(self.count, 1, -1) if self.count % size == 0]
+        reason = "more would take more memory than the plain loop"
+        try:
+            if sizes and self._has_8_bit_floats:
+                raise CannotRewrite("each has its own FP8 scales, so they share no matmul")
+            schedule = next(filter(self._fits, map(self.rewrite, sizes)), None)
+        except CannotRewrite as error:
+            schedule, reason = None, str(error)
+        schedule = schedule or self.rewrite(1)
+        if schedule.size < self.count:
+            schedule.notes.lines.append(f"No more micro-batches run together: {reason}.")
+        return schedule
+
+    def has_chunks(self) -> bool:
+        """Whether one micro-batch's logits run in chunks."""
+        return (
+            any(find_heads(self.program, self._find_differing(self.program)))
+            and self.rewrite(1).notes.has_chunks
+        )
+
+    def rewrite(self, size: int) -> Schedule:
+        """Programs differ only by whether the group is one micro-batch, and whether it is all."""
+        kind = size > 1, size == self.count
+        if kind not in self._rewritten:
+            self._rewritten[kind] = self._rewrite(size)
+        return self._rewritten[kind]._replace(size=size)
+
+    def _rewrite(self, size: int) -> Schedule:
+        self._require_pure()
+        program, notes = prune(open_loops(self.program, custom_calls=True)), Notes()
+        backward = find_dependents(program, [self.scale])
+        heads = HeadRewriter(self._find_differing(program), backward, size > 1, notes)
+        program = heads.rewrite(program)
+        if size > 1:
+            program = groups.isolate_unmappable(program, self._find_differing(program))
+        schedule = self._with_sums(program, size, notes, in_place=True)
+        if size == 1:
+            return schedule
+        counts = self.signature.states, self.signature.gradients
+        return schedule._replace(program=state.carry_state(schedule.program, *counts))
+
+    def _with_sums(self, program: Program, size: int, notes: Notes, in_place: bool) -> Schedule:
+        signature = self.signature
+        settings = Settings(
+            stacked=self._find_differing(program),
+            weight=program.inputs[-1] if signature.is_weighted else None,
+            in_place=in_place,
+            may_be_split=any(map(devices.is_on_several, (*program.inputs, *program.constants))),
+            has_8_bit_floats=self._has_8_bit_floats,
+        )
+        has_totals = size < self.count and not signature.has_narrow_sums
+        stored = [jnp.bfloat16] * len(self.stored) if signature.has_narrow_sums else self.stored
+        sums = sum_gradients(program, stored, settings, has_totals)
+        return Schedule(size, sums.program, has_totals, sums.orders, notes)
+
+    def _find_differing(self, program: Program) -> set[Value]:
+        """A lone call may hold its batch among the constants, and shares nothing anyway."""
+        sources = [x for x in program.inputs if x is not self.scale]
+        sources += program.constants if self.count == 1 else ()
+        turns = (step for step in walk(program.steps) if isinstance(step, groups.InTurn))
+        return find_dependents(program, [*sources, *(x for step in turns for x in step.results)])
+
+    def _require_pure(self) -> None:
+        for step in walk(self.program.steps):
+            if has_effects(step):
+                raise CannotRewrite(f"the loss has a side effect, in a {step.name}")
+            if any(x.aval.sharding.spec.unreduced for x in step.results if x.is_float):
+                raise CannotRewrite("the gradients are typed as unreduced")
+
+    @functools.cached_property
+    def _has_8_bit_floats(self) -> bool:
+        program = open_loops(self.program, custom_calls=True)
+        return any(
+            x.is_quantized and x.is_float for step in walk(program.steps) for x in step.results
+        )
+
+    def _fits(self, schedule: Schedule) -> bool:
+        pairs = zip(self._estimate(schedule), self._plain_peaks, strict=True)
+        return all(peak <= allowed for peak, allowed in pairs)
+
+    @functools.cached_property
+    def _plain_peaks(self) -> list[float]:
+        return self._estimate(self.plain)
+
+    def _estimate(self, schedule: Schedule) -> list[float]:
+        program, signature = schedule.program, self.signature
+        own = program.inputs[signature.states + 1 : len(self.program.inputs)]
+        gradients = self.program.outputs[len(self.program.outputs) - signature.gradients :]
+        sum_bytes = 0 if schedule.size == self.count else 2 if signature.has_narrow_sums else 4
+        return memory.estimate_peaks(program, own, gradients, schedule.size, sum_bytes)

@@ -1,0 +1,76 @@
+"""Takes the state that passes between micro-batches out of a group's way.
+
+Batch statistics are only written, so their updates can run in turn after the group. A dropout
+counter is read, but its next value is cheap, so all of its values can be made before the group.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ampgrad._base.dataflow import nested_equations
+from ampgrad._jaxpr import graph
+from ampgrad._jaxpr.loops import Loop, walk
+from ampgrad._jaxpr.primitives import MATMULS
+from ampgrad._jaxpr.steps import Program, Step, Value
+from ampgrad._window.groups import in_turn
+from ampgrad._window.notes import CannotRewrite
+
+
+def carry_state(program: Program, count: int, sums: int) -> Program:
+    """The first `count` inputs and outputs are the state, and the last `sums` outputs are sums."""
+    following = dict(zip(program.inputs[:count], program.outputs, strict=False))
+    written = _find_only_written(program, following, program.outputs[len(program.outputs) - sums :])
+    read = {x: new for x, new in following.items() if x not in written}
+    at, last, main = program.steps[0], {}, program
+    if written:
+        dependents = graph.find_dependents(program, written)
+        late = [step for step in program.steps if not dependents.isdisjoint(step.results)]
+        made = {*written, *(x for step in late for x in step.results)}
+        others = [x for x in dict.fromkeys(program.outputs[count:]) if x in made]
+        after = in_turn(late, others, at, written)
+        last.update(zip(written, after.results, strict=False))
+        main = dataclasses.replace(
+            program, steps=[*(x for x in program.steps if dependents.isdisjoint(x.results)), after]
+        )
+    given = {x: Value.typed(x.aval) for x in following}  # The state before the whole group.
+    if written:
+        after.operands[after.constants :] = [given[x] for x in written]
+    if read:
+        early = graph.prune(dataclasses.replace(program, outputs=[*read.values()])).steps
+        if _has_matmuls(early):
+            raise CannotRewrite("a micro-batch reads model state that the one before it computes")
+        before = in_turn(early, [*read], at, read)
+        before.operands[before.constants :] = [given[x] for x in read]
+        last.update(zip(read, before.results, strict=False))
+        main = dataclasses.replace(main, steps=[before, *main.steps])
+    inputs, outputs = [*given.values(), *program.inputs[count:]], [*map(last.get, following)]
+    return graph.prune(
+        Program(
+            inputs, program.constants, graph.sort(main.steps), [*outputs, *program.outputs[count:]]
+        )
+    )
+
+
+def _find_only_written(
+    program: Program, following: dict[Value, Value], sums: Sequence[Value]
+) -> dict[Value, Value]:
+    """The state on which no gradient, matmul, loop or other kind of state depends."""
+    heavy = [
+        x
+        for step in program.steps
+        if isinstance(step, Loop) or _has_matmuls([step])
+        for x in step.operands
+    ]
+    read = [*sums, *heavy]
+    while True:
+        needed = graph.find_needed(program, read)
+        again = [new for x, new in following.items() if x in needed and new not in needed]
+        if not again:
+            return {x: new for x, new in following.items() if x not in needed}
+        read += again
+
+
+def _has_matmuls(steps: Sequence[Step]) -> bool:
+    plain = [step for step in walk(steps) if not isinstance(step, Loop)]
+    inner = (eqn.primitive.name for step in plain for eqn in nested_equations(step.params))
+    return not MATMULS.isdisjoint([*(step.name for step in plain), *inner])

@@ -1,0 +1,96 @@
+"""The arithmetic of one term of a gradient, summed over a group and added to a running total.
+
+Each function takes the term's step and its operands, which have a leading axis for the group.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampgrad._base import axes, dtypes
+from ampgrad._jaxpr.steps import Step
+from ampgrad._window.widening import scatter_add
+
+
+def add(total: Any, term: Any) -> Any:
+    return term if total is None else dtypes.widened(total) + dtypes.widened(term)
+
+
+def zeros(aval: Any, varying: frozenset[Any] = frozenset()) -> jax.Array:
+    array = jnp.zeros(aval.shape, aval.dtype, out_sharding=explicit_sharding(aval))
+    return axes.vary(array, aval.mat.varying | varying)
+
+
+def explicit_sharding(aval: Any) -> Any:
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def mask(x: Any, weight: Any) -> Any:
+    """Selects rather than multiplies, since a micro-batch of weight 0 may hold NaN."""
+    return jnp.where(_beside(x, weight) != 0, x, jnp.zeros((), x.dtype))
+
+
+def weigh(x: Any, weight: Any) -> Any:
+    """In at least fp32."""
+    x = dtypes.widened(x)
+    return mask(x * _beside(x, weight).astype(x.dtype), weight)
+
+
+def sum_values(x: Any, summed: tuple[int, ...] = ()) -> Any:
+    x = dtypes.widened(x)
+    return x.sum((0, *_shifted(summed)), x.dtype)
+
+
+def sum_products(step: Step, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool) -> Any:
+    """One matmul, in which the group's axis is contracted too."""
+    contracted, batch = step.params["dimension_numbers"]
+    order = slice(None, None, -1 if is_swapped else 1)
+    numbers = [(0, *_shifted(x)) for x in contracted][order], [*map(_shifted, batch)][order]
+    precision = step.params["precision"]
+    precision = precision[order] if isinstance(precision, tuple) else precision
+
+    def multiply(lhs: Any, rhs: Any) -> Any:
+        sharding = explicit_sharding(aval)
+        return lax.dot_general(lhs, rhs, numbers, precision, aval.dtype, out_sharding=sharding)
+
+    def multiply_widened(lhs: Any, rhs: Any) -> Any:
+        return multiply(dtypes.widened(lhs), dtypes.widened(rhs))
+
+    if lhs.dtype != jnp.bfloat16 or aval.dtype == jnp.bfloat16:
+        return multiply(*(lhs, rhs)[order])
+    # For some shapes, the CPU has no matmul from bf16 to fp32.
+    return lax.platform_dependent(*(lhs, rhs)[order], cpu=multiply_widened, default=multiply)
+
+
+def sum_convolutions(step: Step, lhs: Any, rhs: Any) -> Any:
+    """A kernel's gradient contracts the rows, as its input features. The group joins those."""
+    numbers = step.params["dimension_numbers"]
+
+    def join(x: Any, axis: int) -> Any:
+        return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
+
+    return step.bind([join(lhs, numbers.lhs_spec[1]), join(rhs, numbers.rhs_spec[1])])[0]
+
+
+def scatter_into(step: Step, total: Any, indices: Any, updates: Any) -> Any:
+    numbers = step.params["dimension_numbers"]
+    numbers = numbers._replace(
+        update_window_dims=_shifted(numbers.update_window_dims),
+        scatter_indices_batching_dims=_shifted(numbers.scatter_indices_batching_dims),
+    )
+    arrays = dtypes.widened(total), indices, dtypes.widened(updates)
+    promises = {"unique_indices": False, "indices_are_sorted": False}
+    return scatter_add(step, arrays, dimension_numbers=numbers, **promises)[0]
+
+
+def _shifted(positions: Any) -> tuple[int, ...]:
+    return tuple(int(axis) + 1 for axis in positions)
+
+
+def _beside(x: Any, weight: Any) -> Any:
+    """JAX leaves some steps of an Explicit mesh to the compiler, on a mesh of Auto axes."""
+    mesh, own = (jax.typeof(array).sharding.mesh for array in (x, weight))
+    is_apart = not (mesh.empty or own.empty or mesh == own)
+    return jax.reshard(weight, jax.NamedSharding(mesh, jax.P())) if is_apart else weight
