@@ -25,3 +25,7 @@ with mock.patch.dict(os.environ, XLA_FLAGS=f"{_FLAGS} {os.environ.get('XLA_FLAGS
     jax.devices()
 
 gc.set_threshold(50_000)  # Tracing makes many objects, and JAX's caches keep them.
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # The modules and the tests stay to the end, so the collector may pass over them.

@@ -1,17 +1,23 @@
-"""Chooses the cases of a product of parametrisations that `make test` runs."""
+"""Chooses the cases of a parametrised test that `make test` runs."""
 
 from collections import Counter, defaultdict
 
 
 def spare_cases(items):
-    """The cases to leave out, so that each test still runs with each value of each setting."""
+    """The cases to leave out. Each value of each setting stays, unless `quick_cases` chooses."""
     tests = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec") and not item.get_closest_marker("exhaustive"):
             tests[item.parent, item.originalname].append(item)
     for cases in tests.values():
-        kept = cover([choices(case) for case in cases])
-        yield from (case for index, case in enumerate(cases) if index not in kept)
+        named = list(filter(is_named, cases)) or cases
+        kept = {named[index] for index in cover(list(map(choices, named)))}
+        yield from (case for case in cases if case not in kept)
+
+
+def is_named(item):
+    mark = item.get_closest_marker("quick_cases")
+    return mark and any(f"-{part}-" in f"-{item.callspec.id}-" for part in mark.args)
 
 
 def choices(item):

@@ -82,6 +82,7 @@ def window_means(grads, window):
 
 @every_wrapper
 @pytest.mark.parametrize("name", ["adafactor", "clip_chain"])  # test_optimizers.py has them all.
+@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
 def test_matches_the_plain_optimizer(wrap, window, name):
     inner = INNERS[name]
     plain = run(inner, PARAMS, window_means(GRADS, window))
@@ -92,6 +93,7 @@ def test_matches_the_plain_optimizer(wrap, window, name):
 
 @pytest.mark.parametrize("inner", INNERS.values(), ids=INNERS)
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.quick_cases("float16-clip_chain", "bfloat16-adamw")
 def test_16_bit_stack_follows_the_fp32_run(inner, dtype):
     params = optax.tree.cast(PARAMS, dtype)
     plain = run(inner, optax.tree.cast(params, jnp.float32), window_means(GRADS, 2))
@@ -114,6 +116,7 @@ def test_16_bit_params_get_fp32_moments_and_updates(wrap, window):
 
 
 @every_wrapper
+@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
 def test_donated_step_compiles_once_and_keeps_its_types(wrap, window):
     tx, traces = wrap(optax.adam(0.1)), []
 
@@ -143,6 +146,7 @@ def test_fresh_state_shares_no_buffer(wrap, window):
 
 
 @every_wrapper
+@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
 def test_extra_arguments_reach_inner_or_are_ignored(wrap, window):
     extra = {"hint": jnp.full(4, 7.0), "unused": jnp.ones(4)}
     state = on_twins(wrap(optax.chain(recorder("hint"), SGD)), PARAMS, GRADS, **extra).state
@@ -150,6 +154,7 @@ def test_extra_arguments_reach_inner_or_are_ignored(wrap, window):
 
 
 @every_wrapper
+@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
 def test_works_in_chain_and_partition(wrap, window):
     labels = {"matrix": "wrapped", "bias": "plain"}
     tx = optax.chain(optax.scale(2), optax.partition({"wrapped": wrap(SGD), "plain": SGD}, labels))
@@ -159,6 +164,7 @@ def test_works_in_chain_and_partition(wrap, window):
 
 
 @every_wrapper
+@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
 def test_each_kind_of_leaf_takes_its_step_and_keeps_its_dtype(wrap, window):
     trained = {
         "fp16": jnp.full(2, 3, jnp.float16),
@@ -184,6 +190,7 @@ def test_each_kind_of_leaf_takes_its_step_and_keeps_its_dtype(wrap, window):
 
 
 @every_wrapper
+@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
 def test_float64_keeps_its_precision(wrap, window):
     with jax.enable_x64():
         params = {"double": jnp.float64(1), "single": jnp.float32(1)}
@@ -264,6 +271,7 @@ def test_vmap_runs_independent_optimizers():
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("inner", ["clip_chain", "adafactor"])
+@pytest.mark.quick_cases("clip_chain-AxisType.Auto")
 def test_sharded_params_under_plain_jit(axis_type, inner):
     mesh = make_mesh(names=("model",), axis_type=axis_type)
     tx = ampgrad.mixed_precision(INNERS[inner], every=2)

@@ -58,6 +58,7 @@ class Network(nnx.Module):
 
 @pytest.mark.parametrize("wrap", [nnx.jit, lambda step: step], ids=["nnx.jit", "bare"])
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.quick_cases("AxisType.Auto-nnx.jit")
 def test_nnx_objects_change_inside_per_replica(wrap, axis_type):
     model, mesh = Network(nnx.Rngs(0)), make_mesh(axis_type=axis_type)
     mask = jax.tree.map_with_path(
@@ -158,6 +159,7 @@ def equinox_network(dtype):
 
 
 @pytest.mark.parametrize("is_param", [eqx.is_array, eqx.is_inexact_array])
+@pytest.mark.quick_cases("is_array")
 def test_equinox_model_over_replicas(is_param):
     adamw, mesh = optax.adamw(0.1), make_mesh()
     tx = ampgrad.mixed_precision(adamw, every=2, axis_name=AXIS, initial_scale=4)

@@ -125,6 +125,7 @@ def keep_mean(tx, axis_name=AXIS):
 
 
 @pytest.mark.parametrize("launcher", ["per_replica_explicit", "pmap", "vmap", "shard_map"])
+@pytest.mark.quick_cases("vmap", "per_replica_explicit")
 def test_without_local_sgd_each_window_averages(launcher):
     tx = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS)
     step, state = launch(keep_mean(tx), launcher=launcher), stacked(tx.init(0.0))

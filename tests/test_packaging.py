@@ -32,6 +32,7 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.exhaustive
 def test_the_installed_demo_runs(tmp_path, package):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "ampgrad", source / "ampgrad")

@@ -175,6 +175,7 @@ def test_every_one_keeps_no_accumulator():
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.quick_cases("per_replica", "vmap")
 def test_sums_run_over_micro_batches_and_replicas(launcher, every):
     grads, values = normal(0, 4, every, 3), normal(1, 4, every)
     weights = np.arange(4 * every).reshape(4, every)  # The first is 0.
@@ -189,6 +190,7 @@ def test_sums_run_over_micro_batches_and_replicas(launcher, every):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("pmap", "shard_map")
 def test_one_replicas_overflow_skips_the_window_on_all(launcher):
     grads = np.ones((4, 4), np.float32)
     grads[2, 0] = INF

@@ -38,6 +38,7 @@ def on(replicas, path, tx):
 
 
 @pytest.mark.parametrize("average", [True, False])
+@pytest.mark.quick_cases("True")
 def test_a_data_parallel_window_ends_as_it_would_have(save, average):
     inner = ampgrad.master_weights(optax.sgd(1.0, 0.5))
     tx = ampgrad.accumulate(inner, 2, average=average, axis_name=AXIS)
@@ -114,6 +115,7 @@ def test_a_stacked_accumulator_keeps_its_total(save):
 
 
 @pytest.mark.parametrize(("storage", "atol"), [("remainder", 1e-7), ("kahan", 2e-5)])
+@pytest.mark.quick_cases("kahan")
 def test_lean_masters_are_averaged_whole(save, storage, atol):
     tx = ampgrad.local_sgd(ampgrad.master_weights(SGD, storage=storage), AXIS, 8)
     params, state = saved_run(tx, GRADS / 4)

@@ -68,6 +68,7 @@ def test_stochastic_masters_are_the_params_and_an_edit_wins(save):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("explicit")
 def test_weights_take_the_dtype_and_sharding_of_the_target(save, axis_type):
     sharding = jax.NamedSharding(make_mesh(axis_type=axis_type), jax.P(AXIS))
     like = jax.ShapeDtypeStruct((4, 2), jnp.float16, sharding=sharding)

@@ -87,6 +87,7 @@ def test_codecs_match_numpy(name, wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("bits", [8, 2])
+@pytest.mark.quick_cases("2-accumulate")
 def test_with_error_feedback_awkward_leaves_arrive_in_the_end(bits, wrapper):
     outlier = normal(0, 3, 70)
     outlier[1, 5] = 1e4
@@ -121,6 +122,7 @@ def test_with_error_feedback_awkward_leaves_arrive_in_the_end(bits, wrapper):
     ],
     ids=["bf16", "8", "4", "2"],
 )
+@pytest.mark.quick_cases("8-accumulate", "4-local_sgd")
 def test_bytes_in_the_compiled_program(codec, limit, wrapper):
     params, shares = [jnp.ones((101, 99)), jnp.ones(77), jnp.ones(())], []
     for replicas in 2, 4:
@@ -132,6 +134,7 @@ def test_bytes_in_the_compiled_program(codec, limit, wrapper):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica")
 def test_an_overflow_passes_through_the_codec_and_leaves_the_residuals(launcher):
     tx = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS, codec=ampgrad.quantize(4))
     grads = normal(0, 4, 6, 10)
@@ -156,6 +159,7 @@ def test_a_compressed_gradient_is_typed_as_equal_on_all_replicas():
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("auto")
 def test_plain_jit_compresses_its_deferred_reduction(axis_type):
     mesh = make_mesh((2, 2), ("data", "model"), axis_type)
     tx = ampgrad.accumulate(SGD, 2, axis_name="data", mesh=mesh, codec=ampgrad.quantize(8))

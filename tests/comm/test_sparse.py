@@ -48,6 +48,7 @@ def through(codec, blocks):
 @pytest.mark.parametrize(
     ("size", "kept", "bits"), [(4096, 128, 2), (100, 7, 1), (100, 100, 4), (37, 1, 3), (64, 33, 8)]
 )
+@pytest.mark.quick_cases("4096-128-2", "37-1-3")
 def test_the_codes_match_numpy(size, kept, bits):
     blocks = normal(0, 4, size)
     blocks[1, : size - 1] = 0  # Fewer values than slots, in the last position.
@@ -66,6 +67,7 @@ def test_zeros_and_extremes_survive_and_an_overflow_stays_one():
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica")
 def test_sparse_loco_matches_numpy(launcher):
     grads = normal(0, 4, 6, 4096)
     anchor, errors = np.zeros(4096), np.zeros((4, 4096), np.float32)
@@ -92,6 +94,7 @@ def test_gradients_can_be_sparse_too_and_all_of_them_arrive_in_the_end():
 
 
 @pytest.mark.parametrize("replicas", [2, 4])
+@pytest.mark.quick_cases("2")
 def test_positions_and_scales_count_as_bytes(replicas):
     """128 values of a block take 9 bits each and their two scales 32: 148 bytes."""
     tx = ampgrad.sparse_loco(SGD, AXIS, 2)

@@ -109,6 +109,7 @@ main()
 """
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_and_a_kill_in_mid_save_lose_nothing(finished, tmp_path):
     flags = [*FLAGS, "--checkpoint", tmp_path]
     process = start(*flags)
@@ -242,6 +243,7 @@ def test_a_foreign_folder_is_left_alone(error_of, tmp_path, name, content, messa
 
 
 @pytest.mark.parametrize("replicas", [4, 2])
+@pytest.mark.quick_cases("2")
 def test_a_folder_of_format_1_resumes(tmp_path, replicas):
     def state(every, replicas):
         inner = optax.sgd(0.5, momentum=0.5)
@@ -293,6 +295,7 @@ def test_a_folder_in_use_is_refused(error_of, tmp_path):
         assert "Another run" in error_of("--checkpoint", tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_a_damaged_checkpoint_is_named(finished, tmp_path):
     folder = shutil.copytree(finished[0], tmp_path / "run")
     for path in files(folder / str(STEPS) / "default"):
@@ -325,6 +328,7 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
         ),
     ],
 )
+@pytest.mark.quick_cases("diloco --codec int4 --fragments 2 --delay 1 --sync-moments 3")
 def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precision, sync, saved):
     path = tmp_path / "[bold]text.txt"
     path.write_text(bundled_text()[:5000], encoding="utf-16", newline="\r\n")

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from ampgrad.elastic import _message, _transfer
 from ampgrad.elastic._depot import Depot
@@ -46,6 +47,7 @@ def until(is_done):
         time.sleep(0.0002)
 
 
+@pytest.mark.exhaustive
 def test_a_stopped_peer_blocks_no_other_transfer(tmp_path, monkeypatch):
     monkeypatch.setattr(_transfer, "_SMALLEST_CHUNK", CHUNK)
     first, second = Peer(tmp_path, 1), Peer(tmp_path, 2)

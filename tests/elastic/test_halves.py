@@ -207,6 +207,7 @@ def test_a_run_moves_between_a_mesh_and_separate_replicas():
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("auto")
 def test_replicas_of_one_and_three_devices_count_as_four(axis_type):
     tx = ampgrad.diloco(INNER, AXIS, 2, weighted=True)
     halves, mesh = Halves(tx, PARAMS), make_mesh((3,), axis_type=axis_type)
@@ -224,6 +225,7 @@ def test_replicas_of_one_and_three_devices_count_as_four(axis_type):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("explicit")
 def test_a_sharded_replica_has_the_bits_of_a_whole_one(axis_type, trio):
     mesh = make_mesh((4,), ("model",), axis_type)
     specs = {"b": jax.P(), "w": jax.P(None, "model")}

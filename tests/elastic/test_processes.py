@@ -22,6 +22,7 @@ def quick_to_compile(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
+@pytest.mark.exhaustive
 def test_a_run_outlives_kills_stops_and_joins():
     with fleet_of(Job(width=16, period=8, fragments=2, delay=2, grace=1)) as fleet:
         faults.killed_in_first_round(fleet, 0.004)
@@ -35,6 +36,7 @@ def test_a_run_outlives_kills_stops_and_joins():
         assert all(x.steps >= 4 * x.round for x in fleet.rounds())  # One clock, through it all.
 
 
+@pytest.mark.exhaustive
 def test_the_demo_replaces_a_killed_replica_and_resumes(tmp_path, capsys):
     """With a quorum of both, the run can end only if the killed one comes back."""
     flags = [*DEMO, "--steps", "160", "--save-every", "40"]

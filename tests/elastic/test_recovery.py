@@ -32,6 +32,7 @@ DATA = at(batches(1, 12), 0)
 
 
 @pytest.mark.parametrize("steps", [2, 8])
+@pytest.mark.quick_cases("2")
 def test_a_state_adopted_from_a_mesh_wins_over_a_fresh_one(tmp_path, steps):
     history, state = at(on_mesh(TX, PARAMS, batches(2, steps)), 0)
     params = at(history, -1)
@@ -58,6 +59,7 @@ def test_a_fragment_in_flight_on_a_mesh_is_not_adopted_silently():
 
 
 @pytest.mark.parametrize("saved_at", [4, 8])
+@pytest.mark.quick_cases("4")
 def test_a_checkpoint_within_a_delay_resumes_as_if_unbroken(tmp_path, saved_at):
     tx = ampgrad.diloco(INNER, AXIS, 4, delay=2, mix=0.5)
     with join(tmp_path / "whole", tx) as run:
@@ -109,6 +111,7 @@ def test_other_frozen_params_are_refused(tmp_path):
             other.start()
 
 
+@pytest.mark.exhaustive
 def test_a_newcomer_catches_up_when_a_snapshot_takes_many_rounds(tmp_path, monkeypatch):
     tx = ampgrad.diloco(optax.adam(0.1), AXIS, 1, codec=ampgrad.sparsify(1 / 256), weighted=True)
     params = {"w": jnp.zeros(2**14)}

@@ -52,6 +52,7 @@ def assert_same_as_mesh(tx, params=PARAMS, data=None, tolerance=2e-5, **settings
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases("schedules", "strided", "weighted")
 def test_each_option(name):
     assert_same_as_mesh(CASES[name])
 

@@ -57,6 +57,7 @@ def coded_leaves(state):
         (optax.inject_hyperparams(optax.amsgrad)(0.01), 8, 3, 0.04),
     ],
 )
+@pytest.mark.quick_cases("inner0", "inner1", "inner2", "inner7")
 def test_an_optimizer_follows_its_fp32_self(inner, bits, coded, tolerance):
     compact = run(ampgrad.compact_state(inner, bits), PARAMS, gradients(12))
     exact = run(inner, PARAMS, gradients(12))

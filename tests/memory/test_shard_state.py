@@ -68,6 +68,7 @@ def mixed(inner, **settings):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica_explicit", "shard_map")
 def test_every_launcher_keeps_a_quarter_and_skips_together(launcher):
     grads = gradients()
     grads["rows"][1, 0, -1, 0] = NAN  # It lands in another replica's share.
@@ -89,12 +90,14 @@ def test_every_launcher_keeps_a_quarter_and_skips_together(launcher):
     ],
     ids=["lamb", "adafactor", "muon", "centred and noisy", "flattened"],
 )
+@pytest.mark.quick_cases("muon", "centred and noisy")
 def test_an_optimizer_that_reads_whole_leaves_still_does(inner):
     split, whole = both_ways(mixed(inner), gradients(calls=2))
     assert_close(*(ampgrad.master_params(*run[::-1]) for run in (split, whole)), atol=1e-5)
 
 
 @IN_BOTH_WAYS
+@pytest.mark.quick_cases("apply_gradients")
 def test_the_other_wrappers_see_the_whole_gradient(direct):
     inner = ampgrad.average_params(ampgrad.skip_spikes(CLIPPED, window=4), 0.5)
     make = mixed(inner, every=2, track=["noise_scale", "update_norm"], check="result")
@@ -103,6 +106,7 @@ def test_the_other_wrappers_see_the_whole_gradient(direct):
     assert_close(*(ampgrad.averaged_params(state) for _, state in (split, whole)))
 
 
+@pytest.mark.exhaustive
 def test_shares_round_with_the_bits_of_the_whole():
     inner = ampgrad.compact_state(optax.sgd(0.25, 0.5), 4, block_size=2, min_size=0)
     make = mixed(inner, every=2, storage="stochastic", accumulator_dtype=jnp.bfloat16)
@@ -155,6 +159,7 @@ def test_a_window_sends_one_scatter_and_one_16_bit_gather(bits, direct):
 
 
 @pytest.mark.parametrize("shard_state", [True, False])
+@pytest.mark.quick_cases("True")
 def test_a_checkpoint_moves_to_two_replicas_and_eight_bits(shard_state, tmp_path):
     old, mesh = mixed(CLIPPED)(shard_state=True), make_mesh()
     start = ampgrad.replicate((PARAMS, old.init(PARAMS)), mesh, AXIS)
@@ -221,6 +226,7 @@ def test_adopt_splits_and_joins():
         assert_close(ampgrad.inner_state(ampgrad.adopt(blank, old)), ampgrad.inner_state(new))
 
 
+@pytest.mark.exhaustive
 def test_an_nnx_optimizer_is_split_and_joined():
     def run(shard_state):
         model, mesh = nnx.Linear(8, 4, rngs=nnx.Rngs(0)), make_mesh()

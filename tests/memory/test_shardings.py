@@ -57,6 +57,7 @@ def values(params, state, _):
 
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.quick_cases("4-explicit")
 def test_codes_lie_with_their_params_and_nothing_is_gathered(bits, axis_type):
     tx = ampgrad.mixed_precision(ampgrad.compact_state(MOMENTUM, bits), storage="remainder8")
     mesh = make_mesh((4,), ("model",), axis_type)
@@ -70,6 +71,7 @@ def test_codes_lie_with_their_params_and_nothing_is_gathered(bits, axis_type):
 
 @ON_BOTH_MESHES
 @IN_BOTH_WAYS
+@pytest.mark.quick_cases("update-auto")
 def test_each_device_holds_its_share_of_masters_sums_and_moments(direct, axis_type):
     inner = ampgrad.compact_state(MOMENTUM, 4)
     tx = ampgrad.mixed_precision(inner, every=2, accumulator_dtype=jnp.bfloat16)
@@ -90,6 +92,7 @@ def test_only_the_params_are_gathered(axis_type, platform):
 
 @ON_BOTH_MESHES
 @IN_BOTH_WAYS
+@pytest.mark.quick_cases("apply_gradients-explicit")
 def test_offloaded_state_stays_on_the_host(direct, axis_type):
     tx = ampgrad.mixed_precision(ampgrad.compact_state(MOMENTUM), every=2)
     offloaded = train(tx, make_mesh((1, 2), (AXIS, "model"), axis_type), direct, offload=True)

@@ -89,6 +89,7 @@ def test_linen_scalars_are_not_split(mesh, box):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("explicit")
 def test_nnx_scalars_are_not_split(axis_type):
     with jax.set_mesh(make_mesh((2, 2), (AXIS, "model"), axis_type)):
         pair, step = nnx_pair(KEEPS_SCALARS, jnp.bfloat16), nnx.jit(nnx_step)

@@ -32,6 +32,7 @@ def mesh():
 @pytest.mark.parametrize(
     ("every", "storage"), [(1, "float32"), (2, "float32"), (1, "remainder"), (2, "kahan")]
 )
+@pytest.mark.quick_cases("1-float32-update", "2-kahan-apply_gradients")
 def test_state_may_be_sharded_apart_from_its_params(mesh, every, storage, direct):
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
     tx = ampgrad.mixed_precision(inner, every=every, storage=storage)

@@ -83,6 +83,7 @@ def test_pmap_takes_what_replicate_and_split_batch_return():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.exhaustive
 def test_one_exchange_however_many_leaves(method):
     tx = (
         ampgrad.local_sgd(optax.identity(), AXIS, 2)
@@ -105,6 +106,7 @@ def test_bundled_leaves_keep_their_values_shapes_and_dtypes():
 
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.quick_cases("all_reduce-auto")
 def test_replicas_of_a_sharded_model_exchange_only_their_own_shard(method, axis_type):
     mesh, tx = make_mesh((2, 2), (AXIS, "model"), axis_type), METHODS[method]
     grads = {"rows": GRADS[2:, :4], "columns": 2 * GRADS[2:, :4]}

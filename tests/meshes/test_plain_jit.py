@@ -103,6 +103,7 @@ def test_each_device_holds_only_its_row_of_a_stacked_accumulator(how, axis_type)
 
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("layout", ["fsdp", "tensor_parallel"])
+@pytest.mark.quick_cases("fsdp-auto")
 def test_the_optimizer_gathers_nothing_and_keeps_every_sharding(layout, axis_type):
     tx = ampgrad.mixed_precision(optax.chain(INNER, optax.adamw(0.1)), every=2)
     with sharded(layout, axis_type, jnp.float16) as (_, params):

@@ -55,6 +55,7 @@ def test_its_derivative_at_zero_is_finite():
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("own_axis", [AXIS, None])
+@pytest.mark.quick_cases("replica-per_replica", "None-vmap")
 def test_the_norm_covers_all_shards(own_axis, launcher):
     inner = optax.chain(ampgrad.clip_by_global_norm(1.0, model_axis_name=own_axis), SGD)
     tx = ampgrad.mixed_precision(inner, model_axis_name=AXIS)
@@ -89,6 +90,7 @@ def test_float64_does_not_overflow_either():
         assert_close(clipped(jnp.array([3e200, 4e200]), 5.0), np.array([3, 4]))
 
 
+@pytest.mark.exhaustive
 def test_as_the_outer_optimizer_it_covers_all_shards_too():
     outer = optax.chain(ampgrad.clip_by_global_norm(1.0), SGD)
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, model_axis_name="m"), AXIS, 1, outer=outer)

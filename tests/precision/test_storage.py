@@ -51,6 +51,7 @@ def test_extra_bytes_per_param(storage, size):
 
 
 @pytest.mark.parametrize("inner", [SGD, optax.adamw(1e-2)], ids=["sgd", "adamw"])
+@pytest.mark.quick_cases("adamw")
 def test_a_remainder_gives_the_bits_of_fp32_storage(inner):
     sizes = np.float32(10.0 ** np.linspace(-12, 12, 30_000))
     params, grads = (normal(0, 30_000) * sizes).astype(BF16), normal(1, 20, 30_000) * sizes / 4
@@ -132,6 +133,7 @@ def after_a_sync(storage, dtype):
 
 
 @on_every_storage
+@pytest.mark.quick_cases("kahan-bfloat16", "stochastic-float16")
 def test_replicas_agree_after_a_sync_and_follow_fp32_storage(storage, dtype):
     params, full = after_a_sync(storage, dtype)
     assert (params == params[0]).all()
@@ -143,6 +145,7 @@ def test_replicas_agree_after_a_sync_and_follow_fp32_storage(storage, dtype):
 
 
 @on_every_storage
+@pytest.mark.quick_cases("kahan-float16", "remainder-bfloat16", "stochastic-bfloat16")
 def test_an_edit_wins_and_a_skip_changes_nothing(storage, dtype):
     tx = SCALED[storage]
     assert run(tx, dtype(7), [0.5], tx.init(dtype(1))).params[-1] == 6.5
@@ -169,6 +172,7 @@ def test_a_param_saturates_and_nan_shows(storage, dtype):
 
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("storage", LEAN)
+@pytest.mark.quick_cases("stochastic-auto", "kahan-explicit")
 def test_sharding_changes_no_bit_and_gathers_nothing(storage, axis_type):
     tx, grads = SCALED[storage], normal(1, 2, 8, 6) / 100
     expected = run(tx, normal(0, 8, 6).astype(BF16), grads)

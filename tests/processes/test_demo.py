@@ -14,6 +14,7 @@ def held_out_loss(output):
     return float(re.search(r"before, (\S+) after", output)[1])
 
 
+@pytest.mark.exhaustive
 def test_a_cluster_prints_once_stops_together_and_matches_one_process(
     start_cluster, tmp_path, capsys
 ):
@@ -40,6 +41,7 @@ def test_a_cluster_prints_once_stops_together_and_matches_one_process(
         (["--seed", "1"], "Process 1 has seed 1, not 0"),
     ],
 )
+@pytest.mark.quick_cases("flags1")
 def test_one_process_with_bad_input_ends_all_with_one_line(start_cluster, flags, message):
     first, second = start_cluster(DEMO, [*DEMO, *flags])
     assert re.fullmatch(f"error: {message}.*\n", finish(first, 2)[1])

@@ -7,7 +7,7 @@ import pytest
 from tests.processes import scenarios
 from tests.support import assert_close, assert_same_bits, finish
 
-pytestmark = pytest.mark.xdist_group("library")
+pytestmark = [pytest.mark.xdist_group("library"), pytest.mark.exhaustive]
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,7 @@ SEEDS = os.environ.get("AMPGRAD_MODEL_SEEDS")
 
 
 @pytest.mark.parametrize("seed", range(int(SEEDS or 2)))
+@pytest.mark.quick_cases("accelerator-1")
 def test_the_stack_follows_the_model(seed, platform):
     compiled = {}
 

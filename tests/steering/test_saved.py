@@ -46,6 +46,7 @@ def test_an_average_is_not_dropped_in_silence():
 
 
 @pytest.mark.parametrize("replicas", [2, 8])
+@pytest.mark.quick_cases("2")
 def test_a_run_resumes_on_another_number_of_replicas(replicas, tmp_path):
     inner = ampgrad.average_params(ampgrad.skip_spikes(SGD, window=4), 0.5)
     tx = ampgrad.accumulate(inner, 2, axis_name=AXIS, track=TRACK)

@@ -87,6 +87,7 @@ def test_a_param_that_collapses_is_exactly_its_rounded_master(storage):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.quick_cases("cpu-float32-shard_map", "accelerator-bfloat16-per_replica_explicit")
 def test_replicas_are_exactly_equal_after_a_sync(launcher, dtype, platform):
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 1)
     params, grads = normal(0, 4, 5000).astype(dtype), normal(1, 4, 5000)
@@ -208,6 +209,7 @@ def test_in_mid_window_only_the_sums_are_touched(dtype):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("accelerator-explicit")
 def test_sharded_params_keep_their_sharding_and_are_not_gathered(axis_type, platform):
     tx = ampgrad.mixed_precision(ADAMW, every=2)
     params, grads = {"w": normal(0, 8, 4).astype(jnp.bfloat16)}, {"w": normal(1, 8, 4)}

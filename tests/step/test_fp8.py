@@ -77,6 +77,7 @@ PROPOSED = [[1.0, 2.0], [7.0, 3.0], [4.0, 5.0], [2.0, 6.0]]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("pmap")
 def test_data_parallel_replicas_take_the_maximum_past_a_codec(launcher):
     tx = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS, codec=ampgrad.quantize(2))
     grads = tree(jnp.ones((4, 2)), np.float32(PROPOSED) + np.float32(1 / 1024))
@@ -159,6 +160,7 @@ def nnx_steps(mesh):
 
 
 @pytest.mark.parametrize("steps", [linen_steps, nnx_steps])
+@pytest.mark.quick_cases("linen_steps")
 def test_a_real_fp8_model_trains(steps):
     losses, params = zip(*steps(make_mesh()), strict=True)
     assert np.mean(losses[-8:]) < 0.1 * np.mean(losses[:4])

@@ -41,6 +41,7 @@ def outcome(tx, size, fault, dtype):
 
 
 @pytest.mark.parametrize("name", STACKS)
+@pytest.mark.quick_cases("window", "result", "diloco")
 def test_the_size_of_a_leaf_does_not_change_what_a_fault_does(name):
     tx, dtype = STACKS[name], jnp.bfloat16 if name == "kahan" else jnp.float32
     for fault in np.nan, np.inf:

@@ -80,6 +80,7 @@ def test_a_key_in_the_state_is_not_reused(platform):
 
 
 @pytest.mark.parametrize("tx", STACKS.values(), ids=STACKS)
+@pytest.mark.quick_cases("adaptive")
 def test_no_operation_makes_a_nan_or_an_inf(tx):
     with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(True):
         params, applied = train(tx)

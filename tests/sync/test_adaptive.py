@@ -37,6 +37,7 @@ def test_the_rules_at_an_unchanged_loss(rule, expected):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica", "shard_map")
 def test_the_period_follows_the_mean_loss(launcher):
     losses = [[10, 0, 0, 3, 0, 1], [22, 0, 0, 5, 0, 1]]  # Means 16, then 4 and 1 at the syncs.
     assert periods(losses, launcher=launcher) == [4, 4, 4, 2, 2, 1]

@@ -39,6 +39,7 @@ def everything(**settings):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("explicit")
 def test_all_parts_together_on_sharded_replicas(axis_type):
     mesh = make_mesh((2, 2), (AXIS, "model"), axis_type)
     tx = everything(mask={"layers": True, "bias": True, "expert": False})
@@ -62,6 +63,7 @@ def test_all_parts_together_on_sharded_replicas(axis_type):
         assert_close(*(optax.tree.get(x, field) for x in (state, expected.state)), atol=0.01)
 
 
+@pytest.mark.exhaustive
 def test_all_parts_together_in_an_nnx_optimizer():
     mesh, model = make_mesh(), nnx.Linear(3, 2, param_dtype=jnp.float16, rngs=nnx.Rngs(0))
     optimizer, params = nnx.Optimizer(model, everything(), wrt=nnx.Param), nnx.state(model)

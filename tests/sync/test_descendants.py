@@ -69,6 +69,7 @@ def test_diloco_and_its_streaming_form(settings):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS[1:])
+@pytest.mark.quick_cases("shard_map")
 def test_every_launcher_streams_alike(launcher):
     settings = {"fragments": 2, "delay": 1, "mix": 0.5}
     tx = ampgrad.diloco(SGD, AXIS, 4, codec=ampgrad.quantize(8), **settings)
@@ -211,6 +212,7 @@ def test_differences_that_sum_to_zero_are_seen_also_beside_a_dead_replica():
 
 
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(8)], ids=["plain", "quantized"])
+@pytest.mark.quick_cases("quantized")
 def test_a_non_finite_replica_poisons_nothing(codec):
     tx = ampgrad.diloco(optax.sgd(1.0, 0.5), AXIS, 2, codec=codec, sync_state={"trace": 1})
     grads = GRADS.copy()
@@ -298,6 +300,7 @@ def test_settings_that_do_not_fit_the_params_or_state_are_named():
         (ampgrad.slowmo, {}),
     ],
 )
+@pytest.mark.quick_cases("diloco")
 def test_settings_may_be_injected(factory, settings):
     injected = optax.inject_hyperparams(factory)(inner=SGD, axis_name=AXIS, period=3, **settings)
     assert_close(train(injected).params, train(factory(SGD, AXIS, 3, **settings)).params, atol=1e-5)

@@ -44,6 +44,7 @@ def test_fragments_hold_each_value_once_and_contiguous_ones_are_even(shapes, cou
 
 
 @pytest.mark.parametrize("launcher", ["vmap", "per_replica_explicit"])
+@pytest.mark.quick_cases("per_replica_explicit")
 def test_strided_fragments_take_layers_and_rows_in_turn(launcher):
     turns = {f"block{i}": {"w": np.full(2, i % 3)} for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10)}
     turns["stacked"] = np.repeat(np.arange(7) % 3, 2).reshape(7, 2)
@@ -77,6 +78,7 @@ def test_outer_momentum_moves_between_the_patterns():
 
 
 @pytest.mark.parametrize("model", ["stacked_layers", "few_stacked_layers"])
+@pytest.mark.quick_cases("few_stacked_layers")
 def test_the_largest_exchange_in_the_compiled_program(model):
     params = [jnp.ones(shape) for shape in MODELS[model]]
     whole = sum(leaf.size for leaf in params)

@@ -30,6 +30,7 @@ def sync_steps(result):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica", "pmap")
 def test_a_replica_that_overflows_skips_its_step_and_joins_the_sync(launcher):
     tx = ampgrad.dynamic_loss_scale(ampgrad.local_sgd(SGD, AXIS, 2))
     grads = [[1.0, INF], [2.0, 1.0], [3.0, 1.0], [4.0, 4.0]]
@@ -39,6 +40,7 @@ def test_a_replica_that_overflows_skips_its_step_and_joins_the_sync(launcher):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica_explicit", "vmap")
 def test_an_empty_window_counts_and_syncs(launcher):
     tx = ampgrad.local_sgd(ampgrad.accumulate(SGD, 2), AXIS, 2)
     weight = [[1, 1, 0, 0], [0, 0, 1, 1], [0, 0, 0, 0], [1, 1, 1, 1]]

@@ -49,6 +49,7 @@ def quickest(cost, drift, last):
 
 
 @pytest.mark.parametrize(("cost", "noise"), [(0.01, 0.02), (1, 1e-5), (3, 0.02), (100, 0.02)])
+@pytest.mark.quick_cases("100-0.02", "0.01-0.02")
 def test_each_period_is_the_quickest_for_the_drift_of_the_last(cost, noise):
     metrics = at(walked(rule(sync_cost=cost), 600, noise).metrics, 0)
     ends = np.flatnonzero(metrics["synced"])
@@ -61,6 +62,7 @@ def test_each_period_is_the_quickest_for_the_drift_of_the_last(cost, noise):
 
 
 @IN_BOTH_WAYS
+@pytest.mark.quick_cases("apply_gradients")
 def test_the_drift_is_that_of_the_params_and_the_syncs_are_plain_ones(direct):
     result = walked(rule(sync_cost=9, max_period=4), 200, direct=direct)
     assert_close(result.params, walked(ampgrad.local_sgd(SGD, AXIS, 4), 200).params, atol=1e-5)
@@ -108,6 +110,7 @@ def taking(seconds, clock):
 
 
 @pytest.mark.parametrize("fragments", [1, 2])
+@pytest.mark.quick_cases("2")
 def test_the_clock_tells_syncs_from_steps(clock, fragments):
     tx = rule(max_period=4, fragments=fragments, outer=taking(7, clock))
     step = launch(lambda params, state: stepped(tx, params, params / 8, state), replicas=1)
@@ -126,6 +129,7 @@ def test_the_clock_tells_syncs_from_steps(clock, fragments):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica")
 def test_the_real_clock_gives_all_replicas_one_period(launcher):
     metrics = run_replicas(rule(), PARAMS, normal(1, 4, 12, 256), launcher=launcher).metrics
     assert (metrics["sync_cost"][:, -1] > 0).all()
@@ -133,6 +137,7 @@ def test_the_real_clock_gives_all_replicas_one_period(launcher):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("explicit")
 def test_the_clock_is_read_in_sharded_replicas(axis_type):
     mesh, tx = make_mesh((2, 2), (AXIS, "model"), axis_type), ampgrad.mixed_precision(rule(2))
     params = jax.device_put(jnp.ones((4, 8), jnp.bfloat16), jax.NamedSharding(mesh, jax.P("model")))
@@ -145,6 +150,7 @@ def test_the_clock_is_read_in_sharded_replicas(axis_type):
 
 
 @pytest.mark.parametrize("shard_state", [False, True])
+@pytest.mark.quick_cases("True")
 def test_the_members_of_a_data_parallel_replica_read_one_clock(shard_state):
     mesh, names = make_mesh((2, 2), (AXIS, "data")), (AXIS, "data")
     tx = ampgrad.accumulate(rule(2), 1, axis_name="data", shard_state=shard_state)

@@ -141,6 +141,7 @@ def assert_same_path(*runs):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.quick_cases("across rounds", "streaming", "eager")
 def test_rounds_give_the_numbers_of_single_steps_and_take_over_from_them(name):
     tx = diloco(recording(optax.sgd(0.5, 0.5)), **SETTINGS[name])
     params, state = in_steps(tx, PARAMS, calls(0, 8), weight=calls(0, 8, WEIGHT))
@@ -149,6 +150,7 @@ def test_rounds_give_the_numbers_of_single_steps_and_take_over_from_them(name):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("shard_map")
 def test_rounds_hold_windows_masters_and_frozen_leaves_under_any_launcher(launcher):
     tx = diloco(ampgrad.mixed_precision(recording(SGD), every=2), delay=2, mix=0.5)
     params = optax.tree.cast(PARAMS | {"mask": jnp.full(4, -np.inf)}, jnp.bfloat16)
@@ -160,6 +162,7 @@ def test_rounds_hold_windows_masters_and_frozen_leaves_under_any_launcher(launch
 
 
 @pytest.mark.parametrize("tx", [diloco(delay=2), ampgrad.local_sgd(SGD, AXIS, PERIOD)])
+@pytest.mark.quick_cases("tx0")
 def test_a_forced_sync_ends_both_alike(tx):
     def finish(params, state):
         params, state = ampgrad.apply_gradients(tx, None, state, params, sync=True)

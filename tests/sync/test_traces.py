@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import ampgrad
 from tests.support import AXIS, assert_close, make_mesh, replay_regression, stacked, trace_cases
@@ -59,6 +60,7 @@ def paddle_adaptive(case):
 
 
 @trace_cases("local_sgd_paddle")
+@pytest.mark.quick_cases("k4_begin5", "k5_begin3_momentum_lr_steps", "k1_begin1")
 def test_paddle(trace, case):
     period, warmup = case["config"]["k_steps"], case["config"]["begin_step"]
     tx = ampgrad.local_sgd(paddle_optimizer(case), AXIS, period, warmup_steps=warmup)
@@ -66,6 +68,7 @@ def test_paddle(trace, case):
 
 
 @trace_cases("adaptive_local_sgd_paddle", lambda case: case["name"] not in DIFFERS_ON_PURPOSE)
+@pytest.mark.quick_cases("k4_begin0", "k3_begin2_lr_steps", "k2_begin1_hits_16")
 def test_paddle_adaptive(trace, case):
     params, report = replay(paddle_adaptive(case), trace, case)
     assert report["period"].tolist() == case["expected"]["k_steps"]
@@ -101,6 +104,7 @@ def first_sync_after(delay, period):
 
 
 @trace_cases("local_sgd_torch", lambda case: case["config"]["averager"] == "periodic")
+@pytest.mark.quick_cases("periodic_n2_p3_warmup2", "periodic_n4_p4_warmup0")
 def test_pytorch_periodic(trace, case):
     config = case["config"]
     inner, period, warmup = (

@@ -90,6 +90,7 @@ def test_weights_go_through_a_codec():
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("factor", [30, 1e20])
+@pytest.mark.quick_cases("30-pmap", "1e+20-vmap")
 def test_a_wild_replica_is_left_out(factor, launcher):
     grads = GRADS[:, :4].copy()
     grads[1, 0] *= factor
@@ -134,6 +135,7 @@ def spoiled(result, value, replica=1):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica", "shard_map")
 def test_a_broken_replica_gets_the_params_and_a_sound_ones_moments(launcher):
     grads = GRADS.copy()
     grads[0, 2] = NAN
@@ -149,6 +151,7 @@ def test_a_broken_replica_gets_the_params_and_a_sound_ones_moments(launcher):
 
 @pytest.mark.parametrize("value", [NAN, INF, 1e20])
 @pytest.mark.parametrize("storage", ["float32", "remainder", "remainder8", "kahan", "stochastic"])
+@pytest.mark.quick_cases("float32-nan", "remainder8-1e+20")
 def test_masters_the_loss_scale_and_the_average_are_healed_too(storage, value):
     inner = ampgrad.average_params(ampgrad.compact_state(ADAM, min_size=0), 0.5)
     tx = local(2, ampgrad.mixed_precision(inner, storage=storage), heal=True, reject_outliers=3)
@@ -241,6 +244,7 @@ def test_a_healed_replica_forgets_what_its_windows_codec_missed():
 
 
 @pytest.mark.parametrize("by", ["restore", "adopt"])
+@pytest.mark.quick_cases("adopt")
 def test_steps_from_before_weights_were_switched_on_still_count(by, tmp_path):
     before, tx = trained(local(4, outer=SGD), GRADS[:, :2]), local(4, outer=SGD, weighted=True)
     fresh = jax.vmap(tx.init)(ZEROS)
@@ -256,6 +260,7 @@ def test_steps_from_before_weights_were_switched_on_still_count(by, tmp_path):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("explicit")
 def test_sharded_replicas_vote_and_heal(axis_type):
     mesh = make_mesh((2, 2), (AXIS, "model"), axis_type)
     codec = ampgrad.sparsify(1, bits=8, block_size=8)
@@ -289,6 +294,7 @@ def test_groups_that_split_their_state_heal_together():
     assert ampgrad.metrics(state)["healed"].tolist() == [0, 0, 1, 1]
 
 
+@pytest.mark.exhaustive
 def test_shards_of_a_hand_split_model_judge_their_replica_as_one():
     inner = ampgrad.static_loss_scale(SGD, 1, model_axis_name="model")
     tx = local(1, inner, reject_outliers=3, heal=True)
@@ -301,6 +307,7 @@ def test_shards_of_a_hand_split_model_judge_their_replica_as_one():
 
 
 @pytest.mark.parametrize("holder", ["TrainState", "Optimizer"])
+@pytest.mark.quick_cases("Optimizer")
 def test_flaxs_holders_heal(holder):
     tx = local(1, heal=True)
 
