@@ -88,6 +88,10 @@ def alias(source: Value, target: Value, at: Step) -> Step:
     return dataclasses.replace(step, results=[target])
 
 
+def barrier(operands: list[Value], results: list[Value], at: Step) -> Step:
+    return Step(lax.optimization_barrier_p, {}, operands, results, at.names, at.origin)
+
+
 def open_loops(program: Program, *, custom_calls: bool = False) -> Program:
     """A copy in which scans are `Loop`s, and checkpoints are barriers and plain steps.
 
@@ -158,14 +162,9 @@ def _behind_barrier(step: Step, program: Program) -> list[Value]:
     guarded = itertools.compress(step.operands, flags) if step.params["differentiated"] else ()
     after = {x: Value.typed(x.aval) for x in guarded if x.literal is None and _is_stored(x)}
     if after:
-        fields = [*after], [*after.values()], step.names, step.origin
-        program.steps.append(Step(lax.optimization_barrier_p, {}, *fields, _pass_barrier))
+        program.steps.append(barrier([*after], [*after.values()], step))
     return [after.get(x, x) for x in step.operands]
 
 
 def _is_stored(value: Value) -> bool:
     return value.dtype != jax.dtypes.float0 and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
-
-
-def _pass_barrier(_: Step, arrays: list[Any]) -> Sequence[Any]:
-    return lax.optimization_barrier_p.bind(*arrays)

@@ -13,8 +13,8 @@ import jax
 from jax import lax
 
 from ampgrad._base import dtypes
-from ampgrad._jaxpr.graph import replace_steps
-from ampgrad._jaxpr.loops import alias, trace_steps, walk
+from ampgrad._jaxpr.graph import Graph, replace_steps
+from ampgrad._jaxpr.loops import Loop, alias, barrier, trace_steps, walk
 from ampgrad._jaxpr.steps import Program, Step, Value
 from ampgrad._sharding import layout
 from ampgrad._window.chunks import Region
@@ -103,6 +103,23 @@ def keep_local(
     for step in region.steps:
         step.operands = [gathered if x is table else x for x in step.operands]
     return replace_steps(program, {matmul}, [*steps, matmul])
+
+
+def reduce_early(program: Program) -> Program:
+    """Has the devices add up their parts before the layers' backward pass, which frees them."""
+    for step in program.steps:
+        graph = (
+            Graph(program)
+            if step.name == "reduce_sum" and type(step) is Step and step.rule
+            else None
+        )
+        loop = graph and graph.maker.get(step.operands[0])
+        if isinstance(loop, Loop) and step.operands[0] in loop.results[: loop.carries]:
+            tied = [*step.results, *loop.results[loop.carries :]]
+            untied = [Value.typed(x.aval) for x in tied]
+            step.results, loop.results[loop.carries :] = untied[:1], untied[1:]
+            program = replace_steps(program, {step}, [step, barrier(untied, tied, step)])
+    return program
 
 
 def _sum_by_device(step: Step, places: Places, split: Split, *operands: Any) -> list[Any]:

@@ -35,7 +35,7 @@ class Editor:
         self, program: Program, weight: Value | None, outer: tuple["Editor", Loop] | None
     ) -> None:
         self.program, self.graph, self.outer = program, Graph(program), outer
-        self.last_loop: dict[Value, int] = {}  # The position of the last one that a total passed.
+        self.ready: dict[Value, int] = {}  # For new values.
         self._outermost_weight = weight
         self._added: dict[Step | None, list[Step]] = collections.defaultdict(list)
         self._masked: dict[Value, Value] = {}
@@ -52,6 +52,11 @@ class Editor:
                 step.operands = [self._masked.get(x, x) for x in step.operands]
             steps += [step, *self._added[step]]
         self.program.steps = sort(steps)
+
+    def ready_at(self, value: Value) -> int:
+        """The position of the last of the program's own steps that `value` may depend on."""
+        maker = self.graph.maker.get(value)
+        return self.graph.position[maker] if maker else self.ready.get(value, -1)
 
     def zeros(self, like: Value) -> Value:
         weight, aval = self._outermost_weight, widen(like.aval)
@@ -189,9 +194,7 @@ class Editor:
 
     def _add(self, step: Step, at: Value) -> Value:
         self._added[self.graph.maker.get(at)].append(step)
-        self.last_loop[step.results[0]] = max(
-            (self.last_loop.get(x, -1) for x in step.operands), default=-1
-        )
+        self.ready[step.results[0]] = max(map(self.ready_at, step.operands), default=-1)
         return step.results[0]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ampgrad._jaxpr import graph as graphs
 from ampgrad._jaxpr.graph import Graph
 from ampgrad._jaxpr.loops import Loop, alias, is_barrier
-from ampgrad._jaxpr.primitives import MATMULS
+from ampgrad._jaxpr.primitives import MATMULS, REDUCTIONS
 from ampgrad._jaxpr.steps import Program, Step, Value
 from ampgrad._window import devices
 from ampgrad._window.chunks import Chunks, Region, run_in_chunks
@@ -79,6 +79,8 @@ class HeadRewriter:
                 continue
             if not (region := _find_region(program, graph, head, tried)):
                 continue
+            if not any(self._reduces(step, region) for step in region.steps):
+                continue
             while region and (barriers := [*filter(is_barrier, region.steps)]):
                 program = _dissolve(program, barriers)
                 region = _find_region(program, Graph(program), head, tried)
@@ -87,6 +89,14 @@ class HeadRewriter:
                 program = self._rewrite_head(program, region, head)
             graph = Graph(program)
         return program
+
+    def _reduces(self, step: Step, region: Region) -> bool:
+        """A loss does that to its logits. A layer that is recomputed may only look like a head."""
+        return (
+            step.name in REDUCTIONS
+            and step.operands[0] in region.wide
+            and step.operands[0] not in self.backward
+        )
 
     def _rewrite_head(self, program: Program, region: Region, head: Head) -> Program:
         label, split = (

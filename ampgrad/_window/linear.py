@@ -59,7 +59,10 @@ class Linearity:
             is_rounding = all(x.is_half or x.is_fp32 for x in (*step.operands, *step.results))
             return [0] if is_rounding else []
         if name == "reduce_sum":  # Any other is a term, which sums over the group as well.
-            return [0] if isinstance(graph.maker.get(step.operands[0]), Loop) else []
+            parts = step.operands[0]
+            while maker := graph.made_by(parts, "convert_element_type", "copy"):
+                parts = maker.operands[0]
+            return [0] if isinstance(graph.maker.get(parts), Loop) else []
         if name in LINEAR_COLLECTIVES:  # Weights may differ between the replicas.
             return [] if self.weight else everything
         if name in _IN_EITHER:

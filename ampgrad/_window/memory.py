@@ -69,8 +69,9 @@ def _estimate_peak(program: Program, size: Bytes, in_turn: bool) -> float:
         for position, result in enumerate(step.results):
             if reused := _find_reused(step, position, graph):
                 holds[result] = holds[reused]
-            elif _is_fused(step, result, graph) and sum(size(x, in_turn) for x in used) <= size(
-                result, in_turn
+            elif _is_fused(step, result, graph) and (
+                len(graph.users[result]) == 1
+                or sum(size(x, in_turn) for x in used) <= size(result, in_turn)
             ):
                 holds[result] = used
             else:

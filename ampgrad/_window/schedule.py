@@ -10,6 +10,7 @@ from ampgrad._jaxpr.loops import open_loops, walk
 from ampgrad._jaxpr.steps import Program, Value, flattened
 from ampgrad._window import devices, groups, memory, state
 from ampgrad._window.heads import HeadRewriter, find_heads
+from ampgrad._window.labels import restate_picks
 from ampgrad._window.notes import CannotRewrite, Notes
 from ampgrad._window.sums import Order, Settings, sum_gradients
 from ampgrad._window.widening import widen_sums
@@ -84,7 +85,7 @@ class Planner:
 
     def _rewrite(self, size: int) -> Schedule:
         self._require_pure()
-        program, notes = prune(open_loops(self.program, custom_calls=True)), Notes()
+        program, notes = prune(self._inlined), Notes()
         backward = find_dependents(program, [self.scale])
         heads = HeadRewriter(self._find_differing(program), backward, size > 1, notes)
         program = heads.rewrite(program)
@@ -103,12 +104,14 @@ class Planner:
             weight=program.inputs[-1] if signature.is_weighted else None,
             in_place=in_place,
             may_be_split=any(map(devices.is_on_several, (*program.inputs, *program.constants))),
+            is_alone=size == 1,
             has_8_bit_floats=self._has_8_bit_floats,
         )
         has_totals = size < self.count and not signature.has_narrow_sums
         stored = [jnp.bfloat16] * len(self.stored) if signature.has_narrow_sums else self.stored
         sums = sum_gradients(program, stored, settings, has_totals)
-        return Schedule(size, sums.program, has_totals, sums.orders, notes)
+        program = devices.reduce_early(sums.program) if settings.may_be_split else sums.program
+        return Schedule(size, program, has_totals, sums.orders, notes)
 
     def _find_differing(self, program: Program) -> set[Value]:
         """A lone call may hold its batch among the constants, and shares nothing anyway."""
@@ -126,9 +129,10 @@ class Planner:
 
     @functools.cached_property
     def _has_8_bit_floats(self) -> bool:
-        program = open_loops(self.program, custom_calls=True)
         return any(
-            x.is_quantized and x.is_float for step in walk(program.steps) for x in step.results
+            x.is_quantized and x.is_float
+            for step in walk(self._inlined.steps)
+            for x in step.results
         )
 
     def _fits(self, schedule: Schedule) -> bool:
@@ -137,7 +141,11 @@ class Planner:
 
     @functools.cached_property
     def _plain_peaks(self) -> list[float]:
-        return self._estimate(self.plain)
+        return self._estimate(self._with_sums(self._inlined, 1, Notes(), in_place=False))
+
+    @functools.cached_property
+    def _inlined(self) -> Program:
+        return restate_picks(open_loops(self.program, custom_calls=True))
 
     def _estimate(self, schedule: Schedule) -> list[float]:
         program, signature = schedule.program, self.signature

@@ -34,6 +34,7 @@ _SMALLEST_NARROWED = 2**16  # To round a smaller gradient saves no memory to spe
 class Settings(Linearity):
     in_place: bool  # Otherwise each gradient is made whole, and then added.
     may_be_split: bool  # Whether devices may add up their parts of a matmul, in its result's dtype.
+    is_alone: bool  # Whether the group is one micro-batch.
     has_8_bit_floats: bool  # XLA knows an FP8 matmul by its operands, so those take no weight.
 
 
@@ -190,7 +191,10 @@ class _Adder(Editor):
         (value,) = step.results
         aval = transposed(widen(value.aval), order) if order else widen(value.aval)
         is_bf16 = all(x.dtype == _BF16 for x in step.operands)
-        if narrows and is_bf16 and total is None and not self.settings.may_be_split:
+        # Devices add up a group's product in fp32. To do so for each micro-batch would send twice
+        # the bytes of the plain loop, so there the model's own dtype stays.
+        is_split = self.settings.may_be_split
+        if is_bf16 and (self.settings.is_alone if is_split else narrows and total is None):
             aval = aval.update(dtype=_BF16)
         multiply = functools.partial(terms.sum_products, step, aval=aval, is_swapped=bool(order))
         return self.plus(
@@ -228,9 +232,9 @@ class _Adder(Editor):
         if is_carry:
             total = self.add(total, loop.operands[loop.constants + index])
         is_stack, position = not (is_carry or isinstance(loop, InTurn)), self.graph.position[loop]
-        # A total that has been through this loop cannot enter it.
+        # A total that may depend on this loop cannot enter it.
         apart, total = (
-            (total, None) if total and self.last_loop.get(total, -1) >= position else (None, total)
+            (total, None) if total and self.ready_at(total) >= position else (None, total)
         )
         if is_stack and total is None:
             new = body.add(None, output, None, narrows) or body.zeros(output)
@@ -245,7 +249,7 @@ class _Adder(Editor):
             else:
                 new = body.add(inside, output) or inside
             result = loop.add_carry(start, inside, new)
-        self.last_loop[result] = position
+        self.ready[result] = position
         return self.plus(apart, result, value)
 
     def _enter(self, loop: Loop) -> "_Adder":
@@ -291,7 +295,12 @@ class _Adder(Editor):
         return all(x in self.settings.stacked and is_real(x) for x in step.operands)
 
     def _position(self, value: Value) -> int:
-        return self.graph.position[self.graph.maker[value]] if value in self.graph.maker else -1
+        """Of the step that computes it. Terms are added in the order in which they are made."""
+        while (step := self.graph.maker.get(value)) and self.settings.linear_operands(
+            step, self.graph
+        ) == [0]:
+            value = step.operands[0]
+        return self.ready_at(value)
 
 
 def _compose(view: Step, order: Order) -> Order:
