@@ -171,15 +171,19 @@ class Editor:
 
     @functools.cached_property
     def trip(self) -> Value:
-        """The index of the slices that the loop around this body is at."""
+        """The index of the slices that the loop around this body is at.
+
+        XLA has a matmul add into a slice only if it can work out the index, so it is a count.
+        """
         assert self.outer
         editor, loop = self.outer
-        count = functools.partial(lax.iota, jnp.int32, loop.params["length"])
-        aval = jax.core.ShapedArray((loop.params["length"],), jnp.int32)
-        at = next(x for x in loop.results if x in editor.graph.maker)
-        loop.operands.append(editor.derive(lax.iota_p, count, [], aval, at))
-        loop.body.inputs.append(Value.typed(jax.core.ShapedArray((), jnp.int32)))
-        return loop.body.inputs[-1]
+        aval, last = jax.core.ShapedArray((), jnp.int32), loop.params["length"] - 1
+        at, count = next(x for x in loop.results if x in editor.graph.maker), Value.typed(aval)
+        start = editor.derive(lax.iota_p, lambda: jnp.int32(0), [], aval, at)
+        loop.add_carry(start, count, self.derive(lax.add_p, lambda i: i + 1, [count], aval, count))
+        if loop.params["reverse"]:
+            return self.derive(lax.sub_p, lambda i: last - i, [count], aval, count)
+        return count
 
     @functools.cached_property
     def _weight(self) -> Value:

@@ -7,6 +7,7 @@ its rows by number, which hides that each row reads only itself.
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,19 +39,21 @@ def restate_picks(program: Program) -> Program:
 def _find_labels(step: Step, program: Program, graph: Graph) -> Value | None:
     """If `step` indexes one entry of the last axis in each row, then which."""
     table, indices = step.operands[:2]
-    window, _, indexed, table_batch, indices_batch = map(tuple, step.params["dimension_numbers"])
-    rows = tuple(range(len(table.shape) - 1))
-    is_one_each = (
-        indices.size == table.size // max(table.shape[-1], 1) * len(indexed) if rows else False
-    )
-    if window or not is_one_each or indices.shape[: len(rows)] != table.shape[:-1]:
+    _, _, indexed, table_batch, indices_batch = map(tuple, step.params["dimension_numbers"])
+    rows, found = tuple(range(len(table.shape) - 1)), (*step.operands, *step.results)[2]
+    count = math.prod(table.shape[:-1])
+    if not rows or found.size != count or indices.size != count * len(indexed):
         return None
-    if indexed == (len(rows),) and table_batch == indices_batch == rows:
-        return indices
+    if indexed == (len(rows),):  # JAX leaves an axis of length 1 out of the batch.
+        is_batched = all(axis in table_batch or table.shape[axis] == 1 for axis in rows)
+        is_in_order = all(x == tuple(sorted(x)) for x in (table_batch, indices_batch))
+        return indices if is_batched and is_in_order else None
     joined = graph.made_by(indices, "concatenate")
     if not joined or indexed != (*rows, len(rows)) or len(joined.operands) != len(indexed):
         return None
-    is_by_columns = joined.params["dimension"] == len(rows) == len(indices.shape) - 1
+    is_by_columns = (
+        joined.params["dimension"] == len(rows) and indices.shape[:-1] == table.shape[:-1]
+    )
     counted = tuple(_find_counted_axis(x, program, graph) for x in joined.operands[:-1])
     return joined.operands[-1] if is_by_columns and counted == rows else None
 
