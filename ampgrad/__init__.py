@@ -37,6 +37,8 @@ from ampgrad._diagnostics.overflows import overflow_counts
 from ampgrad._diagnostics.ranges import range_report
 from ampgrad._flax.model_state import update_model_state, updating_model_state
 from ampgrad._gradients.differentiate import scale_loss, unscale, value_and_grad
+from ampgrad._gradients.pieces import in_pieces
+from ampgrad._gradients.planning import plan_window
 from ampgrad._replicas.arrays import replicate, unreplicate
 from ampgrad._replicas.batches import split_batch
 from ampgrad._replicas.per_replica import per_replica
@@ -70,6 +72,7 @@ __all__ = [
     "diloco",
     "dynamic_loss_scale",
     "elastic",
+    "in_pieces",
     "inner_state",
     "keep_fp32",
     "local_sgd",
@@ -80,6 +83,7 @@ __all__ = [
     "mixed_precision",
     "overflow_counts",
     "per_replica",
+    "plan_window",
     "quadratic_sync_rule",
     "quantize",
     "range_report",

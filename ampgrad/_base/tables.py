@@ -1,4 +1,4 @@
-"""Plain-text tables, for the reports."""
+"""Plain-text tables and sizes, for the reports."""
 
 from collections.abc import Sequence
 
@@ -8,3 +8,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
     return "\n".join(lines) if rows else ""
+
+
+def format_bytes(size: float) -> str:
+    for unit, bytes_ in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if size >= bytes_:
+            return f"{size / bytes_:.2f} {unit}"
+    return f"{size:.0f} B"

@@ -12,7 +12,7 @@ from ampgrad import _compact, _shares
 from ampgrad._api import contents
 from ampgrad._api.transformation import stack_of
 from ampgrad._base import trees
-from ampgrad._base.tables import table
+from ampgrad._base.tables import format_bytes, table
 from ampgrad._base.trees import Leaves
 from ampgrad._sharding.layout import Layout, axes_of, spec_of
 
@@ -40,7 +40,7 @@ class MemoryReport:
     def __str__(self) -> str:
         both = self.params + self.total
         sizes = {"params": self.params, **self.parts, "State": self.total, "Params and state": both}
-        rows = [[name, _readable(x), f"{x / max(both, 1):.0%}"] for name, x in sizes.items()]
+        rows = [[name, format_bytes(x), f"{x / max(both, 1):.0%}"] for name, x in sizes.items()]
         return table(["Part", "Per device", "Share"], rows)
 
 
@@ -129,10 +129,3 @@ def _divided(shape: tuple[int, ...], like: Any) -> tuple[int, ...]:
         return size if size % shards else size // shards
 
     return tuple(map(divided, shape, spec_of(like)))
-
-
-def _readable(size: int) -> str:
-    for unit, bytes_ in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
-        if size >= bytes_:
-            return f"{size / bytes_:.2f} {unit}"
-    return f"{size} B"

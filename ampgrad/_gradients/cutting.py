@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ampgrad._base import dtypes, models, trees
 from ampgrad._base.trees import Tree
@@ -20,6 +21,10 @@ class Cut(NamedTuple):
     arguments: Callable[[dict[int, jax.Array]], Arguments]  # From one entry of each piece.
     positions: set[int]  # Of the arguments that have a piece.
     rows: int  # The most micro-batches that the batch could be cut into.
+
+    @property
+    def first(self) -> dict[int, jax.Array]:
+        return {index: lax.index_in_dim(x, 0, keepdims=False) for index, x in self.pieces.items()}
 
 
 def check_in_axes(in_axes: Any) -> None:
@@ -56,7 +61,7 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
             positions.add(first + path[0].idx)
     if not pieces:
         raise ValueError(
-            f"microbatches={count} has nothing to cut: no array from args[{first}] on has an axis "
+            f"There is nothing to cut: no array from args[{first}] on has an axis "
             "in in_axes. Pass the batch as an argument, rather than closing over it."
         )
 
@@ -91,8 +96,8 @@ def _pieces(label: str, leaf: Any, axis: int, count: int) -> jax.Array:
         )
     if not -leaf.ndim <= axis < leaf.ndim:
         raise ValueError(
-            f"{label} has shape {leaf.shape}, so it has no axis {axis} to cut into micro-batches. "
-            "If all of them share it, give it None in in_axes."
+            f"{label} has shape {leaf.shape}, so it has no axis {axis} to cut. "
+            "If all parts of the batch share it, give it None in in_axes."
         )
     axis %= leaf.ndim
     shards = layout.known_shards(leaf, axis)
@@ -100,7 +105,7 @@ def _pieces(label: str, leaf: Any, axis: int, count: int) -> jax.Array:
         over = f", each sharded over {shards} devices" if shards > 1 else ""
         raise ValueError(
             f"{label} has shape {leaf.shape}, and axis {axis} cannot be cut into {count} equal "
-            f"micro-batches{over}. Pad or trim it to a multiple of {count * shards}, or if all of "
+            f"parts{over}. Pad or trim it to a multiple of {count * shards}, or if all of "
             "them share it, give it None in in_axes."
         )
     return jnp.moveaxis(layout.cut_across_shards(jnp.asarray(leaf), axis, count), axis, 0)

@@ -12,6 +12,7 @@ from jax import lax
 from ampgrad._base import axes, dtypes, models, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._gradients import cutting
+from ampgrad._gradients.carrying import Objects
 from ampgrad._leaves import statistics_in
 from ampgrad._parts.window import require_valid_weight
 from ampgrad._window import terms
@@ -31,13 +32,21 @@ class Settings(NamedTuple):
     together: Together
 
 
+class _Inputs(NamedTuple):
+    """Of one micro-batch, or with a leading axis for all of them after the scale."""
+
+    scale: jax.Array
+    pieces: dict[int, jax.Array]
+    weight: jax.Array | None
+
+
 class _Outcome(NamedTuple):
     """Of one micro-batch."""
 
-    loss: jax.Array
-    grads: Tree
     state: tuple[Tree, ...]  # The second argument's next value, with `has_state`.
     changed: Leaves  # The leaves of NNX objects that have changed.
+    loss: jax.Array
+    grads: Tree
     aux: Tree
 
 
@@ -66,34 +75,37 @@ def mean_over(
     cut = cutting.cut(args[first:], kwargs, settings.in_axes, settings.microbatches, first)
     _refuse_gradient_of_pieces(settings, cut.positions)
     weights = _weights(settings, cut)
+    weighted_over = frozenset() if weights is None else axes.varying(weights)
 
-    crossing, copies, structures = models.Crossing(), models.Crossing(), []
+    crossing, copies = models.Crossing(), models.Crossing()
     with crossing.opened():
-        objects = crossing.pack(models.nnx_objects((args[0], cut.arguments({}))))
+        objects = Objects(crossing, (args[0], cut.arguments({})))
 
         @jax.jit  # Traced for its types, and not again for the window.
-        def micro_batch(state: tuple[Tree, ...], changed: Leaves, inputs: Any) -> _Outcome:
-            scale, pieces, weight = inputs
-            before = trees.replaced(objects, changed)
-            own = crossing.unpack(before, inside=True)
-            given = args[0], cut.arguments(pieces)
-            params, (batch, keywords) = models.with_nnx_objects(given, own)
-            result, grads = differentiate(scale, params, *state, *batch, **keywords)
-            # Times a replica's own weight, a gradient that JAX has summed would pass for local.
-            axes.require_local(grads, frozenset() if weight is None else axes.varying(weight))
-            loss, state, aux = _taken_apart(settings, result, state)
-            after = crossing.pack(own)
-            structures.append(jax.tree.structure(after))
-            return _Outcome(loss, grads, state, changed | _changes(before, after), copies.pack(aux))
+        def micro_batch(state: tuple[Tree, ...], changed: Leaves, inputs: _Inputs) -> _Outcome:
+            def call(given: Any) -> tuple[Any, Tree]:
+                params, (batch, keywords) = given
+                return differentiate(inputs.scale, params, *state, *batch, **keywords)
 
-        leaves = trees.by_name(objects)
-        example = (
-            scale,
-            *jax.tree.map(lambda x: lax.index_in_dim(x, 0, keepdims=False), (cut.pieces, weights)),
+            given = args[0], cut.arguments(inputs.pieces)
+            (result, grads), changed = objects.call(call, given, changed)
+            # Times a replica's own weight, a gradient that JAX has summed would pass for local.
+            axes.require_local(grads, weighted_over)
+            loss, new_state, aux = _taken_apart(settings, result, state)
+            return _Outcome(new_state, changed, loss, grads, copies.pack(aux))
+
+        example = _Inputs(scale, cut.first, None if weights is None else weights[0])
+        state, changed, types = objects.settle(
+            micro_batch, tuple(args[1:first]), example, weighted_over
         )
-        start, types = _start(micro_batch, tuple(args[1:first]), leaves, example)
-        total, aux, sums = _sum_up(micro_batch, start, types, example, cut, weights, settings)
-        crossing.unpack(structures[-1].unflatten((leaves | total.changed).values()))
+        zeros = jax.tree.map(
+            lambda x: terms.zeros(widen(x), weighted_over), (types.loss, statistics_in(types.grads))
+        )
+        inputs = _Inputs(scale, cut.pieces, weights)
+        total, aux, sums = _sum_up(
+            micro_batch, _Carry(*zeros, state, changed), types, example, inputs, settings, cut.rows
+        )
+        objects.write_back(total.changed)
 
     weight = jnp.asarray(settings.microbatches if weights is None else weights.sum())
     divisor = jnp.where(weight != 0, weight, 1)
@@ -102,59 +114,45 @@ def mean_over(
         means = jax.tree.map(lambda x: terms.mask(x, weight), means)
     outputs = (*total.state, *[copies.unpack(aux)] * settings.has_aux)
     result = (loss, outputs[0] if len(outputs) == 1 else outputs) if outputs else loss
-    unsummed = jax.tree.map(
-        lambda x: np.zeros(x.shape, x.dtype) if x.dtype == jax.dtypes.float0 else x, types.grads
-    )
-    return result, trees.replaced(unsummed, means | total.statistics)
+    integers = {
+        name: np.zeros(x.shape, x.dtype)
+        for name, x in trees.by_name(types.grads).items()
+        if x.dtype == jax.dtypes.float0
+    }
+    return result, trees.replaced(types.grads, means | total.statistics | integers)
 
 
 def _sum_up(
     micro_batch: Callable[..., _Outcome],
     start: _Carry,
     types: _Outcome,
-    example: Any,
-    cut: cutting.Cut,
-    weights: jax.Array | None,
+    example: _Inputs,
+    inputs: _Inputs,
     settings: Settings,
+    rows: int,
 ) -> tuple[_Carry, Tree, Leaves]:
     """The last carry, the stacked `aux`, and the weighted sums of the gradients."""
-    gradients = trees.by_name(types.grads).items()
-    names = sorted(
-        n for n, x in gradients if x.dtype != jax.dtypes.float0 and n not in start.statistics
+    floats = (
+        name for name, x in trees.by_name(types.grads).items() if x.dtype != jax.dtypes.float0
     )
+    names = [name for name in floats if name not in start.statistics]
 
-    def advance(carry: _Carry, inputs: Any) -> tuple[_Carry, Tree, list[Any]]:
+    def advance(carry: _Carry, inputs: _Inputs) -> tuple[_Carry, Tree, list[Any]]:
         new = micro_batch(carry.state, carry.changed, inputs)
-        grads = trees.by_name(new.grads)
-        return (
-            trees.typed_like(_advance(carry, new, inputs[-1]), carry),
-            new.aux,
-            [grads[n] for n in names],
-        )
+        grads, following = trees.by_name(new.grads), _advance(carry, new, inputs.weight)
+        return trees.typed_like(following, carry), new.aux, [grads[name] for name in names]
 
     jaxpr, shapes = jax.make_jaxpr(advance, return_shape=True)(start, example)
-    state, carried = jax.tree.flatten(start)
-    signature = Signature(
-        len(state), len(names), weights is not None, settings.dtype != jnp.float32
-    )
-    window = Window(
-        jaxpr,
-        signature,
-        settings.microbatches,
-        state,
-        example[0],
-        jax.tree.leaves((cut.pieces, weights)),
-    )
-    if signature.has_narrow_sums:
-        window.start = lambda sums: [
-            x.astype(settings.dtype) if dtypes.is_single(x) else x for x in sums
-        ]
+    (state, structure), (scale, *stacks) = jax.tree.flatten(start), jax.tree.leaves(inputs)
+    is_narrow = settings.dtype != jnp.float32
+    signature = Signature(len(state), len(names), inputs.weight is not None, is_narrow)
+    window = Window(jaxpr, signature, settings.microbatches, state, scale, stacks)
+    if is_narrow:
         window.store = lambda old, new, state, index: _round(
-            names, old, new, carried.unflatten(state).loss, index
+            names, old, new, structure.unflatten(state).loss, index
         )
-    total, aux, sums = jax.tree.structure(shapes).unflatten(
-        run_window(window, settings.together, cut.rows)
-    )
+    results = run_window(window, settings.together, rows)
+    total, aux, sums = jax.tree.structure(shapes).unflatten(results)
     return total, aux, dict(zip(names, sums, strict=True))
 
 
@@ -181,35 +179,6 @@ def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
     require_valid_weight(weights)
     largest = jnp.abs(weights).max()
     return weights / jnp.where(largest != 0, largest, 1)
-
-
-def _start(
-    micro_batch: Callable[..., _Outcome], state: Tree, objects: Leaves, example: Any
-) -> tuple[_Carry, _Outcome]:
-    """The first carry, typed as it will leave the loop, and the types of an outcome."""
-    weighted_over = frozenset() if example[-1] is None else axes.varying(example[-1])
-    carried: tuple[Tree, Leaves] = jax.tree.map(jnp.asarray, state), {}
-
-    def widen_to(x: Any, like: Any) -> jax.Array:
-        x = jnp.asarray(x)
-        if x.dtype != like.dtype:  # A sum may start as the integer 0.
-            with jax.numpy_dtype_promotion("standard"):
-                x = x.astype(jnp.result_type(x, like.dtype))
-        return axes.vary(x, like.mat.varying | weighted_over)
-
-    def zeros(like: Any) -> jax.Array:
-        return terms.zeros(widen(like), weighted_over)
-
-    while True:
-        traced, shapes = jax.make_jaxpr(micro_batch, return_shape=True)(*carried, example)
-        types = jax.tree.unflatten(jax.tree.structure(shapes), traced.out_avals)
-        changing = {name: objects[name] for name in types.changed} | carried[1]
-        wider = jax.tree.map(widen_to, (carried[0], changing), (types.state, types.changed))
-        new, old = ([*map(jax.typeof, jax.tree.leaves(x))] for x in (wider, carried))
-        if new == old:
-            statistics = jax.tree.map(zeros, statistics_in(types.grads))
-            return _Carry(zeros(types.loss), statistics, *carried), types
-        carried = wider
 
 
 def _advance(carry: _Carry, new: _Outcome, weight: jax.Array | None) -> _Carry:
@@ -262,17 +231,6 @@ def _taken_apart(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tre
             f"second argument, {before}. It returned {after} in that place."
         )
     return loss, (new,), aux
-
-
-def _changes(before: Tree, after: Tree) -> Leaves:
-    old, new = trees.by_name(before), trees.by_name(after)
-    if differing := sorted(old.keys() ^ new.keys()):
-        raise ValueError(
-            f"The loss function adds or removes the NNX variable {'/'.join(differing[0][2:])!r}, "
-            "which a loop over micro-batches cannot carry. Return it with has_aux=True, after "
-            "taking it out of the model with nnx.pop."
-        )
-    return {name: leaf for name, leaf in new.items() if leaf is not old[name]}
 
 
 def _refuse_gradient_of_pieces(settings: Settings, cut_positions: set[int]) -> None:

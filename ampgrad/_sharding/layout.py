@@ -75,6 +75,11 @@ def spec_of(leaf: Any) -> tuple[Any, ...]:
     return spec + (None,) * (len(getattr(leaf, "shape", ())) - len(spec))
 
 
+def explicit_sharding(aval: Any) -> Any:
+    """The `out_sharding` that gives an array this type."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
 def axes_of(entry: Any) -> Axes:
     """The mesh axes in one entry of a spec."""
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)

@@ -16,6 +16,7 @@ from jax.extend import source_info_util
 from ampgrad._jaxpr.graph import Graph, sort
 from ampgrad._jaxpr.loops import alias, trace_steps
 from ampgrad._jaxpr.steps import Program, Step, Value
+from ampgrad._sharding.layout import explicit_sharding
 from ampgrad._window import terms
 from ampgrad._window.editing import widen
 from ampgrad._window.notes import CannotRewrite
@@ -229,4 +230,4 @@ class _ChunkLoop:
         stack = jnp.moveaxis(stack.reshape(count, *shape[:axis], size, *shape[axis + 1 :]), 0, axis)
         whole = stack.reshape(*shape[:axis], count * size, *shape[axis + 1 :])
         whole = lax.slice_in_dim(whole, rows.start, rows.stop, axis=axis)
-        return lax.reshape(whole, like.shape, out_sharding=terms.explicit_sharding(like.aval))
+        return lax.reshape(whole, like.shape, out_sharding=explicit_sharding(like.aval))

@@ -16,6 +16,7 @@ from ampgrad._base import axes, dtypes
 from ampgrad._jaxpr.graph import Graph, sort
 from ampgrad._jaxpr.loops import Loop, derive
 from ampgrad._jaxpr.steps import FP32, Program, Step, Value
+from ampgrad._sharding.layout import explicit_sharding
 from ampgrad._window import terms
 from ampgrad._window.groups import Across
 
@@ -81,7 +82,7 @@ class Editor:
         return self.derive(lax.transpose_p, lambda x: lax.transpose(x, order), [value], aval, at)
 
     def reshape(self, value: Value, like: Value, at: Value) -> Value:
-        sharding, aval = terms.explicit_sharding(like.aval), like.aval.update(dtype=value.dtype)
+        sharding, aval = explicit_sharding(like.aval), like.aval.update(dtype=value.dtype)
         reshape = functools.partial(lax.reshape, new_sizes=like.shape, out_sharding=sharding)
         return self.derive(lax.reshape_p, reshape, [value], aval, at)
 

@@ -88,6 +88,8 @@ class HeadRewriter:
                 tried.update(region.wide)
                 program = self._rewrite_head(program, region, head)
             graph = Graph(program)
+        if not self.notes.lines:
+            self.notes.lines.append("It has no logits that are large enough to cut.")
         return program
 
     def _reduces(self, step: Step, region: Region) -> bool:
@@ -142,18 +144,12 @@ class HeadRewriter:
         """Each chunk has at most `share` of the rows."""
         if split is None and devices.count_hidden_shards(head.logits) > 1:
             raise CannotRewrite("the mesh does not show which devices hold which rows")
-        inside, shape, reasons = {*region.steps}, head.logits.shape, []
+        inside, reasons = {*region.steps}, []
         if any(not inside.issuperset(region.graph.users[x]) for x in region.wide):
             raise CannotRewrite("they are returned")
-        outer = {axis: split.count if split and split.axis == axis else 1 for axis in head.row_axes}
-        lengths = {axis: shape[axis] // outer[axis] for axis in outer}
-        for axis in sorted(lengths, key=lambda axis: -lengths[axis]):
-            if lengths[axis] < 2:
-                break
-            places = follow_rows(
-                inside, region.graph, head.logits, Rows(axis, outer[axis], 0, lengths[axis])
-            )
-            chunks = Chunks.of(lengths[axis], max(1, int(share * lengths[axis])))
+        for rows in _find_ways_to_cut(head, region, split):
+            places = follow_rows(inside, region.graph, head.logits, rows)
+            chunks = Chunks.of(rows.count, max(1, int(share * rows.count)))
             try:
                 for step in region.steps:
                     if step not in places and not region.wide.isdisjoint(
@@ -169,6 +165,17 @@ class HeadRewriter:
             self.notes.lines.append(f"{label} are made in {chunks.count} chunks{again}.")
             return steps
         raise reasons[0]
+
+
+def _find_ways_to_cut(head: Head, region: Region, split: devices.Split | None) -> list[Rows]:
+    """The longest first. Rows that were flattened may be cut within each of their sequences."""
+    ways = []
+    for axis in head.row_axes:
+        length, shards = head.logits.shape[axis], split.count if split and split.axis == axis else 1
+        sequences = {x.shape[0] for x in region.wide if len(x.shape) > len(head.logits.shape)}
+        outers = (n for n in sorted({shards, *sequences}) if n % shards == 0 and length % n == 0)
+        ways += [Rows(axis, outer, 0, length // outer) for outer in outers if outer < length]
+    return sorted(ways, key=lambda rows: -rows.count)
 
 
 def _find_region(program: Program, graph: Graph, head: Head, tried: set[Value]) -> Region | None:

@@ -18,7 +18,7 @@ from ampgrad._window.groups import Across, InTurn, find_stacked
 
 Bytes = Callable[[Value, bool], float]  # Of a value, and whether it is within an `InTurn`.
 
-_MARGIN = 1.1  # On a group's activations, for copies that the compiler makes.
+_MARGIN = 1.15  # On a group's activations, for copies that the compiler makes.
 _FUSED = ELEMENTWISE | MOVEMENT | names("iota tile")
 _READ_FUSED = _FUSED | REDUCTIONS
 _VIEWS = names(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 @dataclasses.dataclass
 class Notes:
+    count: int = 1  # Of micro-batches.
     rows: int = 1  # The most micro-batches that the batch can be cut into.
     lines: list[str] = dataclasses.field(default_factory=list)
     has_chunks: bool = False

@@ -36,7 +36,6 @@ class Window:
     stacks: Arrays
     # With narrow sums: from the old sums, the new, the state and the group's index, those to keep.
     store: Callable[[Arrays, Arrays, Arrays, Any], Arrays] | None = None
-    start: Callable[[Arrays], Arrays] = lambda zeros: zeros  # The first sums.
 
 
 def run_window(window: Window, together: Together, rows: int) -> Arrays:
@@ -57,7 +56,7 @@ def run_window(window: Window, together: Together, rows: int) -> Arrays:
             ) from error
         schedule, lines = planner.plain, [f"It runs as the plain loop: {error}."]
         results = _run(window, schedule, {}, window.state, window.scale, window.stacks)
-    notes.publish(dataclasses.replace(schedule.notes, rows=rows, lines=lines))
+    notes.publish(dataclasses.replace(schedule.notes, count=window.count, rows=rows, lines=lines))
     return results
 
 
@@ -142,7 +141,9 @@ def _run(
         state, results, sums = run_group(state, [], stacks)
     else:
         varying = jax.typeof(stacks[-1]).mat.varying if signature.is_weighted else frozenset()
-        zeros = window.start([terms.zeros(widen(x.aval), varying) for x in program.outputs[last:]])
+        zeros = [terms.zeros(widen(x.aval), varying) for x in program.outputs[last:]]
+        if window.store:
+            zeros = [x.astype(jnp.bfloat16) if dtypes.is_single(x) else x for x in zeros]
         inputs = jnp.arange(rounds), [x.reshape(rounds, size, *x.shape[1:]) for x in stacks]
         (state, sums), results = lax.scan(add_group, (state, zeros), inputs)
         results = [x.reshape(window.count, *x.shape[2:]) for x in results]

@@ -141,7 +141,8 @@ class Planner:
 
     @functools.cached_property
     def _plain_peaks(self) -> list[float]:
-        return self._estimate(self._with_sums(self._inlined, 1, Notes(), in_place=False))
+        """XLA makes a micro-batch's whole gradient before it adds any of it."""
+        return self._estimate(Schedule(1, self._inlined, False, [], Notes()))
 
     @functools.cached_property
     def _inlined(self) -> Program:

@@ -11,6 +11,7 @@ from jax import lax
 
 from ampgrad._base import axes, dtypes
 from ampgrad._jaxpr.steps import Step
+from ampgrad._sharding.layout import explicit_sharding
 from ampgrad._window.widening import scatter_add
 
 
@@ -21,10 +22,6 @@ def add(total: Any, term: Any) -> Any:
 def zeros(aval: Any, varying: frozenset[Any] = frozenset()) -> jax.Array:
     array = jnp.zeros(aval.shape, aval.dtype, out_sharding=explicit_sharding(aval))
     return axes.vary(array, aval.mat.varying | varying)
-
-
-def explicit_sharding(aval: Any) -> Any:
-    return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
 def mask(x: Any, weight: Any) -> Any:
