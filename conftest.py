@@ -21,7 +21,10 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE / "subprocesses")
 _FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 if jax.__version_info__[:2] == (0, 10):  # Its older code generator compiles four times as fast.
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
-with mock.patch.dict(os.environ, XLA_FLAGS=f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}"):
+_FLAGS += f" {os.environ.get('XLA_FLAGS', '')}"
+# With no more threads than devices, JAX 0.10 can deadlock when many programs are queued behind a
+# collective, and then aborts the process.
+with mock.patch.dict(os.environ, XLA_FLAGS=_FLAGS, PJRT_NPROC="8"):
     jax.devices()
 
 gc.set_threshold(50_000)  # Tracing makes many objects, and JAX's caches keep them.
