@@ -2,7 +2,8 @@
 
     python -m tests.mutate --count 40 --seed 0
 
-It works on a copy of the repository, and exits with 1 if the tests pass with any mutant.
+It works on a copy of the repository, and exits with 1 if the tests pass with any mutant. The
+exhaustive cases run only for a mutant that the others miss.
 """
 
 import argparse
@@ -21,6 +22,7 @@ SOURCES = "_step", "_parts", "_comm/reduction.py", "_base/finite.py", "_base/gat
 # A run ends at its first failure, so the tests that are nearest to the mutant come first.
 OF_SYNCS = "sync", "properties", "released", "comm", "meshes", "step", "precision", "accumulation"
 OF_OTHERS = "accumulation", "precision", "step", "properties", "released", "sync", "comm", "meshes"
+LAST = "steering", "memory"
 SWAPS = {
     ast.Add: ast.Sub,
     ast.Sub: ast.Add,
@@ -77,10 +79,10 @@ def mutated(text, node, variant):
     return before + (new if isinstance(variant, ast.stmt) else f"({new})").encode() + after
 
 
-def first_failure(folder, tests):
+def first_failure(folder, tests, marks="not exhaustive"):
     """The test that fails, or `None`."""
-    command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", "-rfE"]
-    command += [f"tests/{name}" for name in tests]
+    command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", "-rfE", "-m", marks]
+    command += [f"tests/{name}" for name in (*tests, *LAST)]
     try:
         ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1800)
     except subprocess.TimeoutExpired:
@@ -107,7 +109,10 @@ def main():
             parser.exit(2, f"The tests fail without any mutant: {failure}\n")
         for path, description, text in drawn:
             (folder / path).write_bytes(text)
-            failure = first_failure(folder, OF_SYNCS if "sync" in path.parts else OF_OTHERS)
+            tests = OF_SYNCS if "sync" in path.parts else OF_OTHERS
+            failure = first_failure(folder, tests)
+            if not failure and (failure := first_failure(folder, tests, "exhaustive")):
+                failure += ", which only `make test-all` runs"
             shutil.copy(ROOT / path, folder / path)
             survivors += failure is None
             print(
