@@ -28,6 +28,7 @@ from tests.support import (
 
 
 @trace_cases("gradient_merge_paddle")
+@pytest.mark.quick_cases("sgd_k1_avg", "sgd_k3_avg", "sgd_k3_sum", "momentum_k3_avg")
 def test_paddle_gradient_merge_trace(trace, case):
     config, inputs = case["config"], trace["inputs"]
     if config["optimizer"] == "adam":

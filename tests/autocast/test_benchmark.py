@@ -19,6 +19,7 @@ def test_the_benchmarks_transformers_save_little(build):
     assert mixed <= 0.65 * plain
 
 
+@pytest.mark.exhaustive
 def test_it_runs_at_a_tiny_size(monkeypatch):
     monkeypatch.setattr(benchmark, "DEPTHS", (1, 2))
     batch = jnp.arange(18).reshape(2, 9)

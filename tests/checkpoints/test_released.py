@@ -89,7 +89,10 @@ def trained(name, calls, restored=None):
 @pytest.mark.parametrize("name", sorted({*WRAPPERS, *(path.name for path in FOLDER.glob("*"))}))
 def test_a_released_state_loads_and_trains_on(name):
     restored = ampgrad.restore(FOLDER / name, start(name))
-    assert_close(trained(name, slice(SAVED_AFTER, 6), restored), trained(name, slice(6)))
+    # All three runs take equally many calls from arrays on the host, so they share one program.
+    fresh = trained(name, slice(SAVED_AFTER), jax.device_get(start(name)))
+    rest = slice(SAVED_AFTER, 2 * SAVED_AFTER)
+    assert_close(trained(name, rest, jax.device_get(restored)), trained(name, rest, fresh))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def on(replicas, path, tx):
 
 
 @pytest.mark.parametrize("average", [True, False])
-@pytest.mark.quick_cases("True")
+@pytest.mark.exhaustive
 def test_a_data_parallel_window_ends_as_it_would_have(save, average):
     inner = ampgrad.master_weights(optax.sgd(1.0, 0.5))
     tx = ampgrad.accumulate(inner, 2, average=average, axis_name=AXIS)

@@ -124,6 +124,7 @@ def test_muon_as_the_inner_optimizer_matches_plain_optax():
     assert_close(jax.tree.map(lambda x: x[1, -1], result.params), anchor, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_recipes_numbers_can_be_injected():
     grads, params = normal(0, 2, 4, 50), jnp.zeros((2, 50))
     settings = {"error_feedback": 0.5, "outer_learning_rate": 0.5}

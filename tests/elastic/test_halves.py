@@ -197,6 +197,7 @@ def in_second_round():
     return sent_after(0, HALVES.receive(*first, messages_of([first])), range(2, 4))
 
 
+@pytest.mark.exhaustive
 def test_a_run_moves_between_a_mesh_and_separate_replicas():
     history, state = at(on_mesh(TX, PARAMS, DATA), 0)
     params = at(history, -1)

@@ -58,6 +58,7 @@ def address(request, tmp_path):
     return request.getfixturevalue("etcd").address if request.param == "etcd" else tmp_path / "run"
 
 
+@pytest.mark.quick_cases("folder")
 def test_in_lockstep_the_numbers_are_those_of_a_mesh(address):
     tx = ampgrad.diloco(INNER, AXIS, 4, fragments=2, delay=3, mix=0.5, weighted=True)
     settings = {"min_replicas": 3, "lockstep": True}
@@ -103,6 +104,7 @@ def test_a_slow_replica_follows_the_clock_and_schedule_of_a_fast_one(tmp_path):
     assert counts == [150] * 3
 
 
+@pytest.mark.quick_cases("etcd")
 def test_below_the_quorum_it_waits_and_a_newcomer_fetches_the_state(address, caplog):
     def leaves_early():
         with join(address, TX, min_replicas=2, replica=1) as run:

@@ -71,6 +71,7 @@ def test_a_fault_spoils_its_own_block_and_no_other(bits):
 
 
 @ALL_BITS
+@pytest.mark.quick_cases("8")
 def test_a_slow_decay_does_not_stall_beside_a_value_that_holds(bits):
     tx = ampgrad.compact_state(optax.scale_by_rms(0.999, initial_scale=1.0), bits)
     grads = jnp.zeros((32, 128)).at[:, 0].set(1)

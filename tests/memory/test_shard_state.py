@@ -159,7 +159,7 @@ def test_a_window_sends_one_scatter_and_one_16_bit_gather(bits, direct):
 
 
 @pytest.mark.parametrize("shard_state", [True, False])
-@pytest.mark.quick_cases("True")
+@pytest.mark.exhaustive
 def test_a_checkpoint_moves_to_two_replicas_and_eight_bits(shard_state, tmp_path):
     old, mesh = mixed(CLIPPED)(shard_state=True), make_mesh()
     start = ampgrad.replicate((PARAMS, old.init(PARAMS)), mesh, AXIS)

@@ -57,7 +57,7 @@ def values(params, state, _):
 
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.quick_cases("4-explicit")
+@pytest.mark.exhaustive
 def test_codes_lie_with_their_params_and_nothing_is_gathered(bits, axis_type):
     tx = ampgrad.mixed_precision(ampgrad.compact_state(MOMENTUM, bits), storage="remainder8")
     mesh = make_mesh((4,), ("model",), axis_type)
@@ -101,6 +101,7 @@ def test_offloaded_state_stays_on_the_host(direct, axis_type):
     assert kinds == {(0, "device"), (2, "pinned_host")}
 
 
+@pytest.mark.exhaustive
 def test_local_sgds_copies_are_split_and_offloaded_too():
     mesh = make_mesh((2, 2), ("group", AXIS))
     tx = ampgrad.diloco(MOMENTUM, "group", 1, codec=ampgrad.quantize(8), state_bits=8)

@@ -129,7 +129,7 @@ def trained(tx, calls=8, params=PARAMS, state=None):
 
 
 @pytest.mark.parametrize("settings", [{}, {"fragments": 2, "delay": 1, "mix": 0.5}])
-@pytest.mark.quick_cases("settings1")
+@pytest.mark.exhaustive
 def test_diloco_with_lean_copies_follows_the_full_one(settings):
     lean, full = trained(diloco(**settings, **LEAN)), trained(diloco(**settings))
     ours, exact = (

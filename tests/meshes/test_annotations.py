@@ -118,6 +118,7 @@ def test_linen_annotations_follow_the_replica_axis(mesh):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.quick_cases("auto")
 def test_nnx_annotations_follow_the_replica_axis(axis_type):
     tx = ampgrad.local_sgd(optax.sgd(1.0, momentum=0.5), AXIS, 1)
     with jax.set_mesh(mesh := make_mesh((2, 2), (AXIS, "model"), axis_type)):

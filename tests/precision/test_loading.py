@@ -88,6 +88,7 @@ def test_none_leaves_a_subtree_as_it_is():
 
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("way", ["eager", "abstract", "jit"])
+@pytest.mark.quick_cases("eager-auto", "abstract-explicit")
 def test_shardings_are_kept(axis_type, way):
     mesh = make_mesh(axis_type=axis_type)
     params = jax.device_put(PARAMS, jax.NamedSharding(mesh, jax.P(AXIS)))

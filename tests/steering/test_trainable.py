@@ -79,6 +79,7 @@ def test_the_gradients_of_frozen_leaves_are_not_computed():
 
 
 @pytest.mark.parametrize("method", ["update", "apply_gradients"])
+@pytest.mark.quick_cases("apply_gradients")
 def test_an_nnx_model_with_a_mask_by_path(method):
     def only_biases(params):
         return jax.tree.map_with_path(lambda path, _: "bias" in jax.tree_util.keystr(path), params)

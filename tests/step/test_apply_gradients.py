@@ -44,6 +44,7 @@ def direct(tx):
 
 
 @pytest.mark.parametrize("tx", FOREIGN.values(), ids=FOREIGN)
+@pytest.mark.quick_cases("plain", "no_extra_arguments")
 def test_any_transformation_is_updated_and_then_applied(tx):
     params = {"half": normal(0, 5).astype(jnp.bfloat16), "single": normal(1, 3)}
     ours = theirs = params, tx.init(params)

@@ -83,6 +83,7 @@ def test_all_parts_together_in_an_nnx_optimizer():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.quick_cases("cuda")
 def test_all_parts_together_export(platform):
     tx, params = everything(), jnp.ones((4, 16), jnp.bfloat16)
     step = launch(lambda *args: make_step(tx)(*args, value=1.0))

@@ -150,7 +150,7 @@ def test_rounds_give_the_numbers_of_single_steps_and_take_over_from_them(name):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.quick_cases("shard_map")
+@pytest.mark.exhaustive
 def test_rounds_hold_windows_masters_and_frozen_leaves_under_any_launcher(launcher):
     tx = diloco(ampgrad.mixed_precision(recording(SGD), every=2), delay=2, mix=0.5)
     params = optax.tree.cast(PARAMS | {"mask": jnp.full(4, -np.inf)}, jnp.bfloat16)

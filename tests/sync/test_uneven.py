@@ -307,7 +307,7 @@ def test_shards_of_a_hand_split_model_judge_their_replica_as_one():
 
 
 @pytest.mark.parametrize("holder", ["TrainState", "Optimizer"])
-@pytest.mark.quick_cases("Optimizer")
+@pytest.mark.exhaustive
 def test_flaxs_holders_heal(holder):
     tx = local(1, heal=True)
 
