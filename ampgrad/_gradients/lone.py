@@ -27,7 +27,12 @@ def call_once(
     # Outside `jit` a loss may branch on its values, so only its backward pass is traced.
     eagerly = contextlib.nullcontext() if is_traced(scale) else jax.ensure_compile_time_eval()
     crossing = Crossing()
-    with crossing.opened():
-        with eagerly:
-            call = trace_call(counting, (scale, *args), kwargs, crossing, lambda x: x is scale)
-        return call.finish(run_once(call.jaxpr, counts[0], scale, together))
+    try:
+        with crossing.opened():
+            with eagerly:
+                call = trace_call(counting, (scale, *args), kwargs, crossing, lambda x: x is scale)
+            return call.finish(run_once(call.jaxpr, counts[0], scale, together))
+    except jax.errors.JAXTypeError:
+        if is_traced(scale):
+            raise
+    return differentiate(scale, *args, **kwargs)  # It branches under an outer `jax.grad`.

@@ -77,7 +77,7 @@ def plan_window(
         return trials[-1].peak <= limit
 
     def fits(passes: int) -> bool:
-        """Logits without chunks shrink only with the micro-batch, so it tries small ones too."""
+        """Logits without chunks shrink only with the micro-batch, so it tries small ones."""
         if attempt(passes):
             return True
         most = trials[-1].notes.rows // passes
@@ -89,7 +89,8 @@ def plan_window(
     if not fits(1) and not _search(_find_divisors(trials[0].notes.rows)[1:], fits):
         least = min(trials, key=lambda trial: trial.peak)
         raise ValueError(
-        """Logits without chunks shrink only with the micro-batch, so it tries small ones."""
+            f"No setting fits in {format_bytes(limit)}. The least is "
+            f"{format_bytes(least.peak)}, with "
             f"microbatches={least.microbatches}. Donate the params and the state, recompute the "
             "layers with jax.checkpoint, shrink the state with compact_state, or shard the model."
         )

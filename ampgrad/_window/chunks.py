@@ -217,9 +217,14 @@ class _ChunkLoop:
     def _cut(self, array: Any, rows: Rows) -> Any:
         """Missing rows repeat the nearest, so that nothing is divided by zero."""
         axis, shape, (count, size) = rows.axis + 1, rows.split(array.shape), self.chunks
-        widths = [(0, 0)] * len(shape)
-        widths[axis] = rows.start, count * size - rows.stop
-        padded = jnp.pad(array.reshape(shape), widths, "edge")
+        padded = whole = array.reshape(shape)
+        if rows.count < count * size:
+            first, last = (lax.index_in_dim(whole, index, axis) for index in (0, -1))
+            ends = (
+                jnp.repeat(first, rows.start, axis),
+                jnp.repeat(last, count * size - rows.stop, axis),
+            )
+            padded = jnp.concatenate([ends[0], whole, ends[1]], axis)
         stack = jnp.moveaxis(
             padded.reshape(*shape[:axis], count, size, *shape[axis + 1 :]), axis, 0
         )

@@ -6,7 +6,7 @@ rows' part of the table's gradient, and the parts are added up after the loop.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +45,12 @@ def is_on_several(value: Value) -> bool:
     return bool(mesh) and any(
         mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes)
     )
+
+
+def is_on_cpu(values: Iterable[Value]) -> bool:
+    """A mesh names its devices, even where a program is compiled for others than the default."""
+    found = (x.aval.sharding.mesh.abstract_device for x in values if x.dtype is not None)
+    return next((x.device_kind for x in found if x), jax.default_backend()) == "cpu"
 
 
 def count_hidden_shards(value: Value) -> int:

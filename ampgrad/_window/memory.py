@@ -13,12 +13,14 @@ from ampgrad._jaxpr.loops import Loop, is_barrier
 from ampgrad._jaxpr.primitives import ELEMENTWISE, MOVEMENT, REDUCTIONS, names
 from ampgrad._jaxpr.steps import Program, Step, Value
 from ampgrad._sharding import layout
-from ampgrad._window.devices import count_hidden_shards
+from ampgrad._window.devices import count_hidden_shards, is_on_cpu
 from ampgrad._window.groups import Across, InTurn, find_stacked
 
 Bytes = Callable[[Value, bool], float]  # Of a value, and whether it is within an `InTurn`.
 
-_MARGIN = 1.15  # On a group's activations, for copies that the compiler makes.
+# Factors on a group's activations, for the copies that the compiler makes. The CPU's fuses less,
+# and orders the work for its threads.
+_MARGIN, _MARGIN_ON_CPU = 1.15, 3.0
 _FUSED = ELEMENTWISE | MOVEMENT | names("iota tile")
 _READ_FUSED = _FUSED | REDUCTIONS
 _VIEWS = names(
@@ -37,16 +39,19 @@ def estimate_peaks(
     stacked = find_stacked(program, own)
     shapes = {tuple(sorted(x.shape)) for x in gradients}
     devices = max(map(count_hidden_shards, (*program.inputs, *program.constants)))
+    on_cpu = is_on_cpu((*program.inputs, *program.constants))
+    margin = _MARGIN_ON_CPU if on_cpu else _MARGIN
 
     def measure(weights: int, activations: int, value: Value, in_turn: bool) -> float:
         if value.dtype is None:
             return 0
-        size = value.size * value.dtype.itemsize / math.prod(layout.shards_of(value.aval))
+        itemsize = 4 if on_cpu and value.is_half else value.dtype.itemsize
+        size = value.size * itemsize / math.prod(layout.shards_of(value.aval))
         if value.shape[:1] == (devices,) and tuple(sorted(value.shape[1:])) in shapes:
             return size / devices  # Each device's own sum.
         if tuple(sorted(value.shape)) in shapes or not (in_turn or value in stacked):
             return size / weights * (group if value in stacked else 1)
-        return size / activations * (1 if in_turn or group == 1 else group * _MARGIN)
+        return size / activations * (1 if in_turn or group == 1 else group * margin)
 
     peaks = []
     for shards in dict.fromkeys([(devices, devices), (devices, 1), (1, devices)]):

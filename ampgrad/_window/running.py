@@ -119,8 +119,7 @@ def _run(
 
     def run_group(state: Arrays, totals: Arrays, stacks: Arrays) -> tuple[Arrays, Arrays, Arrays]:
         if size == 1:
-            outputs = program.run([*state, scale, *(lax.squeeze(x, [0]) for x in stacks), *totals])
-            outputs[first:last] = [lax.broadcast(x, [1]) for x in outputs[first:last]]
+            outputs = program.run([*state, scale, *stacks, *totals])
         else:
             given = [False] * (first + 1) + [True] * len(stacks) + [False] * len(totals)
             wanted = [first <= index < last for index in range(len(program.outputs))]
@@ -136,17 +135,20 @@ def _run(
             sums = window.store(totals, [*map(terms.add, totals, sums)], state, index)
         return trees.typed_like((state, sums), carry), results
 
-    rounds = window.count // size
+    rounds, group = window.count // size, (size,) if size > 1 else ()
     if rounds == 1:
-        state, results, sums = run_group(state, [], stacks)
+        state, results, sums = run_group(
+            state, [], [x.reshape(group + x.shape[1:]) for x in stacks]
+        )
+        results = results if group else [lax.broadcast(x, [1]) for x in results]
     else:
         varying = jax.typeof(stacks[-1]).mat.varying if signature.is_weighted else frozenset()
         zeros = [terms.zeros(widen(x.aval), varying) for x in program.outputs[last:]]
         if window.store:
             zeros = [x.astype(jnp.bfloat16) if dtypes.is_single(x) else x for x in zeros]
-        inputs = jnp.arange(rounds), [x.reshape(rounds, size, *x.shape[1:]) for x in stacks]
+        inputs = jnp.arange(rounds), [x.reshape(rounds, *group, *x.shape[1:]) for x in stacks]
         (state, sums), results = lax.scan(add_group, (state, zeros), inputs)
-        results = [x.reshape(window.count, *x.shape[2:]) for x in results]
+        results = [x.reshape(window.count, *x.shape[1 + len(group) :]) for x in results]
     pairs = zip(map(dtypes.widened, sums), schedule.orders, strict=True)
     return [*state, *results, *(lax.transpose(x, order) if order else x for x, order in pairs)]
 

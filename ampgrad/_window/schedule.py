@@ -141,7 +141,9 @@ class Planner:
 
     @functools.cached_property
     def _plain_peaks(self) -> list[float]:
-        """XLA makes a micro-batch's whole gradient before it adds any of it."""
+        """An accelerator makes a micro-batch's whole gradient before it adds any of it."""
+        if devices.is_on_cpu((*self.program.inputs, *self.program.constants)):
+            return self._estimate(self._with_sums(self._inlined, 1, Notes(), in_place=False))
         return self._estimate(Schedule(1, self._inlined, False, [], Notes()))
 
     @functools.cached_property

@@ -41,24 +41,31 @@ def sum_values(x: Any, summed: tuple[int, ...] = ()) -> Any:
 
 
 def sum_products(step: Step, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool) -> Any:
-    """One matmul, in which the group's axis is contracted too."""
-    contracted, batch = step.params["dimension_numbers"]
-    order = slice(None, None, -1 if is_swapped else 1)
-    numbers = [(0, *_shifted(x)) for x in contracted][order], [*map(_shifted, batch)][order]
-    precision = step.params["precision"]
-    precision = precision[order] if isinstance(precision, tuple) else precision
+    """One matmul of the type `aval`, in which the group's axis is contracted too."""
+    (contracted, batch), is_alone = step.params["dimension_numbers"], len(lhs) == 1
+    if is_alone:  # The compiler would copy an operand to be rid of that axis.
+        lhs, rhs = lhs.squeeze(0), rhs.squeeze(0)
+    else:
+        contracted, batch = [(0, *_shifted(x)) for x in contracted], [*map(_shifted, batch)]
+    sides, precision = slice(None, None, -1 if is_swapped else 1), step.params["precision"]
+    precision = precision[sides] if isinstance(precision, tuple) else precision
 
-    def multiply(lhs: Any, rhs: Any) -> Any:
-        sharding = explicit_sharding(aval)
-        return lax.dot_general(lhs, rhs, numbers, precision, aval.dtype, out_sharding=sharding)
+    def multiply(lhs: Any, rhs: Any, dtype: Any = aval.dtype) -> Any:
+        settings = (contracted[sides], batch[sides]), precision, dtype
+        return lax.dot_general(*(lhs, rhs)[sides], *settings, out_sharding=explicit_sharding(aval))
 
-    def multiply_widened(lhs: Any, rhs: Any) -> Any:
+    def on_cpu(lhs: Any, rhs: Any) -> Any:
+        """For some shapes it has no matmul from bf16 to fp32, so one end is cast.
+
+        One micro-batch's product is rounded, as in the plain loop, which takes less memory.
+        """
+        if is_alone:
+            return multiply(lhs, rhs, lhs.dtype).astype(aval.dtype)
         return multiply(dtypes.widened(lhs), dtypes.widened(rhs))
 
-    if lhs.dtype != jnp.bfloat16 or aval.dtype == jnp.bfloat16:
-        return multiply(*(lhs, rhs)[order])
-    # For some shapes, the CPU has no matmul from bf16 to fp32.
-    return lax.platform_dependent(*(lhs, rhs)[order], cpu=multiply_widened, default=multiply)
+    if lhs.dtype == rhs.dtype == jnp.bfloat16 != aval.dtype:
+        return lax.platform_dependent(lhs, rhs, cpu=on_cpu, default=multiply)
+    return multiply(lhs, rhs)
 
 
 def sum_convolutions(step: Step, lhs: Any, rhs: Any) -> Any:

@@ -5,6 +5,7 @@ import numpy as np
 
 import ampgrad
 from ampgrad._window import notes
+from benchmarks.accelerators.program import Program
 from tests.support import SGD
 
 SCALE = 4.0
@@ -61,3 +62,16 @@ def assert_near(actual, expected, tolerance=1e-4):
         np.testing.assert_allclose(actual, expected, 0, tolerance * size, err_msg=str(path))
 
     jax.tree.map_with_path(compare, actual, expected)
+
+
+def count_collectives(compiled, opcode, size):
+    """How many fp32 arrays of `size` values come out of such collectives in one call."""
+    program = Program(compiled.as_text())
+
+    def count(op):
+        if op.opcode == "while":
+            body = program.computations[op.callees("body")[0]]
+            return program.trips(op) * sum(map(count, body.values()))
+        return op.results.count(4 * size) * (op.opcode == opcode)
+
+    return sum(map(count, program.computations[""].values()))
