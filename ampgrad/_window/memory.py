@@ -41,11 +41,12 @@ def estimate_peaks(
     devices = max(map(count_hidden_shards, (*program.inputs, *program.constants)))
     on_cpu = is_on_cpu((*program.inputs, *program.constants))
     margin = _MARGIN_ON_CPU if on_cpu else _MARGIN
+    is_upcast = on_cpu and group > 1  # It may compute in fp32, and the plain loop gets no credit.
 
     def measure(weights: int, activations: int, value: Value, in_turn: bool) -> float:
         if value.dtype is None:
             return 0
-        itemsize = 4 if on_cpu and value.is_half else value.dtype.itemsize
+        itemsize = 4 if is_upcast and value.is_half else value.dtype.itemsize
         size = value.size * itemsize / math.prod(layout.shards_of(value.aval))
         if value.shape[:1] == (devices,) and tuple(sorted(value.shape[1:])) in shapes:
             return size / devices  # Each device's own sum.

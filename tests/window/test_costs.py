@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType
 
+from ampgrad._base.dataflow import nested, nested_equations
 from tests.support import AXIS, ON_BOTH_MESHES, make_mesh, normal
 from tests.window.oracle import (
     assert_near,
@@ -62,13 +63,19 @@ def test_no_second_copy_of_the_gradients_exists(together):
     assert temporaries(ours) < 1.3 * gradient < 1.9 * gradient < temporaries(plain)
 
 
-def test_an_embeddings_gradient_is_scattered_into_the_sum():
+def test_a_tied_tables_matmul_and_scatter_add_straight_into_one_sum():
     def loss(table, tokens):
-        return jnp.tanh(table[tokens]).mean()
+        return jnp.tanh(table[tokens] @ table.T).mean()
 
-    args = abstract(4096, 64, dtype=jnp.bfloat16), abstract(8, dtype=jnp.int32)
-    ours, _ = compile_noted(window(loss, 4, together=1), *args)
-    assert temporaries(ours) < 1.1 * 4096 * 64 * 4
+    def count_tables(together):
+        args = abstract(512, 64), abstract(8, dtype=jnp.int32)
+        traced = jax.make_jaxpr(window(loss, 4, together=together))(*args)
+        (loop,) = (x for x in nested(traced.eqns) if x.primitive.name == "scan")
+        made = (x for x in nested_equations(loop.params) if x.outvars[0].aval.shape == (512, 64))
+        return [x.primitive.name for x in made]
+
+    assert count_tables(1) == ["dot_general", "add", "scatter-add"]
+    assert "broadcast_in_dim" in count_tables(None)
 
 
 @pytest.mark.parametrize("count", [None, 2], ids=["alone", "window"])
