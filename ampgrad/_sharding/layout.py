@@ -97,10 +97,9 @@ def unread_if_empty(operands: Tree) -> Tree:
     return jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), operands)
 
 
-def may_be_split(leaf: jax.Array) -> bool:
-    """Whether the compiler may have sharded `leaf`."""
-    mesh = jax.typeof(leaf).sharding.mesh
-    return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+def hidden_axes(mesh: Any) -> Axes:
+    """Those over which an array may be sharded without its type showing it."""
+    return tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1)
 
 
 def known_shards(leaf: Any, axis: int) -> int:

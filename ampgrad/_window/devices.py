@@ -68,7 +68,7 @@ def find_split(program: Program, logits: Value, row_axes: Sequence[int]) -> Spli
     for axis in row_axes:
         if spec[axis]:
             return Split(axis, layout.axes_of(spec[axis]), mesh)
-    if not (row_axes and (hidden := _hidden_axes(mesh))):
+    if not (row_axes and (hidden := layout.hidden_axes(mesh))):
         return None
     axis = row_axes[0]
     hints = (
@@ -153,10 +153,6 @@ def _gather(split: Split, contracted: Sequence[int], table: Any) -> list[Any]:
         spec = jax.P(*split.without(jax.typeof(table).sharding.spec))
         return [jax.reshard(table, jax.NamedSharding(split.mesh, spec))]
     # The classes may be sharded over the other axes.
-    classes = jax.P.UNCONSTRAINED if {*_hidden_axes(split.mesh)} - {*split.names} else None
+    classes = jax.P.UNCONSTRAINED if {*layout.hidden_axes(split.mesh)} - {*split.names} else None
     spec = jax.P(*(None if axis in contracted else classes for axis in range(table.ndim)))
     return [lax.with_sharding_constraint(table, jax.NamedSharding(split.mesh, spec))]
-
-
-def _hidden_axes(mesh: Any) -> tuple[Any, ...]:
-    return tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1)

@@ -197,11 +197,11 @@ class _Adder(Editor):
         if is_bf16 and (self.settings.is_alone if is_split else narrows and total is None):
             aval = aval.update(dtype=_BF16)
         multiply = functools.partial(terms.sum_products, step, aval=aval, is_swapped=bool(order))
-        return self.plus(
-            total,
-            self.across(step.primitive, multiply, self.weigh_factors(step), aval, value),
-            value,
-        )
+        product = self.across(step.primitive, multiply, self.weigh_factors(step), aval, value)
+        if is_split and self.settings.is_alone and self.outer and total:
+            # XLA would move its all-reduce out of the scan, for which it makes a second sum.
+            product = self.derive(lax.copy_p, lax.optimization_barrier, [product], aval, value)
+        return self.plus(total, product, value)
 
     def _add_linear(self, total: Total, step: Step, chosen: list[int], narrows: bool) -> Total:
         (value,), source = step.results, step.operands[0]

@@ -11,7 +11,7 @@ from jax import lax
 
 from ampgrad._base import axes, dtypes
 from ampgrad._jaxpr.steps import Step
-from ampgrad._sharding.layout import explicit_sharding
+from ampgrad._sharding.layout import explicit_sharding, hidden_axes
 from ampgrad._window.widening import scatter_add
 
 
@@ -84,6 +84,15 @@ def scatter_into(step: Step, total: Any, indices: Any, updates: Any) -> Any:
         update_window_dims=_shifted(numbers.update_window_dims),
         scatter_indices_batching_dims=_shifted(numbers.scatter_indices_batching_dims),
     )
+    mesh = jax.typeof(updates).sharding.mesh
+    if hidden_axes(mesh) and updates.size <= total.size:
+        # To gather the rows sends less than to add up a whole table from each device.
+        free = (
+            jax.P.UNCONSTRAINED if x in numbers.update_window_dims else None
+            for x in range(updates.ndim)
+        )
+        shardings = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P(*free))
+        indices, updates = lax.with_sharding_constraint((indices, updates), shardings)
     arrays = dtypes.widened(total), indices, dtypes.widened(updates)
     promises = {"unique_indices": False, "indices_are_sorted": False}
     return scatter_add(step, arrays, dimension_numbers=numbers, **promises)[0]
