@@ -93,7 +93,7 @@ def test_matches_the_plain_optimizer(wrap, window, name):
 
 @pytest.mark.parametrize("inner", INNERS.values(), ids=INNERS)
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-@pytest.mark.quick_cases("float16-clip_chain", "bfloat16-adamw")
+@pytest.mark.quick_cases("float16-clip_chain")
 def test_16_bit_stack_follows_the_fp32_run(inner, dtype):
     params = optax.tree.cast(PARAMS, dtype)
     plain = run(inner, optax.tree.cast(params, jnp.float32), window_means(GRADS, 2))
@@ -146,7 +146,7 @@ def test_fresh_state_shares_no_buffer(wrap, window):
 
 
 @every_wrapper
-@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
+@pytest.mark.quick_cases("steered", "measured")
 def test_extra_arguments_reach_inner_or_are_ignored(wrap, window):
     extra = {"hint": jnp.full(4, 7.0), "unused": jnp.ones(4)}
     state = on_twins(wrap(optax.chain(recorder("hint"), SGD)), PARAMS, GRADS, **extra).state
@@ -154,7 +154,7 @@ def test_extra_arguments_reach_inner_or_are_ignored(wrap, window):
 
 
 @every_wrapper
-@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
+@pytest.mark.quick_cases("mixed_precision", "compact_state")
 def test_works_in_chain_and_partition(wrap, window):
     labels = {"matrix": "wrapped", "bias": "plain"}
     tx = optax.chain(optax.scale(2), optax.partition({"wrapped": wrap(SGD), "plain": SGD}, labels))
@@ -164,7 +164,7 @@ def test_works_in_chain_and_partition(wrap, window):
 
 
 @every_wrapper
-@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
+@pytest.mark.quick_cases("steered", "compact_state", "measured")
 def test_each_kind_of_leaf_takes_its_step_and_keeps_its_dtype(wrap, window):
     trained = {
         "fp16": jnp.full(2, 3, jnp.float16),
@@ -190,7 +190,7 @@ def test_each_kind_of_leaf_takes_its_step_and_keeps_its_dtype(wrap, window):
 
 
 @every_wrapper
-@pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
+@pytest.mark.quick_cases("mixed_precision", "measured")
 def test_float64_keeps_its_precision(wrap, window):
     with jax.enable_x64():
         params = {"double": jnp.float64(1), "single": jnp.float32(1)}

@@ -124,9 +124,7 @@ def test_the_search_finds_them():
 
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize(("index", "name"), list(enumerate(sorted(OPTIMIZERS.keys() - REFUSED))))
-@pytest.mark.quick_cases(
-    "adamw", "adafactor", "lbfgs", "muon", "opaque_sam", "schedule_free_adamw", "MultiSteps"
-)
+@pytest.mark.quick_cases("adamw", "adafactor", "lbfgs", "muon", "schedule_free_adamw")
 def test_it_follows_its_plain_run_on_the_whole_window(index, name):
     expected, _ = plain_run(name)
     params, state = wrapped_run(name, direct=index % 2 == 0)

@@ -65,6 +65,7 @@ def finished(tmp_path_factory):
     return folder, output
 
 
+@pytest.mark.exhaustive
 def test_it_learns_and_reports(finished):
     output = finished[1]
     before, after = losses(output)
@@ -81,6 +82,7 @@ def test_it_learns_and_reports(finished):
     assert len(output.split("Sample:\n")[1]) > 100
 
 
+@pytest.mark.exhaustive
 def test_the_folder_gets_a_log_of_every_step_and_a_plot(finished):
     folder, output = finished
     log = np.genfromtxt(folder / "metrics.csv", delimiter=",", names=True)
@@ -215,6 +217,7 @@ def test_the_mesh_spans_several_slices(monkeypatch):
     assert (mesh.auto_axes, list(mesh.devices)) == ((AXIS,), devices)
 
 
+@pytest.mark.exhaustive
 def test_other_settings_overwrite_nothing(finished, error_of, tmp_path):
     folder, saved = finished[0], files(finished[0])
     message = error_of("--window", 3, "--seed", 1, "--checkpoint", folder)
@@ -328,7 +331,7 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
         ),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.quick_cases("diloco --codec int4 --fragments 2 --delay 1 --sync-moments 3")
 def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precision, sync, saved):
     path = tmp_path / "[bold]text.txt"
     path.write_text(bundled_text()[:5000], encoding="utf-16", newline="\r\n")

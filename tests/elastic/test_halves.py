@@ -166,6 +166,7 @@ def test_a_newcomer_takes_the_anchor_and_moments_but_keeps_what_is_local():
     assert (state.steps, state.syncs, optax.tree.get(state, "count")) == (2, 1, 2)
 
 
+@pytest.mark.exhaustive
 def test_healing_clears_masters_moments_and_the_average():
     inner = ampgrad.average_params(ampgrad.master_weights(optax.adam(0.1)), 0.5)
     tx, start = ampgrad.diloco(inner, AXIS, 1, heal=True), optax.tree.cast(PARAMS, jnp.bfloat16)
@@ -208,7 +209,7 @@ def test_a_run_moves_between_a_mesh_and_separate_replicas():
 
 
 @ON_BOTH_MESHES
-@pytest.mark.quick_cases("auto")
+@pytest.mark.exhaustive
 def test_replicas_of_one_and_three_devices_count_as_four(axis_type):
     tx = ampgrad.diloco(INNER, AXIS, 2, weighted=True)
     halves, mesh = Halves(tx, PARAMS), make_mesh((3,), axis_type=axis_type)

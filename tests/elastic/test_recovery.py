@@ -178,6 +178,7 @@ time.sleep(60)
 """
 
 
+@pytest.mark.exhaustive
 def test_a_forked_worker_does_not_keep_a_dead_replica_present(tmp_path):
     roster = Roster(tmp_path, 1)
     with subprocess.Popen([sys.executable, "-c", FORKS, tmp_path], stdout=subprocess.PIPE) as dead:

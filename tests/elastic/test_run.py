@@ -224,6 +224,7 @@ def test_a_straggler_ends_with_the_model_of_those_who_finished(tmp_path, caplog)
 
 
 @pytest.mark.parametrize("delay", [0, 3])
+@pytest.mark.quick_cases("3")
 def test_a_plain_loop_over_batches_ends_on_every_replica(tmp_path, delay):
     tx = ampgrad.diloco(INNER, AXIS, 4, delay=delay)
 

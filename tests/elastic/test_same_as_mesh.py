@@ -52,11 +52,12 @@ def assert_same_as_mesh(tx, params=PARAMS, data=None, tolerance=2e-5, **settings
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.quick_cases("schedules", "strided", "weighted")
+@pytest.mark.quick_cases("schedules", "weighted")
 def test_each_option(name):
     assert_same_as_mesh(CASES[name])
 
 
+@pytest.mark.exhaustive
 def test_weights_before_the_codec():
     tx = ampgrad.diloco(INNER, AXIS, 3, weighted=True, codec=quantize(4))
     data = batches(4, 12)

@@ -21,6 +21,7 @@ def local_sgd(setting):
 
 
 @pytest.mark.parametrize("on_mesh", [True, False], ids=["a device each", "one device"])
+@pytest.mark.quick_cases("a device each")
 def test_a_run_is_the_plain_loop(on_mesh, monkeypatch):
     gradient, params = jax.jit(jax.grad(MODEL.loss)), jax.jit(MODEL.init)(3)
     for period in TEXT.draw(3, (4, 2, 5)).reshape(2, 2, 2, 5, -1):
