@@ -110,7 +110,7 @@ def taking(seconds, clock):
 
 
 @pytest.mark.parametrize("fragments", [1, 2])
-@pytest.mark.exhaustive
+@pytest.mark.quick_cases("2")
 def test_the_clock_tells_syncs_from_steps(clock, fragments):
     tx = rule(max_period=4, fragments=fragments, outer=taking(7, clock))
     step = launch(lambda params, state: stepped(tx, params, params / 8, state), replicas=1)
