@@ -72,7 +72,7 @@ def value_and_grad(
             `has_aux`, `(loss, (state, aux))`, and the batch starts at the third argument.
         accumulator_dtype: Of the micro-batches' sum. `jnp.bfloat16` halves its memory, and rounds
             each addition at random, without bias. The bits come from the losses. Under plain `jit`,
-            a sharded batch is then reduced for each micro-batch.
+            a sharded batch is then reduced for each group.
         **kwargs: Passed to `using`, such as `argnums`.
 
     Returns:

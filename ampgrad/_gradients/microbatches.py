@@ -98,13 +98,13 @@ def mean_over(
         state, changed, types = objects.settle(
             micro_batch, tuple(args[1:first]), example, weighted_over
         )
-        zeros = jax.tree.map(
-            lambda x: terms.zeros(widen(x), weighted_over), (types.loss, statistics_in(types.grads))
+        summed = types.loss, statistics_in(types.grads)
+        loss, statistics = jax.tree.map(lambda x: terms.zeros(widen(x), weighted_over), summed)
+        start, inputs = (
+            _Carry(loss, statistics, state, changed),
+            _Inputs(scale, cut.pieces, weights),
         )
-        inputs = _Inputs(scale, cut.pieces, weights)
-        total, aux, sums = _sum_up(
-            micro_batch, _Carry(*zeros, state, changed), types, example, inputs, settings, cut.rows
-        )
+        total, aux, sums = _sum_up(micro_batch, start, types, example, inputs, settings, cut.rows)
         objects.write_back(total.changed)
 
     weight = jnp.asarray(settings.microbatches if weights is None else weights.sum())

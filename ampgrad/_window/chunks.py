@@ -6,20 +6,20 @@ rows, such as their mean loss, that comes from a loop before, and the logits are
 
 import dataclasses
 import math
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
-from ampgrad._jaxpr.graph import Graph, sort
+from ampgrad._jaxpr.graph import sort
 from ampgrad._jaxpr.loops import alias, trace_steps
 from ampgrad._jaxpr.steps import Program, Step, Value
 from ampgrad._sharding.layout import explicit_sharding
 from ampgrad._window import terms
 from ampgrad._window.editing import widen
 from ampgrad._window.notes import CannotRewrite
+from ampgrad._window.regions import Region
 from ampgrad._window.rows import Places, Rows, is_sum
 
 _MOST_LOOPS = 3
@@ -27,7 +27,8 @@ _MOST_LOOPS = 3
 _SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
-class Chunks(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Chunks:
     count: int
     rows: int  # In each. The last may reach past the end.
 
@@ -39,19 +40,13 @@ class Chunks(NamedTuple):
         return cls(count, math.ceil(rows / count))
 
 
-@dataclasses.dataclass
-class Region:
-    """The steps that touch the logits or an array of their size, and the steps between those."""
-
-    steps: list[Step]
-    wide: Collection[Value]
-    graph: Graph
-
-
 def run_in_chunks(
     program: Program, region: Region, places: dict[Step, Places], chunks: Chunks
 ) -> tuple[list[Step], int]:
     """The steps to run in place of the region's, and the number of loops among them."""
+    for step in region.steps:
+        if step not in places and region.touches_wide(step):
+            raise CannotRewrite(f"a {step.name} may mix their rows")
     stages = _Stages(region, places)
     steps = [step for step in region.steps if step not in places]
     for stage in reversed(range(stages.count)):
@@ -164,8 +159,9 @@ class _ChunkLoop:
         env, names = {}, source_info_util.current_name_stack()
 
         def store(value: Value, rows: Rows | None, array: Any) -> None:
-            is_masked = rows and (value, rows) in self.summed
-            env[value, rows] = self._fill_outside(rows, index, array, 0) if is_masked else array
+            if rows and (value, rows) in self.summed:
+                array = self._fill_outside(rows, index, array, 0)
+            env[value, rows] = array
 
         for (value, rows), array in inputs.items():
             store(value, rows, array)
@@ -216,9 +212,10 @@ class _ChunkLoop:
 
     def _cut(self, array: Any, rows: Rows) -> Any:
         """Missing rows repeat the nearest, so that nothing is divided by zero."""
-        axis, shape, (count, size) = rows.axis + 1, rows.split(array.shape), self.chunks
+        axis, shape = rows.axis + 1, rows.split(array.shape)
+        count, size = self.chunks.count, self.chunks.rows
         padded = whole = array.reshape(shape)
-        if rows.count < count * size:
+        if rows.length < count * size:
             first, last = (lax.index_in_dim(whole, index, axis) for index in (0, -1))
             ends = (
                 jnp.repeat(first, rows.start, axis),
@@ -231,7 +228,8 @@ class _ChunkLoop:
         return stack.reshape(count, *rows.resize(array.shape, size))
 
     def _join(self, stack: Any, like: Value, rows: Rows) -> Any:
-        axis, shape, (count, size) = rows.axis + 1, rows.split(like.shape), self.chunks
+        axis, shape = rows.axis + 1, rows.split(like.shape)
+        count, size = self.chunks.count, self.chunks.rows
         stack = jnp.moveaxis(stack.reshape(count, *shape[:axis], size, *shape[axis + 1 :]), 0, axis)
         whole = stack.reshape(*shape[:axis], count * size, *shape[axis + 1 :])
         whole = lax.slice_in_dim(whole, rows.start, rows.stop, axis=axis)

@@ -17,7 +17,7 @@ from ampgrad._jaxpr.graph import Graph, replace_steps
 from ampgrad._jaxpr.loops import Loop, alias, barrier, trace_steps, walk
 from ampgrad._jaxpr.steps import Program, Step, Value
 from ampgrad._sharding import layout
-from ampgrad._window.chunks import Region
+from ampgrad._window.regions import Region
 from ampgrad._window.rows import Places, Rows, follow_rows, is_sum
 
 
@@ -29,7 +29,7 @@ class Split(NamedTuple):
     mesh: Any
 
     @property
-    def count(self) -> int:
+    def devices(self) -> int:
         return math.prod(self.mesh.shape[name] for name in self.names)
 
     def without(self, spec: Sequence[Any]) -> list[Any]:
@@ -81,16 +81,12 @@ def find_split(program: Program, logits: Value, row_axes: Sequence[int]) -> Spli
     )
     hinted = next((layout.axes_of(x) for x in hints if x is not jax.P.UNCONSTRAINED), hidden)
     split = Split(axis, tuple(name for name in hinted if name in hidden), mesh)
-    return split if logits.shape[axis] % split.count == 0 else None
+    return split if logits.shape[axis] % split.devices == 0 else None
 
 
-def keep_local(
-    program: Program, region: Region, matmul: Step, side: int, split: Split
-) -> Program | None:
+def keep_local(program: Program, region: Region, matmul: Step, side: int, split: Split) -> Program:
     """`matmul` makes the logits, from its operand on `side` and the table."""
     logits, table = matmul.results[0], matmul.operands[1 - side]
-    if split.count == 1:
-        return None
     rows = Rows(split.axis, 1, 0, logits.shape[split.axis])
     for step, places in follow_rows({*region.steps}, region.graph, logits, rows).items():
         if (
@@ -113,14 +109,14 @@ def keep_local(
 
 def reduce_early(program: Program) -> Program:
     """Has the devices add up their parts before the layers' backward pass, which frees them."""
+    makers = Graph(program).maker
     for step in program.steps:
-        graph = (
-            Graph(program)
-            if step.name == "reduce_sum" and type(step) is Step and step.rule
-            else None
-        )
-        loop = graph and graph.maker.get(step.operands[0])
-        if isinstance(loop, Loop) and step.operands[0] in loop.results[: loop.carries]:
+        loop = makers.get(step.operands[0]) if step.name == "reduce_sum" else None
+        if (
+            type(step) is Step
+            and isinstance(loop, Loop)
+            and step.operands[0] in loop.results[: loop.carries]
+        ):
             tied = [*step.results, *loop.results[loop.carries :]]
             untied = [Value.typed(x.aval) for x in tied]
             step.results, loop.results[loop.carries :] = untied[:1], untied[1:]
@@ -134,14 +130,14 @@ def _sum_by_device(step: Step, places: Places, split: Split, *operands: Any) -> 
     for side, (array, rows) in enumerate(zip(operands, places, strict=False)):
         assert rows
         shape, axis = array.shape, rows.axis
-        arrays.append(array.reshape(*shape[:axis], split.count, -1, *shape[axis + 1 :]))
-        own = (
-            [x + (x >= axis) for x in numbers[side]] for numbers in step.params["dimension_numbers"]
-        )
+        arrays.append(array.reshape(*shape[:axis], split.devices, -1, *shape[axis + 1 :]))
+        own = ([x + (x >= axis) for x in pair[side]] for pair in step.params["dimension_numbers"])
         contracted.append(next(own))
         batch.append([axis, *next(own)])
     (like,) = step.results
-    parts = lax.dot_general(*arrays, (contracted, batch), step.params["precision"], like.dtype)
+    lhs, rhs = arrays
+    numbers: Any = contracted, batch
+    parts = lax.dot_general(lhs, rhs, numbers, step.params["precision"], like.dtype)
     total = dtypes.widened(parts).sum(0)
     if like.aval.sharding.mesh.explicit_axes:
         total = jax.reshard(total, like.aval.sharding)

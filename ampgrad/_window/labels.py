@@ -62,8 +62,9 @@ def _find_counted_axis(value: Value, program: Program, graph: Graph) -> int | No
     """The axis along which `value` is known to be 0, 1, 2 and so on."""
     step, constant = graph.maker.get(value), program.constants.get(value)
     if step is None:
-        is_known = constant is not None and not is_traced(constant)
-        return 0 if is_known and np.array_equal(constant, np.arange(value.size)) else None
+        if constant is None or is_traced(constant):
+            return None
+        return 0 if np.array_equal(constant, np.arange(value.size)) else None
     if step.name == "iota":
         return step.params["dimension"]
     if step.name == "select_n":  # As JAX wraps negative indices.

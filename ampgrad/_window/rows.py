@@ -38,18 +38,18 @@ class Rows(NamedTuple):
     stop: int
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.stop - self.start
 
     def split(self, shape: Sequence[int]) -> tuple[int, ...]:
         """`shape`, with three axes in place of `axis`."""
-        inner = shape[self.axis] // (self.outer * self.count)
-        return *shape[: self.axis], self.outer, self.count, inner, *shape[self.axis + 1 :]
+        inner = shape[self.axis] // (self.outer * self.length)
+        return *shape[: self.axis], self.outer, self.length, inner, *shape[self.axis + 1 :]
 
     def resize(self, shape: Sequence[int], count: int) -> tuple[int, ...]:
         """That of the array if it held `count` rows."""
         return tuple(
-            n // self.count * count if axis == self.axis else n for axis, n in enumerate(shape)
+            n // self.length * count if axis == self.axis else n for axis, n in enumerate(shape)
         )
 
 
@@ -100,7 +100,7 @@ def _through_reshape(step: Step, known: int, rows: Rows) -> Places | None:
     outer, other = math.prod(shapes[known][: rows.axis]) * rows.outer, shapes[1 - known]
     for axis, length in enumerate(other if step.params["dimensions"] is None else ()):
         own, rest = divmod(outer, math.prod(other[:axis]))
-        if own and not rest and length % (own * rows.count) == 0:
+        if own and not rest and length % (own * rows.length) == 0:
             new = rows._replace(axis=axis, outer=own)
             return [new, rows] if known else [rows, new]
     return None
@@ -119,13 +119,13 @@ def _through_ends(step: Step, known: int, rows: Rows, places: Places) -> Places 
         gap = step.params["strides"][axis] - 1 if step.params["strides"] else 0
     if not (before or after or gap):
         return places
-    if gap or [*step.operands, *step.results][known].shape[axis] != rows.count:
+    if gap or [*step.operands, *step.results][known].shape[axis] != rows.length:
         return None
     sign, other = (-1, 0) if known else (1, -1)
     new = places[other] = rows._replace(
         start=rows.start - sign * before, stop=rows.stop + sign * after
     )
-    return places if new.count > 1 else None
+    return places if new.length > 1 else None
 
 
 def _links(step: Step) -> Iterator[_Link]:
@@ -134,10 +134,10 @@ def _links(step: Step) -> Iterator[_Link]:
     if name == "dot_general":
         yield from _matmul_links(step)
     elif name == "gather":
-        yield from _indexing_links(*values, *params["dimension_numbers"])
+        yield from _indexing_links(values, params["dimension_numbers"])
     elif name == "scatter-add":
         for operand, indices, updates in _indexing_links(
-            *step.operands, *params["dimension_numbers"]
+            step.operands, params["dimension_numbers"]
         ):
             if operand is not None:
                 yield operand, indices, updates, operand
@@ -179,10 +179,9 @@ def _matmul_links(step: Step) -> Iterator[_Link]:
     yield from ((*pair, None) for pair in zip(*contracted, strict=True))
 
 
-def _indexing_links(
-    table: Value, indices: Value, found: Value, *numbers: Sequence[int]
-) -> Iterator[_Link]:
-    """`found` is a gather's result, or a scatter's updates."""
+def _indexing_links(values: Sequence[Value], numbers: Sequence[Sequence[int]]) -> Iterator[_Link]:
+    """The last of `values` is a gather's result, or a scatter's updates."""
+    table, indices, found = values
     window, collapsed, indexed, table_batch, indices_batch = numbers
     paired = dict(zip(indices_batch, table_batch, strict=True))
     queries = (axis for axis in range(len(found.shape)) if axis not in window)

@@ -21,34 +21,26 @@ def carry_state(program: Program, count: int, sums: int) -> Program:
     following = dict(zip(program.inputs[:count], program.outputs, strict=False))
     written = _find_only_written(program, following, program.outputs[len(program.outputs) - sums :])
     read = {x: new for x, new in following.items() if x not in written}
-    at, last, main = program.steps[0], {}, program
-    if written:
-        dependents = graph.find_dependents(program, written)
-        late = [step for step in program.steps if not dependents.isdisjoint(step.results)]
-        made = {*written, *(x for step in late for x in step.results)}
-        others = [x for x in dict.fromkeys(program.outputs[count:]) if x in made]
-        after = in_turn(late, others, at, written)
-        last.update(zip(written, after.results, strict=False))
-        main = dataclasses.replace(
-            program, steps=[*(x for x in program.steps if dependents.isdisjoint(x.results)), after]
-        )
-    given = {x: Value.typed(x.aval) for x in following}  # The state before the whole group.
-    if written:
-        after.operands[after.constants :] = [given[x] for x in written]
-    if read:
-        early = graph.prune(dataclasses.replace(program, outputs=[*read.values()])).steps
-        if _has_matmuls(early):
-            raise CannotRewrite("a micro-batch reads model state that the one before it computes")
-        before = in_turn(early, [*read], at, read)
-        before.operands[before.constants :] = [given[x] for x in read]
-        last.update(zip(read, before.results, strict=False))
-        main = dataclasses.replace(main, steps=[before, *main.steps])
-    inputs, outputs = [*given.values(), *program.inputs[count:]], [*map(last.get, following)]
-    return graph.prune(
-        Program(
-            inputs, program.constants, graph.sort(main.steps), [*outputs, *program.outputs[count:]]
-        )
-    )
+    first = {x: Value.typed(x.aval) for x in following}  # Before and after the whole group.
+    last: dict[Value, Value] = {}
+
+    def pass_along(steps: list[Step], outputs: list[Value], state: dict[Value, Value]) -> Step:
+        loop = in_turn(steps, outputs, program.steps[0], state)
+        loop.operands[loop.constants :] = [first[x] for x in state]
+        last.update(zip(state, loop.results, strict=False))
+        return loop
+
+    early = graph.prune(dataclasses.replace(program, outputs=[*read.values()])).steps
+    if _has_matmuls(early):
+        raise CannotRewrite("a micro-batch reads model state that the one before it computes")
+    dependents = graph.find_dependents(program, written)
+    main = [step for step in program.steps if dependents.isdisjoint(step.results)]
+    late = [step for step in program.steps if not dependents.isdisjoint(step.results)]
+    others = [x for x in dict.fromkeys(program.outputs[count:]) if x in dependents]
+    steps = [pass_along(early, [*read], read), *main, pass_along(late, others, written)]
+    inputs = [*first.values(), *program.inputs[count:]]
+    outputs = [*(last[x] for x in following), *program.outputs[count:]]
+    return graph.prune(Program(inputs, program.constants, graph.sort(steps), outputs))
 
 
 def _find_only_written(

@@ -275,8 +275,8 @@ class _Adder(Editor):
             return [Part(first, [low for low, _, _ in config])] if is_plain else []
         if step.name not in ("concatenate", "stack"):
             return []
-        new_axis = step.params["axis"] if step.name == "stack" else None
-        axis, start, parts = step.params.get("dimension", new_axis), [0] * len(result.shape), []
+        axis = step.params["axis" if step.name == "stack" else "dimension"]
+        new_axis, start, parts = axis if step.name == "stack" else None, [0] * len(result.shape), []
         for operand in step.operands:
             parts.append(Part(operand, [*start], new_axis))
             start[axis] += operand.shape[axis] if new_axis is None else 1

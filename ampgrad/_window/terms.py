@@ -51,8 +51,11 @@ def sum_products(step: Step, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool)
     precision = precision[sides] if isinstance(precision, tuple) else precision
 
     def multiply(lhs: Any, rhs: Any, dtype: Any = aval.dtype) -> Any:
-        settings = (contracted[sides], batch[sides]), precision, dtype
-        return lax.dot_general(*(lhs, rhs)[sides], *settings, out_sharding=explicit_sharding(aval))
+        numbers: Any = contracted[sides], batch[sides]
+        lhs, rhs = [lhs, rhs][sides]
+        return lax.dot_general(
+            lhs, rhs, numbers, precision, dtype, out_sharding=explicit_sharding(aval)
+        )
 
     def on_cpu(lhs: Any, rhs: Any) -> Any:
         """For some shapes it has no matmul from bf16 to fp32, so one end is cast.

@@ -92,5 +92,14 @@ def test_a_loss_that_couples_its_rows_keeps_them_whole(loss, together):
     assert "chunks" not in notes
 
 
+@pytest.mark.parametrize("head", ["own", "table first"])
+def test_logits_run_in_chunks_without_micro_batches(head):
+    model, args = Model(head=head), (make_params(), make_batch(2, 7), KEY)
+    differentiate = window(model, None, has_aux=True)
+    expected = jax.jit(jax.value_and_grad(model, has_aux=True))(*args)
+    assert_near(jax.jit(differentiate)(*args), expected)
+    assert f"2,7,{models.CLASSES}]" not in str(jax.make_jaxpr(differentiate)(*args))
+
+
 def test_logits_that_are_returned_stay_whole():
     assert "they are returned" in compare(Model((), aux="logits"), 2)
