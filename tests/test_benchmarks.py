@@ -32,7 +32,7 @@ from tests.support import make_mesh
         (optimizer_work.window, {"side": 8}),
         (optimizer_work.single_step, {"side": 8}),
         (storage.costs, {"side": 8}),
-        (compile_time.over_bare, {"leaves": 2}),
+        pytest.param(compile_time.over_bare, {"leaves": 2}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_benchmark_runs(benchmark, size, monkeypatch):
@@ -42,6 +42,7 @@ def test_benchmark_runs(benchmark, size, monkeypatch):
     assert all(0 < result.measured < math.inf for result in results)
 
 
+@pytest.mark.exhaustive
 def test_the_accelerators_rows_run_on_any_device():
     results = timings.measure(jax.devices()[:2], 2, side=8, model=Transformer(8, 1, 256, 4))
     assert len(results) == 27
@@ -92,6 +93,7 @@ def test_targets_are_judged_without_rounding():
     assert Result("", math.nan, at_most=1).missed
 
 
+@pytest.mark.exhaustive
 def test_the_comparison_of_bytes_runs():
     task = tasks.from_scratch(LanguageModel(16, 1, 4), 16, 0.01, held_out=8)
     fewer, lost = few_bytes.compare(task, [few_bytes.sparse(2, 4, 64, 200, 0.9)], 2)
