@@ -54,7 +54,7 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
         if axis is not None and isinstance(leaf, jax.Array | np.ndarray):
             label = labels[path[0].idx] + jax.tree_util.keystr(path[1:])
             pieces[index] = _pieces(label, leaf, axis, count)
-            if leaf.ndim:
+            if leaf.ndim and not jax.export.is_symbolic_dim(leaf.shape[axis]):
                 rows = math.gcd(
                     rows, leaf.shape[axis] // layout.known_shards(leaf, axis % leaf.ndim)
                 )

@@ -28,7 +28,7 @@ def in_pieces(
 
     Use it for the encoder of a contrastive loss. Micro-batches would compare each row only with
     its own micro-batch, but a loss on these results has the whole batch's gradient. The backward
-    pass runs each piece again, and sums the params' gradients in at least fp32.
+    pass runs each piece again, and adds up the pieces' gradients in at least fp32.
 
     The batch is cut as by `value_and_grad`: a key is split, and changes to NNX objects pass from
     one piece to the next.

@@ -43,7 +43,7 @@ class Editor:
         self._scaled: dict[Value, Value] = {}
 
     def finish(self, kept: Collection[Value]) -> None:
-        """`kept` is what the loss, the state and `aux` depend on.
+        """`kept` is what the loss, the state, `aux` or another replica may depend on.
 
         All else reads a masked array in place of the original, so that only one is stored.
         """

@@ -47,7 +47,8 @@ class Across(Step):
     def run(self, env: dict[Value, Any], outer_names: Any) -> None:
         """For a group of one, which has no axis."""
         arrays = read(env, self.operands)
-        arrays[self.totals :] = [_stack(x, 1) for x in arrays[self.totals :]]
+        with self.context(outer_names):
+            arrays[self.totals :] = [_stack(x, 1) for x in arrays[self.totals :]]
         self.run_on(arrays, env, outer_names)
 
 
@@ -119,7 +120,9 @@ def run_group(
             operands, flags = read(env, step.operands), [x in stacked for x in step.operands]
             if isinstance(step, Across):
                 needs = [index >= step.totals for index in range(len(flags))]
-                step.run_on(_stack_where(needs, flags, operands, size), env, outer_names)
+                with step.context(outer_names):
+                    operands = _stack_where(needs, flags, operands, size)
+                step.run_on(operands, env, outer_names)
             elif isinstance(step, Loop):
                 run = _run_in_turn if isinstance(step, InTurn) else _run_loop
                 with step.context(outer_names):

@@ -2,12 +2,14 @@
 
 The gradient of picking one entry of each row is a scatter into zeros, which XLA stores whole. A
 comparison with the label gives the same array on the way. `logits[jnp.arange(n), labels]` names
-its rows by number, which hides that each row reads only itself.
+its rows by number, which hides that each row reads only itself. And the largest of all
+logits, which some log, is the largest of each row's.
 """
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,15 +27,30 @@ from ampgrad._window import terms
 def restate_picks(program: Program) -> Program:
     graph, steps = Graph(program), []
     for step in program.steps:
+        if step.name in ("reduce_max", "reduce_min") and len(step.params["axes"]) > 1:
+            steps += _restate(step, _reduce_twice, step.operands, program)
+            continue
         is_scatter = step.name == "scatter-add" and graph.is_zero(step.operands[0])
         labels = _find_labels(step, program, graph) if is_scatter or step.name == "gather" else None
         if labels is None or (labels is step.operands[1] and not is_scatter):
             steps.append(step)
             continue
         fn, array = (_spread, step.operands[2]) if is_scatter else (_pick, step.operands[0])
-        new, (result,) = trace_steps(functools.partial(fn, step), [array, labels], program, step)
-        steps += [*new, alias(result, step.results[0], step)]
+        steps += _restate(step, fn, [array, labels], program)
     return prune(dataclasses.replace(program, steps=steps))
+
+
+def _restate(
+    step: Step, fn: Callable[..., Any], operands: list[Value], program: Program
+) -> list[Step]:
+    steps, (result,) = trace_steps(functools.partial(fn, step), operands, program, step)
+    return [*steps, alias(result, step.results[0], step)]
+
+
+def _reduce_twice(step: Step, array: Any) -> list[Any]:
+    *others, last = sorted(step.params["axes"])
+    reduce = lax.reduce_max if step.name == "reduce_max" else lax.reduce_min
+    return [reduce(reduce(array, [last]), others)]
 
 
 def _find_labels(step: Step, program: Program, graph: Graph) -> Value | None:
@@ -84,7 +101,8 @@ def _find_counted_axis(value: Value, program: Program, graph: Graph) -> int | No
 def _pick(gather: Step, table: Any, labels: Any) -> list[Any]:
     rows, last = tuple(range(table.ndim - 1)), (table.ndim - 1,)
     numbers = lax.GatherDimensionNumbers((), last, last, rows, rows)
-    return [*gather.bind([table, labels], dimension_numbers=numbers, indices_are_sorted=False)]
+    (picked,) = gather.bind([table, labels], dimension_numbers=numbers, indices_are_sorted=False)
+    return [picked.reshape(gather.results[0].shape)]
 
 
 def _spread(scatter: Step, updates: Any, labels: Any) -> list[Any]:

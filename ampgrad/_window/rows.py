@@ -20,9 +20,8 @@ HAVE_RULES = (
     ELEMENTWISE
     | REDUCTIONS
     | _ALONG_ONE_AXIS.keys()
-    | names(
-        "broadcast_in_dim dot_general gather iota pad reshape scatter-add slice squeeze transpose"
-    )
+    | names("broadcast_in_dim dot_general gather iota pad reshape scatter scatter-add slice")
+    | names("squeeze transpose")
 )
 
 
@@ -135,7 +134,7 @@ def _links(step: Step) -> Iterator[_Link]:
         yield from _matmul_links(step)
     elif name == "gather":
         yield from _indexing_links(values, params["dimension_numbers"])
-    elif name == "scatter-add":
+    elif name in ("scatter", "scatter-add"):
         for operand, indices, updates in _indexing_links(
             step.operands, params["dimension_numbers"]
         ):

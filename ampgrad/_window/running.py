@@ -17,7 +17,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._jaxpr.steps import Value
 from ampgrad._window import groups, notes, terms
 from ampgrad._window.editing import widen
-from ampgrad._window.notes import CannotRewrite
+from ampgrad._window.notes import Notes
 from ampgrad._window.schedule import Planner, Schedule, Signature
 
 Together: TypeAlias = int | Literal["auto"] | None
@@ -40,24 +40,26 @@ class Window:
 
 def run_window(window: Window, together: Together, rows: int) -> Arrays:
     """The last state, the stacked results and the weighted sums of the gradients."""
-    planner = Planner(window.jaxpr, window.signature, window.count)
-    try:
-        if together is None:
-            raise CannotRewrite("together=None")
-        schedule = planner.choose() if together == "auto" else planner.rewrite(together)
-        results, lines = (
-            _run_rewritten(window, schedule, planner),
-            _describe(schedule, window.count),
+    planner, reason = Planner(window.jaxpr, window.signature, window.count), "together=None"
+    for size in {None: [], "auto": ["auto", 1]}.get(together, [together]):
+        try:
+            schedule = planner.choose() if size == "auto" else planner.rewrite(size)
+            results = _run_rewritten(window, schedule, planner)
+        except Exception as error:  # Such as a step that JAX cannot type on a group.
+            if size not in ("auto", 1):
+                raise ValueError(
+                    f"together={size} cannot be had: {error}. Pass together='auto' or 1."
+                ) from error
+            reason = str(error)
+            continue
+        lines = _describe(schedule, window.count)
+        lines += [f"No micro-batches run together: {reason}."] if size != together else []
+        notes.publish(
+            dataclasses.replace(schedule.notes, count=window.count, rows=rows, lines=lines)
         )
-    except Exception as error:  # Such as a step that JAX cannot type on a group.
-        if isinstance(together, int) and together > 1:
-            raise ValueError(
-                f"together={together} cannot be had: {error}. Pass together='auto' or 1."
-            ) from error
-        schedule, lines = planner.plain, [f"It runs as the plain loop: {error}."]
-        results = _run(window, schedule, {}, window.state, window.scale, window.stacks)
-    notes.publish(dataclasses.replace(schedule.notes, count=window.count, rows=rows, lines=lines))
-    return results
+        return results
+    notes.publish(Notes(window.count, rows, [f"It runs as the plain loop: {reason}."]))
+    return _run(window, planner.plain, {}, window.state, window.scale, window.stacks)
 
 
 def run_once(jaxpr: Any, gradients: int, scale: Any, together: Together) -> Arrays:

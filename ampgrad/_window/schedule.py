@@ -57,16 +57,11 @@ class Planner:
     def choose(self) -> Schedule:
         """The largest group that needs no more memory than the plain loop."""
         sizes = [size for size in range(self.count, 1, -1) if self.count % size == 0]
-        reason = "more would take more memory than the plain loop"
-        try:
-            if sizes and self._has_8_bit_floats:
-                raise CannotRewrite("each has its own FP8 scales, so they share no matmul")
-            schedule = next(filter(self._fits, map(self.rewrite, sizes)), None)
-        except CannotRewrite as error:
-            schedule, reason = None, str(error)
-        schedule = schedule or self.rewrite(1)
+        if sizes and self._has_8_bit_floats:
+            raise CannotRewrite("each has its own FP8 scales, so they share no matmul")
+        schedule = next(filter(self._fits, map(self.rewrite, sizes)), None) or self.rewrite(1)
         if schedule.size < self.count:
-            schedule.notes.lines.append(f"No more micro-batches run together: {reason}.")
+            schedule.notes.lines.append("A larger group may need more memory than the plain loop.")
         return schedule
 
     def has_chunks(self) -> bool:

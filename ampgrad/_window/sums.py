@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from ampgrad._jaxpr.graph import find_needed, prune
-from ampgrad._jaxpr.loops import Loop
+from ampgrad._jaxpr.loops import Loop, walk
+from ampgrad._jaxpr.primitives import COLLECTIVES
 from ampgrad._jaxpr.steps import Program, Step, Value
 from ampgrad._window import terms
 from ampgrad._window.editing import Editor, Part, transposed, widen
@@ -53,6 +54,8 @@ def sum_gradients(
     program = prune(program)
     first = len(program.outputs) - len(dtypes)
     kept = find_needed(program, program.outputs[:first])
+    if any(map(_may_communicate, walk(program.steps))):  # Another replica may weigh it otherwise.
+        kept.update(x for step in walk(program.steps) for x in step.results)
     adder = _Adder(program, [index >= first for index in range(len(program.outputs))], settings)
     orders, sums = [], []
     for gradient, dtype in zip(program.outputs[first:], dtypes, strict=True):
@@ -301,6 +304,11 @@ class _Adder(Editor):
         ) == [0]:
             value = step.operands[0]
         return self.ready_at(value)
+
+
+def _may_communicate(step: Step) -> bool:
+    """The only effect that a rewritten program has is to use a named axis."""
+    return step.name in COLLECTIVES or (bool(step.origin.effects) and step.name != "pvary")
 
 
 def _compose(view: Step, order: Order) -> Order:

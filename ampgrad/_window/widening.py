@@ -15,7 +15,7 @@ from jax import lax
 from ampgrad._base.dataflow import nested_equations
 from ampgrad._jaxpr import control_flow
 from ampgrad._jaxpr.graph import Graph, find_dependents, prune
-from ampgrad._jaxpr.loops import Loop, open_loops, walk
+from ampgrad._jaxpr.loops import Loop, is_barrier, open_loops, walk
 from ampgrad._jaxpr.primitives import names
 from ampgrad._jaxpr.steps import FP32, Program, Step, Value, cast, flattened
 
@@ -35,6 +35,7 @@ def widen_sums(program: Program, seeds: Collection[Value], gradients: int) -> Pr
 
     The backward pass is what depends on `seeds`.
     """
+    _free_running_sums(program)
     widener = _Widener(program, find_dependents(program, seeds), set())
     new = widener.rewrite()
     first = len(new.outputs) - gradients
@@ -51,20 +52,40 @@ def is_addition(step: Step) -> bool:
 
 def is_running_sum(loop: Loop, index: int) -> bool:
     """Whether the body only adds to this carry, and never reads it."""
-    graph = Graph(loop.body)
+    return _follow_sum(loop, index) == []
+
+
+def _follow_sum(loop: Loop, index: int) -> list[tuple[Step, Value]] | None:
+    """The barriers that a carry passes, with its value before each, if it is only added to."""
+    graph, barriers = Graph(loop.body), []
     value = loop.body.inputs[loop.constants + index]
     while step := graph.only_user(value):
         position = step.operands.index(value)
         if isinstance(step, Loop):
             position -= step.constants
             if not (0 <= position < step.carries and is_running_sum(step, position)):
-                return False
-            value = step.results[position]
+                return None
+        elif is_barrier(step):
+            barriers.append((step, value))
         elif is_addition(step) or (step.name == "scatter-add" and position == 0):
-            value = step.results[0]
+            position = 0
         else:
-            return False
-    return value is loop.body.outputs[index] and len(graph.users[value]) == 1
+            return None
+        value = step.results[position]
+    return barriers if value is loop.body.outputs[index] and len(graph.users[value]) == 1 else None
+
+
+def _free_running_sums(program: Program) -> None:
+    """Takes them out of checkpoints' barriers, as when a scan carries the weights themselves."""
+    for loop in reversed([step for step in walk(program.steps) if isinstance(step, Loop)]):
+        for index in range(loop.carries):
+            for barrier, before in reversed(_follow_sum(loop, index) or []):
+                position = barrier.operands.index(before)
+                del barrier.operands[position]
+                after = barrier.results.pop(position)
+                for values in (loop.body.outputs, *(step.operands for step in loop.body.steps)):
+                    values[:] = [before if x is after else x for x in values]
+        loop.body.steps = [step for step in loop.body.steps if step.results or not is_barrier(step)]
 
 
 class _Widener:

@@ -134,6 +134,13 @@ def numbered(logits, labels):
     return -rows[jnp.arange(len(rows)), labels.ravel()].mean()
 
 
+def mapped(logits, labels):
+    rows = jax.nn.log_softmax(logits.reshape(-1, CLASSES))
+    return -jax.vmap(lambda row, label: rows[row, label])(
+        jnp.arange(len(rows)), labels.ravel()
+    ).mean()
+
+
 def masked(logits, labels):
     mask = labels % 3 > 0
     return (mask * picked(logits, labels)).sum() / jnp.maximum(mask.sum(), 1)
@@ -161,12 +168,14 @@ CHUNKED_LOSSES = {
     "classes first": lambda z, y: by_labels(z.transpose(2, 0, 1), y, axis=0).mean(),
     "perplexity": lambda z, y: jnp.exp(by_labels(z, y).mean() / 4),
     "hardest row": lambda z, y: by_labels(z, y).max(),
+    "softmax of all": lambda z, y: -(hot(y) * jax.nn.log_softmax(z, (0, 1, 2))).mean(),
     "centred": lambda z, y: by_labels(z - z.mean((0, 1)), y).mean(),
+    "banned class": lambda z, y: by_labels(z.at[..., 0].set(-9.0), y).mean(),
+    "mapped": mapped,
     "clipped": lambda z, y: by_labels(clip_gradient(z), y).mean(),
     "recomputed": jax.checkpoint(lambda z, y: by_labels(z, y).mean()),
 }
 OTHER_LOSSES = {
-    "softmax of all": lambda z, y: -(hot(y) * jax.nn.log_softmax(z, (0, 1, 2))).mean(),
     "neighbours": lambda z, y: by_labels(z[:, 1:] + z[:, :-1] + z[::-1, 1:], y[:, 1:]).mean(),
     "running": lambda z, y: by_labels(z.cumsum(1).cumsum(0), y).mean(),
     "strided": lambda z, y: by_labels(z[:, ::2], y[:, ::2]).mean(),
@@ -188,7 +197,7 @@ HEADS = {
 }
 AUX = {
     "none": lambda z, y: None,
-    "accuracy": lambda z, y: (z.max(-1), (z.argmax(-1) == y).sum()),
+    "accuracy": lambda z, y: (z.max(-1), z.max(), (z.argmax(-1) == y).sum()),
     "logits": lambda z, y: z,
 }
 

@@ -99,7 +99,11 @@ def test_auto_takes_what_fits_in_the_memory_of_the_plain_loop(layers, width, row
         compile_noted(window(scanned, 8, together=x), *args) for x in ("auto", None)
     )
     assert temporaries(ours) <= temporaries(plain) + 1024  # Counters.
-    assert f"{together} micro-batches pass" in notes if together > 1 else "pass" not in notes
+    assert (
+        f"{together} micro-batches pass" in notes
+        if together > 1
+        else "each layer together" not in notes
+    )
 
 
 @ON_BOTH_MESHES

@@ -112,6 +112,53 @@ def test_qwix_scales_each_micro_batch_by_itself(qtype, together):
     )
 
 
+class Normalised(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return jnp.tanh(nn.BatchNorm(False, momentum=0.5)(nn.Dense(3)(x))), None
+
+
+@SIZES
+def test_batch_statistics_in_scanned_layers(together):
+    axes, x = {"params": 0, "batch_stats": 0}, normal(0, 16, 3)
+    model = nn.scan(nn.remat(Normalised), axes, split_rngs={"params": True}, length=2)()
+    variables = jax.jit(model.init)(KEY, x, None)
+
+    def loss(params, stats, x):
+        (y, _), new = model.apply({"params": params, **stats}, x, None, mutable="batch_stats")
+        return jnp.mean(y * x), new
+
+    params, stats, expected = variables.pop("params"), variables, []
+    (_, actual), grads = jax.jit(window(loss, 4, together=together, has_state=True))(
+        params, stats, x
+    )
+    for rows in np.split(x, 4):
+        own, stats = jax.jit(jax.grad(loss, has_aux=True))(params, stats, rows)
+        expected.append(own)
+    assert_near((actual, grads), (stats, jax.tree.map(lambda *x: sum(x) / 4, *expected)), 1e-3)
+
+
+@pytest.mark.parametrize("together", [2, 1])
+def test_one_replicas_weight_of_0_hides_nothing_from_the_others(together):
+    def loss(w, x, _):
+        hidden = jnp.tanh(x @ w["a"])
+        return jnp.sin((hidden - jax.lax.pmean(hidden.mean(0), AXIS)) @ w["b"]).mean()
+
+    def gradients(together):
+        differentiate = window(loss, 2, together=together, weight=lambda _, weights: weights.sum())
+        w = stacked({"a": normal(0, 3, 5), "b": normal(1, 5, 9)}, 2)
+        return launch(differentiate, 2)(w, normal(2, 2, 8, 3), np.float32([[1, 0], [1, 1]]))
+
+    assert_near(gradients(together), gradients(None))
+
+
+def test_a_symbolic_batch_size():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * b, 3"), jnp.float32)
+    differentiate = jax.jit(window(lambda w, x: jnp.sin(x @ w).mean(), 2))
+    w, x = normal(0, 3, 3), normal(1, 6, 3)
+    assert_near(jax.export.export(differentiate)(w, rows).call(w, x), differentiate(w, x))
+
+
 def recurrent(w, hidden, x):
     hidden = jnp.tanh(x @ w + hidden)
     return hidden.mean(), hidden

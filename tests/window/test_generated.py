@@ -39,6 +39,7 @@ def compare(model, together, weights=None, rows=2, length=7):
     differentiate = window(model, COUNT, together=together, has_aux=True, **settings)
     compiled, notes = compile_noted(differentiate, params, batch, KEY)
     assert ("plain loop:" in notes) == (together is None), notes
+    assert "No micro-batches run together" not in notes
     assert_near(compiled(params, batch, KEY), plain_loop(model, params, batch, COUNT, KEY, weights))
     return notes
 
@@ -79,7 +80,7 @@ def test_every_layer_and_stack_with_nan_at_weight_0(layers, stack, together):
 def test_usual_losses_run_in_chunks(head, loss):
     notes = compare(Model((), head=head, loss=loss, aux="accuracy"), 2, [1, 0, 3, 1])
     assert "chunks" in notes
-    needs_all_rows = loss in ("perplexity", "hardest row", "centred")
+    needs_all_rows = loss in ("perplexity", "hardest row", "centred", "softmax of all")
     assert ("since the gradient needs a sum over all rows" in notes) == needs_all_rows
 
 

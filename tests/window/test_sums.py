@@ -34,6 +34,12 @@ def looped(w, tokens):
     return mean(lax.scan(lambda _, x: (None, w[0] * (x + 1).astype(w.dtype)), None, tokens)[1])
 
 
+def carried(w, tokens):
+    """As `nnx.scan` does with a model in its carry."""
+    body = jax.checkpoint(lambda w, x: (w, jnp.sin(w[0] - 1) * (x + 1).astype(w.dtype)))
+    return mean(lax.scan(body, w, tokens)[1])
+
+
 def in_a_shard_map(w, tokens):
     mapped = jax.shard_map(looked_up, mesh=make_mesh((1,)), in_specs=jax.P(), out_specs=jax.P())
     return mapped(w, tokens)
@@ -46,6 +52,7 @@ USERS = {
     "bias": lambda w, tokens: mean(tokens.astype(w.dtype) + w[0]),
     "loop": looped,
     "nested loops": lambda w, t: mean(lax.map(lambda x: looped(w, x), t.reshape(-1, 2))),
+    "carried": carried,
     "changed first": lambda w, tokens: looped(jnp.exp(w - 1), tokens),
     "lookup in a loop": lambda w, t: mean(lax.map(lambda x: w[x], t)),
     "recomputed": jax.checkpoint(looked_up),
@@ -99,6 +106,33 @@ def test_outside_jit_a_loss_may_branch_on_its_values():
     differentiate = ampgrad.value_and_grad(loss, STATE)
     assert differentiate(w, tokens)[1][0, 0] == 2
     assert jax.grad(lambda w: differentiate(w, tokens[:2])[0])(w)[0, 0] == 2
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_without_micro_batches_the_loss_gets_its_arguments_as_they_are(wrap):
+    def loss(w, batch, seen, names):
+        first, second = batch.values()
+        seen.append(names["a"])
+        return w * (first - second)
+
+    def step(w, seen):
+        return window(loss, None)(w, {"z": 5.0, "a": 2.0}, seen, {0: "x", "a": "y"})
+
+    seen = []
+    assert wrap(lambda w: step(w, seen))(jnp.bfloat16(1)) == (3, 3)
+    assert seen == ["y"]
+
+
+def test_outside_jit_an_inner_jit_runs_on_every_call():
+    counter = jax.new_ref(jnp.float32(0))
+
+    @jax.jit
+    def count():
+        counter[...] += 1
+        return counter[...]
+
+    differentiate = window(lambda w: w * count(), None)
+    assert [differentiate(jnp.bfloat16(1))[1] for _ in range(3)] == [1, 2, 3]
 
 
 def test_each_replica_sums_in_fp32():
