@@ -49,6 +49,7 @@ def test_the_accelerators_rows_run_on_any_device():
     assert all(0 < result.measured < math.inf for result in results)
 
 
+@pytest.mark.exhaustive
 def test_the_demos_step_is_estimated():
     table = rows.demo()
     found = estimates.estimate(table, table.rows["the demo"], jax.devices(), opens=False)
@@ -101,6 +102,7 @@ def test_the_comparison_of_bytes_runs():
     assert 0 < lost.measured < 50
 
 
+@pytest.mark.exhaustive
 def test_a_race_counts_its_steps_and_a_last_sync():
     task = tasks.from_scratch(LanguageModel(16, 1, 4), 128, 0.01, held_out=8)
     race, setting = period.Race(task, 5.0, period.fixed), {"rate": 0.01, "period": 48}

@@ -35,6 +35,8 @@ class Loop(Step):
             return outputs[: self.carries], outputs[self.carries :]
 
         settings = {name: self.params[name] for name in ("length", "reverse", "unroll")}
+        if stacks:  # JAX takes a symbolic length only from them.
+            del settings["length"]
         return [*itertools.chain(*lax.scan(body, carries, stacks, **settings))]
 
     def split(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -332,6 +332,7 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
     ],
 )
 @pytest.mark.quick_cases("diloco --codec int4 --fragments 2 --delay 1 --sync-moments 3")
+@pytest.mark.exhaustive
 def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precision, sync, saved):
     path = tmp_path / "[bold]text.txt"
     path.write_text(bundled_text()[:5000], encoding="utf-16", newline="\r\n")

@@ -90,6 +90,7 @@ def test_a_replica_that_sleeps_through_the_end_does_not_train_on_alone(tmp_path)
             train(sleeper, TX, asleep, DATA, 8)
 
 
+@pytest.mark.exhaustive
 def test_ending_after_other_rounds_is_warned_of(tmp_path, caplog):
     def ends_at(steps):
         with join(tmp_path, TX, grace=2) as run:

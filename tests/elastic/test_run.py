@@ -225,6 +225,7 @@ def test_a_straggler_ends_with_the_model_of_those_who_finished(tmp_path, caplog)
 
 @pytest.mark.parametrize("delay", [0, 3])
 @pytest.mark.quick_cases("3")
+@pytest.mark.exhaustive
 def test_a_plain_loop_over_batches_ends_on_every_replica(tmp_path, delay):
     tx = ampgrad.diloco(INNER, AXIS, 4, delay=delay)
 
@@ -262,6 +263,7 @@ def test_a_replica_may_be_several_devices(tmp_path):
     assert_one_model(side_by_side(replica(tmp_path, 0, 8), on_three_devices))
 
 
+@pytest.mark.exhaustive
 def test_training_outlives_a_restart_of_etcd(etcd, caplog):
     def restarts(run):
         if run.steps == 5:

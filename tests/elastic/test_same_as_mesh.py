@@ -71,6 +71,7 @@ def test_weights_before_the_codec():
     assert after < 1.2 * before
 
 
+@pytest.mark.exhaustive
 def test_lean_state_rounds_as_on_a_mesh():
     tx = ampgrad.diloco(INNER, AXIS, 2, state_bits=16, anchor_dtype="bfloat16", codec=quantize(8))
     params = {"w": jnp.tile(PARAMS["w"], (4, 8))}

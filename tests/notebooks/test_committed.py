@@ -47,6 +47,7 @@ def written(path, *sources):
     return path
 
 
+@pytest.mark.exhaustive
 def test_a_rerun_takes_the_size_and_shows_warnings_without_keeping_them(tmp_path, capsys):
     code = "import sys; print(SIZE); print('careful', file=sys.stderr)"
     source = written(tmp_path / "source.ipynb", 'SIZE = "cpu"', code)

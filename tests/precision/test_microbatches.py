@@ -267,6 +267,7 @@ def training_step(tx):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica", "vmap")
 def test_with_every_and_replicas_it_is_one_large_batch(launcher):
     tx = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS)
     step, carry = launch(training_step(tx), 2, launcher), stacked((W, tx.init(W)), 2)

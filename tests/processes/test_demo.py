@@ -42,6 +42,7 @@ def test_a_cluster_prints_once_stops_together_and_matches_one_process(
     ],
 )
 @pytest.mark.quick_cases("flags1")
+@pytest.mark.exhaustive
 def test_one_process_with_bad_input_ends_all_with_one_line(start_cluster, flags, message):
     first, second = start_cluster(DEMO, [*DEMO, *flags])
     assert re.fullmatch(f"error: {message}.*\n", finish(first, 2)[1])

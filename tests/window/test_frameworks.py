@@ -40,6 +40,7 @@ class Linen(nn.Module):
 
 @SIZES
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16, jnp.float16])
+@pytest.mark.quick_cases("bfloat16-4")
 def test_linen_scanned_along_another_axis_with_autocast(dtype, together):
     def loss(params, batch, key):
         logits = Linen().apply(params, batch["inputs"], rngs={"dropout": key})
@@ -72,6 +73,7 @@ class Nnx(nnx.Module):
 
 @SIZES
 @pytest.mark.parametrize("trained", [nnx.Param, nnx.LoRAParam])
+@pytest.mark.quick_cases("Param-2")
 def test_nnx_with_dropout_counters_batch_statistics_and_lora(trained, together):
     make, settings = nnx.jit(lambda: Nnx(nnx.Rngs(0))), {"argnums": nnx.DiffState(0, trained)}
     ours, plain, gradient = make(), make(), nnx.jit(nnx.grad(Nnx.__call__, **settings))
@@ -154,7 +156,9 @@ def test_one_replicas_weight_of_0_hides_nothing_from_the_others(together):
 
 def test_a_symbolic_batch_size():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * b, 3"), jnp.float32)
-    differentiate = jax.jit(window(lambda w, x: jnp.sin(x @ w).mean(), 2))
+    differentiate = jax.jit(
+        window(lambda w, x: jax.lax.map(lambda row: jnp.sin(row @ w), x).mean(), 2)
+    )
     w, x = normal(0, 3, 3), normal(1, 6, 3)
     assert_near(jax.export.export(differentiate)(w, rows).call(w, x), differentiate(w, x))
 
@@ -204,6 +208,7 @@ def test_a_second_derivative_keeps_the_rules_of_custom_functions():
 
 @pytest.mark.parametrize("together", [2, 1])
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.quick_cases("per_replica-2", "vmap-1")
 def test_replicas_with_token_weights_every_and_local_sgd(launcher, together):
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 1)
     model, params = Model(("shared",), "recomputed", "tied"), make_params()

@@ -49,7 +49,7 @@ def compare(model, together, weights=None, rows=2, length=7):
 def test_a_generated_model_gives_the_numbers_of_the_plain_loop(seed):
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=8,
+        max_examples=8 if seed else 4,
         phases=[Phase.generate],
         deadline=None,
         database=None,

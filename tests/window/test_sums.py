@@ -154,6 +154,7 @@ def test_fp16_matmuls_add_up_past_its_range(platform):
 @DTYPES
 @pytest.mark.parametrize("together", [4, 2, 1])
 @pytest.mark.parametrize("stack", ["recomputed", "unrolled", "two passes"])
+@pytest.mark.quick_cases("recomputed-4-bfloat16", "unrolled-1-float16")
 def test_a_16_bit_model_is_as_near_to_fp32_as_the_plain_loop(stack, together, dtype):
     model, key = Model(("bias", "shared", "heads"), stack, "tied"), jax.random.key(0)
     params, batch = jax.tree.map(lambda x: x.astype(dtype), make_params()), make_batch(16, 9)
