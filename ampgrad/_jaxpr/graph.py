@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from ampgrad._base.arguments import is_traced
 from ampgrad._jaxpr.loops import Loop, is_barrier
 from ampgrad._jaxpr.steps import Program, Step, Value
 
@@ -36,7 +37,8 @@ class Graph:
         """Whether it is known to hold nothing but zeros."""
         while step := self.made_by(value, "broadcast_in_dim", "convert_element_type", "pvary"):
             value = step.operands[0]
-        return value.literal is not None and not value.shape and bool(value.literal == 0)
+        is_known = value.literal is not None and not value.shape and not is_traced(value.literal)
+        return is_known and bool(value.literal == 0)
 
 
 def has_effects(step: Step) -> bool:
