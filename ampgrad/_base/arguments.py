@@ -33,27 +33,31 @@ def _is_scalar_of(value: Any, *kinds: type) -> bool:
     return shape == () and any(jnp.issubdtype(dtype, kind) for kind in kinds)
 
 
-def integer(name: str, value: Any, *, minimum: int, otherwise: str = "") -> Any:
+def integer(
+    name: str, value: Any, *, minimum: int, maximum: int = LARGEST_COUNT, otherwise: str = ""
+) -> Any:
     """Returns a Python int, or the JAX array that it was given.
 
     Arrays stay arrays because `optax.inject_hyperparams` passes a concrete one to `init` and a
     traced one to `update`, and both must choose the same state structure.
     """
-    fix = f"Pass an integer from {minimum} to 2**31 - 1{otherwise}."
+    limit = "2**31 - 1" if maximum == LARGEST_COUNT else maximum
+    fix = f"Pass an integer from {minimum} to {limit}{otherwise}."
     if not _is_scalar_of(value, jnp.integer):
         raise TypeError(f"{name}={value!r} is not an integer. {fix}")
-    if not is_traced(value) and not minimum <= int(value) <= LARGEST_COUNT:
+    if not is_traced(value) and not minimum <= int(value) <= maximum:
         raise ValueError(f"{name}={value!r} is out of range. {fix}")
     return value.astype(jnp.int32) if isinstance(value, jax.Array) else int(value)
 
 
-def static_integer(name: str, value: Any, *, minimum: int) -> int:
+def static_integer(name: str, value: Any, *, minimum: int, maximum: int = LARGEST_COUNT) -> int:
+    """For a setting that decides shapes. One that memory grows with needs a `maximum`."""
     if is_traced(value):
         raise TypeError(
             f"{name} is traced, but decides the shapes of arrays. Pass a Python int; for "
             f"optax.inject_hyperparams, list it in static_args."
         )
-    return int(integer(name, value, minimum=minimum))
+    return int(integer(name, value, minimum=minimum, maximum=maximum))
 
 
 def spread(settings: dict[str, Any], name: str) -> dict[str, Any]:
