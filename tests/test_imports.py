@@ -13,6 +13,7 @@ LAYERS = [
         "_base",
         "_sharding",
         "_state",
+        "_wrappers",
         "_core",
         "_leaves",
         "_compact",

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import arguments, dtypes, trees
+from ampgrad import _wrappers
+from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import carry, forms, names, wrappers
+from ampgrad._checkpoints import carry, forms
 from ampgrad._sharding import processes
 from ampgrad._state import (
     AccumulateState,
@@ -66,7 +67,7 @@ def adopt(
             "the wrapped optimizer as tx."
         )
     new, fresh = _Parts.of(opt_state), trees.by_name(opt_state)
-    wrapped = [wrappers.place_of(state, new.wrappers) or () for state in new.wrappers]
+    wrapped = [_wrappers.place_of(state, new.wrappers) or () for state in new.wrappers]
     old = _Parts.of(optimizer_state(plain_state), [*new.places(), *wrapped])
 
     while True:
@@ -82,28 +83,28 @@ def adopt(
 
 class _Parts(NamedTuple):
     leaves: Leaves
-    wrappers: wrappers.Wrappers
+    wrappers: _wrappers.Wrappers
 
     @classmethod
     def of(cls, state: Tree, plain: Collection[Name] | None = None) -> "_Parts":
         """`plain` is given for the old state. Of the new one's codes, only the shapes matter."""
         leaves = forms.plain(trees.by_name(state), decode=plain is not None)
-        return cls(leaves, wrappers.find(state, plain))
+        return cls(leaves, _wrappers.find(state, plain))
 
     def places(self) -> dict[Name, Name]:
         """The names of the inner optimizer's leaves, by those that they have without wrappers."""
-        places = {name: wrappers.place_of(name, self.wrappers) for name in self.leaves}
+        places = {name: _wrappers.place_of(name, self.wrappers) for name in self.leaves}
         return {place: name for name, place in places.items() if place is not None}
 
     def states(self, kind: type) -> dict[Name | None, list[Name]]:
         """The wrappers of one kind, by their place in the inner optimizer."""
         found: dict[Name | None, list[Name]] = {}
         for state in (state for state, other in self.wrappers.items() if other is kind):
-            found.setdefault(wrappers.place_of(state, self.wrappers), []).append(state)
+            found.setdefault(_wrappers.place_of(state, self.wrappers), []).append(state)
         return found
 
     def own(self, state: Name) -> Leaves:
-        return wrappers.own_leaves(self.leaves, state)
+        return _wrappers.own_leaves(self.leaves, state)
 
 
 def _inner(old: _Parts, new: _Parts) -> Leaves:
@@ -117,7 +118,7 @@ def _inner(old: _Parts, new: _Parts) -> Leaves:
 
 def _of_wrappers(old: _Parts, new: _Parts, wide: set[Name], discard: Collection[str]) -> Leaves:
     taken = {} if "masters" in discard else _masters(old, new, wide)
-    for kind in wrappers.COUNTED:
+    for kind in _wrappers.COUNTED:
         if kind is AccumulateState or carry.PART_OF_KIND[kind] not in discard:
             for before, after in _pairs(kind, old, new, discard):
                 fresh = {} if after is None else new.own(after)
@@ -170,7 +171,7 @@ def _pairs(
             yield from zip(states, successors, strict=True)
         elif (successors or after.keys() - before.keys()) and part not in discard:
             raise carry.CarryError(
-                f"Cannot tell which {wrappers.TITLES[kind]} in opt_state continues the one at "
+                f"Cannot tell which {_wrappers.TITLES[kind]} in opt_state continues the one at "
                 f"{names.shown(states[0])}",
                 "Keep the wrappers where they were",
                 part,

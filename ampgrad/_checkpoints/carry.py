@@ -9,8 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ampgrad import _wrappers
+from ampgrad._base import names
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._checkpoints import conversions, names, options, wrappers
+from ampgrad._checkpoints import conversions, options
 from ampgrad._parts.storage import storage_of
 from ampgrad._state import (
     ROUNDS,
@@ -55,13 +57,13 @@ def misfit(found: list[str]) -> ValueError:
 def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> Leaves:
     """For a wrapper with counters. `new` is empty if it has no successor."""
     old = names.unboxed(old, new)
-    taken: Leaves = {(field,): old[(field,)] for field in wrappers.counters(kind) if new}
+    taken: Leaves = {(field,): old[(field,)] for field in _wrappers.counters(kind) if new}
     if found := names.differences(taken, {name: new[name] for name in taken}, "opt_state"):
         raise misfit(found)
     if new and kind is LocalSGDState:
         if _needs_first_anchor(old, new):  # As in a fresh state, the next step takes it.
             del taken[("replicas",)], taken[("lost_replicas",)]
-        added = set(wrappers.option_keys(new)) - set(wrappers.option_keys(old))
+        added = set(_wrappers.option_keys(new)) - set(_wrappers.option_keys(old))
         if added & {"adaptive", "measured"}:
             del taken[("period",)]
         if (weights := ("options", "applied_weight")) in new:  # Unless the old ones fit, below.
@@ -75,7 +77,7 @@ def carried(kind: type, old: Leaves, new: Leaves, discard: Collection[str]) -> L
     if kind is AverageState:
         taken |= _average(old, new)
 
-    for key in wrappers.option_keys(old):
+    for key in _wrappers.option_keys(old):
         if options.part_of(key) in discard:
             continue
         saved, wanted = (names.under(own, ("options", key)) for own in (old, new))
@@ -98,7 +100,7 @@ def _rounds(old: Leaves, new: Leaves) -> Any:
     """Those received, by which an elastic run tells which state is the newest."""
     if ("options", ROUNDS) in old and _division(old)[0] == _division(new)[0]:
         return old[("options", ROUNDS)]
-    if "wait" in wrappers.option_keys(old) and (lost := options.loss("wait", old)):
+    if "wait" in _wrappers.option_keys(old) and (lost := options.loss("wait", old)):
         problem = f"plain_state holds {lost.what}, which an elastic run cannot deliver"
         raise CarryError(problem, lost.remedy, lost.part)
     sent = jnp.asarray(new.get(("options", "sent"), [False]))

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampgrad._base import dtypes
+from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._checkpoints import names
 from ampgrad._parts.storage import STORAGES, remainder_ulps, storage_of
 from ampgrad._parts.sync.what import Piece, divided
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ampgrad._base import names
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._checkpoints import names
 from ampgrad._parts.sync.vote import SOME_WEIGHT
 from ampgrad._sharding import processes
 from ampgrad._state import TRACKED

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampgrad._base import dtypes
+from ampgrad import _wrappers
+from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._checkpoints import names, wrappers
-from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._leaves import is_statistic
 from ampgrad._parts.storage import STORAGES, storage_of
 from ampgrad._replicas.merging import sound_replicas
@@ -26,6 +25,7 @@ from ampgrad._state import (
     LossScaleState,
     MasterWeightsState,
 )
+from ampgrad._wrappers import Wrappers
 
 _SUMS = "window", "residual", "maxima", "noise_sums"
 
@@ -85,7 +85,7 @@ def resized(saved: Leaves, plan: Resize, states: Wrappers, known_as: Mapping[Nam
     scales = {
         name
         for state in of_kind(LossScaleState)
-        for name in wrappers.counter_names(saved, state, "loss_scale")
+        for name in _wrappers.counter_names(saved, state, "loss_scale")
     }
     plain = set(known_as.values())
     statistics = {name for name in plan.leaves if is_statistic(known_as[name], plain)}
@@ -121,8 +121,8 @@ def _merged_masters(param: Any, kept: Any, plan: Resize, live: np.ndarray) -> tu
 
 
 def _counters(leaves: Collection[Name], state: Name, states: Wrappers) -> set[Name]:
-    fields = wrappers.counters(states[state])
-    return {name for field in fields for name in wrappers.counter_names(leaves, state, field)}
+    fields = _wrappers.counters(states[state])
+    return {name for field in fields for name in _wrappers.counter_names(leaves, state, field)}
 
 
 def _live_replicas(leaves: list[Any], plan: Resize) -> np.ndarray:

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
-from ampgrad import _compact
-from ampgrad._base import arguments, dtypes, trees
+from ampgrad import _compact, _wrappers
+from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import folders, forms, names, options, weights, wrappers
+from ampgrad._checkpoints import folders, forms, options, weights
 from ampgrad._checkpoints.resize import Resize, planned, resized
-from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._sharding import processes
+from ampgrad._wrappers import Wrappers
 
 # For each leaf of an option, the name of its wrapper's state and its key there.
 Options = dict[Name, tuple[Name, str]]
@@ -99,7 +99,7 @@ def restore(
 def _whole(
     path: Any, folder: Any, stored: Tree, target: Tree, abstract: Leaves, resize: bool
 ) -> Leaves:
-    saved, states = names.stored_leaves(stored), wrappers.find(target)
+    saved, states = names.stored_leaves(stored), _wrappers.find(target)
     wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
     in_form, known_as = abstract, names.leaf_names(target)
     converts, one_row = forms.must_convert(saved, wanted), forms.share_one_state(saved, wanted)
@@ -194,8 +194,8 @@ def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[O
     """The leaves of the options that were turned off, and of those turned on, that can be."""
     dropped, added = {}, {}
     for state in states:
-        old, new = (wrappers.own_leaves(leaves, state) for leaves in (saved, wanted))
-        for key in filter(options.starts_at_zero, wrappers.option_keys({*old, *new})):
+        old, new = (_wrappers.own_leaves(leaves, state) for leaves in (saved, wanted))
+        for key in filter(options.starts_at_zero, _wrappers.option_keys({*old, *new})):
             before, after = (names.under(own, ("options", key)) for own in (old, new))
             is_recut = key in options.PER_FRAGMENT and _last_sizes(before) != _last_sizes(after)
             if old and (is_recut or not (before and after)):
@@ -211,7 +211,7 @@ def _last_sizes(leaves: Leaves) -> list[tuple[int, ...]]:
 
 def _require_no_loss(path: Any, leaves: Leaves, dropped: Options) -> None:
     for state, key in sorted(set(dropped.values())):
-        if lost := options.loss(key, names.unboxed(wrappers.own_leaves(leaves, state), ())):
+        if lost := options.loss(key, names.unboxed(_wrappers.own_leaves(leaves, state), ())):
             raise _misfit_error(
                 path,
                 f"it holds {lost.what}, which the target has no place for",
@@ -314,7 +314,7 @@ def _misfit_error(path: Any, problem: str, advice: str) -> ValueError:
 
 
 def _advice(stored: Tree, target: Tree) -> str:
-    had, has = wrappers.described(stored), wrappers.described(target)
+    had, has = _wrappers.described(stored), _wrappers.described(target)
     if has and not had:
         return (
             "It is from a plain optimizer: restore it with that optimizer's state as the target, "

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampgrad import _shares
-from ampgrad._base import dtypes, trees
+from ampgrad import _shares, _wrappers
+from ampgrad._base import dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import names, wrappers
 from ampgrad._checkpoints.resize import Resize, resized
-from ampgrad._checkpoints.wrappers import Wrappers
 from ampgrad._parts import masters
 from ampgrad._parts.storage import storage_of
 from ampgrad._state import AverageState, MasterWeightsState
+from ampgrad._wrappers import Wrappers
 
 KINDS = "params", "masters", "average"
 _HOLDERS = {"masters": MasterWeightsState, "average": AverageState}  # By their field.
@@ -32,7 +31,7 @@ class MisfitError(Exception):
 
 def select(stored: Tree, target: Tree, wanted: Leaves, kind: str) -> tuple[Sources, int | None]:
     """Also returns the size of a replica axis that the target lacks."""
-    saved, states = names.stored_leaves(stored), wrappers.find(stored)
+    saved, states = names.stored_leaves(stored), _wrappers.find(stored)
     optimizers = {*states, *(n[: n.index("opt_state") + 1] for n in saved if "opt_state" in n)}
     outside = {name: x for name, x in saved.items() if not names.is_under(name, *optimizers)}
 
@@ -138,8 +137,8 @@ def _replicas(saved: Leaves, states: Wrappers, pairs: list[tuple[Any, Any]]) -> 
     counters = [
         name
         for state, kind in states.items()
-        for field in wrappers.counters(kind)
-        for name in wrappers.counter_names(saved, state, field)
+        for field in _wrappers.counters(kind)
+        for name in _wrappers.counter_names(saved, state, field)
     ]
     arrays = [name for name, leaf in saved.items() if getattr(leaf, "storage", None)]
     sizes = {np.shape(saved[name])[:1] for name in counters or arrays}

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import trees
+from ampgrad._base import names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import names
 from ampgrad._state import (
     AccumulateState,
     AverageState,
