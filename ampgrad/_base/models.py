@@ -123,6 +123,11 @@ def is_nnx_object(node: Any) -> bool:
     return _is_nnx(node) and not isinstance(node, loaded_nnx().State)
 
 
+def is_equinox_state(node: Any) -> bool:
+    equinox = sys.modules.get("equinox")
+    return equinox is not None and isinstance(node, equinox.nn.State)
+
+
 def _is_equinox_module(node: Any) -> bool:
     equinox = sys.modules.get("equinox")
     return equinox is not None and isinstance(node, equinox.Module)

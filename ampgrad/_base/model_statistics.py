@@ -1,0 +1,87 @@
+"""What a forward pass computes beside the loss, and keeps only if its step counts."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base import axes, dtypes, finite
+from ampgrad._base.models import loaded_nnx, nnx_objects
+from ampgrad._base.notes import Notes
+from ampgrad._base.trees import Leaves, Tree
+
+# Linen's collections and NNX's types of variable, in Flax and in Qwix.
+COLLECTION = re.compile("(batch|quant)_?stats?", re.IGNORECASE)
+
+_BEFORE = Notes()  # For an array of NNX statistics, what they were before the batch.
+_ITSELF = object()  # A note that held its own array would keep it alive.
+
+
+def kept(counts: Any, new: Tree, old: Tree) -> Tree:
+    """`new` if the batch counts, and otherwise `old`, except that random streams advance.
+
+    Counters and flags go with the floats, since a moving average is debiased by its count.
+    """
+
+    def kept_leaf(new: Any, old: Any) -> Any:
+        if new is old or dtypes.dtype_of(new) is None or _is_stream(new):
+            return new
+        # Statistics that are the same on all replicas must stay so.
+        shared = tuple(sorted(axes.varying(counts) - axes.varying(new), key=repr))
+        return jnp.where(axes.everywhere(counts, shared), new, old)
+
+    return jax.tree.map(kept_leaf, new, old)
+
+
+def kept_fp8(counts: Any, proposed: Leaves, old: Leaves) -> Leaves:
+    """A layer that saw no batch has the "gradient" 0, which as a scale would ruin it."""
+    return {name: kept(counts & jnp.any(x != 0), x, old[name]) for name, x in proposed.items()}
+
+
+def stayed_finite(new: Tree, old: Tree) -> jax.Array:
+    return finite.throughout(jax.tree.map(finite.newly_broken, old, new))
+
+
+def is_nnx_statistic(path: Any, variable: Any) -> bool:
+    """An NNX filter, which can be a default without Flax being imported."""
+    return any(COLLECTION.fullmatch(kind.__name__) for kind in type(variable).__mro__)
+
+
+class Watched:
+    """The statistics of the NNX objects in some trees, which a forward pass changes in place."""
+
+    def __init__(self, trees: Iterable[Tree]) -> None:
+        objects = []
+        for tree in trees:
+            with contextlib.suppress(ValueError):  # JAX cannot flatten a dict of mixed keys.
+                objects += nnx_objects(tree)
+        nodes = loaded_nnx().iter_graph(objects) if objects else ()
+        self.variables = [node for path, node in nodes if is_nnx_statistic(path, node)]
+
+    def read(self) -> list[Tree]:
+        return [variable.get_value() for variable in self.variables]
+
+    def write(self, values: list[Tree], before: list[Tree]) -> None:
+        """Leaves a note that they were `before` until the batch at hand."""
+        for variable, value in zip(self.variables, values, strict=True):
+            if value is not variable.get_value():
+                variable.set_value(value)
+        for now, was in zip(*map(jax.tree.leaves, (self.read(), before)), strict=True):
+            _BEFORE.add(now, _ITSELF if was is now else was)
+
+
+def before_the_batch(values: Tree) -> Tree:
+    """What `Watched.write` has noted for these, or else they themselves."""
+    return jax.tree.map(lambda x: x if (was := _BEFORE.get(x, _ITSELF)) is _ITSELF else was, values)
+
+
+def are_noted(values: Tree) -> bool:
+    return all(_BEFORE.get(x) is not None for x in jax.tree.leaves(values))
+
+
+def _is_stream(leaf: Any) -> bool:
+    """A key, a raw key, or NNX's count of the keys that it has drawn."""
+    return dtypes.is_key(leaf) or dtypes.dtype_of(leaf) == jnp.uint32

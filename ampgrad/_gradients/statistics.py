@@ -1,0 +1,106 @@
+"""Keeps a batch that overflows out of the statistics that `value_and_grad` can reach."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base import dtypes, finite, model_statistics, trees
+from ampgrad._base.models import is_equinox_state
+from ampgrad._base.trees import Tree
+from ampgrad._leaves import statistics_in
+from ampgrad._sharding import unreduced
+from ampgrad._state import optimizer_state
+
+
+def keeping_statistics(
+    differentiate: Callable[..., Any], holder: Any, has_aux: bool, has_state: bool
+) -> Callable[..., Any]:
+    """`differentiate`, which leaves the statistics as they were unless all that it made is finite.
+
+    They are those of NNX arguments, the state of `has_state`, an Equinox `State` that is passed
+    and returned, and FP8 statistics.
+    """
+
+    @functools.wraps(differentiate)
+    def guarded(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        given = [*args, *kwargs.values()]
+        watched = model_statistics.Watched(given)
+        before = watched.read()
+        result, grads = differentiate(
+            *map(_spared, args), **{name: _spared(x) for name, x in kwargs.items()}
+        )
+        grads = with_sound_fp8(grads, args[0] if args else None, holder)
+        states = args[1:2] if has_state else [*filter(is_equinox_state, given)]
+        old_state, new_state = _state_pair(states, result, has_aux, has_state)
+
+        old, new = (before, old_state), (watched.read(), new_state)
+        if any(map(operator.is_not, *map(jax.tree.leaves, (old, new)))):
+            loss = result[0] if has_aux or has_state else result
+            rows = unreduced.as_rows(grads, unreduced.shardings_in(grads))
+            is_sound = finite.throughout((loss, rows)) & model_statistics.stayed_finite(new, old)
+            new = model_statistics.kept(is_sound, new, old)
+        if new_state is not None:
+            result = _with_state(result, new[1], has_aux, has_state)
+        watched.write(new[0], model_statistics.before_the_batch(before))
+        return result, grads
+
+    return guarded
+
+
+def with_sound_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
+    """Flax's own `TrainState` assigns FP8 statistics whatever they are, and hides them from `tx`.
+
+    So unless the state shows that `tx` sees them, they are chosen here, and an overflow among them
+    is passed on in a gradient.
+    """
+    if not (isinstance(grads, Mapping) and "params" in grads):
+        return grads
+    proposed, old = statistics_in(grads), trees.by_name(params)
+    if not proposed or not proposed.keys() <= old.keys() or unreduced.shardings_in(grads):
+        return grads
+    collections = {name[0] for name in proposed}
+    if any(collections.intersection(name) for name in trees.places(optimizer_state(holder))):
+        return grads
+    new = model_statistics.kept_fp8(finite.throughout(grads), proposed, old)
+    others = {name: x for name, x in trees.by_name(grads).items() if name not in proposed}
+    if floats := [name for name, x in others.items() if dtypes.is_inexact(x) and x.size]:
+        name = min(floats, key=lambda name: others[name].size)
+        spoiler = finite.nan_unless(finite.throughout(proposed), others[name].dtype)
+        new[name] = others[name] + spoiler
+    return trees.replaced(grads, new)
+
+
+def _spared(argument: Any) -> Any:
+    """An Equinox `State` is void once a layer has set it, but the old one is still needed."""
+    return jax.tree.map(lambda x: x, argument) if is_equinox_state(argument) else argument
+
+
+def _state_pair(given: Any, result: Any, has_aux: bool, has_state: bool) -> tuple[Tree, Tree]:
+    """The state that was passed and the one that came back, if there is no doubt about them."""
+    if len(given) != 1 or not (has_aux or has_state):
+        return None, None
+    if not has_state:
+        found = [*filter(is_equinox_state, jax.tree.leaves(result, is_leaf=is_equinox_state))]
+    elif has_aux:
+        found = result[1][:1] if isinstance(result[1], tuple | list) else ()
+    else:
+        found = result[1:]
+    is_pair = len(found) == 1 and _layout(found[0]) == _layout(given[0])
+    return (given[0], found[0]) if is_pair else (None, None)
+
+
+def _layout(tree: Tree) -> tuple[Any, ...]:
+    return jax.tree.structure(tree), *map(jnp.shape, jax.tree.leaves(tree))
+
+
+def _with_state(result: Any, state: Tree, has_aux: bool, has_state: bool) -> Any:
+    loss, rest = result
+    if has_state:
+        return loss, ((state, *rest[1:]) if has_aux else state)
+    return loss, jax.tree.map(
+        lambda x: state if is_equinox_state(x) else x, rest, is_leaf=is_equinox_state
+    )
