@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 from typing import Any
 
-from ampgrad._base import dtypes, memory, trees
+from ampgrad._base import dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import classify
-from ampgrad._parts import average, masters, window
+from ampgrad._parts import masters, window
 from ampgrad._parts.sync import skeleton
-from ampgrad._state import AverageState, LocalSGDState, MasterWeightsState, layer, with_layer
+from ampgrad._state import LocalSGDState, layer
+from ampgrad._step.commit import Moved, commit
 from ampgrad._step.stack import Stack
 from ampgrad._step.trainable import trained_params
 
@@ -23,11 +24,12 @@ class Between:
         leaves = classify(trained, trained, ())
         moving = {name: x for name, x in leaves.trained.items() if name not in frozen}
         self.leaves = leaves = dataclasses.replace(leaves, trained=moving)
-        self._kept: Leaves = {}
-        if stack.masters:
-            held = layer(now[1], MasterWeightsState)._replace(inner_state=None)
-            self._kept = masters.stored(stack.masters, memory.fetched(held), leaves)
-        self.full = masters.join(leaves.params | dict.fromkeys(leaves.statistics), self._kept)
+        self._old = stack.layers(now[1].inner_state if stack.window else now[1]).fetched()
+        self._params = leaves.params | dict.fromkeys(leaves.statistics)
+        self._kept = (
+            masters.stored(stack.masters, self._old.masters, leaves) if stack.masters else {}
+        )
+        self.full = masters.join(self._params, self._kept)
         self.state: LocalSGDState = layer(now[1], LocalSGDState)
         self.shared = skeleton.find_shared(
             self.sync, self.state, leaves, self.full, stack.model_axes
@@ -40,15 +42,19 @@ class Between:
     ) -> Now:
         """As if the last step had ended at `targets`, which are in full precision."""
         stack, (params, before) = self.stack, self.now
-        replaced = masters.healed(targets, self.leaves.params, is_healed)
-        values, kept = masters.store(targets, replaced, self._kept, writes_params=True)
-        whole = with_layer(before, state)
-        if stack.masters:
-            held = layer(whole, MasterWeightsState)
-            whole = with_layer(whole, held._replace(masters=trees.replaced(held.masters, kept)))
-        if stack.average:
-            held = average.amended(stack.average, layer(whole, AverageState), self.local, targets)
-            whole = with_layer(whole, average.restarted(held, targets, is_healed))
+        moved = Moved(targets, {}, {}, statistics, True, is_healed)
+        values, whole = commit(
+            stack,
+            self._old,
+            self._params,
+            self._kept,
+            moved,
+            state,
+            writes_params=True,
+            amends=True,
+        )
         if stack.window:
-            whole = window.forget_if_healed(stack.window, whole, before)
+            whole = window.forget_if_healed(
+                stack.window, before._replace(inner_state=whole), before
+            )
         return trees.typed_like((trees.replaced(params, values | statistics), whole), self.now)

@@ -10,7 +10,7 @@ from ampgrad._base import axes, counters, dtypes, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm import compressed
 from ampgrad._compact import Compaction
-from ampgrad._parts.sync import eager, moments, outer, what
+from ampgrad._parts.sync import eager, local, moments, outer, what
 from ampgrad._parts.sync.how import Merge
 from ampgrad._parts.sync.measured import MeasuredPeriod
 from ampgrad._parts.sync.what import Fragment
@@ -78,6 +78,8 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
         )
     if sync.is_detached:  # No step will take its anchor, so this is it.
         options |= {ROUNDS: counters.zero(), "broken_replicas": counters.zero()}
+    else:
+        options |= local.record(params, shared)
 
     _refuse_inner_anchor(inner_state)
     for field in sync.sync_state:  # A wrong name fails here, not in the step.
@@ -90,7 +92,7 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
         lost_replicas=counters.zero(),
         replicas=jnp.array(sync.is_detached, jnp.int32),
         options=options,
-        inner_state=inner_state,
+        inner_state=local.without_records(inner_state),
     )
 
 

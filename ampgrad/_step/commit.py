@@ -1,0 +1,67 @@
+"""The end of whatever moves the params: a step, or a sync between two steps."""
+
+import functools
+from typing import Any, NamedTuple
+
+from ampgrad._base import dtypes, trees
+from ampgrad._base.trees import Leaves, Tree
+from ampgrad._parts import average, masters
+from ampgrad._step.optimize import moved_by
+from ampgrad._step.stack import Layers, Stack
+
+
+class Moved(NamedTuple):
+    """The params before the masters are rounded. A trained leaf has a target or an update."""
+
+    targets: Leaves  # New params in full precision.
+    updates: Leaves  # For `update`, those of the leaves that have no master.
+    rounded: Leaves  # Some targets again as 16-bit params, which saves a pass after a sync's gate.
+    statistics: Leaves
+    has_moved: Any
+    is_healed: Any = False
+
+
+def commit(
+    stack: Stack,
+    old: Layers,
+    params: Leaves,
+    kept: Leaves,
+    moved: Moved,
+    nested: Tree,
+    *,
+    writes_params: bool,
+    amends: bool = False,
+) -> tuple[Leaves, Tree]:
+    """The new params or the updates, and `nested` inside the states of the average and the masters.
+
+    With `amends`, the move belongs to the step that has already ended at `params`.
+    """
+    if stack.average:
+        full_params = functools.partial(masters.join, params, kept)
+        new = _as_trained(moved.targets | moved_by(full_params, moved.updates), params, kept)
+        if amends:
+            averaged = average.amended(stack.average, old.average, full_params(), new)
+        else:
+            averaged = average.advance(
+                stack.average, old.average, full_params(), new, moved.has_moved
+            )
+        nested = average.restarted(averaged, new, moved.is_healed)._replace(inner_state=nested)
+    replaced = masters.healed(moved.targets, params, moved.is_healed)
+    values, kept = masters.store(moved.targets, replaced, kept, writes_params)
+    return values | moved.rounded | moved.updates, with_masters(old, kept, nested)
+
+
+def with_masters(old: Layers, kept: Leaves, nested: Tree) -> Tree:
+    if old.masters is None:
+        return nested
+    stored = trees.replaced(old.masters.masters, kept)
+    return old.masters._replace(masters=stored, inner_state=nested)
+
+
+def _as_trained(targets: Leaves, params: Leaves, kept: Leaves) -> Leaves:
+    """A 16-bit param without a master reaches only its rounded target."""
+    return targets | {
+        name: dtypes.unless_inf(target, dtypes.rounded(target, params[name].dtype))
+        for name, target in targets.items()
+        if name not in kept and dtypes.is_narrow(params[name])
+    }
