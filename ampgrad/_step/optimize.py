@@ -13,6 +13,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import checks, masters, optimizer
 from ampgrad._parts.checks import Verdict
+from ampgrad._step import skipping
 from ampgrad._step.plan import Batch, Plan
 
 # Returns the params in full precision. A gate that captured those would hold an fp32 copy.
@@ -31,12 +32,12 @@ class GatedOptimizer:
 
     def check_gradients(self, state: Tree) -> Verdict:
         stack, batch = self._plan.stack, self._batch
-        if not stack.scale:
-            return Verdict(True, dict)
 
         def update(grads: Leaves, state: Tree) -> tuple[Leaves, Tree]:
             return self._traced_once(grads, state, _arrays(self._full_params()))
 
+        if not (stack.scale or skipping.is_needed(self._plan, update, batch.grads, state)):
+            return Verdict(True, dict)
         return checks.of_gradients(batch.grads, batch.statistics, update, state, stack.model_axes)
 
     def in_place(self, applies: Any, state: Tree) -> tuple[Leaves, Leaves, Tree]:

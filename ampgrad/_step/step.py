@@ -28,35 +28,23 @@ import optax
 from jax import lax
 
 from ampgrad._base import dtypes, finite, gate, memory, trees
-from ampgrad._base.owners import left_out
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._parts import average, loss_scale, masters, optimizer, spikes, tracking, window
+from ampgrad._parts import loss_scale, masters, optimizer, spikes, tracking, window
 from ampgrad._parts.checks import Verdict
-from ampgrad._parts.sync import skeleton
 from ampgrad._parts.tracking import Closed
 from ampgrad._parts.window import Tally, Window
 from ampgrad._sharding import placement
-from ampgrad._state import AccumulateState, LocalSGDState
-from ampgrad._step import sharded
-from ampgrad._step.optimize import FullParams, GatedOptimizer, moved_by
+from ampgrad._state import AccumulateState
+from ampgrad._step import sharded, syncing
+from ampgrad._step.commit import Moved, commit, with_masters
+from ampgrad._step.optimize import GatedOptimizer, moved_by
 from ampgrad._step.plan import Batch, Plan
 from ampgrad._step.stack import Layers
-
-AnchoredSync = tuple[skeleton.Sync, skeleton.Shared | None, LocalSGDState]
 
 
 class Result(NamedTuple):
     values: Leaves  # The new params, or the updates, of the trained leaves.
     statistics: Leaves  # The FP8 statistics to keep.
-
-
-class Moved(NamedTuple):
-    """The step before the masters are rounded. A trained leaf has a target or an update."""
-
-    targets: Leaves  # New params in full precision.
-    updates: Leaves  # For `update`, those of the leaves that have no master.
-    rounded: Leaves  # Some targets again as 16-bit params, which saves a pass after a sync's gate.
-    statistics: Leaves
 
 
 def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
@@ -202,8 +190,8 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     params = params | dict.fromkeys(leaves.statistics)  # No part may take them for params.
     kept = masters.stored(stack.masters, old.masters, leaves) if stack.masters else {}
     full_params = functools.partial(masters.join, params, kept)
-    syncs, after_anchors = _anchored(plan, old.syncs, full_params)
-    batch = _with_resting_leaves(plan, batch, syncs, old.optimizer)
+    syncs, after_anchors = syncing.anchored(plan, old.syncs, full_params)
+    batch = syncing.with_resting_leaves(plan, batch, syncs, old.optimizer)
     batch = batch._replace(grads=placement.beside_state(batch.grads, params, state))
     inner = GatedOptimizer(plan, batch, params, kept)
 
@@ -220,7 +208,7 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     needs_updates = stack.reads_updates or optimizer.hides_collectives(old.optimizer)
     if plan.writes_params and not needs_updates:
         values, kept, nested = inner.in_place(applies, old.optimizer)
-        nested = _counted(plan, old, verdict, reading, batch, nested)
+        nested = with_masters(old, kept, _counted(plan, old, verdict, reading, batch, nested))
         statistics = _next_statistics(plan, batch, applies)
     else:
         updates, nested = inner.to_updates(applies, after_anchors, old.optimizer)
@@ -231,64 +219,24 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
             applies &= verdict.is_sound
         nested = _counted(plan, old, verdict, reading, batch, nested)
 
+        updates = syncing.without_infinite(syncs, updates, params)
         own = {n: x for n, x in updates.items() if not (plan.writes_params or n in kept)}
         targets = moved_by(full_params, {n: x for n, x in updates.items() if n not in own})
         rounded = masters.round_early(targets, params, kept) if plan.writes_params else {}
-        moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies))
-        has_moved, is_healed = applies, False
+        moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies), applies)
         for sync in reversed(syncs):
-            moved, nested, synced = _synchronize(
-                plan, sync, batch, applies, full_params, moved, nested
+            moved, nested = syncing.synchronize(
+                plan, sync, batch, applies, verdict.is_sound, full_params, moved, nested
             )
-            has_moved, is_healed = has_moved | synced, skeleton.was_healed(sync[2], nested)
-        if stack.average:
-            new = _as_trained(moved.targets | moved_by(full_params, moved.updates), params, kept)
-            averaged = average.advance(stack.average, old.average, full_params(), new, has_moved)
-            nested = average.restarted(averaged, new, is_healed)._replace(inner_state=nested)
-        replaced = masters.healed(moved.targets, params, is_healed)
-        values, kept = masters.store(moved.targets, replaced, kept, plan.writes_params)
-        values, statistics = values | moved.rounded | moved.updates, moved.statistics
+        values, nested = commit(
+            stack, old, params, kept, moved, nested, writes_params=plan.writes_params
+        )
+        statistics = moved.statistics
 
-    if stack.masters:
-        stored = trees.replaced(old.masters.masters, kept)
-        nested = old.masters._replace(masters=stored, inner_state=nested)
     seen = Closed(
         applies, grad_norm, lambda: tracking.update_norm(updates, targets, stack.norm_axes)
     )
     return Result(values, statistics), nested, seen
-
-
-def _anchored(
-    plan: Plan, states: list[LocalSGDState], full_params: FullParams
-) -> tuple[list[AnchoredSync], Any]:
-    """The flag is always true, and the optimizer waits for it.
-
-    Otherwise XLA would copy the old params on every step, in case an anchor still had to read them.
-    """
-    stack, syncs, after_anchors = plan.stack, [], True
-    for part, state in zip(stack.syncs, states, strict=True):
-        if skeleton.IN_ROUND in state.options:
-            state.options[skeleton.IN_ROUND].without_gradient |= plan.leaves.frozen
-        if skeleton.IN_ROUND in state.options or part.is_detached:
-            syncs.append((part, None, state))
-            continue
-        shared = skeleton.find_shared(part, state, plan.leaves, full_params(), stack.model_axes)
-        state, is_taken = skeleton.take_anchor(part, shared, state, full_params)
-        syncs.append((part, shared, state))
-        after_anchors &= is_taken
-    return syncs, after_anchors
-
-
-def _with_resting_leaves(plan: Plan, batch: Batch, syncs: list[AnchoredSync], state: Tree) -> Batch:
-    """A shared param with no gradient in this call may have had one before, so it syncs too."""
-    shared = {name for _, sync, _ in syncs if sync for part in sync.fragments for name in part}
-    params = plan.leaves.params
-    resting = {name for name in shared - batch.grads.keys() if hasattr(params[name], "shape")}
-    if batch.has_all_leaves or not resting:
-        return batch
-    names = sorted(resting - left_out(state, plan.leaves.paths))
-    zeros = {name: jnp.zeros_like(dtypes.widened(params[name])) for name in names}
-    return batch._replace(grads=batch.grads | zeros)
 
 
 def _counted(
@@ -307,64 +255,6 @@ def _counted(
         counted = loss_scale.advance(scale, old.scale, *verdict, batch.active, plan.leaves.trained)
         state = counted._replace(inner_state=state)
     return state
-
-
-def _synchronize(
-    plan: Plan,
-    anchored: AnchoredSync,
-    batch: Batch,
-    applies: Any,
-    full_params: FullParams,
-    moved: Moved,
-    inner_state: Tree,
-) -> tuple[Moved, LocalSGDState, Any]:
-    """Only counters decide, never a skip, so every replica joins the same syncs."""
-    part, shared, state = anchored
-    step = skeleton.LocalStep(
-        is_applied=applies,
-        has_weight=batch.active,
-        value=batch.extra_args.get("value"),
-        weight=batch.extra_args.get("weight"),
-        without_gradient=plan.leaves.frozen,
-        writes_params=plan.writes_params,
-        checks_result=plan.stack.checks_result,
-        all_axes=plan.stack.synced_and_model_axes,
-        within=plan.stack.within_replica,
-    )
-    state = skeleton.with_weight(state._replace(inner_state=inner_state), step)
-    if shared is None:
-        return moved, skeleton.advance_alone(part, state, batch.extra_args), False
-    events, state = skeleton.schedule(part, state, batch.extra_args)
-
-    def sync(carry: tuple[Moved, LocalSGDState]) -> tuple[Moved, LocalSGDState]:
-        moved, state = carry[0], memory.fetched(carry[1])
-        old = full_params() if moved.updates else {}
-        local = moved.targets | moved_by(full_params, moved.updates)
-        new, state, is_left_out = skeleton.exchange(part, shared, events, step, local, state)
-        targets = {name: new.get(name, x) for name, x in moved.targets.items()}
-        if not plan.writes_params:  # No update leads from a saturated param to the mean.
-            targets = jax.tree.map(dtypes.unless_inf, moved.targets, targets)
-        updates = {n: dtypes.step_to(new[n], old[n]) for n in moved.updates if n in new}
-        is_healed = skeleton.was_healed(carry[1], state)
-        rounded = masters.round_again(targets, masters.healed(targets, moved.rounded, is_healed))
-        statistics = skeleton.share_statistics(part, shared, events, moved.statistics, is_left_out)
-        return Moved(targets, moved.updates | updates, rounded, statistics), state
-
-    reads_inner = part.sync_state or part.merge.rules.heals
-    carried = state if reads_inner else state._replace(inner_state=None)
-    with jax.named_scope("sync"):
-        moved, synced = gate.branch(events.any, sync, (moved, carried))
-    state = synced if reads_inner else synced._replace(inner_state=inner_state)
-    return moved, skeleton.advance(part, state, events, step), events.any
-
-
-def _as_trained(targets: Leaves, params: Leaves, kept: Leaves) -> Leaves:
-    """A 16-bit param without a master reaches only its rounded target."""
-    return targets | {
-        name: dtypes.unless_inf(target, dtypes.rounded(target, params[name].dtype))
-        for name, target in targets.items()
-        if name not in kept and dtypes.is_narrow(params[name])
-    }
 
 
 def _pinned(sums: Leaves, names: set[trees.Name]) -> Leaves:
