@@ -95,10 +95,12 @@ class PeriodMeasures(NamedTuple):
 
 class LocalSGDState(NamedTuple):
     steps: jax.Array
+    # The largest count, if `whole_round` has left the period's last sending to its next call.
     steps_since_sync: jax.Array
     syncs: jax.Array
     period: jax.Array
-    lost_replicas: jax.Array  # Left out of the last sync.
+    # Left out of the last sync. With none, minus the steps in a row that local SGD itself skipped.
+    lost_replicas: jax.Array
     replicas: jax.Array  # 0 until the first step takes the anchor; `init` sees no mapped axis.
     # "adaptive": PeriodReference. "measured": PeriodMeasures.
     # "anchor" and "residual": like the shared params.

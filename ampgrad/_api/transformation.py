@@ -11,7 +11,7 @@ from ampgrad._base import memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
 from ampgrad._sharding import unreduced
-from ampgrad._step import stack, step, trainable
+from ampgrad._step import last_weight, stack, step, trainable
 from ampgrad._step.plan import check_state, does_nothing, make_plan
 from ampgrad._step.stack import Part, Stack
 
@@ -90,10 +90,11 @@ def _step(
     plain = jax.tree.map(unreduced.plain, trained)
     plan = make_plan(own, own_grads, state, plain, extra_args, writes_params=writes_params)
     with trainable.explaining_other_mask(functools.partial(stack.init, own), params, state):
-        results, state = step.run(plan, state)
+        results, stepped = step.run(plan, state)
+    last_weight.record(state, stepped, extra_args.get("weight"), plan.has_batch)
     if own.trainable is not None and not writes_params:
         results = trees.filled_from(trainable.zero_updates(params), results)
-    return unreduced.typed_for(trained, results), state
+    return unreduced.typed_for(trained, results), stepped
 
 
 def _without_settings(grad: Any, param: Any) -> Any:

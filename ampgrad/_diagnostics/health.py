@@ -58,7 +58,7 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
             _check_skips(state, patience)
             scales.append(state)
         elif isinstance(state, LocalSGDState):
-            _check_replicas(state)
+            _check_replicas(state, patience)
     if scales:  # Only the smallest scales the loss, so the others may well grow to their maximum.
         _check_scaling(min(scales, key=lambda state: _worst(state.loss_scale)))
 
@@ -85,15 +85,20 @@ def _check_mapping(opt_state: Any) -> None:
             return
 
 
-def _check_replicas(state: LocalSGDState) -> None:
-    if lost := _worst(state.options.get("broken_replicas", state.lost_replicas)):
+def _check_replicas(state: LocalSGDState, patience: int) -> None:
+    skips = -unboxed(state.lost_replicas)
+    if stuck := _worst((skips >= patience).sum()):
+        raise RuntimeError(
+            f"{stuck} of {_worst(state.replicas)} replicas skipped their last steps, up to "
+            f"{_worst(skips)}, because the gradients were not finite. Likely causes: NaN or inf in "
+            "the data or params, or too high a learning rate."
+        )
+    if (lost := _worst(state.options.get("broken_replicas", state.lost_replicas))) > 0:
         raise RuntimeError(
             f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last sync "
-            "and were left out. No update can heal such a replica: restore a checkpoint, or pass "
-            "heal=True, which repairs all but the params that `mask` keeps local. Likely "
-            "causes: non-finite gradients with no loss scale to skip them (add mixed_precision or "
-            "static_loss_scale), too high a learning rate, or a constant infinite leaf (keep it "
-            "local with `mask`)."
+            "and were left out. The likely cause is too high a learning rate. apply_gradients "
+            "gives such a replica the shared params, and with heal=True a sound optimizer state "
+            "too; no update can. If it lasts, restore a checkpoint."
         )
     if _worst(state.options.get("anchors_differ", False)) and _worst(state.syncs):
         raise RuntimeError(

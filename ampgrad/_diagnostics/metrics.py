@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from ampgrad import _compact, _shares
+from ampgrad._base import counters
 from ampgrad._base.trees import Tree
 from ampgrad._parts import tracking
 from ampgrad._state import (
@@ -89,11 +90,13 @@ def _report(state: Any, inner: Metrics) -> Metrics:
     elif isinstance(state, SpikeState):
         own = {name: field(name) for name in ("spikes", "applied")}
     elif isinstance(state, LocalSGDState):
+        # `whole_round` has left this sync to its next call.
+        is_owed = field("steps_since_sync") == counters.LARGEST_COUNT
         own = {
             "period": field("period"),
-            "syncs": field("syncs"),
-            "live_replicas": field("replicas") - field("lost_replicas"),
-            "synced": (field("steps_since_sync") == 0) & (field("syncs") > 0),
+            "syncs": counters.incremented(field("syncs"), is_owed),
+            "live_replicas": field("replicas") - jnp.maximum(field("lost_replicas"), 0),
+            "synced": is_owed | ((field("steps_since_sync") == 0) & (field("syncs") > 0)),
         }
         own |= {"healed": unboxed(state.options["healed"])} if "healed" in state.options else {}
         if seen := state.options.get("measured"):

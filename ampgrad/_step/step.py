@@ -24,10 +24,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
-from ampgrad._base import dtypes, finite, gate, memory, trees
+from ampgrad._base import dtypes, finite, gate, memory, model_statistics, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import loss_scale, masters, optimizer, spikes, tracking, window
 from ampgrad._parts.checks import Verdict
@@ -268,4 +267,4 @@ def _current_statistics(plan: Plan) -> Leaves:
 
 def _next_statistics(plan: Plan, batch: Batch, applies: Any) -> Leaves:
     is_sound = applies & finite.throughout(batch.statistics)
-    return optax.tree.where(is_sound, batch.statistics, _current_statistics(plan))
+    return model_statistics.kept_fp8(is_sound, batch.statistics, _current_statistics(plan))
