@@ -13,6 +13,7 @@ from ampgrad._base.trees import Tree
 from ampgrad._gradients import cutting
 from ampgrad._gradients.lone import call_once
 from ampgrad._gradients.microbatches import Settings, mean_over
+from ampgrad._gradients.statistics import keeping_statistics, with_sound_fp8
 from ampgrad._leaves import statistics_in
 from ampgrad._sharding import unreduced
 from ampgrad._state import LossScaleState, StateOrHolder, required_states, unboxed
@@ -48,6 +49,9 @@ def value_and_grad(
     straight into their fp32 sums, micro-batches pass a layer together, and logits are made a few
     rows at a time. What cannot be proved equal runs as it was written. `plan_window` shows which is
     which. The gradient of an embedding, a bias or a reused weight is always summed in fp32.
+
+    If the loss, a gradient or a statistic is not finite, the model's statistics stay as they were:
+    those of NNX arguments, the state of `has_state`, an Equinox `State` and FP8 histories.
 
     Args:
         fun: Returns a scalar loss, or `(loss, aux)` with `has_aux`.
@@ -141,7 +145,7 @@ def value_and_grad(
             result, grads = call_once(differentiate, scale, together, args, fun_kwargs)
         return result, unreduced.from_rows(_unscaled(grads, scale), terms)
 
-    return loss_and_gradients
+    return keeping_statistics(loss_and_gradients, opt_state, has_aux, has_state)
 
 
 def scale_loss(loss: jax.typing.ArrayLike, opt_state: StateOrHolder) -> jax.Array:
@@ -185,7 +189,8 @@ def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
     """
     terms = unreduced.shardings_in(grads)
     unscaled = _unscaled(unreduced.as_rows(grads, terms), _current_scale(opt_state))
-    return unreduced.from_rows(unscaled, terms)
+    params = getattr(opt_state, "params", None)
+    return with_sound_fp8(unreduced.from_rows(unscaled, terms), params, opt_state)
 
 
 def _checked_together(together: Any, count: int) -> Together:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampgrad._base import axes, dtypes, models, noise, trees
+from ampgrad._base import axes, dtypes, model_statistics, models, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._gradients import cutting
 from ampgrad._gradients.carrying import Objects
@@ -182,18 +182,15 @@ def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
 
 
 def _advance(carry: _Carry, new: _Outcome, weight: jax.Array | None) -> _Carry:
-    """A micro-batch of weight 0 changes no float, but still advances keys and counters."""
-
-    def if_counts(new: Any, otherwise: Any) -> Any:
-        is_chosen = weight is not None and dtypes.is_inexact(new)
-        return jnp.where(weight != 0, new, otherwise) if is_chosen else new
-
+    """A micro-batch of weight 0 only advances the random streams."""
+    kept, proposed = (new.state, new.changed), statistics_in(new.grads)
+    if weight is not None:
+        kept = model_statistics.kept(weight != 0, kept, (carry.state, carry.changed))
+        proposed = {name: jnp.where(weight != 0, x, 0) for name, x in proposed.items()}
     maxima = {  # As over the calls of a window.
-        name: jnp.maximum(carry.statistics[name], if_counts(dtypes.widened(proposed), 0))
-        for name, proposed in statistics_in(new.grads).items()
+        name: jnp.maximum(carry.statistics[name], dtypes.widened(x)) for name, x in proposed.items()
     }
     loss = terms.add(carry.loss, new.loss if weight is None else terms.weigh(new.loss, weight))
-    kept = jax.tree.map(if_counts, (new.state, new.changed), (carry.state, carry.changed))
     return _Carry(loss, maxima, *kept)
 
 
