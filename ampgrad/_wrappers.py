@@ -49,21 +49,42 @@ def counter_names(leaves: Collection[Name], state: Name, field: str) -> set[Name
     return {name for name in ((*state, field), (*state, field, "value")) if name in leaves}
 
 
+def all_counters(leaves: Collection[Name], states: Wrappers) -> set[Name]:
+    return {
+        name
+        for state, kind in states.items()
+        for field in counters(kind)
+        for name in counter_names(leaves, state, field)
+    }
+
+
+def of_kind(states: Wrappers, kind: type) -> list[Name]:
+    return [state for state in states if states[state] is kind]
+
+
+def optimizers(leaves: Collection[Name], states: Wrappers) -> set[Name]:
+    """The subtrees that are known to be an optimizer's state."""
+    return {*states, *(n[: n.index("opt_state") + 1] for n in leaves if "opt_state" in n)}
+
+
 def find(tree: Tree, plain: Collection[Name] | None = None) -> Wrappers:
     """`plain` has the names that `tree` should have without its wrappers, if they are known."""
     found, leaves = dict(_by_type(tree, ())), names.stored_leaves(tree)
-    has_types, expected = bool(found), _children(plain or ())
+    typed, expected = set(found), _children(plain or ())
+    nodes = _children({trees.path_name(path) for path, _ in _with_empty(tree)})
     for name, fields in sorted(_children(leaves).items(), key=lambda entry: len(entry[0])):
         if name in found or (place := place_of(name, found)) is None:
             continue
         if kind := _counted_kind(leaves, name, fields):
             found[name] = kind
-        elif not has_types and fields <= {"masters", _INNER}:
+        elif _may_keep_masters(leaves, name, fields) and not names.is_under(name, *typed):
             if plain is not None:
-                is_state = not fields <= expected.get(place, set())
-            else:  # Around a stateless optimizer, only its position sets it apart from a param.
-                is_held = name[-1:] in (("opt_state",), (_INNER,))
-                is_state = "masters" in fields and (_INNER in fields or is_held)
+                is_state = not typed and not fields <= expected.get(place, set())
+            else:  # Around a stateless optimizer, only its position or empty fields set it apart.
+                holder = [key for key in name if not key.isdigit()][-1:]
+                is_held = holder in (["opt_state"], [_INNER])
+                has_inner = _INNER in nodes[name] and not typed
+                is_state = "masters" in fields and (has_inner or is_held)
             if is_state:
                 found[name] = MasterWeightsState
     return dict(sorted(found.items(), key=lambda entry: (len(entry[0]), entry[0])))
@@ -106,6 +127,10 @@ def _by_type(tree: Tree, prefix: Name) -> Iterator[tuple[Name, type]]:
             yield from _by_type(node.inner_state, (*name, _INNER))
 
 
+def _with_empty(tree: Tree) -> list[tuple[jax.tree_util.KeyPath, Any]]:
+    return jax.tree.leaves_with_path(tree, is_leaf=lambda node: not jax.tree.leaves(node))
+
+
 def _children(leaves: Collection[Name]) -> dict[Name, set[str]]:
     children: dict[Name, set[str]] = {}
     for name in leaves:
@@ -122,6 +147,13 @@ def _counted_kind(leaves: Leaves, state: Name, fields: set[str]) -> type | None:
             if all(found) and any(_is_integer(leaves[name]) for (name,) in found):
                 return kind
     return None
+
+
+def _may_keep_masters(leaves: Leaves, state: Name, fields: set[str]) -> bool:
+    """Unlike a param of that name, its options are integers."""
+    if not fields <= set(MasterWeightsState._fields):
+        return False
+    return all(map(_is_integer, names.under(leaves, (*state, "options")).values()))
 
 
 def _is_integer(leaf: Any) -> bool:

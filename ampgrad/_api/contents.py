@@ -21,6 +21,7 @@ _PARTS = {
     "maxima": "window sums",
     "residual": "error feedback",
     "average": "average",
+    "last_step": "average",
     "anchor": "anchor",
     "late": "late changes",
     "outer": OUTER,

@@ -16,6 +16,7 @@ from ampgrad._state import (
     MasterWeightsState,
     StateOrHolder,
     all_states,
+    is_detached,
     optimizer_state,
     required_states,
     unboxed,
@@ -29,7 +30,7 @@ def master_params(opt_state: StateOrHolder, params: Params) -> Params:
 
     Args:
         opt_state: A state that holds master weights, or the `nnx.Optimizer` or `TrainState`
-            around it. With replicas, call this before `unreplicate`.
+            around it.
         params: The current params; for NNX, `nnx.state(model, nnx.Param)`.
 
     Returns:
@@ -132,14 +133,14 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
         if isinstance(state, LocalSGDState) and "anchor" in state.options
     ]
     anchors = {
-        name: (anchor, jnp.max(unboxed(state.replicas)) > 0)
+        name: (anchor, is_detached(state) or jnp.max(unboxed(state.replicas)) > 0)
         for state in states
         for name, anchor in trees.by_name(state.options["anchor"]).items()
     }
     if not states:
         raise ValueError(
             "opt_state holds no anchor, which only local SGD with `outer`, `codec` or `delay` "
-            "keeps. Otherwise the shared model is ampgrad.unreplicate(params, mean=True)."
+            "keeps. Otherwise the shared model is ampgrad.unreplicate(params)."
         )
 
     kept = masters_in(opt_state)

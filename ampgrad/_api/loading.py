@@ -10,21 +10,25 @@ import numpy as np
 import optax
 
 from ampgrad import _shares
+from ampgrad._api import copies
 from ampgrad._api.export import masters_in
 from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._parts import masters
 from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._parts.sync import settings, what
 from ampgrad._sharding import placement, processes
 from ampgrad._state import (
     AverageState,
     LocalSGDState,
     MasterWeightsState,
     StateOrHolder,
+    is_detached,
     is_wrapper_state,
     optimizer_state,
     required_states,
+    unboxed,
 )
 
 Params = TypeVar("Params")
@@ -43,9 +47,9 @@ def set_master_params(
     `full`.
 
     Local SGD continues from the new weights, which must be equal on all replicas, and the average
-    of `average_params` starts again from them. All else stays: the optimizer's state, the counters,
-    an open window and the history of `skip_spikes`. An optimizer that copies the params, as the
-    schedule-free ones do, must therefore be initialised on the loaded weights, cast to 16 bits.
+    of `average_params` starts again from them. So do the copies of the params that Prodigy, DoG,
+    the schedule-free optimizers and their like keep. All else stays: the moments, the counters, an
+    open window and the history of `skip_spikes`.
 
     Args:
         opt_state: A state that holds master weights, or the `nnx.Optimizer` or `TrainState`
@@ -93,7 +97,8 @@ def set_master_params(
         return masters.current(param, memory.on_device(keeps[name])) if name in keeps else param
 
     loaded = {name: functools.partial(master, name) for name in new}
-    return trees.replaced(params, new), _restarted(optimizer_state(opt_state), keeps, loaded)
+    state = _with_copies(optimizer_state(opt_state), old, kept, loaded)
+    return trees.replaced(params, new), _restarted(state, keeps, loaded)
 
 
 def _matched(params: Leaves, full: Tree) -> Leaves:
@@ -144,6 +149,34 @@ def _split(master: jax.Array, kept: jax.Array, dtype: Any) -> tuple[jax.Array, j
     return dtypes.unless_inf(master, storage.rounded(master, dtype, kept)).astype(dtype), kept
 
 
+def _with_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> Tree:
+    """Otherwise the user's optimizer would pull the params back to the old weights."""
+
+    def has_values(name: Name, array: Any) -> bool:
+        """Of the master, or of the param, which `init` saw."""
+        olds = [params[name], *([kept[name]] if name in kept else [])]
+        return any(
+            not (is_traced(x) or isinstance(x, jax.ShapeDtypeStruct))
+            and np.shape(x) == array.shape
+            and bool(jnp.array_equal(memory.on_device(array), dtypes.widened(memory.on_device(x))))
+            for x in olds
+        )
+
+    def without_own(node: Any) -> Any:
+        if not is_wrapper_state(node):
+            return node
+        return {
+            "inner_state": jax.tree.map(without_own, node.inner_state, is_leaf=is_wrapper_state)
+        }
+
+    leaves = trees.by_name(state)
+    inner = jax.tree.map(without_own, state, is_leaf=is_wrapper_state)
+    found, distances = copies.find(inner, params, has_values)
+    new = {name: _like(loaded[x](), leaves[name]) for name, x in found.items() if x in loaded}
+    new |= {name: _zeros(leaves[name]) for name, x in distances.items() if x in loaded}
+    return trees.replaced(state, new)
+
+
 def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
     """Every wrapper's state in `tree`, with no copy of the old weights left in it."""
 
@@ -153,7 +186,11 @@ def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
         if isinstance(state, MasterWeightsState):
             state = state._replace(masters=trees.replaced(state.masters, keeps))
         elif isinstance(state, AverageState):
-            state = state._replace(average=_overwritten(state.average, loaded))
+            options = {
+                key: x._replace(reached=_overwritten(x.reached, loaded))
+                for key, x in state.options.items()
+            }
+            state = state._replace(average=_overwritten(state.average, loaded), options=options)
         elif isinstance(state, LocalSGDState) and "anchor" in state.options:
             state = _anchored(state, loaded)
         return state._replace(inner_state=_restarted(state.inner_state, keeps, loaded))
@@ -165,13 +202,44 @@ def _anchored(state: LocalSGDState, loaded: Loaded) -> LocalSGDState:
     """Otherwise the next sync would take the jump to the new weights for the replicas' progress."""
     options = state.options | {"anchor": _overwritten(state.options["anchor"], loaded)}
     if late := trees.by_name(options.get("late")):  # These are changes to the old weights.
-        zeros = {name: _like(np.zeros(x.shape), x) for name, x in late.items() if name in loaded}
+        zeros = {name: _zeros(x) for name, x in late.items() if name in loaded}
         options["late"] = trees.replaced(options["late"], zeros)
-    if trees.by_name(options["anchor"]).keys() - loaded.keys():
-        return state._replace(options=options)
-    # The next step then takes the anchor again, and notices if the replicas' weights differ.
-    replicas, lost = jax.tree.map(lambda x: _like(x * 0, x), (state.replicas, state.lost_replicas))
-    return state._replace(options=options, replicas=replicas, lost_replicas=lost)
+    anchors = trees.by_name(options["anchor"])
+    if "outer" in options:
+        options["outer"] = _outer_copies(state, anchors, loaded)
+    if not is_detached(state) and anchors.keys() <= loaded.keys():
+        # The next step then takes the anchor again, and notices if the replicas' weights differ.
+        replicas, lost = jax.tree.map(_zeros, (state.replicas, state.lost_replicas))
+        return state._replace(options=options, replicas=replicas, lost_replicas=lost)
+    if "anchor_rounded" in options:
+        weights = {name: loaded[name]() for name in anchors.keys() & loaded.keys()}
+        is_rounded = ~settings.fit_in(jnp.bfloat16, weights)
+        flag = options["anchor_rounded"]
+        options["anchor_rounded"] = jax.tree.map(lambda x: _like(x | is_rounded, x), flag)
+    return state._replace(options=options)
+
+
+def _outer_copies(state: LocalSGDState, anchors: Leaves, loaded: Loaded) -> Tree:
+    """Each fragment's state holds only its pieces of the params."""
+    lead, outer = unboxed(state.steps).ndim, state.options["outer"]
+    shapes = {name: x.shape[lead:] for name, x in anchors.items()}
+    fragments = what.divided(shapes, len(outer), "strided" in state.options)
+
+    def restarted(fragment: what.Fragment, own: Tree) -> Tree:
+        new = {}
+        for name, leaf in trees.by_name(own).items():
+            params = (x for x in fragment if x in loaded and copies.is_outer_copy(name[-1], x))
+            for param in params:
+                piece = fragment[param]
+                piece = piece if piece.axis is None else piece._replace(axis=piece.axis + lead)
+                new[name] = _like(piece.of(loaded[param]()), leaf)
+        return trees.replaced(own, new)
+
+    return tuple(map(restarted, fragments, outer))
+
+
+def _zeros(old: Any) -> Any:
+    return _like(np.zeros(old.shape, old.dtype), old)
 
 
 def _overwritten(copy: Tree, loaded: Loaded) -> Tree:

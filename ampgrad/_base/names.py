@@ -1,6 +1,6 @@
 """Trees as checkpoints store them: leaves by name, with no types to tell what they are."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 
 from ampgrad._base.trees import Leaves, Name, Tree, leaf_name, path_name
 
+MODEL_KEYS = "params", "model"
 _MOST_SHOWN = 4
 
 
@@ -41,20 +42,44 @@ def prefixed(prefix: Name, leaves: Leaves) -> Leaves:
     return {prefix + name: leaf for name, leaf in leaves.items()}
 
 
+def found(name: Name, leaves: Container[Name]) -> Name | None:
+    """`name` as it is among `leaves`. Either side may have the leaf in a Flax variable."""
+    bare = name[:-1] if name[-1:] == ("value",) else name
+    return next((x for x in (name, (*name, "value"), bare) if x in leaves), None)
+
+
+def roots(leaves: Collection[Name], members: Collection[Name]) -> list[Name]:
+    """The subtrees of `leaves` that have all `members`, the shallowest first."""
+    subtrees = {name[:depth] for name in leaves for depth in range(len(name) + 1)}
+    own = (x for x in subtrees if all(found(x + name, leaves) is not None for name in members))
+    return sorted(own, key=lambda root: (len(root), root))
+
+
+def likeliest(candidates: list[Name], state: Name) -> list[Name]:
+    """Of several models of the same shapes, those that `state` most likely belongs to."""
+
+    def shared(root: Name) -> int:
+        return max(depth for depth in range(len(root) + 1) if root[:depth] == state[:depth])
+
+    depth = max(map(shared, candidates), default=0)
+    nearest = [root for root in candidates if shared(root) == depth]
+    return [root for root in nearest if "/".join(root[depth:]) in MODEL_KEYS] or nearest
+
+
 def differences(saved: Mapping[Name, Any], wanted: Mapping[Name, Any], owner: str) -> list[str]:
     """Names and shapes that differ between a saved tree and that of `owner`."""
-    found = [f"{shown(name)} is saved, but not in {owner}" for name in saved if name not in wanted]
+    faults = [f"{shown(name)} is saved, but not in {owner}" for name in saved if name not in wanted]
     for name, leaf in wanted.items():
         if name not in saved:
-            found.append(f"{shown(name)} is in {owner}, but not saved")
+            faults.append(f"{shown(name)} is in {owner}, but not saved")
         elif (have := np.shape(saved[name])) != np.shape(leaf):
-            found.append(f"{shown(name)} is saved with shape {have}, not {np.shape(leaf)}")
-    return found
+            faults.append(f"{shown(name)} is saved with shape {have}, not {np.shape(leaf)}")
+    return faults
 
 
-def summary(found: list[str]) -> str:
-    more = len(found) - _MOST_SHOWN
-    return "; ".join(found[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+def summary(faults: list[str]) -> str:
+    more = len(faults) - _MOST_SHOWN
+    return "; ".join(faults[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
 
 
 def shown(name: Name) -> str:

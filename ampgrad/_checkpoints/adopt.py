@@ -1,6 +1,5 @@
 """Carrying an optimizer's state over into one with other wrappers or settings."""
 
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,10 +10,12 @@ import optax
 from ampgrad import _wrappers
 from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import carry, forms
+from ampgrad._checkpoints import carry, forms, numbers, options
+from ampgrad._replicas import merging, roles
 from ampgrad._sharding import processes
 from ampgrad._state import (
     AccumulateState,
+    LocalSGDState,
     MasterWeightsState,
     StateOrHolder,
     all_states,
@@ -30,7 +31,8 @@ def adopt(
 
     From plain Optax, that is the moments and counts. From other wrappers, it is also the masters,
     the loss scale, the counters, an open window, anchors, outer momentum and residuals. Arrays are
-    copied, and given the dtype, bits and sharding that they have in `opt_state`.
+    copied, and given the dtype, bits and sharding that they have in `opt_state`. Replicas that
+    leave local SGD all get the mean of their states, so that they take the same steps.
 
     Args:
         opt_state: From the wrapped optimizer's `init` on the restored params, or the
@@ -38,16 +40,15 @@ def adopt(
         plain_state: The state of the same inner optimizer, with or without wrappers; its holder;
             or the nested dicts that Orbax restores without a target.
         discard: What to start afresh instead: any of `"window"`, `"masters"`, `"loss_scale"`,
-            `"local_sgd"`, `"outer"`, `"residual"`, `"average"` and `"spikes"`. A part that
-            `opt_state` has no place for starts afresh too, with a warning if training would miss
-            it.
+            `"local_sgd"`, `"outer"`, `"residual"`, `"average"` and `"spikes"`.
 
     Returns:
         A state with the structure of the wrapped optimizer's. If you passed a holder, put this in
         its `opt_state`.
 
     Raises:
-        ValueError: The inner optimizers differ.
+        ValueError: The inner optimizers differ, or `opt_state` has no place for a part that
+            training would miss, and `discard` does not name it.
 
     Examples:
         >>> import ampgrad, optax
@@ -70,15 +71,18 @@ def adopt(
     wrapped = [_wrappers.place_of(state, new.wrappers) or () for state in new.wrappers]
     old = _Parts.of(optimizer_state(plain_state), [*new.places(), *wrapped])
 
-    while True:
+    inner, taken, losses = _inner(old, new), None, []
+    while taken is None:  # So that one error names every part that would be lost.
         try:
-            taken = _inner(old, new) | _of_wrappers(old, new, _wide_params(opt_state), discard)
+            taken = inner | _of_wrappers(old, new, _wide_params(opt_state), discard)
         except carry.CarryError as error:
-            warnings.warn(str(error), stacklevel=2)
+            losses.append(str(error))
             discard.append(error.part)
-        else:
-            taken = forms.converted(taken, fresh, trees.by_name(optimizer_state(plain_state)))
-            return trees.replaced(opt_state, {n: _like(x, fresh[n]) for n, x in taken.items()})
+    if losses:
+        raise ValueError("\n".join(losses))
+    taken |= _merged(taken, new) if _leaving_local_sgd(old, new) else {}
+    taken = forms.converted(taken, fresh, trees.by_name(optimizer_state(plain_state)))
+    return trees.replaced(opt_state, {n: _like(n, x, fresh[n]) for n, x in taken.items()})
 
 
 class _Parts(NamedTuple):
@@ -124,7 +128,28 @@ def _of_wrappers(old: _Parts, new: _Parts, wide: set[Name], discard: Collection[
                 fresh = {} if after is None else new.own(after)
                 own = carry.carried(kind, old.own(before), fresh, discard)
                 taken |= names.prefixed(after or (), own)
+    if "local_sgd" not in discard and not all(map(options.is_zero, _leaving_local_sgd(old, new))):
+        raise carry.CarryError(
+            "plain_state is between two syncs, and without local SGD its replicas would never meet",
+            "Take a step with sync=True first",
+            "local_sgd",
+        )
     return taken
+
+
+def _leaving_local_sgd(old: _Parts, new: _Parts) -> list[Any]:
+    """If several replicas will sync no more, the steps since their last sync."""
+    syncs = [] if new.states(LocalSGDState) else _wrappers.of_kind(old.wrappers, LocalSGDState)
+    steps = [names.unboxed(old.own(state), ())[("steps_since_sync",)] for state in syncs[:1]]
+    return [x for x in steps if jnp.size(x) > 1]
+
+
+def _merged(taken: Leaves, new: _Parts) -> Leaves:
+    """Moments or loss scales that differ would drive data-parallel replicas apart for good."""
+    sums = roles.window_sums(taken, new.wrappers)
+    stacked = {name: x for name, x in taken.items() if name not in sums and jnp.ndim(x)}
+    single = merging.merged(stacked, new.wrappers)
+    return {name: jnp.broadcast_to(x, stacked[name].shape) for name, x in single.items()}
 
 
 def _masters(old: _Parts, new: _Parts, wide: Collection[Name]) -> Leaves:
@@ -144,6 +169,11 @@ def _masters(old: _Parts, new: _Parts, wide: Collection[Name]) -> Leaves:
                 taken[home] = carry.master(param, kept, new.leaves[home])
             elif param not in wide:
                 carry.master(param, kept, None)
+        for successor in new.states(MasterWeightsState).get(place, []):
+            wanted = names.under(new.leaves, (*successor, "options"))
+            saved = names.unboxed(names.under(old.leaves, (*state, "options")), wanted)
+            if not names.differences(saved, wanted, "opt_state"):
+                taken |= names.prefixed((*successor, "options"), saved)
     return taken
 
 
@@ -180,9 +210,11 @@ def _pairs(
             yield from ((state, None) for state in states)
 
 
-def _like(saved: Any, fresh: Any) -> Any:
+def _like(name: Name, saved: Any, fresh: Any) -> Any:
     if not isinstance(fresh, jax.Array):
         return saved
+    if dtypes.is_inexact(saved) and not dtypes.is_inexact(fresh) and processes.is_local(saved):
+        saved = numbers.exactly(name, saved, fresh.dtype, "opt_state")
     # A copy, so that donating the new state leaves the old one whole.
     is_key = dtypes.is_key(fresh)
     copy = saved.copy() if is_key else jnp.array(saved, fresh.dtype)

@@ -40,10 +40,7 @@ class CarryError(Exception):
     """`part` cannot be carried over, and training would miss it."""
 
     def __init__(self, problem: str, remedy: str, part: str) -> None:
-        super().__init__(
-            f"{problem}. The part {part!r} starts afresh. {remedy}, or pass discard={part!r} to "
-            "accept that."
-        )
+        super().__init__(f"{problem}. {remedy}, or pass discard={part!r} to start that afresh.")
         self.part = part
 
 

@@ -1,38 +1,112 @@
-"""Finds the saved tree in one of Orbax's folders."""
+"""Finds the saved trees in one of Orbax's folders, and reads their leaves."""
 
 import os
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ampgrad._base import names, trees
+from ampgrad._base.trees import Leaves, Name, Tree
 
 _TREE_MARK = "_METADATA"
 _STEP_MARK = "_CHECKPOINT_METADATA"
 
 
-def tree_folder(path: str | os.PathLike[str]) -> Any:
-    """`path` itself, or its one item that is a tree."""
-    import orbax.checkpoint as ocp
+class Checkpoint(NamedTuple):
+    """One saved tree, or several items of a step as one dict."""
+
+    stored: Tree  # Orbax's metadata in place of each leaf.
+    folders: dict[Name, Any]  # By the place of their trees in `stored`.
+
+    def read(self, requested: Leaves) -> Leaves:
+        """Straight onto the devices of the `requested` abstract arrays."""
+        import orbax.checkpoint as ocp
+
+        return self._restored(requested, ocp.checkpoint_utils.construct_restore_args)
+
+    def on_host(self, requested: Iterable[Name]) -> Leaves:
+        import orbax.checkpoint as ocp
+
+        def as_numpy(item: Tree) -> Tree:
+            return jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
+
+        return self._restored(dict.fromkeys(requested, 0), as_numpy)
+
+    def _restored(self, requested: Leaves, arguments_for: Any) -> Leaves:
+        import orbax.checkpoint as ocp
+
+        leaves = {}
+        for place, folder in self.folders.items():
+            if own := names.under(requested, place):
+                # Orbax reads nothing in the place of a placeholder.
+                item = jax.tree.map_with_path(
+                    lambda path, _, own=own: own.get(trees.path_name(path), ocp.PLACEHOLDER),
+                    self.stored[place[0]] if place else self.stored,
+                )
+                with ocp.PyTreeCheckpointer() as checkpointer:
+                    args = ocp.args.PyTreeRestore(item, arguments_for(item))
+                    read = names.stored_leaves(checkpointer.restore(folder, args=args))
+                leaves |= names.prefixed(place, {name: read[name] for name in own})
+        return leaves
+
+
+def opened(
+    path: str | os.PathLike[str], wanted: Collection[Name], with_all: bool
+) -> tuple[Checkpoint, Name]:
+    """What a target with the `wanted` leaves refers to, and the target's place in that.
+
+    `with_all` adds the step's other items, since one of them may hold the optimizer's state.
+    """
     from etils import epath  # Orbax's paths, which may be in cloud storage.
 
     name = os.fspath(path)
     folder = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
-    for candidate in folder, folder / "default":
-        if (candidate / _TREE_MARK).exists():
-            return candidate
-    # Without the mark, the folders in it would be steps. An unfinished step may lack items.
-    is_step = (folder / _STEP_MARK).exists() and ocp.utils.TMP_DIR_SUFFIX not in folder.name
-    items = [item for item in folder.iterdir() if _is_tree(item)] if is_step else []
-    if len(items) > 1:
-        listed = sorted(item.name for item in items)
-        raise ValueError(
-            f"{name} holds several items: {', '.join(listed)}. Restore each from its own folder, "
-            f"such as {folder / listed[0]}."
-        )
+    if (folder / _TREE_MARK).exists():
+        items = _items(folder.parent) if with_all else {}
+        if len(items) > 1 and folder.name in items:
+            return _of_items(items), (folder.name,)
+        return _of_tree(folder), ()
+
+    items, keys = _items(folder), {key for name in wanted for key in name[:1]}
+    if (folder / "default" / _TREE_MARK).exists():
+        items["default"] = folder / "default"
     if not items:
         raise FileNotFoundError(
             f"{name} holds no Orbax checkpoint of a tree. Pass the folder that was given to "
             "save(), or that of one step or item of a CheckpointManager."
         )
-    return items[0]
+    names_items = bool(keys) and keys <= items.keys()
+    if len(items) == 1 or "default" in items:
+        main = _of_tree(items.get("default") or next(iter(items.values())))
+        if not names_items or names.stored_leaves(main.stored).keys() >= set(wanted):
+            return main, ()
+    if not names_items:
+        listed = sorted(items)
+        raise ValueError(
+            f"{name} holds several items: {', '.join(listed)}. Pass a target with those that you "
+            f"want under their names, such as {{{listed[0]!r}: ...}}."
+        )
+    return _of_items({key: x for key, x in items.items() if with_all or key in keys}), ()
 
 
-def _is_tree(item: Any) -> bool:
-    return item.is_dir() and (item / _TREE_MARK).exists()
+def _items(folder: Any) -> dict[str, Any]:
+    import orbax.checkpoint as ocp
+
+    # Without the mark, the folders in it would be steps. An unfinished step may lack items.
+    if not (folder / _STEP_MARK).exists() or ocp.utils.TMP_DIR_SUFFIX in folder.name:
+        return {}
+    return {x.name: x for x in folder.iterdir() if x.is_dir() and (x / _TREE_MARK).exists()}
+
+
+def _of_tree(folder: Any) -> Checkpoint:
+    import orbax.checkpoint as ocp
+
+    return Checkpoint(ocp.StandardCheckpointHandler().metadata(folder).tree, {(): folder})
+
+
+def _of_items(items: dict[str, Any]) -> Checkpoint:
+    keys = sorted(items)  # All processes must read them in one order.
+    stored = {key: _of_tree(items[key]).stored for key in keys}
+    return Checkpoint(stored, {(key,): items[key] for key in keys})

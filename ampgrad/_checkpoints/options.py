@@ -7,6 +7,7 @@ import numpy as np
 from ampgrad._base import names
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name
+from ampgrad._parts.sync import local
 from ampgrad._parts.sync.vote import SOME_WEIGHT
 from ampgrad._sharding import processes
 from ampgrad._state import TRACKED
@@ -44,6 +45,9 @@ _START_AT_ZERO = (
     "usual_change",
     "broken_replicas",
     "healed",
+    "last_step",
+    "rounding_steps",
+    local.OPTION,
 )
 PER_FRAGMENT = "sent", "wait", "applied_weight", "usual_change"
 _JUDGED_BY_VALUE = "residual", "outer", "sent", "wait", "late"

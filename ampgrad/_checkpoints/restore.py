@@ -1,7 +1,6 @@
 """Restoring an Orbax checkpoint, after checking that it fits."""
 
 import os
-from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -12,8 +11,11 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from ampgrad import _compact, _wrappers
 from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import folders, forms, options, weights
+from ampgrad._checkpoints import folders, forms, numbers, options, weights
+from ampgrad._checkpoints.folders import Checkpoint
 from ampgrad._checkpoints.resize import Resize, planned, resized
+from ampgrad._parts.sync import local
+from ampgrad._replicas import keys
 from ampgrad._sharding import processes
 from ampgrad._wrappers import Wrappers
 
@@ -27,7 +29,7 @@ def restore(
     target: Target,
     *,
     resize: bool = False,
-    only: Literal["params", "masters", "average"] | None = None,
+    only: Literal["params", "masters", "average", "anchor"] | None = None,
 ) -> Target:
     """Restores a tree that Orbax saved, or raises an error that says how it differs from `target`.
 
@@ -43,22 +45,23 @@ def restore(
 
     Args:
         path: The folder of an Orbax save, of a `CheckpointManager`'s step, or of one of their
-            items.
+            items. Several items of a step are one dict, of which `target` may leave some out.
         target: Arrays or `jax.ShapeDtypeStruct`s with the wanted structure, dtypes and shardings.
         resize: Whether the number of replicas may differ. With more, each saved replica is
-            copied. With fewer, neighbours are averaged, even params that `mask` keeps local. An
-            open window keeps all its gradients. With `only`, a target that has no replica axis
-            gets the mean of the replicas that are finite.
+            copied. With fewer, neighbours are averaged as by `unreplicate`. An open window keeps
+            all its gradients. Params that `mask` keeps local are not averaged: give each replica
+            more of them in `target`. With `only`, a target that has no replica axis gets the mean.
         only: Which weights to restore without the rest of the run: the `"params"` as they were
-            saved, the `"masters"` as from `master_params`, or the `"average"` as from
-            `averaged_params`. Floating arrays are then cast to the dtypes of `target`.
+            saved, the `"masters"` as from `master_params`, the `"average"` as from
+            `averaged_params`, or the `"anchor"` as from `anchor_params`, which needs no `resize`.
+            Floating arrays are then cast to the dtypes of `target`.
 
     Returns:
         A tree like `target` that holds the saved values.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
-        ValueError: The checkpoint does not fit `target`, or holds several trees.
+        ValueError: The checkpoint does not fit `target`.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp, orbax.checkpoint as ocp, tempfile
@@ -80,31 +83,30 @@ def restore(
         [0.999]
         >>> folder.cleanup()
     """
-    import orbax.checkpoint as ocp  # Importing it takes a second, which other users are spared.
-
     resize = arguments.boolean("resize", resize)
     kind = None if only is None else arguments.one_of("only", only, weights.KINDS)
-    folder = folders.tree_folder(path)
-    abstract = names.stored_leaves(jax.tree.map(_abstract, target))
-    stored: Any = ocp.StandardCheckpointHandler().metadata(folder).tree
+    checkpoint, place = folders.opened(path, names.stored_leaves(target), kind in weights.KINDS[1:])
+    nested = {place[0]: target} if place else target
+    abstract = names.stored_leaves(jax.tree.map(_abstract, nested))
     if kind:
-        leaves = _weights(path, folder, stored, target, abstract, kind, resize)
+        leaves = _weights(path, checkpoint, nested, abstract, kind, resize or kind == "anchor")
     else:
-        leaves = _whole(path, folder, stored, target, abstract, resize)
+        leaves = _whole(path, checkpoint, nested, abstract, resize)
     return jax.tree.map_with_path(
-        lambda path, like: _as_movable(leaves[trees.path_name(path)], like), target
+        lambda path, like: _as_movable(leaves[place + trees.path_name(path)], like), target
     )
 
 
 def _whole(
-    path: Any, folder: Any, stored: Tree, target: Tree, abstract: Leaves, resize: bool
+    path: Any, checkpoint: Checkpoint, target: Tree, abstract: Leaves, resize: bool
 ) -> Leaves:
+    stored = checkpoint.stored
     saved, states = names.stored_leaves(stored), _wrappers.find(target)
     wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
     in_form, known_as = abstract, names.leaf_names(target)
     converts, one_row = forms.must_convert(saved, wanted), forms.share_one_state(saved, wanted)
+    homes = _compact.homes(wanted)
     if converts:
-        homes = _compact.homes(wanted)
         saved, wanted, abstract = (
             forms.plain_shapes(leaves, one_row=one_row) for leaves in (saved, wanted, abstract)
         )
@@ -112,10 +114,13 @@ def _whole(
     dropped, added = _changed_options(saved, wanted, states)
     saved = {name: leaf for name, leaf in saved.items() if name not in dropped}
     wanted = {name: leaf for name, leaf in wanted.items() if name not in added}
-    flags = {name: False for name in wanted if _is_shared_flag(saved.get(name), abstract[name])}
-    wanted, requested = wanted | flags, abstract | flags
+    loose = {name for name in wanted if _is_loose(saved.get(name), abstract[name])}
+    # An optimizer may assign a Python boolean to its state, which then has no replica axis.
+    wanted |= {n: False for n in loose if _is_number(saved[n]) and saved[n].dtype == bool}
 
-    plan = planned(saved, wanted, states)
+    known = set(known_as.values())
+    locals_ = local.among(known, known)
+    plan = planned(saved, wanted, states, {name for name in wanted if known_as[name] in locals_})
     if found := _misfits(saved, wanted, plan):
         raise _misfit_error(path, names.summary(found), _advice(stored, target))
     if plan and not resize:
@@ -124,35 +129,46 @@ def _whole(
             f"{plan.after}. Pass resize=True to merge or copy them."
         )
 
+    for name, like in in_form.items():
+        if isinstance(like, jax.ShapeDtypeStruct):
+            numbers.require_held(name, like.dtype)
+
     if plan or converts:
-        read = _on_host(folder, stored, names.stored_leaves(stored))
+        read = checkpoint.on_host(names.stored_leaves(stored))
     else:
-        read = _read(folder, stored, requested | _to_check(stored, dropped))
+        arrays = {name: abstract[name] for name in wanted if name not in loose}
+        read = checkpoint.read(arrays | _to_check(stored, dropped)) | checkpoint.on_host(loose)
     leaves = forms.plain(read, one_row=one_row) if converts else read
     _require_no_loss(path, leaves, dropped)
-    leaves = {name: leaves[name] for name in wanted}
+    given = {name: _from_number(name, leaves[name], abstract[name]) for name in loose}
+    leaves = {name: leaves[name] for name in wanted if name not in loose}
     if plan or converts:
         leaves = _with_keys(leaves, abstract)
-        leaves = resized(leaves, plan, states, known_as) if plan else leaves
+        if plan:
+            stacked = {known_as[name]: x for name, x in leaves.items() if name in plan.leaves}
+            # The values of the target's keys show which are meant to be shared.
+            like = {known_as[name]: x for name, x in abstract.items()}
+            like |= {n: x for n, x in trees.by_name(target).items() if keys.is_key(n, x, lead=1)}
+            new = resized(stacked, like, plan, states)
+            leaves |= {name: new[known_as[name]] for name in plan.leaves}
         if converts:  # What starts from zeros may have codes or shares too.
             leaves |= {
                 n: np.full(abstract[n].shape, options.first_value(n), abstract[n].dtype)
                 for n in added
             }
             leaves, added = forms.converted(leaves, in_form, read), {}
-        places = in_form | flags
-        leaves = {name: _placed(leaf, places[name]) for name, leaf in leaves.items()}
+        leaves = {name: _placed(leaf, in_form[name]) for name, leaf in leaves.items()}
     leaves |= {name: _filled(abstract[name], options.first_value(name)) for name in added}
-    return leaves | {name: _filled(abstract[name], leaves[name]) for name in flags}
+    return leaves | {homes[name][0] if converts else name: x for name, x in given.items()}
 
 
 def _weights(
-    path: Any, folder: Any, stored: Tree, target: Tree, abstract: Leaves, kind: str, resize: bool
+    path: Any, checkpoint: Checkpoint, target: Tree, abstract: Leaves, kind: str, resize: bool
 ) -> Leaves:
-    saved = names.stored_leaves(stored)
+    saved = names.stored_leaves(checkpoint.stored)
     wanted = {name: _as_stored(leaf) for name, leaf in abstract.items()}
     try:
-        sources, replicas = weights.select(stored, target, wanted, kind)
+        sources, replicas = weights.select(checkpoint, target, wanted, kind)
     except weights.MisfitError as error:
         raise _misfit_error(path, *error.args) from None
     if replicas and not resize:
@@ -161,16 +177,21 @@ def _weights(
             "axis. Pass resize=True for their mean."
         )
 
-    parts = {part: abstract[name] for name, source in sources.items() for part in source}
-    if replicas:
-        read = _on_host(folder, stored, parts)
-    else:
-        read = _read(folder, stored, {n: _as_saved(x, saved[n]) for n, x in parts.items()})
+    loose = {name for name, x in abstract.items() if _is_loose(saved[sources[name][0]], x)}
+    parts = {part: name for name, source in sources.items() for part in source}
+    on_host = {part: None for part, name in parts.items() if replicas or name in loose}
+    arrays = {x: _as_saved(abstract[n], saved[x]) for x, n in parts.items() if x not in on_host}
+    read = checkpoint.read(arrays) | checkpoint.on_host(on_host)
     leaves = {name: weights.join(*map(read.pop, source)) for name, source in sources.items()}
     if replicas:
-        leaves = weights.merge(leaves, wanted, replicas, names.leaf_names(target))
+        leaves = weights.merge(leaves, wanted, names.leaf_names(target), checkpoint.stored)
         leaves = _with_keys(leaves, abstract)
-    return {n: _placed(weights.cast(n, leaves.pop(n), x), x) for n, x in abstract.items()}
+    return {
+        name: _from_number(name, leaves.pop(name), like)
+        if name in loose
+        else _placed(weights.cast(name, leaves.pop(name), like), like)
+        for name, like in abstract.items()
+    }
 
 
 def _as_saved(like: Any, saved: Any) -> Any:
@@ -182,12 +203,21 @@ def _as_saved(like: Any, saved: Any) -> Any:
     return _blank(saved)
 
 
-def _is_shared_flag(saved: Any, wanted: Any) -> bool:
-    """An optimizer may assign a Python boolean to its state, which then has no replica axis."""
+def _is_number(saved: Any) -> bool:
     import orbax.checkpoint as ocp
 
-    is_number = isinstance(saved, ocp.metadata.ScalarMetadata)
-    return is_number and saved.dtype == bool and hasattr(wanted, "dtype") and wanted.dtype == bool
+    return isinstance(saved, ocp.metadata.ScalarMetadata)
+
+
+def _is_loose(saved: Any, like: Any) -> bool:
+    """Whether either side is a Python number, so that no dtypes can be compared."""
+    return saved is not None and (_is_number(saved) or numbers.is_number(like))
+
+
+def _from_number(name: Name, saved: Any, like: Any) -> Any:
+    if numbers.is_number(like):
+        return numbers.as_number(saved, like)
+    return _filled(like, numbers.exactly(name, saved, like.dtype, "the target"))
 
 
 def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[Options, Options]:
@@ -198,7 +228,7 @@ def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[O
         for key in filter(options.starts_at_zero, _wrappers.option_keys({*old, *new})):
             before, after = (names.under(own, ("options", key)) for own in (old, new))
             is_recut = key in options.PER_FRAGMENT and _last_sizes(before) != _last_sizes(after)
-            if old and (is_recut or not (before and after)):
+            if old and (is_recut or key == local.OPTION or not (before and after)):
                 prefix = (*state, "options", key)
                 dropped |= dict.fromkeys(names.prefixed(prefix, before), (state, key))
                 added |= dict.fromkeys(names.prefixed(prefix, after), (state, key))
@@ -229,35 +259,6 @@ def _to_check(stored: Tree, dropped: Options) -> Leaves:
 
 def _blank(saved: Any) -> np.ndarray:
     return np.broadcast_to(np.zeros((), saved.dtype), saved.shape)
-
-
-def _only(stored: Tree, leaves: Leaves) -> Tree:
-    """Orbax reads nothing in the place of a placeholder."""
-    import orbax.checkpoint as ocp
-
-    return jax.tree.map_with_path(
-        lambda path, _: leaves.get(trees.path_name(path), ocp.PLACEHOLDER), stored
-    )
-
-
-def _read(folder: Any, stored: Tree, requested: Leaves) -> Leaves:
-    """Straight onto the target's devices."""
-    import orbax.checkpoint as ocp
-
-    item = _only(stored, requested)
-    args = ocp.args.PyTreeRestore(item, ocp.checkpoint_utils.construct_restore_args(item))
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        return names.stored_leaves(checkpointer.restore(folder, args=args))
-
-
-def _on_host(folder: Any, stored: Tree, requested: Iterable[Name]) -> Leaves:
-    import orbax.checkpoint as ocp
-
-    item = _only(stored, dict.fromkeys(requested, 0))
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), stored)
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        args = ocp.args.PyTreeRestore(item, as_numpy)
-        return names.stored_leaves(checkpointer.restore(folder, args=args))
 
 
 def _as_movable(leaf: Any, like: Any) -> Any:
@@ -340,13 +341,11 @@ def _with_keys(leaves: Leaves, abstract: Leaves) -> Leaves:
 
 
 def _placed(leaf: Any, like: Any) -> Any:
-    if isinstance(like, jax.ShapeDtypeStruct):
-        return processes.placed(leaf, like.sharding)
-    return type(like)(leaf) if isinstance(like, int | float) else leaf
+    return processes.placed(leaf, like.sharding) if isinstance(like, jax.ShapeDtypeStruct) else leaf
 
 
 def _filled(like: Any, number: Any) -> Any:
     if not isinstance(like, jax.ShapeDtypeStruct):
-        return np.full_like(like, number)
+        return np.full_like(like, number)[()] if np.isscalar(like) else np.full_like(like, number)
     shard = np.full(like.sharding.shard_shape(like.shape), number, like.dtype)
     return jax.make_array_from_callback(like.shape, like.sharding, lambda _: shard.copy())

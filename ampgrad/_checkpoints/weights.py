@@ -10,16 +10,21 @@ import numpy as np
 from ampgrad import _shares, _wrappers
 from ampgrad._base import dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints.resize import Resize, resized
+from ampgrad._checkpoints import resize
+from ampgrad._checkpoints.folders import Checkpoint
 from ampgrad._parts import masters
 from ampgrad._parts.storage import storage_of
-from ampgrad._state import AverageState, MasterWeightsState
+from ampgrad._state import AverageState, LocalSGDState, MasterWeightsState
 from ampgrad._wrappers import Wrappers
 
-KINDS = "params", "masters", "average"
-_HOLDERS = {"masters": MasterWeightsState, "average": AverageState}  # By their field.
-_USUAL_KEYS = ("params",), ("model",)
-_RESTORE_ALL = "Restore the whole run, and call master_params or averaged_params."
+# The wrapper that keeps each kind of weights, and where.
+_HOLDERS = {
+    "masters": (MasterWeightsState, ("masters",)),
+    "average": (AverageState, ("average",)),
+    "anchor": (LocalSGDState, ("options", "anchor")),
+}
+KINDS = "params", *_HOLDERS
+_RESTORE_ALL = "Restore the whole run, and call master_params, averaged_params or anchor_params."
 
 # For each leaf of the target, the saved array that fills it, or a param and what its master keeps.
 Sources = dict[Name, tuple[Name, ...]]
@@ -29,10 +34,12 @@ class MisfitError(Exception):
     """Its arguments are the problem and the advice."""
 
 
-def select(stored: Tree, target: Tree, wanted: Leaves, kind: str) -> tuple[Sources, int | None]:
+def select(
+    checkpoint: Checkpoint, target: Tree, wanted: Leaves, kind: str
+) -> tuple[Sources, int | None]:
     """Also returns the size of a replica axis that the target lacks."""
-    saved, states = names.stored_leaves(stored), _wrappers.find(stored)
-    optimizers = {*states, *(n[: n.index("opt_state") + 1] for n in saved if "opt_state" in n)}
+    saved, states = names.stored_leaves(checkpoint.stored), _wrappers.find(checkpoint.stored)
+    optimizers = _wrappers.optimizers(saved, states)
     outside = {name: x for name, x in saved.items() if not names.is_under(name, *optimizers)}
 
     own = _own_names(saved, wanted, outside)
@@ -41,16 +48,22 @@ def select(stored: Tree, target: Tree, wanted: Leaves, kind: str) -> tuple[Sourc
     )
     replicas = _replicas(saved, states, [(saved[own[name]], x) for name, x in wanted.items()])
     _require_alike(saved, own, wanted, replicas)
+    if kind == "params":
+        return {name: (x,) for name, x in own.items()}, replicas
 
-    if kind != "params" and _shares.whole_shapes(saved, one_row=False):
+    if _shares.whole_shapes(saved, one_row=False):
         raise MisfitError(f"shard_state has split its {kind} among the replicas", _RESTORE_ALL)
-    better = {} if kind == "params" else _sources_in_states(saved, outside, states, kind, own)
+    better = _sources_in_states(saved, outside, states, kind, own)
     is_exact = kind == "masters" and not any(_is_narrow(saved[name]) for name in own.values())
-    if kind != "params" and not better and not is_exact:
-        raise MisfitError(
-            f"it holds no {kind} for these params",
-            "Pass only='params'. If the optimizer's state was saved as another item, restore both.",
-        )
+    if not better and not is_exact:
+        other = "only='masters' with resize=True" if kind == "anchor" else "only='params'"
+        raise MisfitError(f"it holds no {kind} for these params", f"Pass {other}.")
+    if kind == "anchor":  # Until the first step takes it, the masters are the shared model.
+        counters = _wrappers.all_counters(saved, states)
+        counts = checkpoint.on_host(x for x in counters if "replicas" in x[-2:])
+        taken = [name[: name.index("replicas", -2)] for name, x in counts.items() if np.any(x)]
+        better = {name: x for name, x in better.items() if names.is_under(x[0], *taken)}
+        better = _sources_in_states(saved, outside, states, "masters", own) | better
     return {name: better.get(x, (x,)) for name, x in own.items()}, replicas
 
 
@@ -61,15 +74,15 @@ def join(weight: Any, kept: Any = None) -> Any:
     return master if isinstance(weight, jax.Array) else np.asarray(master)
 
 
-def merge(leaves: Leaves, wanted: Leaves, replicas: int, known_as: dict[Name, Name]) -> Leaves:
+def merge(leaves: Leaves, wanted: Leaves, known_as: dict[Name, Name], stored: Tree) -> Leaves:
     """The mean of the replicas, on the host. It is in at least fp32, so that it is rounded once."""
-    stacked = {
-        name: leaf.astype(np.float32) if dtypes.is_narrow(leaf) else leaf
-        for name, leaf in leaves.items()
-        if np.shape(leaf) != np.shape(wanted[name])
+    stacked = [name for name in wanted if np.shape(leaves[name]) != np.shape(wanted[name])]
+    group = {
+        known_as[n]: leaves[n].astype(np.float32) if dtypes.is_narrow(leaves[n]) else leaves[n]
+        for n in stacked
     }
-    merged = resized(stacked, Resize(replicas, 1, frozenset(stacked)), {}, known_as)
-    return leaves | {name: leaf[0] for name, leaf in merged.items()}
+    single = resize.merged(group, {}, names.unboxed(names.stored_leaves(stored), ()))
+    return leaves | {name: single[known_as[name]] for name in stacked}
 
 
 def cast(name: Name, leaf: Any, like: Any) -> Any:
@@ -86,25 +99,12 @@ def cast(name: Name, leaf: Any, like: Any) -> Any:
     return result
 
 
-def _found(name: Name, leaves: Collection[Name]) -> Name | None:
-    """Either side may have the leaf in a Flax variable."""
-    unboxed = name[:-1] if name[-1:] == ("value",) else name
-    return next((x for x in (name, (*name, "value"), unboxed) if x in leaves), None)
-
-
-def _roots(leaves: Leaves, members: Collection[Name]) -> list[Name]:
-    """The subtrees of `leaves` that have all `members`, the shallowest first."""
-    subtrees = {name[:depth] for name in leaves for depth in range(len(name) + 1)}
-    found = (x for x in subtrees if all(_found(x + name, leaves) is not None for name in members))
-    return sorted(found, key=lambda root: (len(root), root))
-
-
 def _own_names(saved: Leaves, wanted: Leaves, outside: Leaves) -> dict[Name, Name]:
     if not wanted:
         raise MisfitError("the target holds no arrays", "Pass one such as {'params': params}.")
-    own = {name: found for name in wanted if (found := _found(name, saved)) is not None}
+    own = {name: found for name in wanted if (found := names.found(name, saved)) is not None}
     if missing := [name for name in wanted if name not in own]:
-        if roots := _roots(outside, wanted):
+        if roots := names.roots(outside, wanted):
             nested = "".join(f"{{{key!r}: " for key in roots[0]) + "target" + "}" * len(roots[0])
             advice = f"Nest the target as the run was saved: {nested}."
         else:
@@ -134,12 +134,7 @@ def _require_whole(
 
 def _replicas(saved: Leaves, states: Wrappers, pairs: list[tuple[Any, Any]]) -> int | None:
     """Stacked layers must not pass for replicas, so the counters, or all arrays, need the axis."""
-    counters = [
-        name
-        for state, kind in states.items()
-        for field in _wrappers.counters(kind)
-        for name in _wrappers.counter_names(saved, state, field)
-    ]
+    counters = _wrappers.all_counters(saved, states)
     arrays = [name for name, leaf in saved.items() if getattr(leaf, "storage", None)]
     sizes = {np.shape(saved[name])[:1] for name in counters or arrays}
     if len(sizes) != 1 or not (size := sizes.pop()):
@@ -156,7 +151,7 @@ def _require_alike(
         have, want = np.shape(leaf), np.shape(like)
         is_array = hasattr(like, "dtype") and getattr(leaf, "storage", None)
         is_cast = _is_of(leaf, jnp.floating) and _is_of(like, jnp.floating)
-        if have != ((replicas, *want) if replicas and have else want):
+        if have != want and not (replicas and have == (replicas, *want)):
             found.append(f"{shown} is saved with shape {have}, not {want}")
         elif is_array and not is_cast and leaf.dtype != like.dtype:
             found.append(f"{shown} is saved as {leaf.dtype}, not {like.dtype}")
@@ -169,16 +164,17 @@ def _sources_in_states(
 ) -> Sources:
     """By the saved name of each param that the target takes, and that has a master or average."""
     sources, taken = {}, set(own.values())
-    for state in (state for state in states if states[state] is _HOLDERS[kind]):
-        kept = names.under(saved, (*state, kind))
+    holder, field = _HOLDERS[kind]
+    for state in _wrappers.of_kind(states, holder):
+        kept = names.under(saved, (*state, *field))
         roots = _params_roots(state, kept, outside, kind)
-        pairs = [(_found(root + name, outside), name) for root in roots for name in kept]
+        pairs = [(names.found(root + name, outside), name) for root in roots for name in kept]
         for param, name in ((x, name) for x, name in pairs if x is not None and x in taken):
             if len(roots) > 1 or param in sources:
                 problem = f"it does not show which optimizer trained {names.shown(param)}"
                 raise MisfitError(problem, _RESTORE_ALL)
-            if kind == "average":
-                sources[param] = ((*state, kind, *name),)
+            if kind != "masters":
+                sources[param] = ((*state, *field, *name),)
             else:
                 is_seed = storage_of(kept[name]) == "stochastic"
                 sources[param] = (param,) if is_seed else (param, (*state, kind, *name))
@@ -189,21 +185,16 @@ def _params_roots(state: Name, kept: Leaves, outside: Leaves, kind: str) -> list
     """Where the params of `state` may be. A run can hold several models of the same shapes."""
 
     def fits(param: Any, copy: Any) -> bool:
-        if kind == "average":
+        if kind != "masters":
             return param.shape == copy.shape
         return _is_narrow(param) and (param.shape == copy.shape or storage_of(copy) == "stochastic")
 
-    def shared(root: Name) -> int:
-        return max(depth for depth in range(len(root) + 1) if root[:depth] == state[:depth])
-
     roots = [
         root
-        for root in _roots(outside, kept)
-        if all(fits(outside[_found(root + name, outside) or ()], x) for name, x in kept.items())
+        for root in names.roots(outside, kept)
+        if all(fits(outside[names.found(root + n, outside) or ()], x) for n, x in kept.items())
     ]
-    nearest = max(map(shared, roots), default=0)
-    roots = [root for root in roots if shared(root) == nearest]
-    return [root for root in roots if root[nearest:] in _USUAL_KEYS] or roots
+    return names.likeliest(roots, state)
 
 
 def _is_of(saved: Any, kind: type) -> bool:

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import arguments, axes, dtypes, finite
+from ampgrad._base import arguments, axes, dtypes, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
 from ampgrad._leaves import without_statistics
+
+_HUGE = 1e15  # A mask's constant, whose square would hide all else.
 
 
 def replica_drift(
@@ -16,8 +18,8 @@ def replica_drift(
 ) -> optax.ArrayTree:
     """Returns the replicas' RMS distance from their mean, as a share of the mean's norm.
 
-    It is 0 after a plain sync and grows until the next. It costs one all-reduce of the params, as
-    a sync does, so call it now and then.
+    It is 0 after a plain sync and grows until the next. It costs two all-reduces of the params, so
+    call it now and then.
 
     Args:
         params: With a leading replica axis; for NNX, `nnx.state(model, nnx.Param)`. Pass
@@ -54,15 +56,26 @@ def replica_drift(
     def squared_norm(x: jax.Array, first_axis: int) -> jax.Array:
         return jnp.square(jnp.abs(x)).sum(range(first_axis, x.ndim))
 
-    centre = mean(own)
+    def minus(x: jax.Array, other: jax.Array) -> jax.Array:
+        other = other if names else other[None]
+        return jnp.where(x == other, 0, x - other)  # A constant may be infinite.
 
-    def squared_distance(x: jax.Array, centre: jax.Array) -> jax.Array:
-        centre = centre if names else centre[None]
-        # A constant may be infinite.
-        return squared_norm(jnp.where(x == centre, 0, x - centre), 0 if names else 1)
-
-    spread = mean(jax.tree.map(squared_distance, own, centre))
-    size = jax.tree.map(lambda x: squared_norm(finite.without_inf(x), 0), centre)
+    # From the first replica, so that replicas which agree are exactly 0 from their mean.
+    if names:
+        first = collectives.total(trees.zero_unless(jax.lax.axis_index(names) == 0, own), names)
+    else:
+        first = jax.tree.map(lambda x: jnp.where(_is_first(x), x, 0).sum(0), own)
+    offsets = jax.tree.map(minus, own, first)
+    shift = mean(offsets)
+    distances = jax.tree.map(minus, offsets, shift)
+    spread = mean(jax.tree.map(lambda x: squared_norm(x, 0 if names else 1), distances))
+    centre = jax.tree.map(jnp.add, first, shift)
+    size = jax.tree.map(lambda x: squared_norm(jnp.where(abs(x) > _HUGE, 0, x), 0), centre)
     if not per_leaf:
         spread, size = sum(jax.tree.leaves(spread)), sum(jax.tree.leaves(size))
     return jax.tree.map(lambda a, b: jnp.where(a == 0, 0, jnp.sqrt(a / b)), spread, size)
+
+
+def _is_first(rows: jax.Array) -> jax.Array:
+    """JAX does not index an axis that is sharded over an Explicit one."""
+    return jnp.expand_dims(jnp.arange(len(rows)) == 0, range(1, rows.ndim))

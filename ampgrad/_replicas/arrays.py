@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from ampgrad import _shares
-from ampgrad._base import arguments, dtypes, memory, trees
+from ampgrad import _shares, _wrappers
+from ampgrad._base import arguments, memory, names, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._replicas import merging
+from ampgrad._replicas import keys, merging
 from ampgrad._sharding import annotations, processes
 from ampgrad._sharding.layout import Layout
-from ampgrad._state import LocalSGDState, all_states, outermost_states
 
 PyTree = TypeVar("PyTree")
 
@@ -35,9 +34,9 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
         tree: Arrays, `jax.ShapeDtypeStruct`s, NNX objects or Equinox modules.
         mesh: The device mesh.
         axis_name: The replica axis or axes of `mesh`.
-        split_keys: Whether each replica gets its own stream from every typed PRNG key. Keys in
-            the state of a wrapped optimizer without local SGD are never split: its replicas must
-            take the same step.
+        split_keys: Whether each replica gets its own stream from every PRNG key, typed or from
+            `jax.random.PRNGKey`. Keys with which all replicas take one step are never split: those
+            of an outer optimizer, and of a wrapped one without local SGD.
 
     Returns:
         A tree like `tree`, with each entry of the new axis on the devices of its replica.
@@ -53,34 +52,38 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
     split_keys = arguments.boolean("split_keys", split_keys)
     if processes.spans_all(mesh):
         processes.require_same("tree", tree, "Initialise it from the same seed on every process.")
-    in_lockstep = {
-        id(leaf)
-        for state in outermost_states(tree)
-        if not any(isinstance(inner, LocalSGDState) for inner in all_states(state))
-        for leaf in jax.tree.leaves(state)
-    }
-
-    def replicated(leaf: Any) -> Any:
-        within = layout.spec_within_replica(leaf)
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            sharding = layout.sharding(layout.axes, *within)
-            return jax.ShapeDtypeStruct(
-                (layout.replicas, *leaf.shape), leaf.dtype, sharding=sharding
-            )
-        is_stream = dtypes.is_key(leaf) and id(leaf) not in in_lockstep
-        stack = _stacker(layout, within, split_keys and is_stream)
-        return stack(layout.placed(memory.on_device(leaf), *within))
 
     def all_replicated(packed: Tree) -> Tree:
-        shares = _shares_of(layout, trees.by_name(packed))
+        shares, states = _shares_of(layout, trees.by_name(packed)), _wrappers.find(packed)
+
+        def replicated(name: trees.Name, leaf: Any) -> Any:
+            if not split_keys or keys.must_agree(name, states):
+                return with_axis(layout, leaf, splits=False)
+            if keys.may_be_raw(leaf) and not keys.is_key(name, leaf):
+                raise TypeError(
+                    f"{names.shown(name)} may be keys from jax.random.PRNGKey, or data. To have "
+                    "it split, pass it through jax.random.wrap_key_data. To have it copied, "
+                    "replicate it with split_keys=False."
+                )
+            return with_axis(layout, leaf, splits=keys.is_key(name, leaf))
 
         def stacked(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
             name = trees.leaf_name(path)
-            return memory.stored_like(leaf, shares[name] if name in shares else replicated(leaf))
+            new = shares[name] if name in shares else replicated(name, leaf)
+            return memory.stored_like(leaf, new)
 
         return annotations.with_axis(jax.tree.map_with_path(stacked, packed), layout.axes)
 
     return _while_packed(all_replicated, tree)
+
+
+def with_axis(layout: Layout, leaf: Any, *, splits: bool) -> Any:
+    """A copy of `leaf` for each replica, or if it `splits`, a stream of that key."""
+    within = layout.spec_within_replica(leaf)
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        sharding = layout.sharding(layout.axes, *within)
+        return jax.ShapeDtypeStruct((layout.replicas, *leaf.shape), leaf.dtype, sharding=sharding)
+    return _stacker(layout, within, splits)(layout.placed(memory.on_device(leaf), *within))
 
 
 def _shares_of(layout: Layout, leaves: Leaves) -> Leaves:
@@ -127,47 +130,71 @@ def _stacker(layout: Layout, within: tuple[Any, ...], splits: bool) -> Callable[
     """Compiled, so that no device ever holds more than its own replica."""
 
     def stack(leaf: jax.Array) -> jax.Array:
+        stacked = jnp.broadcast_to(leaf, (layout.replicas, *leaf.shape))
         if splits:
-            fold_in = jnp.vectorize(jax.random.fold_in)
-            stacked = jax.vmap(lambda index: fold_in(leaf, index))(jnp.arange(layout.replicas))
-        else:
-            stacked = jnp.broadcast_to(leaf, (layout.replicas, *leaf.shape))
-            stacked = stacked.astype(leaf.dtype) if jax.typeof(leaf).weak_type else stacked
+            stacked = keys.streams(stacked, jnp.arange(layout.replicas))
+        elif jax.typeof(leaf).weak_type:
+            stacked = stacked.astype(leaf.dtype)
         return layout.placed(stacked, layout.axes, *within)
 
     return jax.jit(stack)
 
 
-def unreplicate(tree: PyTree, *, mean: bool = False) -> PyTree:
-    """Returns a copy of `tree` without the replica axis.
+def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
+    """Returns the mean of the replicas in `tree`, without the replica axis.
 
-    It takes the first replica. Only an open window of data-parallel gradients keeps the mean share
-    of all replicas, so that `replicate` restores its sum, and the state of `shard_state=True` is
-    joined. With several processes, all call it, and each gets the result.
+    Floating arrays are averaged in at least fp32 and keep their dtype, and values on which the
+    replicas agree keep their bits. A 16-bit param beside its master becomes the rounded mean of the
+    masters. FP8 statistics take the maximum, a loss scale the minimum, and integers and keys the
+    first replica's value. The state of `shard_state=True` is joined, and `replicate` restores the
+    sum of an open window. With several processes, all call it, and each gets the result.
+
+    As in a sync, a replica whose params hold NaN or inf where others do not is left out of every
+    leaf, unless none would be left. One whose loss, say, is not finite is left out only of that.
 
     Args:
         tree: A replicated tree.
-        mean: Whether floating arrays are averaged, in at least fp32, and keep their dtype. As in
-            a sync, a replica that holds NaN or inf where others do not is then left out of every
-            leaf, unless none would be left. A 16-bit param beside its master becomes the rounded
-            mean of the masters, FP8 statistics take the maximum, and a loss scale the minimum.
+        mean: `False` takes the first replica instead. `True` also averages params that `mask`
+            keeps local.
 
     Returns:
         A tree like `tree`, whose arrays have the shapes of one replica's.
 
+    Raises:
+        ValueError: `mean` is not given, and the optimizer's state in `tree` shows that params which
+            differ are local, as experts are.
+
     Examples:
         >>> import ampgrad, jax.numpy as jnp
-        >>> print(ampgrad.unreplicate(jnp.array([1, 2, 3, jnp.nan]), mean=True))
+        >>> print(ampgrad.unreplicate(jnp.array([1, 2, 3, jnp.nan])))
         2.0
     """
-    mean, tree = arguments.boolean("mean", mean), _shares.joined(tree)
+    takes_mean = mean is None or arguments.boolean("mean", mean)
 
     def single(packed: Tree) -> Tree:
         _require_common_axis(packed)
         packed = annotations.without_leading_axis(packed)
-        return merging.merged(packed, merging.Roles.of(tree), mean)
+        states, arrays, abstract = _wrappers.find(packed), {}, {}
+        for name, leaf in trees.by_name(packed).items():
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                abstract[name] = _abstract_single(leaf)
+            elif hasattr(leaf, "shape"):
+                arrays[name] = leaf
+        if mean is None and (name := merging.differing_local(arrays, states, arrays)) is not None:
+            raise ValueError(
+                f"{names.shown(name)} is kept local by `mask`, so the mean of its replicas would "
+                "lose what each has learnt. Take such leaves from the replicated tree, and pass "
+                "mean=True for the others."
+            )
+        return trees.replaced(packed, abstract | merging.merged(arrays, states, mean=takes_mean))
 
-    return _while_packed(single, tree)
+    return _while_packed(single, _shares.joined(tree))
+
+
+def _abstract_single(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    sharding = merging.single_sharding(leaf) or leaf.sharding
+    single = jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
+    return memory.stored_like(leaf, single)
 
 
 def _require_common_axis(tree: Tree) -> None:

@@ -7,9 +7,10 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from ampgrad._base import arguments, memory
+from ampgrad._base import arguments, dtypes, memory, trees
 from ampgrad._base.arguments import AxisName
-from ampgrad._base.trees import Tree
+from ampgrad._base.trees import Name, Tree
+from ampgrad._replicas import arrays, keys
 from ampgrad._sharding import processes
 from ampgrad._sharding.layout import Layout
 
@@ -22,7 +23,8 @@ def split_batch(
     """Reshapes each array from `[B, ...]` to `[R, B/R, ...]`, with one slice on each replica.
 
     Args:
-        batch: Arrays with the same meaning of their leading axis.
+        batch: Arrays with equally many rows. One PRNG key among them is split into a stream for
+            each replica.
         mesh: The device mesh.
         axis_name: The replica axis or axes of `mesh`.
         per_process: Whether each process passes only the rows for its own replicas, equally many
@@ -44,7 +46,12 @@ def split_batch(
     if not per_process and processes.spans_all(mesh):
         _require_whole_batch(layout, batch)
 
+    streams = _single_keys(batch)
+    _require_one_length(batch, streams)
+
     def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+        if trees.leaf_name(path) in streams:
+            return arrays.with_axis(layout, leaf, splits=True)
         name, shape = f"batch{jax.tree_util.keystr(path)}", np.shape(leaf)
         if not shape or shape[0] % replicas:
             raise ValueError(
@@ -66,6 +73,29 @@ def split_batch(
         )
 
     return jax.tree.map(memory.stored_like, batch, jax.tree.map_with_path(split, batch))
+
+
+def _single_keys(batch: Tree) -> set[Name]:
+    """A raw key is also the size of a tiny batch, so then only its name tells."""
+    leaves = trees.by_name(batch)
+    raw = {name for name, x in leaves.items() if keys.may_be_raw(x) and x.ndim == 1}
+    sizes = {np.shape(x)[:1] for name, x in leaves.items() if name not in raw}
+    typed = {name for name, x in leaves.items() if dtypes.is_key(x) and x.ndim == 0}
+    return typed | {name for name in raw if leaves[name].shape not in sizes or keys.is_named(name)}
+
+
+def _require_one_length(batch: Tree, streams: set[Name]) -> None:
+    """A table of class weights looks like a second, shorter batch, so neither can be assumed."""
+    lengths = {
+        np.shape(leaf)[0]: f"batch{jax.tree_util.keystr(path)} has {np.shape(leaf)[0]} rows"
+        for path, leaf in jax.tree.leaves_with_path(batch)
+        if np.ndim(leaf) and trees.leaf_name(path) not in streams
+    }
+    if len(lengths) > 1:
+        raise ValueError(
+            f"{', and '.join(lengths.values())}, so they are not one batch. Pass what all "
+            "replicas need whole through ampgrad.replicate, and split a second batch by itself."
+        )
 
 
 def _split_whole(layout: Layout, leaf: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -1,177 +1,79 @@
-"""Makes one replica out of all, by the rule for each kind of leaf."""
+"""Makes one replica out of several, by the rule for each kind of leaf.
+
+`unreplicate`, `adopt` and `restore` all merge here. Leaves go by their names without Flax's boxes,
+and `states` tells where the wrappers are among them.
+"""
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ampgrad import _compact
-from ampgrad._base import blocks, dtypes, memory, trees
+from ampgrad import _compact, _wrappers
+from ampgrad._base import blocks, dtypes, memory, names
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.trees import Name, Tree
-from ampgrad._leaves import statistics_in
+from ampgrad._base.derivatives import differentiated_as
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._leaves import is_statistic
 from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._parts.sync import local
+from ampgrad._replicas import roles
 from ampgrad._sharding.layout import spec_of
-from ampgrad._state import (
-    AccumulateState,
-    LocalSGDState,
-    LossScaleState,
-    MasterWeightsState,
-    all_states,
-    outermost_states,
-)
+from ampgrad._state import LossScaleState
+from ampgrad._wrappers import Wrappers
 
-Live = Any  # A flag for each replica that counts, or `None` if all do.
+Live = Any  # A flag for each replica that counts. Outside `jit`, `None` if all do.
 Rule = Callable[[jax.Array, Live], jax.Array]  # For a leaf with a replica axis.
 
 
-class Roles(NamedTuple):
-    """What some arrays of the optimizer states are, by `id`. Packing hides the states' types."""
-
-    state: set[int]
-    sums: set[int]  # Of a window, where NaN is an overflow and not a lost replica.
-    shares: set[int]  # Those sums that add up to one window over all replicas.
-    scales: set[int]
-    masters: dict[Name, list[Any]]  # What is kept beside the params of this name.
-
-    @classmethod
-    def of(cls, tree: Tree) -> "Roles":
-        roles = cls(_ids(outermost_states(tree)), set(), set(), set(), {})
-        for state in all_states(tree):
-            if isinstance(state, AccumulateState):
-                roles.sums.update(_ids(state.options))
-                if not any(isinstance(inner, LocalSGDState) for inner in all_states(state)):
-                    roles.shares.update(_ids(state.options))
-            elif isinstance(state, LossScaleState):
-                roles.scales.update(_ids(state.loss_scale))
-            elif isinstance(state, MasterWeightsState):
-                for name, kept in trees.by_name(state.masters).items():
-                    if _has_values(kept) and storage_of(kept) != "stochastic":
-                        roles.masters.setdefault(name, []).append(kept)
-        return roles
-
-
-def merged(tree: Tree, roles: Roles, mean: bool) -> Tree:
-    """`tree`, whose arrays have a common leading axis, without that axis."""
-    entries, structure = jax.tree.flatten_with_path(tree)
-    named = [(trees.leaf_name(path), leaf) for path, leaf in entries]
-    arrays = [(name, leaf) for name, leaf in named if _has_values(leaf)]
-    statistics = statistics_in(tree)
-    live = _live_replicas([leaf for _, leaf in arrays], roles) if mean else None
-    mastered = _merged_masters(arrays, roles, live) if mean else {}
-    mastered |= _merged_codes(dict(arrays), live) if mean else {}
-
-    def single(name: Name, leaf: Any) -> Any:
-        if not _has_values(leaf):
-            return _abstract_single(leaf) if hasattr(leaf, "shape") else leaf
-        if id(leaf) in mastered:
-            return mastered[id(leaf)]
-        if id(leaf) in roles.shares:
-            rule = _largest if name in statistics else _mean
-            return _applied(rule, leaf, None)
-        if not (mean and dtypes.is_inexact(leaf)):
-            return _applied(_first, leaf, live)
-        if id(leaf) in roles.scales:
-            return _applied(_smallest, leaf, live)
-        return _applied(_largest if name in statistics else _mean, leaf, live)
-
-    return structure.unflatten([single(name, leaf) for name, leaf in named])
-
-
-def _ids(tree: Tree) -> set[int]:
-    return set(map(id, jax.tree.leaves(tree)))
-
-
-def _has_values(leaf: Any) -> bool:
-    return hasattr(leaf, "shape") and not isinstance(leaf, jax.ShapeDtypeStruct)
-
-
-def _live_replicas(arrays: list[Any], roles: Roles) -> Live:
-    """Those that did not blow up, or all if none is left."""
-    flags = [
-        _compiled(sound_replicas, _sharding(leaf, ()))(memory.on_device(leaf))
-        for leaf in arrays
-        if dtypes.is_inexact(leaf) and id(leaf) not in roles.sums
-    ]
-    if not flags:
-        return None
-    if not any(map(is_traced, arrays)) and len(set(map(_home, arrays))) > 1:
-        flags = jax.device_get(flags)  # Arrays on different devices can meet only on the host.
-    live = functools.reduce(operator.and_, flags)
-    return live | ~live.any()
-
-
-def _home(leaf: Any) -> Any:
-    sharding = getattr(leaf, "sharding", None)
-    return getattr(sharding, "mesh", sharding)
-
-
-def sound_replicas(leaf: Any) -> Any:
-    """For a JAX or NumPy array. What no replica has finite is a constant, as in a mask."""
-    xp = leaf.__array_namespace__()
-    finite, is_nan = xp.isfinite(leaf), xp.isnan(leaf)
-    is_constant = (~is_nan & ~finite.any(0, keepdims=True)) | is_nan.all(0, keepdims=True)
-    return (finite | is_constant).all(tuple(range(1, leaf.ndim)))
-
-
-def _merged_masters(arrays: list[tuple[Name, Any]], roles: Roles, live: Live) -> dict[int, Any]:
-    """The mean of the params is not the rounded mean of the masters, and would pass for an edit."""
-    candidates: dict[Name | None, list[Any]] = {}
-    for name, leaf in arrays:
-        if dtypes.is_narrow(leaf) and id(leaf) not in roles.state:
-            endings = (name[start:] for start in range(len(name) + 1))
-            longest = next(filter(roles.masters.__contains__, endings), None)
-            candidates.setdefault(longest, []).append(leaf)
-
+def merged(
+    leaves: Leaves, states: Wrappers, *, mean: bool = True, put: Callable[[Any], Any] | None = None
+) -> Leaves:
+    """Arrays with a common leading axis, without that axis. `put` takes each result as it comes."""
+    sums, shares = roles.window_sums(leaves, states), roles.shares(leaves, states)
+    scales = {(*state, "loss_scale") for state in _wrappers.of_kind(states, LossScaleState)}
+    live = _live_replicas(leaves, roles.model(leaves, states)) if mean else None
     results = {}
-    for name, (kept, *others) in roles.masters.items():
-        params = [leaf for leaf in candidates.get(name, []) if leaf.shape == kept.shape]
-        # An average of the weights may go by the same names. Only an fp32 copy knows its own param.
-        if others or (len(params) > 1 and storage_of(kept) != "float32"):
+
+    def merge(fn: Callable[..., Any], group: Collection[Name], live: Live, *static: Any) -> None:
+        held = [leaves[name] for name in group]
+        new = _compiled(fn, static, tuple(map(single_sharding, held)))(live, *memory.fetched(held))
+        for name, old, x in zip(group, held, new, strict=True):
+            results[name] = put(x) if put else memory.stored_like(old, x)
+
+    if mean:
+        for kept, params in roles.params_of_masters(leaves, states).items():
+            merge(_mean_master, (kept, *params), live)
+        for pair in _compact.pairs(leaves).items():
+            merge(_mean_codes, pair, live)
+    for name, leaf in leaves.items():
+        if name in results:
             continue
-        for param in params:
-            merge = _compiled(_mean_master, (_sharding(param), _sharding(kept)))
-            new_param, new_kept = merge(memory.on_device(param), memory.on_device(kept), live)
-            results[id(param)] = memory.stored_like(param, new_param)
-            if len(params) == 1:
-                results[id(kept)] = memory.stored_like(kept, new_kept)
+        rule = _largest if is_statistic(name, leaves) else _smallest if name in scales else _mean
+        rule = rule if dtypes.is_inexact(leaf) and (mean or name in shares) else _first
+        # In a window, NaN is an overflow, which must still drop the window.
+        is_judged = rule is not _first and name not in sums
+        merge(_by_rule, [name], None if name in shares else live, rule, is_judged)
     return results
 
 
-def _merged_codes(arrays: dict[Name, Any], live: Live) -> dict[int, Any]:
-    results = {}
-    for names in _compact.pairs(arrays).items():
-        held = [arrays[name] for name in names]
-        merge = _compiled(_mean_codes, tuple(map(_sharding, held)))
-        new = merge(*map(memory.on_device, held), live)
-        results |= {id(old): memory.stored_like(old, x) for old, x in zip(held, new, strict=True)}
-    return results
+def differing_local(leaves: Leaves, states: Wrappers, records: Collection[Name]) -> Name | None:
+    """A leaf that `mask` keeps local and that a mean would ruin, or might, if it is traced."""
+    found = local.among(leaves, records) - roles.window_sums(leaves, states)
+    for name in sorted(found, key=lambda name: (names.is_under(name, *states), name)):
+        if dtypes.is_inexact(leaves[name]):
+            is_alike = _flags(_is_alike, leaves[name])
+            if is_traced(is_alike) or not is_alike:
+                return name
+    return None
 
 
-def _mean_codes(codes: jax.Array, scales: jax.Array, live: Live) -> tuple[Any, Any]:
-    form = blocks.format_of(codes, scales)
-    mean = _mean(blocks.decode(codes, scales), live)
-    return blocks.encode(mean, form._replace(block=form.block[1:]), None)
-
-
-def _mean_master(param: jax.Array, kept: jax.Array, live: Live) -> tuple[Any, Any]:
-    storage = STORAGES[storage_of(kept)]
-    master = _mean(storage.joined(param, kept), live)
-    kept = storage.kept(master, param.dtype, _first(kept, live))
-    rounded = jnp.where(jnp.isinf(master), master, storage.rounded(master, param.dtype, kept))
-    return rounded.astype(param.dtype), kept
-
-
-def _applied(rule: Rule, leaf: Any, live: Live) -> jax.Array:
-    return memory.stored_like(leaf, _compiled(rule, _sharding(leaf))(memory.on_device(leaf), live))
-
-
-def _sharding(leaf: Any, spec: tuple[Any, ...] | None = None) -> NamedSharding | None:
+def single_sharding(leaf: Any, spec: tuple[Any, ...] | None = None) -> NamedSharding | None:
     """Left to itself, the compiler may scatter a result to where no process can read it all."""
     sharding = None if is_traced(leaf) else getattr(leaf, "sharding", None)
     if not isinstance(sharding, NamedSharding):
@@ -180,27 +82,102 @@ def _sharding(leaf: Any, spec: tuple[Any, ...] | None = None) -> NamedSharding |
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
-def _abstract_single(leaf: Any) -> jax.ShapeDtypeStruct:
-    sharding = _sharding(leaf) or leaf.sharding
-    single = jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
-    return memory.stored_like(leaf, single)
+def _live_replicas(leaves: Leaves, model: Collection[Name]) -> Live:
+    """Those whose model did not blow up."""
+    flags = [_flags(_sound_replicas, leaves[name]) for name in model]
+    arrays = leaves.values()
+    if not any(map(is_traced, [*arrays, *flags])) and len(set(map(_home, arrays))) > 1:
+        flags = jax.device_get(flags)  # Arrays on different devices can meet only on the host.
+    return functools.reduce(operator.and_, flags) if flags else None
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(fn: Callable[..., Any], sharding: Any) -> Callable[..., Any]:
-    return jax.jit(fn, out_shardings=sharding)
+def _home(leaf: Any) -> Any:
+    sharding = getattr(leaf, "sharding", None)
+    return getattr(sharding, "mesh", sharding)
 
 
-def _of_live(leaf: jax.Array, live: Live, otherwise: float) -> jax.Array:
-    if live is None:
-        return dtypes.widened(leaf)
-    return jnp.where(jnp.expand_dims(live, range(1, leaf.ndim)), dtypes.widened(leaf), otherwise)
+def _flags(fn: Callable[[jax.Array], jax.Array], leaf: Any) -> jax.Array:
+    return _compiled(fn, (), single_sharding(leaf, ()))(memory.on_device(leaf))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(fn: Callable[..., Any], static: tuple[Any, ...], sharding: Any) -> Callable[..., Any]:
+    return jax.jit(functools.partial(fn, *static), out_shardings=sharding)
+
+
+def _sound_replicas(leaf: jax.Array) -> jax.Array:
+    """What no replica has finite is a constant, as in a mask."""
+    finite, is_nan = jnp.isfinite(leaf), jnp.isnan(leaf)
+    is_constant = (~is_nan & ~finite.any(0, keepdims=True)) | is_nan.all(0, keepdims=True)
+    return (finite | is_constant).all(tuple(range(1, leaf.ndim)))
+
+
+def _is_alike(leaf: jax.Array) -> jax.Array:
+    first = _first(leaf, np.ones(len(leaf), bool))[None]
+    return ((leaf == first) | ((leaf != leaf) & (first != first))).all()
+
+
+def _counted(live: Live, leaf: jax.Array, is_judged: bool = True) -> Live:
+    """The live replicas that are sound in `leaf`. If none is left, the fault must show."""
+    live = jnp.ones(len(leaf), bool) if live is None else live
+    sound = live & _sound_replicas(leaf) if is_judged else live
+    return sound | (~sound.any() & (live | ~live.any()))
+
+
+def _by_rule(rule: Rule, is_judged: bool, live: Live, leaf: jax.Array) -> tuple[jax.Array]:
+    return (rule(leaf, _counted(live, leaf, is_judged)),)
+
+
+def _mean_codes(live: Live, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, ...]:
+    form, values = blocks.format_of(codes, scales), blocks.decode(codes, scales)
+    mean = _mean(values, _counted(live, values))
+    new = blocks.encode(mean, form._replace(block=form.block[1:]), None)
+    is_alike = _is_alike(values)  # Coding them again might change their bits.
+    pairs = zip((codes, scales), new, strict=True)
+    return tuple(
+        jnp.where(is_alike, _first(old, _counted(None, old, False)), x) for old, x in pairs
+    )
+
+
+def _mean_master(live: Live, kept: jax.Array, *params: jax.Array) -> tuple[jax.Array, ...]:
+    """The mean of the params is not the rounded mean of the masters, and would pass for an edit.
+
+    Some of `params` may be other copies, such as a teacher. An fp32 master knows its own param, and
+    does not depend on it. Any other belongs to the first whose replicas differ, if one does.
+    """
+    storage, is_whole = STORAGES[storage_of(kept)], storage_of(kept) == "float32"
+    new_kept, new_params, is_free = _mean(kept, _counted(live, kept)), [], jnp.array(True)
+    for param in params:
+        masters = storage.joined(param, kept)
+        counted = _counted(live, masters)
+        master = _mean(masters, counted)
+        keep = storage.kept(master, param.dtype, _first(kept, counted))
+        rounded = dtypes.unless_inf(master, storage.rounded(master, param.dtype, keep))
+        rounded = rounded.astype(param.dtype)
+        if not is_whole:
+            is_own = is_free & ~_is_alike(param)
+            rounded = jnp.where(is_own, rounded, _mean(param, counted))
+            new_kept, is_free = jnp.where(is_own, keep, new_kept), is_free & ~is_own
+        new_params.append(rounded)
+    return new_kept, *new_params
+
+
+def _of_live(leaf: jax.Array, live: Live, otherwise: Any) -> jax.Array:
+    wide = dtypes.widened(leaf) if dtypes.is_inexact(leaf) else leaf.astype(jnp.float32)
+    return jnp.where(jnp.expand_dims(live, range(1, leaf.ndim)), wide, otherwise)
 
 
 def _mean(leaf: jax.Array, live: Live) -> jax.Array:
-    total = _of_live(leaf, live, 0).sum(0)
-    count = len(leaf) if live is None else live.sum().astype(total.dtype)
-    return (total / count).astype(leaf.dtype)
+    """A value on which the replicas agree keeps its bits."""
+    shrink = 2.0 ** -(len(leaf) - 1).bit_length()  # Exact, and the sum cannot overflow.
+    total = (_of_live(leaf, live, 0) * shrink).sum(0)
+    mean = total / (live.sum().astype(total.dtype) * shrink)
+    first = _first(leaf, live)
+    agree = _of_live(leaf != first[None], live, 0).sum(0) == 0
+    if not dtypes.is_inexact(leaf):  # A remainder.
+        return jnp.where(agree, first, jnp.round(mean).astype(leaf.dtype))
+    mean = mean.astype(leaf.dtype)
+    return differentiated_as(jnp.where(agree, first, mean), mean)
 
 
 def _largest(leaf: jax.Array, live: Live) -> jax.Array:
@@ -213,8 +190,7 @@ def _smallest(leaf: jax.Array, live: Live) -> jax.Array:
 
 def _first(leaf: jax.Array, live: Live) -> jax.Array:
     """A gather moves one replica's values. A slice at a traced index would move those of all."""
-    spec = spec_of(leaf)
-    index = jnp.zeros(1, jnp.int32) if live is None else jnp.argmax(live, keepdims=True)
+    spec, index = spec_of(leaf), jnp.argmax(live, keepdims=True)
     if not any(spec):
         return leaf[index][0]
     result = NamedSharding(jax.typeof(leaf).sharding.mesh, PartitionSpec(None, *spec[1:]))

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
+from ampgrad._base import dtypes
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing, nnx_objects, watched, with_flags_as_arrays
 from ampgrad._base.trees import Tree
+from ampgrad._replicas import arrays, keys
 from ampgrad._sharding import annotations
 from ampgrad._sharding.layout import Layout, spec_of, unread_if_empty
 
@@ -36,7 +38,8 @@ def per_replica(
         axis_name: The replica axis or axes of `mesh`.
         in_axes: 0 for an argument with a replica axis, `None` for one that all replicas share, or
             a tuple with either for each positional argument. With a tuple, keyword arguments have
-            a replica axis.
+            a replica axis. With 0, one PRNG key is split into a stream for each replica. With
+            `None` or in a closure, it gives all replicas the same numbers.
 
     Returns:
         A function with the arguments of `fn`. Each array that it returns has a leading replica
@@ -90,6 +93,7 @@ def per_replica(
     def mapped_fn(*args: Any, **kwargs: Any) -> Any:
         with crossing.opened():
             mapped, shared = crossing.pack(_sorted_arguments(in_axes, args, kwargs))
+            mapped = jax.tree.map(functools.partial(_as_streams, layout), mapped)
             _require_replica_axis(layout, mapped)
             return crossing.unpack(all_replicas(mapped, shared))[1]
 
@@ -123,6 +127,13 @@ def _call(fn: Callable[..., Any], mapped: Arguments, shared: Arguments) -> Any:
             "change may differ. Pass it through ampgrad.replicate, with in_axes=0."
         )
     return result
+
+
+def _as_streams(layout: Layout, leaf: Any) -> Any:
+    """For one key. Two raw words on two replicas may be their seeds, and no draw accepts one."""
+    is_raw = keys.may_be_raw(leaf) and leaf.ndim == 1 and leaf.shape != (layout.replicas,)
+    is_single = is_raw or (dtypes.is_key(leaf) and leaf.ndim == 0)
+    return arrays.with_axis(layout, leaf, splits=True) if is_single else leaf
 
 
 def _require_replica_axis(layout: Layout, mapped: Arguments) -> None:

@@ -1,6 +1,7 @@
-"""`adopt` moves a wrapped run to other settings, and says what it loses."""
+"""`adopt` moves a wrapped run to other settings, and loses nothing unasked."""
 
 import itertools
+import re
 
 import flax.serialization
 import jax
@@ -185,20 +186,20 @@ LOSSES = [
 
 
 @pytest.mark.parametrize(("old", "new", "message", "part"), LOSSES)
-def test_nothing_is_lost_without_a_warning_or_consent(old, new, message, part):
+def test_nothing_is_lost_without_consent(old, new, message, part):
     old, fresh = used(old.init(PARAMS)), new.init(PARAMS)
-    with pytest.warns(UserWarning, match=f"{message}.*discard='{part}'"):
-        adopted = ampgrad.adopt(fresh, old)
-    assert_same_bits(ampgrad.adopt(fresh, old, discard=part), adopted)
+    with pytest.raises(ValueError, match=f"{message}.*discard='{part}'"):
+        ampgrad.adopt(fresh, old)
+    adopted = ampgrad.adopt(fresh, old, discard=part)
     assert_same_bits(ampgrad.inner_state(adopted), ampgrad.inner_state(old))
     assert ampgrad.metrics(adopted).get("micro_step", 0) == 0
 
 
-def test_each_lost_part_has_its_warning():
+def test_the_error_names_each_lost_part():
     old, fresh = used(streaming().init(PARAMS)), SCALED.init(PARAMS)
-    with pytest.warns(UserWarning, match="starts afresh") as caught:
+    with pytest.raises(ValueError, match="afresh") as caught:
         ampgrad.adopt(fresh, old)
-    parts = [str(warning.message).split("discard='")[1].split("'")[0] for warning in caught]
+    parts = re.findall(r"discard='(\w+)'", str(caught.value))
     assert sorted(parts) == ["masters", "outer", "residual", "window"]
 
 
@@ -223,3 +224,25 @@ def test_local_sgd_goes_on_as_diloco_from_where_its_params_are():
     after = run_replicas(tx, before.params[:, -1], [[1.0], [1.0]], state)
     assert_close(after.params, np.full((2, 1), -2 - 1.33))
     assert after.metrics["syncs"].tolist() == [[2], [2]]
+
+
+def test_replicas_that_leave_local_sgd_stay_together():
+    old = ampgrad.local_sgd(ampgrad.dynamic_loss_scale(MOMENTUM), AXIS, 2)
+    new = ampgrad.accumulate(ampgrad.dynamic_loss_scale(MOMENTUM), 1, axis_name=AXIS)
+    fresh = ampgrad.replicate(new.init(0.0), make_mesh((2,)), AXIS)
+    first = run_replicas(old, [0.0, 0.0], [[4.0], [INF]])
+    with pytest.raises(ValueError, match=r"between two syncs.*sync=True"):
+        ampgrad.adopt(fresh, first.state)
+    synced = run_replicas(old, first.params[:, -1], [[0.0], [0.0]], first.state)
+    state = ampgrad.adopt(fresh, synced.state)
+    after = run_replicas(new, synced.params[:, -1], [[0.0], [0.0]], state)
+    assert after.params.tolist() == [[-3.5]] * 2
+    assert after.metrics["loss_scale"].tolist() == [[2**14]] * 2
+
+
+def test_a_float_is_not_cut_to_an_integer():
+    def holding(number):
+        return optax.GradientTransformation(lambda _: jnp.asarray(number), SGD.update)
+
+    with pytest.raises(ValueError, match=r"0\.75, which its int32 in opt_state cannot hold"):
+        ampgrad.adopt(ampgrad.accumulate(holding(1), 1).init(0.0), holding(0.75).init(0.0))

@@ -147,3 +147,72 @@ def test_a_param_called_value_does_not_pass_for_a_counter(save):
     path = save(tx.init({"value": jnp.ones(4)}))
     with pytest.raises(ValueError, match=r"saved with shape \(4,\), not \(2,\)"):
         ampgrad.restore(path, tx.init({"value": jnp.ones(2)}), resize=True)
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.parametrize("before", [1, 2])
+def test_keys_of_either_kind_grow_into_streams_unless_all_take_one_step(save, make, before):
+    keyed = optax.GradientTransformation(lambda _: make(0), SGD.update)
+    run = {"dropout": make(1), "opt_state": ampgrad.accumulate(keyed, 1).init(0.0)}
+    path = save(ampgrad.replicate(run, make_mesh((before,)), AXIS))
+    target = ampgrad.replicate(jax.eval_shape(lambda: run), make_mesh(), AXIS)
+    run = ampgrad.restore(path, target, resize=True)
+    draws = map(jax.vmap(jax.random.bits), (run["dropout"], run["opt_state"].inner_state))
+    assert [len(np.unique(x)) for x in draws] == [4, 1]
+
+
+@pytest.mark.parametrize("outer", [None, SGD])
+def test_experts_are_dealt_out_and_never_averaged(save, outer):
+    mask = {"experts": False, "stacked": False, "w": True}
+    tx = ampgrad.local_sgd(optax.sgd(1.0, 0.5), AXIS, 8, mask=mask, outer=outer)
+
+    def fresh(replicas, *experts):
+        shapes = {"experts": experts, "stacked": (3, *(experts or [1]), 5), "w": ()}
+        params = {name: jnp.zeros(shape) for name, shape in shapes.items()}
+        return stacked((params, tx.init(params)), replicas)
+
+    grads = np.float32([1, -1, 2, -2])
+    grads = {"experts": grads, "stacked": normal(0, 4, 3, 1, 5), "w": np.float32([1, 3, 5, 7])}
+    path = save(jax.jit(jax.vmap(make_step(tx), axis_name=AXIS))(*fresh(4), grads))
+    with pytest.raises(ValueError, match="0/experts is kept local"):
+        ampgrad.restore(path, fresh(2), resize=True)
+    with pytest.raises(ValueError, match="0/experts is kept local"):
+        ampgrad.restore(path, at(fresh(1)[:1], 0), resize=True, only="params")
+    copied, _ = ampgrad.restore(path, fresh(8), resize=True)
+    assert copied["experts"].tolist() == [-1, -1, 1, 1, -2, -2, 2, 2]
+
+    params, state = ampgrad.restore(path, fresh(2, 2), resize=True)
+    assert (params["experts"].tolist(), params["w"].tolist()) == ([[-1, 1], [-2, 2]], [-2, -6])
+    expected = np.concatenate([grads["stacked"][0::2], grads["stacked"][1::2]], 2)
+    assert_close((-params["stacked"], optax.tree.get(state, "trace")["stacked"]), (expected,) * 2)
+
+
+def test_a_masked_run_that_has_no_record_of_its_mask_opens(save):
+    params = {"own": jnp.arange(4.0), "w": jnp.arange(4.0)}
+    old, new, other = (
+        jax.vmap(ampgrad.local_sgd(SGD, AXIS, 2, mask=mask).init)(params)
+        for mask in (None, {"own": False, "w": True}, {"own": True, "w": False})
+    )
+    for saved, target in (old, new), (new, old), (new, other):
+        assert_same_bits(ampgrad.restore(save(saved), target), target)
+        assert_same_bits(ampgrad.adopt(target, saved), target)
+    with pytest.raises(ValueError, match="0/own is kept local"):
+        ampgrad.restore(save((params, old)), at((params, new), slice(2)), resize=True)
+
+
+@pytest.mark.parametrize("storage", ["float32", "remainder", "kahan"])
+@pytest.mark.quick_cases("float32")
+def test_a_resize_to_one_replica_is_unreplicate(save, storage):
+    inner = ampgrad.mixed_precision(optax.adam(0.1), every=2, storage=storage)
+    grads = GRADS[:, :3].copy()
+    grads[1, 0, 0] = INF
+    params, state = saved_run(ampgrad.local_sgd(inner, AXIS, 4), grads)
+    run = params, state, stacked(PARAM + 9), np.float32([1, 2, 3, INF])
+    restored = ampgrad.restore(save(run), jax.device_get(at(run, slice(1))), resize=True)
+    assert_same_bits(at(restored, 0), jax.device_get(ampgrad.unreplicate(run)))
+
+
+def test_64_bit_arrays_on_the_host_keep_their_digits(save):
+    path = save({"seen": np.full(4, 2**40 + 1), "mean": 1 + np.arange(4) * 2.0**-40})
+    merged = ampgrad.restore(path, {"seen": np.zeros(1, int), "mean": np.zeros(1)}, resize=True)
+    assert (merged["seen"].item(), merged["mean"].item()) == (2**40 + 1, 1 + 1.5 * 2.0**-40)

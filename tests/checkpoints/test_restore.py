@@ -211,3 +211,45 @@ def test_several_trees_are_listed_and_none_is_guessed(tmp_path, save):
     for folder in save(PARAMS).parent, step.rename(step.with_name("5.orbax-checkpoint-tmp")):
         with pytest.raises(FileNotFoundError):
             ampgrad.restore(folder, PARAMS)
+
+
+def test_several_items_are_one_dict_of_which_some_may_be_left_out(tmp_path):
+    run = jax.tree.map(lambda x: x + jnp.ones_like(x), state())
+    items = {name: ocp.args.StandardSave(x) for name, x in run.items()}
+    step = by_manager(**items, config=ocp.args.JsonSave({}))(tmp_path / "run", PARAMS)
+    assert_same_bits(ampgrad.restore(step, state()), run)
+    with pytest.raises(ValueError, match="params/c is in the target, but not saved"):
+        ampgrad.restore(step, {"params": PARAMS | {"c": 0}})
+    step = by_manager()(tmp_path / "one", PARAMS)
+    assert_same_bits(ampgrad.restore(step, {"state": PARAMS}), {"state": PARAMS})
+
+
+@pytest.mark.parametrize("only", [None, "params"])
+def test_a_python_number_in_the_target_takes_the_saved_value(save, only):
+    saved = {"a": 0.75, "b": jnp.float32(0.75), "c": 2**53 + 1, "d": 7, "e": INF, "f": 3}
+    target = {"a": 0, "b": 0, "c": 0.0, "d": False, "e": 0, "f": 0.0}
+    restored = ampgrad.restore(save(saved), target, only=only)
+    assert restored == saved
+    assert list(map(type, restored.values())) == [float, float, int, int, float, float]
+
+
+@pytest.mark.parametrize("only", [None, "params"])
+def test_a_saved_number_is_not_cut_to_fit_an_array(save, only):
+    for saved, like in [
+        (0.75, jnp.int32(0)),
+        (2**40, jnp.int32(0)),
+        (-1, np.zeros((), np.uint8)),
+        (2**24 + 1, jnp.float32(0)),
+        (1e-9, jnp.float16(0)),
+        (1e60, jnp.float32(0)),
+    ]:
+        with pytest.raises(ValueError, match=r"x is saved as .* cannot hold"):
+            ampgrad.restore(save({"x": saved}), {"x": like}, only=only)
+    target = {"rate": jnp.float32(0), "step": jnp.int32(0)}
+    restored = ampgrad.restore(save({"rate": 0.1, "step": 5}), target, only=only)
+    assert_same_bits(restored, {"rate": jnp.float32(0.1), "step": jnp.int32(5)})
+
+
+def test_a_64_bit_array_is_not_narrowed(save):
+    with pytest.raises(ValueError, match="would narrow to int32"):
+        ampgrad.restore(save([np.array([2**40])]), [jax.ShapeDtypeStruct((1,), np.int64)])

@@ -193,3 +193,29 @@ def test_every_mismatch_is_named(save):
     ]:
         with pytest.raises(ValueError, match=message):
             ampgrad.restore(path, target, only=only)
+
+
+@pytest.mark.parametrize("inner", [AVERAGED, optax.sgd(1.0)], ids=["momentum", "stateless"])
+def test_masters_are_found_in_another_item_of_the_step(tmp_path, inner):
+    params, state = ampgrad.set_master_params(
+        ampgrad.master_weights(inner).init(START), START, MASTERS
+    )
+    items = {"weights": ocp.args.StandardSave(params), "state": ocp.args.StandardSave(state)}
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(5, args=ocp.args.Composite(**items, config=ocp.args.JsonSave({})))
+    served = ampgrad.restore(tmp_path / "5", {"weights": FP32}, only="masters")["weights"]
+    for each in served, ampgrad.restore(tmp_path / "5" / "weights", FP32, only="masters"):
+        assert_close(each, MASTERS, 0, 0)
+
+
+def test_the_anchor_is_dilocos_model(save):
+    tx = ampgrad.local_sgd(ampgrad.master_weights(optax.sgd(1.0)), AXIS, 2, outer=optax.sgd(0.5))
+    step = jax.jit(jax.vmap(functools.partial(ampgrad.apply_gradients, tx), axis_name=AXIS))
+    params, state = stacked(({"w": jnp.bfloat16([7, 7])}, tx.init({"w": jnp.bfloat16([0, 0])})), 2)
+    target, grads = {"params": {"w": FP32["b"]}}, {"w": np.float32([[0.001] * 2, [0.003] * 2])}
+    for expected in 7, 7, 6.998, 6.998:
+        path = save({"params": params, "opt_state": state})
+        assert_close(ampgrad.restore(path, target, only="anchor")["params"]["w"], expected)
+        params, state = step(grads, state, params)
+    with pytest.raises(ValueError, match="holds no anchor"):
+        ampgrad.restore(save(trained()), {"params": FP32}, only="anchor")

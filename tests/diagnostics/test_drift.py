@@ -37,3 +37,8 @@ def test_a_constant_infinite_leaf_is_no_drift():
 def test_params_without_a_replica_axis_are_refused():
     with pytest.raises(ValueError, match="no common leading replica axis"):
         ampgrad.replica_drift(at(PARAMS, 0))
+
+
+def test_equal_replicas_have_none_and_a_masks_constant_hides_none():
+    assert ampgrad.replica_drift(stacked(normal(0, 1000), 3)) == 0
+    assert ampgrad.replica_drift([jnp.array([3.0, 5.0]), jnp.full(2, jnp.finfo("f").min)]) == 0.25

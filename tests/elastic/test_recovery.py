@@ -54,7 +54,7 @@ def test_a_state_adopted_from_a_mesh_wins_over_a_fresh_one(tmp_path, steps):
 def test_a_fragment_in_flight_on_a_mesh_is_not_adopted_silently():
     tx = ampgrad.diloco(INNER, AXIS, 4, delay=2)
     _, state = at(on_mesh(tx, PARAMS, batches(2, 5)), 0)
-    with pytest.warns(UserWarning, match="a fragment that has not arrived"):
+    with pytest.raises(ValueError, match="a fragment that has not arrived"):
         ampgrad.adopt(ampgrad.elastic.Halves(tx, PARAMS).init(PARAMS), state)
 
 

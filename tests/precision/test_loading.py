@@ -20,6 +20,7 @@ from tests.support import (
     at,
     make_mesh,
     normal,
+    run,
     run_replicas,
     stacked,
 )
@@ -216,3 +217,83 @@ def test_trees_that_do_not_match_are_refused(params, full, message):
 def test_a_state_without_masters_is_refused():
     with pytest.raises(ValueError, match="no master weights"):
         loaded(ampgrad.accumulate(SGD, 2))
+
+
+CONTRIB = optax.contrib
+COPYING = {
+    "schedule_free": CONTRIB.schedule_free_adamw(0.1),
+    "compact": ampgrad.compact_state(CONTRIB.schedule_free_adamw(0.1), min_size=0),
+    "masked": optax.chain(optax.masked(CONTRIB.schedule_free_sgd(0.1), {"w": True, "b": False})),
+    "prodigy": CONTRIB.prodigy(),
+    "madgrad": CONTRIB.madgrad(0.1),
+    "cocob": CONTRIB.cocob(),
+    "dog": CONTRIB.dog(init_step=("distance", 0.1)),
+    "dowg": CONTRIB.dowg(),
+}
+
+
+@pytest.mark.parametrize("name", COPYING)
+@pytest.mark.quick_cases("schedule_free", "madgrad")
+def test_an_optimizer_that_copies_the_params_starts_from_the_loaded_ones(name):
+    tx, grads = (
+        ampgrad.master_weights(COPYING[name]),
+        {"w": normal(2, 2, 4, 8), "b": normal(3, 2, 8)},
+    )
+    params, state = loaded(tx)
+    after = run(tx, params, grads, state)
+    expected = at(run(tx, FULL, grads).params, -1)
+    assert_close(
+        masters(at(after.params, -1), after.state), expected, 0, 1e-3 * (name == "compact") + 1e-6
+    )
+
+
+@pytest.mark.parametrize("name", ["schedule_free", "madgrad", "cocob"])
+@pytest.mark.quick_cases("madgrad")
+def test_in_mid_run_nothing_pulls_them_away_again(name):
+    tx, grads = ampgrad.master_weights(COPYING[name]), stacked(FULL, 2)
+    before = run(tx, PARAMS, grads)
+    params, state = ampgrad.set_master_params(before.state, at(before.params, -1), FULL)
+    after = run(tx, params, jax.tree.map(jnp.zeros_like, grads), state)
+    assert_close(masters(at(after.params, -1), after.state), FULL)
+
+
+def test_a_copy_under_any_name_is_known_by_its_values_and_a_reshaped_one_is_refused():
+    def init(params):
+        return {"centre": params, "moment": optax.tree.zeros_like(params)}
+
+    tx = ampgrad.master_weights(optax.GradientTransformation(init, SGD.update))
+    _, state = loaded(tx, jax.tree.map(lambda x: x + 1, PARAMS))
+    assert_close(ampgrad.inner_state(state), init(FULL), 0, 0)
+    with pytest.raises(ValueError, match="copy of the params in another form"):
+        loaded(ampgrad.master_weights(optax.flatten(COPYING["schedule_free"])))
+
+
+def test_an_nnx_optimizers_copy_is_loaded():
+    model = nnx.Linear(4, 8, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    tx = ampgrad.mixed_precision(
+        COPYING["schedule_free"], every=2, trainable={"kernel": True, "bias": False}
+    )
+    optimizer = ampgrad.Optimizer(model, tx, wrt=nnx.Param)
+    full = {"kernel": FULL["w"], "bias": FULL["b"]}
+    _, state = ampgrad.set_master_params(optimizer, nnx.state(model), full)
+    assert_same_bits(ampgrad.inner_state(state).z["kernel"][...], FULL["w"])
+
+
+def test_an_outer_optimizers_copy_is_loaded_in_each_fragment():
+    tx = ampgrad.local_sgd(TX, AXIS, 2, outer=CONTRIB.schedule_free_sgd(0.5), fragments=2)
+    found = (optax.tree.get(x, "outer") for x in (loaded(tx)[1], tx.init(FULL)))
+    assert_same_bits(*found)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_an_elastic_state_is_as_if_it_had_started_from_the_weights(dtype):
+    tx = ampgrad.diloco(TX, AXIS, 4, anchor_dtype=dtype)
+    params, state = ampgrad.set_master_params(
+        ampgrad.elastic.Halves(tx, PARAMS).init(PARAMS), PARAMS, FULL
+    )
+    assert_same_bits(state.inner_state, ampgrad.elastic.Halves(tx, FULL).init(FULL).inner_state)
+    params, state = jax.jit(functools.partial(ampgrad.apply_gradients, tx))(
+        ones(FULL), state, params
+    )
+    expected = jax.tree.map(lambda x: np.float32(x.astype(dtype)), FULL)
+    assert_same_bits(ampgrad.anchor_params(state, params), expected)

@@ -19,6 +19,8 @@ from tests.released.runs import (
 
 # The default was `nnx.BatchStat` itself, which selects the same variables but needs Flax imported.
 SAME_MEANING = {("updating_model_state", "only")}
+# The default took the first replica, and so dropped the others' work.
+MENDED = {("unreplicate", "mean")}
 
 
 @pytest.mark.parametrize("apply", [by_update, ampgrad.apply_gradients])
@@ -34,7 +36,7 @@ def test_released_calls_still_bind():
         assert all(kind == "KEYWORD_ONLY" and default for _, kind, default in added), name
         kept = [entry for entry in now[name] if entry not in added]
         for new, old in zip(kept, released, strict=True):
-            compared = 2 if (name, old[0]) in SAME_MEANING else 3
+            compared = 2 if (name, old[0]) in SAME_MEANING | MENDED else 3
             assert new[:compared] == old[:compared], name
 
 

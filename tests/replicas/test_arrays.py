@@ -135,3 +135,9 @@ def test_an_offloaded_array_stays_in_host_memory(axis_type, how):
     if how != "abstract":
         expected = np.tile(rows, (4, 1)), rows, rows, rows[:, None]
         np.testing.assert_equal(jax.device_get(results), expected)
+
+
+def test_split_batch_does_not_cut_a_table_as_if_it_were_the_batch():
+    batch = {"labels": np.arange(8) % 4, "weights": np.float32([1, 2, 3, 4])}
+    with pytest.raises(ValueError, match=r"8 rows, and batch\['weights'\] has 4.*replicate"):
+        ampgrad.split_batch(batch, make_mesh((2,)), AXIS)

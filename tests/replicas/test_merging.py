@@ -3,11 +3,24 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 import ampgrad
-from tests.support import AXIS, INF, NAN, SGD, make_mesh, make_step, run_replicas, stacked
+from tests.support import (
+    AXIS,
+    INF,
+    NAN,
+    SGD,
+    assert_close,
+    assert_same_bits,
+    make_mesh,
+    make_step,
+    normal,
+    run_replicas,
+    stacked,
+)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
@@ -24,8 +37,10 @@ def test_a_lost_replica_is_left_out_of_every_leaf_of_a_mean(axis_type, wrap):
     assert [single[key] for key in ("w", "other", "mask", "step")] == [2, 20, -INF, 5]
 
 
-def test_the_first_replica_is_taken_even_if_its_loss_is_nan():
-    single = ampgrad.unreplicate({"loss": jnp.array([NAN, 1]), "step": jnp.array([3, 4])})
+def test_on_request_the_first_replica_is_taken_even_if_its_loss_is_nan():
+    single = ampgrad.unreplicate(
+        {"loss": jnp.array([NAN, 1]), "step": jnp.array([3, 4])}, mean=False
+    )
     np.testing.assert_equal(jax.device_get(single), {"loss": NAN, "step": 3})
 
 
@@ -68,7 +83,7 @@ def test_under_local_sgd_a_window_is_its_replicas_own_and_an_overflow_loses_none
     run = run_replicas(tx, [0.0, 0.0], [[1.0, 1.0, 5.0], [INF, 1.0, INF]])
     params, state = ampgrad.unreplicate((run.params[:, -1], run.state), mean=True)
     assert (params, ampgrad.metrics(state)["loss_scale"]) == (-0.5, 2)
-    assert ampgrad.unreplicate(run.state).options["window"].gradient_sum == 5
+    assert ampgrad.unreplicate(run.state, mean=False).options["window"].gradient_sum == 5
 
 
 # In steps of 2**-7, which is bf16's at 1. The params round to 0, 0, 0 and 1, whose mean rounds to
@@ -112,3 +127,86 @@ def test_masters_are_found_in_an_nnx_optimizer():
 def test_the_mean_has_a_derivative():
     gradient = jax.grad(lambda rows: ampgrad.unreplicate(rows, mean=True))(jnp.array([1, NAN, 3]))
     assert gradient.tolist() == [0.5, 0, 0.5]
+
+
+APART = np.float32([-1, -2, -3, -6])
+LOCAL = ampgrad.local_sgd(optax.sgd(1.0, momentum=0.5), AXIS, 8)
+
+
+def in_mid_period(tx, params):
+    grads = jax.tree.map(lambda x: -APART.reshape(4, *[1] * x.ndim) * np.ones(x.shape), params)
+    step = jax.jit(jax.vmap(make_step(tx), axis_name=AXIS))
+    return step(*stacked((params, tx.init(params))), grads)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_the_default_is_the_mean_whatever_else_is_not_finite(shape):
+    params, state = in_mid_period(LOCAL, {"w": jnp.zeros(shape), "b": jnp.zeros(shape)})
+    loss, rows = np.float32([1, 1, 1, INF]), np.float32([[1] * 9] * 3 + [[NAN] * 9])
+    bad = jax.tree.map(lambda x: x.at[3].set(INF), params)
+    for single in [
+        ampgrad.unreplicate(params),
+        ampgrad.unreplicate((params, state, loss))[0],
+        ampgrad.unreplicate((loss, params))[1],
+        ampgrad.unreplicate((params, state, bad, {"losses": rows}))[0],
+        ampgrad.unreplicate({"params": params, "logits": rows, "norm": loss})["params"],
+        ampgrad.unreplicate(params | {"loss": loss}),
+    ]:
+        assert_close([single["w"], single["b"]], [-3, -3], 0, 0)
+    assert_close(optax.tree.get(ampgrad.unreplicate((params, state, loss)), "trace")["w"], 3)
+
+
+def test_a_replica_whose_params_blew_up_is_left_out_of_the_state_too():
+    params, state = in_mid_period(LOCAL, {"w": jnp.zeros(2), "b": jnp.zeros(2)})
+    params["w"] = params["w"].at[3, 0].set(NAN)
+    params, state = ampgrad.unreplicate((params, state))
+    assert_close((params["b"], optax.tree.get(state, "trace")["b"]), (-2, 2))
+
+
+@pytest.mark.parametrize("storage", ["float32", "remainder", "kahan"])
+@pytest.mark.quick_cases("float32", "remainder")
+def test_a_teacher_does_not_pass_for_the_params(storage):
+    params, state = moved_apart(
+        ampgrad.master_weights(SGD, storage=storage), {"w": jnp.bfloat16(1)}
+    )
+    teacher, expected = {"w": jnp.bfloat16([9] * 4)}, 1 + OFFSETS.mean()
+    single = ampgrad.unreplicate((teacher, state, params))
+    assert (single[0]["w"], ampgrad.master_params(*single[1:])["w"]) == (9, expected)
+    single = ampgrad.unreplicate((teacher, state))
+    assert_same_bits(single, ({"w": jnp.bfloat16(9)}, ampgrad.unreplicate(state)))
+    assert storage != "float32" or single[1].masters["w"] == expected
+
+
+@pytest.mark.parametrize("storage", ["float32", "remainder"])
+@pytest.mark.quick_cases("remainder")
+def test_two_models_of_one_shape_keep_their_own_masters(storage):
+    tx = ampgrad.master_weights(SGD, storage=storage)
+    one, other = (moved_apart(tx, {"w": jnp.bfloat16(x)}) for x in (1, 1.5))
+    single = ampgrad.unreplicate((*one, *other))
+    found = [ampgrad.master_params(single[i + 1], single[i])["w"] for i in (0, 2)]
+    assert found == [1 + OFFSETS.mean(), 1.5 + OFFSETS.mean()]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, jnp.complex64])
+@pytest.mark.parametrize("replicas", [3, 7])
+def test_equal_replicas_keep_their_bits(dtype, replicas):
+    info = jnp.finfo(dtype)
+    edges = [info.min, info.max, -0.0, info.smallest_subnormal, -INF]
+    values = np.concatenate([normal(0, 1000).astype(dtype), np.array(edges, dtype)])
+    single = ampgrad.unreplicate(np.stack([values] * replicas))
+    assert np.asarray(single).tobytes() == values.tobytes()
+
+
+def test_a_mean_near_the_largest_float_does_not_overflow():
+    assert_close(ampgrad.unreplicate(np.float32([3e38, 3.2e38, 3.4e38])), 3.2e38)
+
+
+def test_experts_are_averaged_only_on_request():
+    params = {"w": jnp.zeros(()), "layer": {"w": jnp.zeros(())}}
+    tx = ampgrad.local_sgd(SGD, AXIS, 8, mask={"w": False, "layer": True})
+    params, state = in_mid_period(tx, params)
+    with pytest.raises(ValueError, match=r"^0/w is kept local.*mean=True"):
+        ampgrad.unreplicate((params, state))
+    assert ampgrad.unreplicate((params, state), mean=True)[0]["w"] == -3
+    single, _ = ampgrad.unreplicate((params | {"w": jnp.full(4, -INF)}, state))
+    assert single == {"w": -INF, "layer": {"w": -3}}

@@ -40,7 +40,7 @@ def test_an_average_is_not_dropped_in_silence():
     old, new = ampgrad.average_params(SGD, 0.5), ampgrad.accumulate(SGD, 1)
     state = run(old, 0.0, [2.0]).state
     assert ampgrad.averaged_params(ampgrad.adopt(old.init(0.0), state)) == -1
-    with pytest.warns(match="average"):
+    with pytest.raises(ValueError, match="average"):
         ampgrad.adopt(new.init(0.0), state)
     ampgrad.adopt(new.init(0.0), state, discard="average")
 

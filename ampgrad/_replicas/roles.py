@@ -1,0 +1,94 @@
+"""What the stacked leaves of a run are, as far as their names, shapes and dtypes tell."""
+
+import collections
+
+from ampgrad import _wrappers
+from ampgrad._base import dtypes, names
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._parts.storage import storage_of
+from ampgrad._state import TRACKED, AccumulateState, LocalSGDState, MasterWeightsState
+from ampgrad._wrappers import Wrappers
+
+
+def window_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
+    windows = [(*state, "options") for state in _wrappers.of_kind(states, AccumulateState)]
+    return {
+        name
+        for window in windows
+        for name in leaves
+        if names.is_under(name, window) and not name[len(window)].startswith(TRACKED)
+    }
+
+
+def shares(leaves: Leaves, states: Wrappers) -> set[Name]:
+    """The sums that add up to one window over all replicas. Under local SGD each has its own."""
+    syncs = [
+        state
+        for state in _wrappers.of_kind(states, LocalSGDState)
+        if _wrappers.counter_names(leaves, state, "steps")
+    ]
+    shared = {
+        state: kind
+        for state, kind in states.items()
+        if not any(names.is_under(sync, state) for sync in syncs)
+    }
+    return window_sums(leaves, shared)
+
+
+def model(leaves: Leaves, states: Wrappers) -> list[Name]:
+    """The leaves in which NaN or inf means a lost replica, unlike a loss or a gradient.
+
+    A tuple, or a node that holds an optimizer or the key "params" or "model", is a bundle. Its
+    model is the item under such a key, or else the first of those with the largest array.
+    """
+    optimizers = _wrappers.optimizers(leaves, states)
+    floats = {name: x for name, x in leaves.items() if dtypes.is_inexact(x)}
+    outside = [name for name in floats if not names.is_under(name, *optimizers)]
+    named = {x[: i + 1] for x in outside for i, key in enumerate(x) if key in names.MODEL_KEYS}
+    bundles = {x[:depth] for x in (*optimizers, *named) for depth in range(len(x))}
+    bundles |= {() for name in outside if name and name[0].isdigit()}
+
+    items = collections.defaultdict(list)
+    for name in outside:
+        ends = (name[:depth] for depth in range(len(name) + 1))
+        items[next((end for end in ends if end not in bundles), name)].append(name)
+    found = [name for name in outside if names.is_under(name, *named)] or max(
+        items.values(), key=lambda item: max(floats[name].size for name in item), default=[]
+    )
+    # A number for each replica may be a metric, unless the tree is nothing but such numbers.
+    arrays = [name for name in found if floats[name].ndim > 1] or ([] if bundles else found)
+    masters = [(*state, "masters") for state in _wrappers.of_kind(states, MasterWeightsState)]
+    arrays = [name for name in arrays if "loss" not in "".join(name)]
+    return arrays + [name for name in floats if names.is_under(name, *masters)]
+
+
+def params_of_masters(leaves: Leaves, states: Wrappers) -> dict[Name, list[Name]]:
+    """For what each master keeps, the 16-bit leaves that may be its param, the likeliest first."""
+    optimizers = _wrappers.optimizers(leaves, states)
+    narrow = {
+        name: x
+        for name, x in leaves.items()
+        if dtypes.is_narrow(x) and not names.is_under(name, *optimizers)
+    }
+    masters, roots = {}, {}
+    for state in _wrappers.of_kind(states, MasterWeightsState):
+        kept = names.under(leaves, (*state, "masters"))
+        if kept and all(storage_of(x) != "stochastic" for x in kept.values()):
+            masters[state] = kept
+            roots[state] = [
+                root
+                for root in names.roots(narrow, kept)
+                if all(root + n in narrow and narrow[root + n].shape == kept[n].shape for n in kept)
+            ]
+
+    found = {}
+    for state, own in roots.items():
+        best = names.likeliest(own, state)
+        rivals = [other for other in roots if roots[other] == own]
+        tied = [other for other in rivals if names.likeliest(own, other) == best]
+        if len(rivals) == 1:
+            best += [root for root in own if root not in best]
+        elif len(tied) == len(best):  # As in (params, state, other_params, other_state).
+            best = [best[tied.index(state)]]
+        found |= {(*state, "masters", *n): [root + n for root in best] for n in masters[state]}
+    return found

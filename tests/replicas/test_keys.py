@@ -1,0 +1,63 @@
+"""Each replica draws its own numbers, except where all must take one step."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import ampgrad
+from tests.support import AXIS, SGD, make_mesh
+
+EACH_KIND = pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+
+
+def streams(keys):
+    return len(set(np.asarray(jax.vmap(jax.random.bits)(keys)).tolist()))
+
+
+@EACH_KIND
+def test_a_key_is_split_wherever_it_lies(axis_type, make):
+    mesh = make_mesh(axis_type=axis_type)
+    state = ampgrad.TrainState.create(apply_fn=None, params={}, tx=SGD).replace(step=make(1))
+    tree = ampgrad.replicate((make(0), state, nnx.Rngs(make(2))), mesh, AXIS)
+    for each in tree, ampgrad.replicate(ampgrad.unreplicate(tree), mesh, AXIS):
+        assert [streams(x) for x in (each[0], each[1].step, each[2].default.key[...])] == [4] * 3
+    assert streams(ampgrad.replicate(make(0), mesh, AXIS, split_keys=False)) == 1
+
+
+def test_several_raw_keys_are_told_from_a_table_only_by_their_name():
+    raw = jax.random.split(jax.random.PRNGKey(0), 3)
+    assert streams(ampgrad.replicate({"rngs": raw}, make_mesh(), AXIS)["rngs"].reshape(-1, 2)) == 12
+    with pytest.raises(TypeError, match=r"table may be keys.*split_keys=False"):
+        ampgrad.replicate({"table": raw}, make_mesh(), AXIS)
+
+
+@EACH_KIND
+def test_keys_of_a_shared_step_and_rounding_seeds_stay_equal(make):
+    keyed = optax.GradientTransformation(lambda _: {"key": make(0)}, SGD.update)
+    params = jnp.ones(2, jnp.bfloat16)
+    inner = ampgrad.master_weights(keyed, storage="stochastic")
+    states = inner.init(params), ampgrad.local_sgd(inner, AXIS, 2, outer=keyed).init(params)
+    shared, local = ampgrad.replicate(states, make_mesh(), AXIS)
+    (outer,) = jax.tree.leaves(local.inner_state.options["outer"])
+    keys = ampgrad.inner_state(shared)["key"], outer, ampgrad.inner_state(local)["key"]
+    assert list(map(streams, keys)) == [1, 1, 4]
+    assert len(np.unique(local.masters)) == 1
+
+
+@EACH_KIND
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_a_key_in_a_batch_is_split_and_not_cut(make, replicas):
+    batch = {"x": np.ones((8, 3)), "noise": make(0)}
+    assert streams(ampgrad.split_batch(batch, make_mesh((replicas,)), AXIS)["noise"]) == replicas
+
+
+@EACH_KIND
+def test_per_replica_splits_a_key_unless_it_is_marked_as_shared(make):
+    def draw(own, shared):
+        return jax.random.bits(own), jax.random.bits(shared)
+
+    drawn = ampgrad.per_replica(draw, make_mesh(), AXIS, in_axes=(0, None))(make(0), make(0))
+    assert [len(np.unique(x)) for x in drawn] == [4, 1]
