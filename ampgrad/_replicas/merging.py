@@ -102,7 +102,17 @@ def _flags(fn: Callable[[jax.Array], jax.Array], leaf: Any) -> jax.Array:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(fn: Callable[..., Any], static: tuple[Any, ...], sharding: Any) -> Callable[..., Any]:
-    return jax.jit(functools.partial(fn, *static), out_shardings=sharding)
+    compiled = jax.jit(functools.partial(fn, *static), out_shardings=sharding)
+    if jax.default_backend() != "cpu":
+        return compiled
+
+    def waiting(*args: Any) -> Any:
+        """CPU devices can deadlock when many programs are queued behind a collective."""
+        results = compiled(*args)
+        is_abstract = any(map(is_traced, jax.tree.leaves(results)))
+        return results if is_abstract else jax.block_until_ready(results)
+
+    return waiting
 
 
 def _sound_replicas(leaf: jax.Array) -> jax.Array:

@@ -55,6 +55,7 @@ WRAPPERS = {
         INNER, AXIS, 2, codec=ampgrad.quantize(4), state_bits=8, anchor_dtype=jnp.bfloat16
     ),
     "weighted": ampgrad.local_sgd(INNER, AXIS, 2, weighted=True),
+    "masked": ampgrad.local_sgd(INNER, AXIS, 2, mask={"w": True, "b": False}),
     "guarded": ampgrad.diloco(INNER, AXIS, 2, reject_outliers=3, heal=True),
     "eager": ampgrad.diloco(INNER, AXIS, 2, eager=True),
     "strided": ampgrad.diloco(INNER, AXIS, 2, fragments=2, fragment_pattern="strided"),
