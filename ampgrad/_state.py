@@ -16,13 +16,15 @@ from ampgrad._base.trees import Tree
 
 TRACKED = "tracked_"
 UNSCALED = -1
+NO_GRADIENT = -0.0  # It adds nothing to any float, and a sum of gradients is never stored as it.
 ROUNDS = "rounds"
+LAST_STEP = "last_step"
 
 
 class WindowSums(NamedTuple):
     """Sums over the open window. They are stale while `micro_step` is 0, and never cleared."""
 
-    gradient_sum: Tree
+    gradient_sum: Tree  # NO_GRADIENT throughout, for a leaf that no call has given one.
     weight_sum: jax.Array
     value_sum: jax.Array
     value_weight_sum: jax.Array  # Of the micro-batches that came with a `value`.
@@ -69,11 +71,19 @@ class MasterWeightsState(NamedTuple):
     inner_state: Tree
 
 
+class LastStep(NamedTuple):
+    """What the average took in last, so that a later edit of the params can take its place."""
+
+    share: jax.Array  # Of the average. 0 leaves nothing to amend.
+    was_skipped: jax.Array  # The very last step did not enter it.
+    reached: Tree  # Like the average, with None where an fp32 master holds the same.
+
+
 class AverageState(NamedTuple):
     steps: jax.Array
     averaged_steps: jax.Array  # Those that moved the params.
     average: Tree  # Like the params in at least fp32, with None for what is not trained.
-    options: dict[str, Any]
+    options: dict[str, Any]  # LAST_STEP: LastStep.
     inner_state: Tree
 
 
@@ -107,6 +117,7 @@ class LocalSGDState(NamedTuple):
     # "anchors_differ" and, for a bf16 anchor, "anchor_rounded": flags for the first period.
     # "late": like the shared params, with `eager`. "strided": a constant True.
     # "broken_replicas": those lost for good, where others are left out too. "healed": a count.
+    # "local": with `mask`, a key for each param that stays local, as `_parts/sync/local.py` says.
     # Per fragment: "outer", a flat state; "sent"; "wait"; "applied_weight"; and "usual_change".
     # ROUNDS: how many fragments were received, if the syncs are left to `ampgrad.elastic`. Such a
     # state always has an anchor, and its "broken_replicas" tells only of itself.

@@ -13,7 +13,16 @@ import optax
 import pytest
 
 import ampgrad
-from tests.support import NAN, assert_close, assert_same_bits, normal, stepped
+from tests.support import (
+    AXIS,
+    NAN,
+    assert_close,
+    assert_same_bits,
+    launch,
+    normal,
+    stacked,
+    stepped,
+)
 
 SGD = optax.sgd(0.05, momentum=0.5)
 # For the arguments that have no default, or one that would make the test blind.
@@ -67,6 +76,7 @@ REFUSED = {
     "differentially_private_aggregate": "cannot be summed before they are clipped",
     "lookahead": "only its fast params",
 }
+ONE_CALL = "opaque_sam", "sophia"  # They evaluate the model again, on this call's batch.
 
 PARAMS = {"w": normal(0, 4, 3).astype(jnp.bfloat16), "b": normal(1, 3)}
 ROWS = normal(2, 4, 2, 5, 4)  # Windows, calls, rows, features.
@@ -82,10 +92,9 @@ def loss_of_window(params, window):
     return jax.vmap(loss_of_call, (None, 0))(params, window) @ WEIGHTS / WEIGHTS.sum()
 
 
-def asked_for(name, params, window):
-    """The extra arguments that some optimizers need beside `value`, over the whole window."""
-    loss = functools.partial(loss_of_window, window=window)
-    search = {"value_fn": lambda params: loss(params), "grad": jax.grad(loss)(params)}
+def asked_for(name, loss, grads):
+    """The extra arguments that some optimizers need beside `value`."""
+    search = {"value_fn": lambda params: loss(params), "grad": grads}
     sam = {"grad_fn": lambda params, _: jax.grad(loss)(params)}
     asked = {"lbfgs": search, "backtracking": search, "opaque_sam": sam, "sophia": {"obj_fn": loss}}
     return asked.get(name, {})
@@ -93,8 +102,9 @@ def asked_for(name, params, window):
 
 def plain_run(name):
     def step(carry, window):
-        value, grads = jax.value_and_grad(loss_of_window)(carry[0], window)
-        extra_args = asked_for(name, carry[0], window) | ({} if "sam" in name else {"value": value})
+        loss = functools.partial(loss_of_window, window=window)
+        value, grads = jax.value_and_grad(loss)(carry[0])
+        extra_args = asked_for(name, loss, grads) | ({} if "sam" in name else {"value": value})
         return stepped(inner, carry[0], grads, carry[1], **extra_args), None
 
     inner = optax.with_extra_args_support(OPTIMIZERS[name]())
@@ -112,10 +122,29 @@ def wrapped_run(name, direct):
         value, grads = jax.value_and_grad(loss_of_call)(full, window[index % 2])
         grads["b"] += jnp.where(index == 2 * DROPPED, NAN, 0)
         extra_args = {"value": value, "weight": jnp.asarray(WEIGHTS)[index % 2], "flush": False}
-        extra_args |= asked_for(name, full, window)
+        loss = functools.partial(loss_of_window, window=window)
+        extra_args |= asked_for(name, loss, jax.grad(loss)(full))
         return stepped(tx, params, grads, state, direct=direct, **extra_args), None
 
     return jax.lax.scan(call, (PARAMS, tx.init(PARAMS)), jnp.arange(8))[0]
+
+
+def data_parallel_run(name, launcher):
+    """Each of two replicas has one call's rows, and functions that know only those."""
+    tx = ampgrad.mixed_precision(OPTIMIZERS[name](), axis_name=AXIS)
+
+    def train(windows, weight):
+        def step(carry, rows):
+            loss = functools.partial(loss_of_call, rows=rows)
+            own = jax.lax.pcast(carry[0], AXIS, to="varying") if "shard" in launcher else carry[0]
+            value, grads = jax.value_and_grad(loss)(own)
+            extra_args = asked_for(name, loss, grads) | {"value": value, "weight": weight}
+            return stepped(tx, carry[0], grads, carry[1], direct=True, **extra_args), None
+
+        return jax.lax.scan(step, (params, tx.init(params)), windows)[0][0]
+
+    params = optax.tree.cast(PARAMS, jnp.float32)
+    return launch(train, 2, launcher)(np.delete(ROWS, DROPPED, 0).swapaxes(0, 1), WEIGHTS)
 
 
 def test_the_search_finds_them():
@@ -123,7 +152,9 @@ def test_the_search_finds_them():
 
 
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
-@pytest.mark.parametrize(("index", "name"), list(enumerate(sorted(OPTIMIZERS.keys() - REFUSED))))
+@pytest.mark.parametrize(
+    ("index", "name"), list(enumerate(sorted(OPTIMIZERS.keys() - {*REFUSED, *ONE_CALL})))
+)
 @pytest.mark.quick_cases("adamw", "adafactor", "lbfgs", "muon", "schedule_free_adamw")
 def test_it_follows_its_plain_run_on_the_whole_window(index, name):
     expected, _ = plain_run(name)
@@ -159,10 +190,32 @@ def test_a_line_search_on_one_calls_gradient_is_refused():
         stepped(tx, grad, grad, flush=True, value=1.0, grad=grad, value_fn=lambda x: x * x)
 
 
-def test_a_function_that_may_know_only_one_call_is_pointed_out():
-    tx = ampgrad.accumulate(OPTIMIZERS["opaque_sam"](), 2)
-    with pytest.warns(UserWarning, match="calls `grad_fn` once per window"):
-        stepped(tx, 1.0, 1.0, flush=True, grad_fn=lambda params, _: params)
+@pytest.mark.parametrize("name", ONE_CALL)
+def test_a_function_that_knows_one_call_is_refused_in_a_window(name):
+    with pytest.raises(ValueError, match="microbatches=k"):
+        wrapped_run(name, direct=True)
+
+
+@pytest.mark.parametrize("name", [*ONE_CALL, "lbfgs", "backtracking"])
+@pytest.mark.parametrize("launcher", ["per_replica", "pmap", "vmap", "shard_map"])
+@pytest.mark.quick_cases("per_replica-backtracking")
+def test_each_replicas_own_function_gives_the_whole_batchs_step(name, launcher):
+    expected = stacked(plain_run(name)[0], 2)
+    assert_close(data_parallel_run(name, launcher), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+def test_sam_keeps_replicas_equal(averaged):
+    sam = optax.contrib.sam(optax.sgd(0.5), optax.sgd(0.0), opaque_mode=True)
+    tx = ampgrad.accumulate(sam, 1, axis_name=AXIS)
+
+    def step(target):
+        def grad_fn(param, _):
+            return jax.lax.pmean(param - target, AXIS) if averaged else param - target
+
+        return stepped(tx, 0.0, -target, grad_fn=grad_fn)[0]
+
+    assert launch(step, launcher="vmap")(jnp.array([1.0, 2, 3, 6])).tolist() == [1.5] * 4
 
 
 def test_the_same_arguments_are_ignored_by_an_optimizer_that_does_not_search():

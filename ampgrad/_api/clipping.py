@@ -31,8 +31,8 @@ def clip_by_global_norm(
     Args:
         max_norm: The largest norm that passes unchanged.
         model_axis_name: The axis or axes over which the model is split by hand. By default, those
-            of the loss scale around it. Under `jax.shard_map`, a leaf that is not split counts
-            once. Under `pmap`, `vmap` or `check_vma=False`, every leaf counts as split.
+            of the loss scale around it. A leaf that is not split counts once. Under `pmap`, `vmap`
+            or `check_vma=False`, that is one whose gradient has the same bits on all shards.
 
     Returns:
         An Optax transformation.

@@ -9,7 +9,7 @@ import optax
 from ampgrad import _shares
 from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.trees import Leaves
-from ampgrad._parts import masters
+from ampgrad._parts import average, masters
 from ampgrad._state import (
     AverageState,
     LocalSGDState,
@@ -59,8 +59,9 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
 
     Args:
         opt_state: A state that holds an average, or the `nnx.Optimizer` or `TrainState` around it.
-        params: The current params; for NNX, `nnx.state(model, nnx.Param)`. Pass them if some have
-            no average, such as frozen or integer ones. Those are then taken from here.
+        params: The current params; for NNX, `nnx.state(model, nnx.Param)`. Those that have no
+            average, such as frozen ones, are taken from here, and so is any edit since the last
+            step, such as a mask.
 
     Returns:
         A tree like the params. Without `params`, it has `None` for each that has no average. The
@@ -77,29 +78,33 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
         >>> print(f"{average['frozen']:.3f} {average['trained']:.3f}")
         3.000 0.999
     """
-    states = required_states(_joined(opt_state), AverageState, "average")
-    averages = {
-        name: jnp.copy(memory.on_device(average))
-        for state in states
-        for name, average in trees.by_name(state.average).items()
-    }
-    if params is None:
-        if len(states) > 1:
-            raise ValueError(
-                f"opt_state holds {len(states)} averages, each of a part of the params. To join "
-                "them, call averaged_params(opt_state, params)."
-            )
-        return trees.replaced(states[0].average, averages)
+    whole = _joined(opt_state)
+    states = required_states(whole, AverageState, "average")
+    if params is None and len(states) > 1:
+        raise ValueError(
+            f"opt_state holds {len(states)} averages, each of a part of the params. To join "
+            "them, call averaged_params(opt_state, params)."
+        )
+    stored = {name: x for state in states for name, x in trees.by_name(state.average).items()}
+    kept = memory.fetched(masters_in(whole))
 
-    def fitted(path: jax.tree_util.KeyPath, average: jax.Array, param: Any) -> jax.Array:
-        if average.shape != jnp.shape(param):
+    def full(path: jax.tree_util.KeyPath, own: jax.Array, param: Any) -> Any:
+        if own.shape != jnp.shape(param):
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its average "
-                f"has shape {average.shape}. Pass params and state both replicated, or neither."
+                f"has shape {own.shape}. Pass params and state both replicated, or neither."
             )
-        return average
+        master = kept.get(trees.leaf_name(path))
+        return param if master is None else masters.current(param, master)
 
-    return trees.widened_with(fitted, params, averages, "an average")
+    current = getattr(opt_state, "params", None) if params is None else params  # A TrainState's.
+    if current is not None:
+        current = trees.widened_with(full, current, stored, "an average")
+    averages, now = {}, trees.by_name(current)
+    for state in states:
+        averages |= average.settle(memory.fetched(state._replace(inner_state=None)), kept, now)
+    like = states[0].average if params is None else current
+    return trees.replaced(like, jax.tree.map(jnp.copy, averages))
 
 
 def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:

@@ -10,6 +10,8 @@ from ampgrad._base.arguments import Scalar, Schedule
 from ampgrad._parts.average import Average
 from ampgrad._parts.spikes import Spikes
 
+_LONGEST_WINDOW = 2**20  # Every step reads and writes the whole history.
+
 
 def skip_spikes(
     inner: optax.GradientTransformation, *, sigmas: Scalar = 6.0, window: int = 128
@@ -28,7 +30,7 @@ def skip_spikes(
     Args:
         inner: Any Optax transformation.
         sigmas: How many standard deviations above the recent mean make a spike.
-        window: How many recent steps give that mean and deviation.
+        window: How many recent steps give that mean and deviation, from 2 to 2**20.
 
     Returns:
         The wrapped transformation.
@@ -50,7 +52,8 @@ def skip_spikes(
         -1.5 1
     """
     sigmas = arguments.number("sigmas", sigmas, lambda x: 0 < x < math.inf, "a number above 0")
-    return wrap(inner, Spikes(sigmas, arguments.static_integer("window", window, minimum=2)))
+    window = arguments.static_integer("window", window, minimum=2, maximum=_LONGEST_WINDOW)
+    return wrap(inner, Spikes(sigmas, window))
 
 
 def average_params(
@@ -62,10 +65,13 @@ def average_params(
     `init`. It moves once after each applied step or sync: never in mid-window, and never on a
     skipped step. With master weights it averages the masters. Training is not affected.
 
+    If you edit the params after a step, as with a pruning mask, the edited values are averaged. For
+    that it keeps a second fp32 copy of each param that has no fp32 master.
+
     Args:
         inner: Any Optax transformation.
         decay: The share of the old average that each step keeps, from 0 to 1. A schedule receives
-            the number of completed steps, skipped ones included.
+            the number of steps that have been averaged.
 
     Returns:
         The wrapped transformation. Its `update` needs `params`.

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import jax
 import optax
 
-from ampgrad._base import memory, trees
+from ampgrad._base import callers, gate, memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
 from ampgrad._sharding import unreduced
-from ampgrad._step import last_weight, stack, step, trainable
-from ampgrad._step.plan import check_state, does_nothing, make_plan
+from ampgrad._state import outermost_states
+from ampgrad._step import chains, extras, last_weight, stack, step, trainable
+from ampgrad._step.plan import check_state, does_nothing, has_weight, make_plan
 from ampgrad._step.stack import Part, Stack
 
 Params = TypeVar("Params")
@@ -39,8 +40,9 @@ def apply_gradients(
             `sync=True`, it also forces a sync.
         opt_state: The state of `tx`.
         params: The current params.
-        **extra_args: As for `tx.update`, such as `weight`, `flush` and `value`. Those that `tx`
-            does not use are ignored.
+        **extra_args: As for `tx.update`, such as `weight`, `flush` and `value`. With any `tx`,
+            `weight=0` changes nothing. Those that `tx` does not use are ignored, except for a near
+            miss of one of ampgrad's, such as `weights`.
 
     Returns:
         The new params, with the dtypes of the old, and the new state.
@@ -68,19 +70,41 @@ def apply_gradients(
         raise ValueError("params is None. Call apply_gradients(tx, grads, opt_state, params).")
     check_state(own, opt_state, params)
     require_same_structure(grads, params)
+    extras.refuse_for_multi_steps(opt_state, extra_args)
     if does_nothing(own, grads, opt_state, extra_args):
         return params, opt_state
     arrays = jax.tree.map(_without_settings, grads, params, is_leaf=trees.is_none)
-    if own.state_types:
-        arrays, opt_state = _step(own, grads, opt_state, arrays, extra_args, writes_params=True)
-    else:
-        given: Tree = grads
-        updates, new = own.optimizer.update(given, memory.fetched(opt_state), arrays, **extra_args)
-        if any(map(memory.kind_of, jax.tree.leaves(opt_state))):
-            new = jax.tree.map(memory.stored_like, opt_state, new)
-        opt_state = new
-        arrays = jax.tree.map(_applied, updates, arrays, is_leaf=trees.is_none)
+    call = functools.partial(
+        _write if own.state_types else _foreign_step, own, grads, opt_state, arrays
+    )
+    arrays, opt_state = extras.call_checked(call, extra_args)
     return trees.filled_from(params, arrays), opt_state
+
+
+def _foreign_step(
+    own: Stack, grads: Tree, state: Tree, params: Tree, extra_args: Any
+) -> tuple[Tree, Tree]:
+    """For a transformation that is not ours, although it may hold wrappers."""
+    links = callers.links_of(own.optimizer.update, state)
+    for index, link in enumerate(links):
+        chain = callers.Running(links[:index], links[index + 1 :], grads, params, extra_args)
+        wrapper = _stack_behind(link.update)
+        if wrapper and chains.can_move_inside(wrapper, link.state, chain):
+            check_state(wrapper, link.state, params)
+            params, states = chains.step_inside(_write, wrapper, link.state, chain)
+            return params, callers.chain_state(own.optimizer.update, state, states)
+
+    def step(carry: tuple[Tree, Tree, Tree]) -> tuple[Tree, Tree, Tree]:
+        grads, params, state = carry
+        updates, new = own.optimizer.update(grads, memory.fetched(state), params, **extra_args)
+        if any(map(memory.kind_of, jax.tree.leaves(state))):
+            new = jax.tree.map(memory.stored_like, state, new)
+        return grads, jax.tree.map(_applied, updates, params, is_leaf=trees.is_none), new
+
+    active = True if outermost_states(state) else has_weight(state, extra_args)
+    if active is True:
+        return step((grads, params, state))[1:]
+    return gate.select(active, step, (grads, params, state))[1:]
 
 
 def _step(
@@ -95,6 +119,9 @@ def _step(
     if own.trainable is not None and not writes_params:
         results = trees.filled_from(trainable.zero_updates(params), results)
     return unreduced.typed_for(trained, results), stepped
+
+
+_write = functools.partial(_step, writes_params=True)
 
 
 def _without_settings(grad: Any, param: Any) -> Any:
@@ -113,15 +140,23 @@ class _Transformation:
     stack: Stack
 
     def init(self, params: Tree) -> Tree:
+        chains.refuse_rounded_hyperparams()
         return stack.init(self.stack, params)
 
     def update(
         self, updates: Tree, state: Tree, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Tree]:
         check_state(self.stack, state, params)
+        extras.refuse_for_multi_steps(state, extra_args)
         if does_nothing(self.stack, updates, state, extra_args):
             return trainable.zero_updates(params), state
-        return _step(self.stack, updates, state, params, extra_args, writes_params=False)
+        around = list(callers.chains())
+        chains.refuse_harmful_links(self.stack, state, around)
+
+        def call(extra_args: dict[str, Any]) -> tuple[Tree, Tree]:
+            return _step(self.stack, updates, state, params, extra_args, writes_params=False)
+
+        return extras.call_checked(call, extra_args, functools.partial(chains.run_others, around))
 
 
 def wrap(inner: Any, part: Part) -> optax.GradientTransformationExtraArgs:
@@ -136,9 +171,13 @@ def transformation_of(own: Stack) -> optax.GradientTransformationExtraArgs:
 def stack_of(tx: Any, name: str) -> Stack:
     """Recognises ours by their bound methods. Anything else is an optimizer with no parts."""
     checked = checked_transformation(name, tx)
-    owner = getattr(tx.update, "__self__", None)
-    is_ours = isinstance(owner, _Transformation) and tx.init == owner.init
-    return owner.stack if is_ours else Stack(checked)  # pyright: ignore[reportOptionalMemberAccess]
+    own = _stack_behind(tx.update)
+    return own if own and tx.init == tx.update.__self__.init else Stack(checked)
+
+
+def _stack_behind(update: Any) -> Stack | None:
+    owner = getattr(update, "__self__", None)
+    return owner.stack if isinstance(owner, _Transformation) else None
 
 
 def checked_transformation(name: str, tx: Any) -> optax.GradientTransformationExtraArgs:

@@ -1,12 +1,14 @@
 """The norm of a whole tree, which cannot overflow and covers every shard of a split model."""
 
 import collections
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from ampgrad._base import axes, dtypes, finite
+from ampgrad._base import axes, dtypes, finite, noise
 from ampgrad._base.trees import Tree
 
 
@@ -32,14 +34,35 @@ def square(tree: Tree, model_axes: axes.Axes) -> Square:
 
 def norm(tree: Tree, model_axes: axes.Axes) -> jax.Array:
     """In fp32, to be watched rather than differentiated."""
-    squared, shrink, _ = square(jax.lax.stop_gradient(tree), model_axes)
+    squared, shrink, _ = square(lax.stop_gradient(tree), model_axes)
     return (jnp.sqrt(squared) / shrink).astype(jnp.float32)
 
 
 def plain_norm(tree: Tree, model_axes: axes.Axes) -> jax.Array:
     """Like `norm`, but inf from 2**64. Its one sum can join the pass that computes `tree`."""
-    (squared,) = _squares(jax.lax.stop_gradient(tree), None, model_axes)
+    (squared,) = _squares(lax.stop_gradient(tree), None, model_axes)
     return jnp.sqrt(squared).astype(jnp.float32)
+
+
+def checksum(leaf: jax.Array) -> jax.Array:
+    """One word that tells whether two devices hold the same bits."""
+    x = jnp.stack(dtypes.real_parts(dtypes.widened(lax.stop_gradient(leaf))))
+    words = lax.bitcast_convert_type(x, jnp.uint32)
+    weighted = (words ^ (words >> 16)) * (noise.bits(words.shape, jnp.uint32(0)) | 1)
+    return jnp.sum(weighted, dtype=jnp.uint32)
+
+
+def _count_copies(parts: list[jax.Array], model_axes: list[Hashable]) -> jax.Array:
+    """How many shards hold each part whole. Under `pmap` or `vmap`, only equal bits show that.
+
+    If all parts are equal, so are the shards of the model, since something in it is split.
+    """
+    sums, copies = jnp.stack(list(map(checksum, parts))), jnp.ones(len(parts), jnp.int32)
+    for axis in model_axes:
+        highest, inverted_lowest = lax.pmax(jnp.stack([sums, ~sums]), axis)
+        is_equal = highest == ~inverted_lowest
+        copies *= jnp.where(is_equal & ~is_equal.all(), lax.axis_size(axis), 1)
+    return copies
 
 
 def _squares(tree: Tree, shrinking: float | None, model_axes: axes.Axes) -> jax.Array:
@@ -56,6 +79,9 @@ def _squares(tree: Tree, shrinking: float | None, model_axes: axes.Axes) -> jax.
         if shrinking:  # The maximum keeps XLA from squaring a scalar before it is shrunk.
             forms.append([jnp.maximum(jnp.abs(x) * shrinking, 0) for x in parts])
         sums = [dtypes.stacked([jnp.square(x).sum() for x in form]) for form in forms]
+        if parts and (unknown := [axis for axis in split_over if axis not in tracked]):
+            copies = _count_copies(parts, unknown)
+            sums = [by_leaf / copies.astype(by_leaf.dtype) for by_leaf in sums]
         own = jnp.stack([by_leaf.sum() for by_leaf in sums])
         return axes.total(own, split_over) if split_over else own
 

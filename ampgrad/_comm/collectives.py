@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampgrad._base import axes, dtypes, finite, gate, noise, trees
+from ampgrad._base import axes, dtypes, finite, gate, noise, norms, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._sharding.layout import Layout
 
@@ -93,13 +93,7 @@ def differ(
 
 def equal(leaves: Arrays, is_live: jax.Array, names: axes.Axes) -> jax.Array:
     """For each leaf, whether the live replicas hold the same bits, by a checksum."""
-
-    def checksum(leaf: jax.Array) -> jax.Array:
-        x = jnp.stack(dtypes.real_parts(dtypes.widened(lax.stop_gradient(leaf))))
-        words = lax.bitcast_convert_type(x, jnp.uint32)
-        return jnp.sum(words * (noise.bits(words.shape, jnp.uint32(0)) | 1), dtype=jnp.uint32)
-
-    own = jnp.stack(list(map(checksum, leaves)))
+    own = jnp.stack(list(map(norms.checksum, leaves)))
     own = axes.vary(jnp.where(is_live, jnp.stack([own, ~own]), 0), axes.tracked(names))
     highest, inverted_lowest = lax.pmax(own, names)
     return highest <= ~inverted_lowest

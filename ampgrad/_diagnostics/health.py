@@ -35,12 +35,12 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
 
     Raises:
         RuntimeError: Steps keep being skipped at the minimum scale, a replica is not finite
-            and was not healed, or replicas with a codec started from different params.
+            and was not healed, replicas with a codec started from different params, or state that
+            differs between devices is typed as replicated.
 
     Warns:
         RuntimeWarning: The loss is not being scaled, because the gradients come from
-            `jax.value_and_grad`; a dynamic loss scale is at its maximum; or state that differs
-            between devices is typed as replicated, so that a checkpoint would hold only one's.
+            `jax.value_and_grad`, or a dynamic loss scale is at its maximum.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -64,7 +64,7 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
 
 
 def _check_mapping(opt_state: Any) -> None:
-    """Neither `pmap` nor the step can tell that an unmapped state differs between devices."""
+    """With `check_vma=False`, neither JAX nor the step can tell that such a state is wrong."""
     own = [
         state.options if isinstance(state, AccumulateState) else state.inner_state
         for state in all_states(opt_state)
@@ -74,15 +74,11 @@ def _check_mapping(opt_state: Any) -> None:
     shared = [x for x in arrays if not arguments.is_traced(x) and x.is_fully_replicated]
     for array in sorted(shared, key=lambda x: (x.ndim == 0, x.size))[:_MOST_COMPARED]:
         if len({np.asarray(shard.data).tobytes() for shard in array.addressable_shards}) > 1:
-            warnings.warn(
-                "The optimizer state differs between devices, but is typed as replicated, as under "
-                "pmap with out_axes=None. Saving or fetching it keeps only the first device's, and "
-                "in mid-window loses the others' gradients. Give the state a replica axis, with "
-                "ampgrad.replicate.",
-                RuntimeWarning,
-                stacklevel=3,
+            raise RuntimeError(
+                "The optimizer state differs between devices, but is typed as replicated, as by "
+                "shard_map with check_vma=False. A checkpoint would hold only the first device's. "
+                "Give the state a replica axis, with ampgrad.replicate."
             )
-            return
 
 
 def _check_replicas(state: LocalSGDState, patience: int) -> None:

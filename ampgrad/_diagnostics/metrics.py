@@ -52,7 +52,8 @@ def metrics(opt_state: StateOrHolder) -> dict[str, jax.Array]:
     norm covers all their params; and the rest are the highest.
 
     `finite` (no overflow was found), `applied` (the optimizer ran) and `synced` describe the last
-    call. Gradients are checked when their window closes, so `finite` is true in mid-window.
+    call. Gradients are checked when their window closes, so `finite` is true in mid-window. With no
+    window, a call of weight 0 leaves it as it was.
 
     Args:
         opt_state: The optimizer state, or the `nnx.Optimizer` or `TrainState` that holds it.

@@ -1,74 +1,73 @@
 """A moving average of the params in full precision."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import counters, dtypes, trees
-from ampgrad._base.trees import Leaves, Tree
-from ampgrad._state import AverageState
+from ampgrad._base import counters, dtypes, finite, trees
+from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._state import LAST_STEP, AverageState, LastStep, other_settings_error, unboxed
 
 
 class Average(NamedTuple):
     decay: Any
 
-    def decay_at(self, completed: jax.Array) -> Any:
-        decay: Any = self.decay(completed) if callable(self.decay) else self.decay
+    def decay_at(self, averaged_steps: jax.Array) -> Any:
+        decay: Any = self.decay(averaged_steps) if callable(self.decay) else self.decay
         if shape := jnp.shape(decay):
             raise ValueError(f"`decay` returned shape {shape}. Make it return one number.")
         return decay
 
 
-def init(params: Tree, inner_state: Tree) -> AverageState:
+def init(params: Tree, mastered: Container[Name], inner_state: Tree) -> AverageState:
+    """`mastered` names the params that have an fp32 master."""
+
     def copy(param: Any) -> jax.Array | None:
         return jnp.copy(dtypes.widened(param)) if dtypes.is_inexact(param) else None
 
     average = jax.tree.map(copy, params)
-    return AverageState(counters.zero(), counters.zero(), average, {}, inner_state)
+    zeros = {n: jnp.zeros_like(x) for n, x in trees.by_name(average).items() if n not in mastered}
+    last = LastStep(jnp.zeros((), jnp.float32), jnp.array(False), trees.selected(average, zeros))
+    return AverageState(counters.zero(), counters.zero(), average, {LAST_STEP: last}, inner_state)
 
 
-@jax.named_scope("average_params")
-def advance(
-    average: Average, state: AverageState, old: Leaves, new: Leaves, has_moved: Any
-) -> AverageState:
-    """Takes the params before and after a step.
+def settle(state: AverageState, kept: Leaves, params: Leaves) -> Leaves:
+    """The average, as if the last step had ended at `params`, which are in full precision.
 
-    Until the first one that moves them, the average follows `old`, so weights may be loaded after
-    `init`.
+    They differ from what that step reached if the user has masked or clipped them since, or a sync
+    has moved them. `kept` is what the masters held after the step.
     """
-    stored = trees.by_name(state.average)
-    trees.require_all(stored, old, "an average")
-    decay = average.decay_at(state.steps)
+    last = _last_step(state)
+    share, reached = unboxed(last.share), kept | trees.by_name(last.reached)
 
-    def averaged(name: trees.Name, before: jax.Array) -> jax.Array:
-        first = trees.typed_like(jnp.asarray(old[name]), before)
-        param = trees.typed_like(jnp.asarray(new.get(name, first)), before)
-        before = jnp.where(state.averaged_steps > 0, before, first)
-        # A param that stands still, at inf too, keeps its average exactly.
-        moves = has_moved & (param != before)
-        gap = jnp.where(moves, param, 0) - jnp.where(moves, before, 0)
-        return before + jnp.asarray(1 - decay, before.dtype) * gap
+    def correct(name: Name, average: jax.Array) -> jax.Array:
+        if params.get(name) is None:
+            return average
+        now, before = (trees.typed_like(jnp.asarray(x[name]), average) for x in (params, reached))
+        own = jnp.expand_dims(share, range(share.ndim, average.ndim))  # One for each replica.
+        return _shift(average, own, now, before, own != 0)
 
-    moved = {name: averaged(name, x) for name, x in stored.items() if old[name] is not None}
-    return state._replace(
-        steps=counters.incremented(state.steps),
-        averaged_steps=counters.incremented(state.averaged_steps, has_moved),
-        average=trees.replaced(state.average, moved),
-    )
+    return {name: correct(name, x) for name, x in trees.by_name(state.average).items()}
 
 
-def amended(average: Average, state: AverageState, old: Leaves, new: Leaves) -> AverageState:
-    """As if the last step had ended at `new` and not at `old`."""
-    decay = average.decay_at(state.steps - 1)
+def advance(
+    average: Average, state: AverageState, kept: Leaves, old: Leaves, new: Leaves, has_moved: Any
+) -> AverageState:
+    """Takes what the masters held, and the params before and after a step."""
+    state = _follow(average, state, kept, old, new, has_moved, jnp.logical_not(has_moved))
+    return state._replace(steps=counters.incremented(state.steps))
 
-    def moved(name: trees.Name, x: jax.Array) -> jax.Array:
-        gap = trees.typed_like(jnp.where(new[name] == old[name], 0, new[name] - old[name]), x)
-        return x + jnp.asarray(1 - decay, x.dtype) * gap
 
-    stored = {name: x for name, x in trees.by_name(state.average).items() if name in new}
-    changed = {name: moved(name, x) for name, x in stored.items()}
-    return state._replace(average=trees.replaced(state.average, changed))
+def amend(
+    average: Average, state: AverageState, kept: Leaves, old: Leaves, new: Leaves, has_moved: Any
+) -> AverageState:
+    """The same for a sync that belongs to the last step, which counts once in all."""
+    was_skipped = _last_step(state).was_skipped
+    old = old | {n: jnp.where(was_skipped, trees.typed_like(old[n], x), x) for n, x in new.items()}
+    counts = was_skipped & has_moved
+    return _follow(average, state, kept, old, new, counts, was_skipped & ~counts)
 
 
 def restarted(state: AverageState, params: Leaves, restarts: Any) -> AverageState:
@@ -78,3 +77,52 @@ def restarted(state: AverageState, params: Leaves, restarts: Any) -> AverageStat
     stored = {name: x for name, x in trees.by_name(state.average).items() if name in params}
     new = {n: jnp.where(restarts, trees.typed_like(params[n], x), x) for n, x in stored.items()}
     return state._replace(average=trees.replaced(state.average, new))
+
+
+@jax.named_scope("average_params")
+def _follow(
+    average: Average,
+    state: AverageState,
+    kept: Leaves,
+    old: Leaves,
+    new: Leaves,
+    counts: Any,
+    is_skipped: jax.Array,
+) -> AverageState:
+    """Settles the last step at `old`, and takes in `new` if it `counts`.
+
+    Until the first step that counts, the average is `old`, so weights may be loaded after `init`.
+    One that is not finite begins again.
+    """
+    trees.require_all(trees.by_name(state.average), old, "an average")
+    share = 1 - average.decay_at(state.averaged_steps)
+    new = {name: x for name, x in (old | new).items() if x is not None}
+
+    def follow(name: Name, before: jax.Array) -> jax.Array:
+        first, param = (trees.typed_like(jnp.asarray(x[name]), before) for x in (old, new))
+        before = jnp.where(state.averaged_steps > 0, before, first)
+        before = jnp.where(finite.each(before), before, param)
+        return _shift(before, share, param, before, counts)
+
+    moved = {name: follow(name, x) for name, x in settle(state, kept, old).items() if name in new}
+    before = _last_step(state)
+    last_share = jnp.where(counts, jnp.float32(share), before.share)
+    last = LastStep(last_share, is_skipped, trees.replaced(before.reached, new))
+    return state._replace(
+        averaged_steps=counters.incremented(state.averaged_steps, counts),
+        average=trees.replaced(state.average, moved),
+        options={LAST_STEP: trees.typed_like(last, before)},
+    )
+
+
+def _shift(average: jax.Array, share: Any, new: jax.Array, old: jax.Array, when: Any) -> jax.Array:
+    """Adds a share of `new - old`. A param that stands still, at inf too, adds exactly nothing."""
+    moves = when & (new != old)
+    gap = jnp.where(moves, new, 0) - jnp.where(moves, old, 0)
+    return average + jnp.asarray(share).astype(average.dtype) * gap
+
+
+def _last_step(state: AverageState) -> LastStep:
+    if LAST_STEP not in state.options:
+        raise other_settings_error("by an earlier version of average_params")
+    return state.options[LAST_STEP]

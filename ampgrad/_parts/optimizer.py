@@ -22,7 +22,7 @@ from ampgrad._state import (
 )
 
 RELAY_ARGUMENT = "ampgrad_relay"
-_OF_WRAPPERS = {"weight", "flush", "sync", "value"}
+OF_WRAPPERS = {"weight", "flush", "sync", "value"}
 
 
 @dataclasses.dataclass
@@ -48,11 +48,11 @@ def update(
     grads: Leaves,
     state: Tree,
     params: Leaves,
-    has_gradient: Leaves | None,
+    has_gradient: Leaves,
 ) -> tuple[Leaves, Tree]:
     """Returns the updates of the leaves in `grads`, and the new state.
 
-    `has_gradient` tells which had one in the window, where that is known.
+    `has_gradient` tells which of those that this call gave none had one earlier in the window.
     """
     owned = _owned_by_frozen(leaves, state)
     given = leaves.gradient_tree(_stand_ins(leaves, owned.values()) | grads)
@@ -63,9 +63,7 @@ def update(
     updates, stepped = trees.typed_like((updates, stepped), (grads, state))
 
     # A leaf that its whole window left without a gradient is frozen, and so is its state.
-    moves = has_gradient or {
-        name: jnp.any(x != 0) for name, x in grads.items() if name not in leaves.trained
-    }
+    moves = {name: has_gradient.get(name, False) for name in grads if name not in leaves.trained}
     updates |= {name: trees.zero_unless(flag, updates[name]) for name, flag in moves.items()}
     if owned:
         old, new = trees.by_name(state), trees.by_name(stepped)
@@ -83,7 +81,7 @@ def _called(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) 
         return tx.update(*args, **extra_args)
     except TypeError as error:
         _, _, complaint = str(error).lower().partition("unexpected keyword")
-        rejected = {name for name in _OF_WRAPPERS & extra_args.keys() if repr(name) in complaint}
+        rejected = {name for name in OF_WRAPPERS & extra_args.keys() if repr(name) in complaint}
         if not rejected or outermost_states(args[1]):  # A hidden wrapper needs them.
             raise
     return _called(tx, args, {name: x for name, x in extra_args.items() if name not in rejected})

@@ -54,7 +54,7 @@ def require_own_options(track: Collection[str], options: Options) -> None:
 
 def norm(leaves: Leaves, model_axes: axes.Axes) -> jax.Array:
     """In the bundles of the overflow check, so that XLA takes both in one pass."""
-    return norms.norm(collectives.bundles(leaves), model_axes)
+    return norms.norm(_bundled(leaves, model_axes), model_axes)
 
 
 def update_norm(updates: Leaves, targets: Leaves, model_axes: axes.Axes) -> jax.Array:
@@ -65,7 +65,7 @@ def update_norm(updates: Leaves, targets: Leaves, model_axes: axes.Axes) -> jax.
         return jnp.where(jnp.isnan(target) & (update != 0), target, update)
 
     tied_updates = {name: tied(name, x) if name in targets else x for name, x in updates.items()}
-    return norms.plain_norm(collectives.bundles(tied_updates), model_axes)
+    return norms.plain_norm(_bundled(tied_updates, model_axes), model_axes)
 
 
 def noise_terms(grads: Leaves, weight: jax.Array, model_axes: axes.Axes) -> NoiseSums:
@@ -134,6 +134,11 @@ def _noise_scale(estimate: NoiseEstimate) -> jax.Array:
     """0 before there is an estimate, and inf while the noise hides the signal."""
     noise, signal = (jnp.maximum(unboxed(x), 0) for x in estimate)
     return noise / jnp.where(noise > 0, signal, 1)
+
+
+def _bundled(leaves: Leaves, model_axes: axes.Axes) -> Any:
+    """Unless only their values tell which leaves are split, which a bundle would hide."""
+    return collectives.bundles(leaves) if axes.tracked(model_axes) >= {*model_axes} else leaves
 
 
 def _divisor(sums: WindowSums) -> jax.Array:

@@ -4,7 +4,6 @@ With stacked gradients, each sum has a leading replica axis.
 """
 
 import functools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +12,15 @@ import numpy as np
 import optax
 from jax import lax
 
-from ampgrad._base import arguments, counters, dtypes, noise, trees
+from ampgrad._base import arguments, axes, counters, dtypes, noise, trees
+from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._comm import compressed
+from ampgrad._comm import collectives, compressed
 from ampgrad._comm.reduction import Reduction
 from ampgrad._leaves import LeafTable
 from ampgrad._sharding import processes
 from ampgrad._state import (
+    NO_GRADIENT,
     AccumulateState,
     LossScaleState,
     SpikeState,
@@ -138,7 +139,6 @@ def count(
     leaves: LeafTable,
     active: Any,
     extra_args: dict[str, Any],
-    closing_flags: Iterable[str],
     rows_are_terms: bool,
 ) -> Tally:
     """With `rows_are_terms`, stacked gradients add up to one, whose weight counts once."""
@@ -175,29 +175,28 @@ def count(
     }
     length = counters.length_at(window.every, state.windows)
     closes = counters.incremented(state.micro_step) >= length
-    for name in closing_flags:
-        if (flag := extra_args.get(name)) is not None:
-            closes |= arguments.scalar_argument(name, flag, bool)
-    return Tally(sums, statistics, factor, continues, closes, riders={})
+    for name in "flush", "sync":  # A forced sync can only happen at the end of a window.
+        if extra_args.get(name) is not None:
+            closes |= _flag(extra_args, name)
+    riders = _had_gradient(window, state, leaves.trained, continues)
+    return Tally(sums, statistics, factor, continues, closes, riders)
 
 
-def count_nothing(window: Window, state: AccumulateState, flush: Any, sync: Any) -> Tally:
+def count_nothing(
+    window: Window, state: AccumulateState, extra_args: dict[str, Any], has_syncs: bool
+) -> Tally:
     """For a call with no micro-batch. A sync must happen even if the window is empty."""
     rows, stored = window.reduction.rows, state.sums
     zeros = window.reduction.placed(WindowSums(None, *[jnp.zeros(rows, jnp.float32)] * 3))
     if stored is None:
-        return Tally(zeros, {}, zeros.weight_sum, None, sync is not None, {}, has_batch=False)
+        closes = has_syncs and extra_args.get("sync") is not None
+        return Tally(zeros, {}, zeros.weight_sum, None, closes, {}, has_batch=False)
     continues = state.micro_step > 0
-    closes = jnp.array(False) if sync is None else arguments.scalar_argument("sync", sync, bool)
-    if flush is not None:
-        closes |= continues & arguments.scalar_argument("flush", flush, bool)
+    closes = (continues | has_syncs) & _flag(extra_args, "sync")
+    closes |= continues & _flag(extra_args, "flush")
     kept = stored._replace(gradient_sum=None), state.options.get(window.reduction.key("maxima"))
     sums, maxima = jax.tree.map(lambda x: jnp.where(continues, x, 0), kept)
-    given = {
-        name: _was_given(total, rows).astype(jnp.float32)
-        for name, total in trees.by_name(stored.gradient_sum).items()
-    }
-    riders = {_HAS_GRADIENT: window.reduction.placed(given)}
+    riders = _had_gradient(window, state, {}, continues)
     return Tally(sums, trees.by_name(maxima), zeros.weight_sum, continues, closes, riders, False)
 
 
@@ -211,10 +210,9 @@ def with_rider(
     return tally._replace(riders=tally.riders | {key: terms})
 
 
-def leaves_with_gradient(riders: dict[str, Tree]) -> Leaves | None:
-    """Which leaves had a gradient in a window that was closed with no micro-batch."""
-    counts = riders.get(_HAS_GRADIENT)
-    return None if counts is None else {name: count > 0 for name, count in counts.items()}
+def leaves_with_gradient(riders: dict[str, Tree]) -> Leaves:
+    """Of the leaves that the closing call gave no gradient, which had one earlier in the window."""
+    return {name: count > 0 for name, count in riders.get(_HAS_GRADIENT, {}).items()}
 
 
 def require_valid_weight(weight: Any) -> None:
@@ -244,7 +242,7 @@ def add(
     shares = _shares(window, tally, {name: grads[name] for name in grads if name in names})
     new = {
         # An earlier call of the window may have had a gradient where this one has none.
-        name: _added(shares[name], total, tally.continues)
+        name: _as_given(_added(shares[name], total, tally.continues), tally.weight)
         if name in shares
         else trees.zero_unless(tally.continues if tally.has_batch else True, total)
         for name, total in jax.tree.map(dtypes.widened, totals).items()
@@ -352,10 +350,47 @@ def advance(
     )
 
 
-def _was_given(total: jax.Array, rows: tuple[int, ...]) -> jax.Array:
-    """A sum that no call has added to holds only negative zeros, unlike that of a zero gradient."""
-    real = lax.stop_gradient(total).real
-    return ((total != 0) | ~jnp.signbit(real)).any(range(len(rows), total.ndim))
+def equalize(window: Window, state: AccumulateState, unmapped: axes.Axes) -> AccumulateState:
+    """Gives each replica an equal part of the sums, where the caller keeps only one's state."""
+    if not (names := tuple(axis for axis in window.reduction.axis_names if axis in unmapped)):
+        return state
+    own = {key: x for key, x in state.options.items() if key in (*_SUMS, "residual")}
+    if maxima := own.pop("maxima", None):
+        maxima = {"maxima": trees.replaced(maxima, window.reduction.largest(trees.by_name(maxima)))}
+    totals = collectives.total(jax.tree.map(dtypes.widened, own), names)
+
+    def mean(total: jax.Array, old: jax.Array) -> jax.Array:
+        part = (total / axes.size(names)).astype(old.dtype)
+        return jnp.where((part == 0) & (old == 0), old, part)  # Which may be NO_GRADIENT.
+
+    return state._replace(options=state.options | jax.tree.map(mean, totals, own) | (maxima or {}))
+
+
+def _flag(extra_args: dict[str, Any], name: str) -> jax.Array:
+    given = extra_args.get(name)
+    return arguments.scalar_argument(name, False if given is None else given, bool)
+
+
+def _had_gradient(
+    window: Window, state: AccumulateState, grads: Leaves, continues: jax.Array
+) -> dict[str, Tree]:
+    """The rider that tells, for each leaf not in `grads`, whether an earlier call gave it one."""
+
+    def had(total: jax.Array) -> jax.Array:
+        real = lax.stop_gradient(total).real
+        is_given = (total != NO_GRADIENT) | (jnp.signbit(real) != np.signbit(NO_GRADIENT))
+        within_row = range(len(window.reduction.rows), total.ndim)
+        return (continues & is_given.any(within_row)).astype(jnp.float32)
+
+    totals = trees.by_name(state.options[window.reduction.key("window")].gradient_sum)
+    flags = {name: had(total) for name, total in totals.items() if name not in grads}
+    return {_HAS_GRADIENT: window.reduction.placed(flags)} if flags else {}
+
+
+def _as_given(total: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """Turns a zero of either sign positive, so that a sum of gradients is never NO_GRADIENT."""
+    is_zero = total == 0 if weight is None else (total == 0) & (_by_row(weight, total) != 0)
+    return differentiated_as(jnp.where(is_zero, 0, total), total)
 
 
 def _zeros(params: Tree, dtype: Any) -> Tree:

@@ -1,6 +1,5 @@
 """The end of whatever moves the params: a step, or a sync between two steps."""
 
-import functools
 from typing import Any, NamedTuple
 
 from ampgrad._base import dtypes, trees
@@ -37,15 +36,14 @@ def commit(
     With `amends`, the move belongs to the step that has already ended at `params`.
     """
     if stack.average:
-        full_params = functools.partial(masters.join, params, kept)
-        new = _as_trained(moved.targets | moved_by(full_params, moved.updates), params, kept)
-        if amends:
-            averaged = average.amended(stack.average, old.average, full_params(), new)
-        else:
-            averaged = average.advance(
-                stack.average, old.average, full_params(), new, moved.has_moved
-            )
+        full = masters.join(params, kept)
+        new = _as_trained(moved.targets | moved_by(lambda: full, moved.updates), params, kept)
+        follow = average.amend if amends else average.advance
+        averaged = follow(stack.average, old.average, kept, full, new, moved.has_moved)
         nested = average.restarted(averaged, new, moved.is_healed)._replace(inner_state=nested)
+        # The average has counted an edit of a resting leaf, so its fp32 master must take it too.
+        resting = kept.keys() - moved.targets.keys()
+        kept = kept | {name: full[name] for name in resting if kept[name].dtype == "float32"}
     replaced = masters.healed(moved.targets, params, moved.is_healed)
     values, kept = masters.store(moved.targets, replaced, kept, writes_params)
     return values | moved.rounded | moved.updates, with_masters(old, kept, nested)

@@ -99,10 +99,10 @@ def moved_by(full_params: FullParams, updates: Leaves) -> Leaves:
 def _update(
     plan: Plan, params: Leaves, batch: Batch, grads: Leaves, state: Tree, full_params: Leaves
 ) -> tuple[Leaves, Tree]:
-    stack, seen = plan.stack, params | full_params
+    stack, seen, has_gradient = plan.stack, params | full_params, batch.has_gradient or {}
     with axes.split_over(stack.model_axes if stack.scale else None):
         return optimizer.update(
-            stack.optimizer, plan.leaves, batch.extra_args, grads, state, seen, batch.has_gradient
+            stack.optimizer, plan.leaves, batch.extra_args, grads, state, seen, has_gradient
         )
 
 

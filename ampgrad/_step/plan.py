@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ampgrad._base import axes, dtypes, trees
+from ampgrad._base import arguments, axes, callers, dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable, classify
-from ampgrad._parts import optimizer, tracking
+from ampgrad._parts import optimizer, tracking, window
 from ampgrad._sharding import unreduced
 from ampgrad._state import (
     WRAPPER_NAMES,
@@ -31,10 +31,11 @@ class Plan(NamedTuple):
     extra_args: dict[str, Any]
     # Whether the result is the new params, for `apply_gradients`, or the updates, for `update`.
     writes_params: bool
-    active: Any  # False if a wrapper further out skips this step.
-    closing_flags: tuple[str, ...]  # The extra arguments that close a window.
+    active: Any  # False if a wrapper further out skips this step, or with no window, its weight.
+    has_syncs: bool  # Whether there is any local SGD, hidden or not.
     rows_are_terms: bool  # Whether stacked gradients add up to one, as unreduced ones do.
     has_batch: bool  # False for a call that only closes the window.
+    unmapped_axes: axes.Axes  # Those of a `pmap` that keeps one state for all devices.
 
     @property
     def must_not_branch(self) -> bool:
@@ -44,10 +45,10 @@ class Plan(NamedTuple):
     @property
     def borrows_sums(self) -> bool:
         """Whether the window's sums lend their memory to the updates, which leave its gate."""
-        window = self.stack.window
-        if self.writes_params or window is None:
+        part = self.stack.window
+        if self.writes_params or part is None:
             return False
-        return window.dtype == "float32" and not window.reduction.stack
+        return part.dtype == "float32" and not part.reduction.stack
 
     @property
     def added_late(self) -> set[Name]:
@@ -69,7 +70,7 @@ class Batch(NamedTuple):
     # False if it had no weight. That may differ between replicas, so it gates no collective.
     active: Any
     has_all_leaves: bool = False  # Whether `grads` has those too that this call gave none.
-    has_gradient: Leaves | None = None  # Which of them had one in the window, if that is known.
+    has_gradient: Leaves | None = None  # Which of the latter had one earlier in the window.
 
 
 def make_plan(
@@ -103,14 +104,40 @@ def make_plan(
         _require_trackable(stack.track, extra_args, has_batch, rows_are_terms)
 
     extra_args = dict(extra_args)
-    if stack.window and (stack.window.keeps_sums or stack.window.reduction.has_replicas):
-        extra_args = callbacks.for_a_window(extra_args, grads)
+    if stack.window:
+        extra_args = callbacks.refuse_partial(stack.window, extra_args, grads)
     if relay := extra_args.pop(optimizer.RELAY_ARGUMENT, None):
         relay.reached.update((name, x.size) for name, x in leaves.trained.items())
-    # A forced sync can only happen at the end of a window.
-    flags = ("flush", "sync") if _has_syncs(state) else ("flush",)
-    active = (relay.active if relay else True) if has_batch else False
-    return Plan(stack, leaves, extra_args, writes_params, active, flags, rows_are_terms, has_batch)
+    active = has_batch and (relay.active if relay else True) & has_weight(state, extra_args)
+    call = _has_syncs(state), rows_are_terms, has_batch, _unmapped_axes(stack)
+    return Plan(stack, leaves, extra_args, writes_params, active, *call)
+
+
+def has_weight(state: Tree, extra_args: dict[str, Any]) -> Any:
+    """False for a weight of 0 that no window will see. Each call is then a window of its own."""
+    weight = extra_args.get("weight")
+    if weight is None or any(isinstance(x, AccumulateState) for x in all_states(state)):
+        return True
+    window.require_valid_weight(weight)
+    if isinstance(weight, int | float):
+        return bool(weight)
+    return arguments.scalar_argument("weight", weight, bool)
+
+
+def _unmapped_axes(stack: Stack) -> axes.Axes:
+    synced = [axis for sync in stack.syncs for axis in sync.axis_names]
+    if not (synced or stack.reduced_over):
+        return ()
+    if all(map(jax.tree.leaves, all_states(callers.pmap_axes()))):
+        return ()
+    unmapped = jax.sharding.get_abstract_mesh().manual_axes
+    if set(synced) & set(unmapped):
+        raise ValueError(
+            "pmap takes the optimizer state with in_axes=None, but under local SGD each replica "
+            "has its own. Pass the params and the state through ampgrad.replicate, and remove "
+            "their None from in_axes and out_axes."
+        )
+    return unmapped
 
 
 def only_closes(grads: Tree, extra_args: dict[str, Any]) -> bool:

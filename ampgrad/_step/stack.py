@@ -211,7 +211,9 @@ def init(stack: Stack, params: Tree) -> Tree:
     for sync in reversed(stack.syncs):
         state = sync_settings.init(sync, full, state)
     if stack.average:
-        state = average.init(full, state)
+        has_copies = stack.masters and stack.masters.storage == "float32"
+        narrow = {name for name, x in trees.by_name(trained).items() if dtypes.is_narrow(x)}
+        state = average.init(full, narrow if has_copies else (), state)
     if stack.masters:
         state = masters.init(stack.masters, trained, state)
     if stack.window:

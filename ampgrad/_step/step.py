@@ -34,7 +34,7 @@ from ampgrad._parts.tracking import Closed
 from ampgrad._parts.window import Tally, Window
 from ampgrad._sharding import placement
 from ampgrad._state import AccumulateState
-from ampgrad._step import sharded, syncing
+from ampgrad._step import callbacks, sharded, syncing
 from ampgrad._step.commit import Moved, commit, with_masters
 from ampgrad._step.optimize import GatedOptimizer, moved_by
 from ampgrad._step.plan import Batch, Plan
@@ -50,6 +50,7 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
     leaves = plan.leaves
     if plan.stack.window:
         result, stepped = _accumulate(plan, plan.stack.window, state)
+        stepped = window.equalize(plan.stack.window, stepped, plan.unmapped_axes)
     else:
         batch = Batch(leaves.gradients(), leaves.statistics, plan.extra_args, plan.active)
         result, stepped, _ = _apply(plan, batch, leaves.params, state)
@@ -113,14 +114,11 @@ def _accumulate(plan: Plan, part: Window, state: AccumulateState) -> tuple[Resul
 
 
 def _count(plan: Plan, part: Window, state: AccumulateState) -> Tally:
-    leaves, extra_args, flags = plan.leaves, plan.extra_args, plan.closing_flags
+    leaves, extra_args = plan.leaves, plan.extra_args
     if plan.has_batch:
-        tally = window.count(
-            part, state, leaves, plan.active, extra_args, flags, plan.rows_are_terms
-        )
+        tally = window.count(part, state, leaves, plan.active, extra_args, plan.rows_are_terms)
     else:
-        sync = extra_args.get("sync") if "sync" in flags else None
-        tally = window.count_nothing(part, state, extra_args.get("flush"), sync)
+        tally = window.count_nothing(part, state, extra_args, plan.has_syncs)
     if "noise_scale" not in part.track:
         return tally
     weight = jnp.ones(part.reduction.rows, jnp.float32) if tally.weight is None else tally.weight
@@ -142,6 +140,7 @@ def _close(
         statistics = part.reduction.largest(tally.statistics)
     active = True if tally.weight is None else sums.weight_sum != 0
     extra_args, has_sums = window.summarize(plan.extra_args, sums), tally.continues is not None
+    extra_args = callbacks.over_replicas(part, extra_args, tally.sums.weight_sum, sums.weight_sum)
     has_gradient = window.leaves_with_gradient(riders)
     batch = Batch(sums.gradient_sum, statistics, extra_args, active, has_sums, has_gradient)
     apply = functools.partial(_apply_to_shares, split, scattered) if split else _apply

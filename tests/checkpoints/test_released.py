@@ -47,6 +47,7 @@ WRAPPERS = {
     "hysteresis_scale": ampgrad.dynamic_loss_scale(INNER, hysteresis=2),
     "skip_spikes": ampgrad.skip_spikes(INNER, sigmas=1.0, window=4),
     "average_params": ampgrad.average_params(ampgrad.master_weights(INNER), 0.5),
+    "settled_average": ampgrad.average_params(ampgrad.master_weights(INNER), 0.75),
     "remainder8": ampgrad.master_weights(INNER, storage="remainder8"),
     **{f"compact_{bits}": ampgrad.compact_state(INNER, bits, min_size=0) for bits in (16, 8, 4)},
     "bf16_sums": ampgrad.accumulate(INNER, 2, accumulator_dtype=jnp.bfloat16),

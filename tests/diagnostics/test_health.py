@@ -55,12 +55,13 @@ def test_a_scale_that_does_not_scale_the_loss_may_be_at_its_maximum():
         ampgrad.check_health(state(8, 8))
 
 
-def test_state_that_pmap_leaves_unmapped_is_pointed_out_before_it_is_saved():
+def test_state_that_is_wrongly_typed_as_replicated_is_refused_before_it_is_saved():
     tx = ampgrad.accumulate(SGD, 2, axis_name=AXIS)
-    update = jax.pmap(tx.update, AXIS, in_axes=(0, None), out_axes=None)
-    ampgrad.check_health(update(np.float32([6, 6]), tx.init(0.0))[1])
-    _, state = update(np.float32([0, 12]), tx.init(0.0))
-    with pytest.warns(RuntimeWarning, match="Give the state a replica axis"):
+    specs = {"in_specs": (jax.P(AXIS), jax.P()), "out_specs": jax.P(), "check_vma": False}
+    update = jax.jit(jax.shard_map(tx.update, mesh=make_mesh((2,)), **specs))
+    ampgrad.check_health(update(np.float32([6, 6]), tx.init(jnp.zeros(1)))[1])
+    _, state = update(np.float32([0, 12]), tx.init(jnp.zeros(1)))
+    with pytest.raises(RuntimeError, match="Give the state a replica axis"):
         ampgrad.check_health(state)
 
 

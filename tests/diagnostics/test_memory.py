@@ -84,7 +84,7 @@ def test_frozen_leaves_the_average_spikes_and_tracked_numbers(axis_type, stacks)
     report = ampgrad.memory_report(tx, abstract(params, mesh))
     assert (report.params, report.total) == (on_one_device(params), on_one_device(tx.init(params)))
     trained = 4 * (8 * 12 // 4 + 12)
-    assert report.parts["masters"] == report.parts["average"] == trained
+    assert report.parts["masters"] == report.parts["average"] - 5 == trained  # Less two scalars.
     assert report.parts["optimizer"] == 2 * trained + 4
     assert report.parts["spike history"] == 2 * 12 * 4
     assert report.parts["tracked numbers"] == (1 + 1 + 2 + 3) * 4

@@ -67,13 +67,15 @@ class Comparison:
         return self.peaks[name]
 
     def edit(self, edited):
-        library, model = self.library, self.model
+        library, model, before = self.library, self.model, self.model.params
         model.params = np.where(edited == library.flatten(library.params), model.params, edited)
         library.params = library.unflatten(edited)
         if model.storage in ("remainder", "kahan"):  # These may keep some of the old master.
             masters = library.masters()
             assert_near("edited masters", masters, model.params, self.ulp(edited) / 2)
             model.params = masters
+        if model.average:
+            model.average.edit(before, model.params)
 
     def call(self, call):
         if call.before in ("edit", "scatter"):

@@ -112,11 +112,18 @@ class Spikes:
 class Average:
     def __init__(self, settings, params):
         self.decay, self.value, self.steps, self.has_begun = settings["decay"], params, 0, False
+        self.share = 0
+
+    def edit(self, before, after):
+        """The edited params take the place of those that the last step reached."""
+        self.value = self.value + np.where(self.share != 0, self.share * (after - before), 0)
 
     def step(self, before, after, moves):
         value, decay = np.where(self.has_begun, self.value, before), at(self.decay, self.steps)
+        value = np.where(np.isfinite(value), value, after)
         self.value = np.where(moves, decay * value + (1 - decay) * after, value)
-        self.steps, self.has_begun = self.steps + 1, self.has_begun | moves
+        self.share = np.where(moves, 1 - decay, self.share)
+        self.steps, self.has_begun = self.steps + moves, self.has_begun | moves
 
 
 def norm_of(x):
@@ -178,7 +185,7 @@ class Model:
         for part in self.syncs:
             part.begin_call(self.params)
         closed = np.where(frozen, 0, grads), frozen, value, weight
-        sync = sync and bool(self.syncs)
+        flush, sync = flush or sync, sync and bool(self.syncs)
         if not program.has_batch:
             if not (sync or (flush and self.window.micro_step)):
                 return
@@ -215,7 +222,7 @@ class Model:
         inner = self.inner
         updates, state = run_optimizer(inner, self.state, self.params, grads, frozen, value, weight)
         params, is_spike = self.params + updates, False
-        has_weight = weight > 0 if self.window else np.ones(weight.shape, bool)
+        has_weight = weight > 0
         if scale:
             sound = all_finite(grads)
             if inner.kind != "sgd" or inner.clip == "optax_norm":
@@ -255,7 +262,8 @@ class Model:
             found |= {"micro_step": self.window.micro_step, "windows": self.window.windows}
         if self.scale:
             found |= {"loss_scale": self.scale.scale, "skipped_steps": self.scale.skips}
-            found |= {"consecutive_skips": self.scale.in_a_row, "finite": ~self.overflow}
+            finite = ~self.overflow if self.window else self.scale.in_a_row == 0
+            found |= {"consecutive_skips": self.scale.in_a_row, "finite": finite}
         if self.spikes:
             found |= {"spikes": self.spikes.count}
         found |= {f"tracked_{name}": x for name, x in self.tracked.items()}

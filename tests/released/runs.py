@@ -74,11 +74,11 @@ def inputs(name):
         params["input_amax_history"] = np.ones(2, np.float32)
         grads["input_amax_history"] = 1 + dyadic(REPLICAS, CALLS, 2)
     weight = np.full((REPLICAS, CALLS), 2, np.float32)
-    weight[1, 6:9] = 0
+    if name != "no_masters":  # With no window, the released commit stepped on a weight of 0.
+        weight[1, 6:9] = 0
+        grads["half"][1, 7] = NAN
     if name != "sum":
         grads["single"][0, 3, 1] = INF
-    if name != "no_masters":
-        grads["half"][1, 7] = NAN  # It has no weight.
     value = np.float32([16 / (1 + np.arange(CALLS))] * REPLICAS)
     return stacked(params, REPLICAS), grads, {"weight": weight, "value": value}
 

@@ -43,10 +43,44 @@ def test_follows_the_masters_once_per_applied_window(direct, storage):
     assert_close(ampgrad.averaged_params(state, params), average | {"count": 7})
 
 
-def test_a_schedule_counts_skipped_steps_too():
-    decays = jnp.array([0.5, 0.0, 0.75])
-    tx = ampgrad.average_params(ampgrad.static_loss_scale(SGD, 1), lambda step: decays[step])
-    assert ampgrad.averaged_params(run(tx, 0.0, [4.0, NAN, 2.0]).state) == 0.75 * -2 + 0.25 * -6
+def test_a_schedule_counts_only_the_steps_that_were_averaged():
+    tx = ampgrad.average_params(ampgrad.mixed_precision(SGD), lambda n: n / (n + 1))
+    result = run(tx, 0.0, [NAN] * 4 + [1.0] * 5, weight=[1] * 5 + [0] + [1] * 3)
+    assert_close(ampgrad.averaged_params(result.state), -2.5)
+
+
+@IN_BOTH_WAYS
+@pytest.mark.parametrize("storage", [None, "float32", "remainder", "kahan"])
+@pytest.mark.quick_cases("apply_gradients-float32", "float32-apply_gradients", "None")
+def test_averages_the_weights_as_the_user_edits_them(storage, direct):
+    tx = ampgrad.accumulate(ampgrad.average_params(ampgrad.static_loss_scale(SGD, 1), 0.75), 2)
+    tx = ampgrad.master_weights(tx, storage=storage) if storage else tx
+    params = {"half": jnp.ones(3, jnp.bfloat16), "single": jnp.ones(3)}
+    step, state = jax.jit(functools.partial(stepped, tx, direct=direct)), tx.init(params)
+    keep, history = np.array([False, True, True]), [np.ones(3)]
+    for size in 0.25, NAN, -1.0, 0.5:
+        grad = np.float32([1, 2, 0.5]) * size
+        for _ in range(2):
+            params, state = step(params, dict.fromkeys(params, grad), state)
+            if ampgrad.metrics(state)["micro_step"] == 0:
+                params = jax.tree.map(lambda x: jnp.where(keep, x, 0).clip(max=2), params)
+        history += [] if np.isnan(size) else [np.where(keep, history[-1] - grad, 0).clip(max=2)]
+        expected = dict.fromkeys(params, moving_average(history, 0.75))
+        assert_close(ampgrad.averaged_params(state, params), expected)
+
+
+def test_an_edit_of_a_resting_leaf_counts_once():
+    tx = ampgrad.master_weights(ampgrad.average_params(SGD, 0.5))
+    _, state = stepped(tx, {"w": jnp.bfloat16(0)}, {"w": -8.0})
+    for _ in range(2):
+        _, state = stepped(tx, {"w": jnp.bfloat16(0)}, {"w": None}, state)
+    assert ampgrad.averaged_params(state)["w"] == 0
+
+
+def test_an_average_that_is_not_finite_begins_again():
+    tx = ampgrad.average_params(SGD, 0.5)
+    _, state = stepped(tx, 0.0, NAN)
+    assert ampgrad.averaged_params(stepped(tx, 4.0, 1.0, state)[1]) == 3
 
 
 def test_starts_at_weights_that_were_loaded_after_init():

@@ -61,6 +61,34 @@ def test_with_no_open_window_nothing_changes(tx, direct):
     assert_same_bits(step(PARAMS, None), (PARAMS, jax.jit(tx.init)(PARAMS)))
 
 
+@pytest.mark.parametrize("last", [None, {"w": None, "never": None}], ids=["empty", "none"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@IN_BOTH_WAYS
+def test_a_gradient_of_zero_is_a_gradient(last, dtype, direct):
+    tx = ampgrad.accumulate(optax.adamw(0.5, weight_decay=0.5), 4, accumulator_dtype=dtype)
+    params = {"w": jnp.ones(2), "never": jnp.ones(2)}
+
+    @jax.jit
+    def window(*grads):
+        state = tx.init(params)
+        for grad in grads:
+            _, state = stepped(tx, params, {"w": grad, "never": None}, state, direct=direct)
+        return stepped(tx, params, last, state, direct=direct, flush=True)[0]
+
+    for sizes in (-0.0, -0.0), (0.0, 0.0), (-1.0, 1.0):
+        result = window(*(jnp.full(2, size) for size in sizes))
+        assert_close(result, {"w": 0.75, "never": 1})
+
+
+def test_sync_closes_the_window_with_no_local_sgd():
+    tx = ampgrad.accumulate(SGD, 4)
+    assert stepped(tx, 0.0, 2.0, sync=True)[0] == -2
+    params, state = stepped(tx, 0.0, 2.0)
+    for _ in range(2):
+        params, state = stepped(tx, params, None, state, sync=True)
+    assert (params, ampgrad.metrics(state)["windows"]) == (-2, 1)
+
+
 def test_a_false_flag_leaves_the_window_open():
     tx = ampgrad.accumulate(SGD, 2)
     before = stepped(tx, jnp.float32(0), 1.0)

@@ -52,6 +52,7 @@ BAD_SETTINGS = [
     (mixed, "check", ["update", None]),
     (mixed, "average", [0]),
     (ampgrad.clip_by_global_norm, "max_norm", [-1.0, NAN, "1"]),
+    (functools.partial(ampgrad.skip_spikes, SGD), "window", [1, 2**20 + 1, 10**9]),
     (local, "period", [0, 1.5]),
     (local, "warmup_steps", [-1]),
     (local, "axis_name", [None, ()]),

@@ -80,5 +80,7 @@ def test_average_params():
     assert layout(ampgrad.average_params(optax.identity(), 0.9)) == {
         **dict.fromkeys(("steps", "averaged_steps"), "int32"),
         **dict.fromkeys(("average/w", "average/b"), "float32"),
-        **dict.fromkeys(("options", "inner_state"), "{}"),
+        **{f"options/last_step/{x}": "float32" for x in ("share", "reached/w", "reached/b")},
+        "options/last_step/was_skipped": "bool",
+        "inner_state": "{}",
     }

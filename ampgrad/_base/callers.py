@@ -1,0 +1,91 @@
+"""What Optax and `jax.pmap` have put around the running call.
+
+A few slips outside a wrapper give wrong numbers, and neither its arguments nor their types show
+them. So this file alone reads the variables of the calling frames, and changes none. If a release
+renames those, it finds nothing, and the tests of the slips fail.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+Variables = dict[str, Any]
+
+
+class Link(NamedTuple):
+    update: Callable[..., Any]
+    state: Any
+
+
+class Running(NamedTuple):
+    """A chain, of which one link is being called with these `updates` and `params`."""
+
+    before: list[Link]
+    after: list[Link]
+    updates: Any
+    params: Any
+    extra_args: dict[str, Any]
+
+
+def links_of(update: Callable[..., Any], state: Any) -> list[Link]:
+    """Those of an `optax.chain` or `named_chain`; none for any other transformation."""
+    if not (inspect.isfunction(update) and update.__module__.startswith("optax.")):
+        return []
+    return _links(inspect.getclosurevars(update).nonlocals | {"state": state})
+
+
+def chain_state(update: Callable[..., Any], old: Any, states: list[Any]) -> Any:
+    """The state of such a chain, from those of its links."""
+    if isinstance(old, tuple):
+        return tuple(states)
+    names = [name for name, _ in inspect.getclosurevars(update).nonlocals["transforms"]]
+    return type(old)(zip(names, states, strict=True))
+
+
+def chains() -> Iterator[Running]:
+    """From the innermost outwards."""
+    for found in _optax_frames():
+        if links := _links(found):
+            index = len(found["new_state"])
+            given = (found[name] for name in ("updates", "params", "extra_args"))
+            yield Running(links[:index], links[index + 1 :], *given)
+
+
+def hyperparams() -> Iterator[tuple[str, Any, Any]]:
+    """Those of `optax.inject_hyperparams`: the name, the number given if any, and what is kept."""
+    for found in _optax_frames():
+        if {"numeric_hps", "hparams"} <= found.keys():
+            for name, kept in found["hparams"].items():
+                yield name, found["numeric_hps"].get(name), kept
+
+
+def pmap_axes() -> Any:
+    """The arguments of the enclosing `pmap`, with each array's axis or `None` in its place."""
+    for module, found in _frames():
+        if module.endswith(".pmap") and {"in_tree", "in_axes_flat"} <= (own := found()).keys():
+            return own["in_tree"].unflatten(own["in_axes_flat"])
+    return None
+
+
+def _links(found: Variables) -> list[Link]:
+    state = found.get("state")
+    if "update_fns" in found and isinstance(state, tuple):
+        return [Link(*pair) for pair in zip(found["update_fns"], state, strict=False)]
+    if isinstance(found.get("transforms"), list) and isinstance(state, dict):
+        return [Link(tx.update, state[name]) for name, tx in found["transforms"]]
+    return []
+
+
+def _optax_frames() -> Iterator[Variables]:
+    """Those that call into this package, up to the first of any other code."""
+    outside = itertools.dropwhile(lambda frame: frame[0].startswith("ampgrad."), _frames())
+    own = itertools.takewhile(lambda frame: frame[0].startswith("optax."), outside)
+    return (found() for _, found in own)
+
+
+def _frames() -> Iterator[tuple[str, Callable[[], Variables]]]:
+    """Each caller's module, and a function that reads its variables."""
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        yield frame.f_globals.get("__name__", ""), lambda frame=frame: dict(frame.f_locals)

@@ -1,0 +1,142 @@
+"""Wrappers that stand inside Optax's own transformations, where the manual wants them outside.
+
+A wrapper's updates lead to its masters, its average or the replicas' mean, and are zero in
+mid-window. A later link of a chain that changes them undoes that. `apply_gradients` runs such
+links inside the wrapper. `update` has no way to, and refuses them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from ampgrad._base import callers, dataflow, dtypes, trees
+from ampgrad._base.arguments import is_traced
+from ampgrad._base.callers import Link, Running
+from ampgrad._base.trees import Leaves, Tree
+from ampgrad._state import MasterWeightsState, layer, outermost_states
+from ampgrad._step.stack import Stack
+
+Step = Callable[[Stack, Tree, Tree, Tree, dict[str, Any]], tuple[Tree, Tree]]
+
+
+def refuse_harmful_links(stack: Stack, state: Tree, chains: list[Running]) -> None:
+    for chain in chains:
+        if harm := _harm(stack, state, chain):
+            raise ValueError(
+                f"A later link of optax.chain changes the updates of an ampgrad wrapper, {harm}. "
+                "Chain inside the wrapper, as in mixed_precision(optax.chain(scale_by_adam(), "
+                "scale_by_learning_rate(rate)))."
+            )
+
+
+def run_others(chains: list[Running], extra_args: dict[str, Any]) -> list[Any]:
+    """The results of the chains' other links, which may take an argument that a wrapper lacks."""
+    return [
+        link.update(chain.updates, link.state, chain.params, **extra_args)
+        for chain in chains
+        for link in chain.before + chain.after
+    ]
+
+
+def can_move_inside(stack: Stack, state: Tree, chain: Running) -> bool:
+    """Whether the later links need to, and their states fit what the optimizer sees there."""
+    states = [link.state for link in chain.after]
+    has_rounded_state = any(map(dtypes.is_narrow, jax.tree.leaves(states)))
+    sees_part = stack.trainable is not None or (stack.window and stack.window.shards_state)
+    if has_rounded_state or sees_part or outermost_states(states):
+        return False
+    return _harm(stack, state, chain) is not None
+
+
+def step_inside(step: Step, stack: Stack, state: Tree, chain: Running) -> tuple[Tree, list[Tree]]:
+    """The new params and every link's state, with the later links run inside the wrapper."""
+    grads, before = chain.updates, ()
+    if chain.before:
+        states = tuple(link.state for link in chain.before)
+        grads, before = _chained(chain.before).update(
+            grads, states, chain.params, **chain.extra_args
+        )
+    depth, later = len(stack.state_types), tuple(link.state for link in chain.after)
+    stack = stack._replace(optimizer=optax.chain(stack.optimizer, _chained(chain.after)))
+    state = _with_innermost(state, depth, (_innermost(state, depth), later))
+    params, state = step(stack, grads, state, chain.params, chain.extra_args)
+    own, later = _innermost(state, depth)
+    return params, [*before, _with_innermost(state, depth, own), *later]  # pyright: ignore[reportGeneralTypeIssues]
+
+
+def refuse_rounded_hyperparams() -> None:
+    """Outside a wrapper, `inject_hyperparams` sees 16-bit params, and keeps its numbers alike."""
+    for name, given, kept in callers.hyperparams():
+        if not dtypes.is_narrow(kept) or dtypes.is_narrow(given):
+            continue
+        if (
+            given is None
+            or is_traced(given)
+            or np.any(np.asarray(given, kept.dtype).astype(float) != given)
+        ):
+            raise ValueError(
+                f"optax.inject_hyperparams rounds `{name}` to {kept.dtype}, the params' dtype. Put "
+                "it inside the wrapper, as in mixed_precision(optax.inject_hyperparams(optax.adam)"
+                "(rate)), or pass it hyperparam_dtype=jnp.float32."
+            )
+
+
+def _harm(stack: Stack, state: Tree, chain: Running) -> str | None:
+    """What the later links would spoil."""
+    if not chain.after:
+        return None
+    if stack.masters and jax.tree.leaves(layer(state, MasterWeightsState).masters):
+        harm = "so the params would miss their masters"
+    elif stack.syncs:
+        harm = "so a sync would not make the replicas equal"
+    elif stack.average:
+        harm = "so the average would not be that of the params"
+    elif stack.window and stack.window.keeps_sums:
+        harm = None  # Unless they read more than the updates.
+    else:
+        return None
+    changes, reads_more = _effect(chain)
+    if changes and reads_more:
+        return harm or "and would also step in mid-window"
+    return harm if changes else None
+
+
+def _effect(chain: Running) -> tuple[bool, bool]:
+    """Whether the later links change an update, and whether by their state or the params.
+
+    One that becomes a constant, as under `optax.freeze`, does not count.
+    """
+
+    def run(updates: Leaves, states: Tree, params: Leaves) -> Leaves:
+        given = trees.replaced(chain.updates, updates), states, trees.replaced(chain.params, params)
+        new = trees.by_name(_chained(chain.after).update(*given, **chain.extra_args)[0])
+        return {name: x for name, x in new.items() if name in updates and x is not updates[name]}
+
+    updates, params = (
+        {name: x for name, x in trees.by_name(tree).items() if dtypes.is_inexact(x)}
+        for tree in (chain.updates, chain.params)
+    )
+    states = tuple(link.state for link in chain.after)
+    if (jaxpr := dataflow.jaxpr_of(run, updates, states, params)) is None:
+        return True, True
+    is_read = dataflow.needed(jaxpr, [True] * len(jaxpr.outvars))
+    return any(is_read), any(is_read[len(updates) :])
+
+
+def _chained(links: list[Link]) -> optax.GradientTransformationExtraArgs:
+    """Their states exist already, so nothing calls `init`."""
+    init = optax.identity().init
+    return optax.chain(*(optax.GradientTransformationExtraArgs(init, x.update) for x in links))
+
+
+def _innermost(state: Tree, depth: int) -> Tree:
+    return _innermost(state.inner_state, depth - 1) if depth else state
+
+
+def _with_innermost(state: Tree, depth: int, new: Tree) -> Tree:
+    if not depth:
+        return new
+    return state._replace(inner_state=_with_innermost(state.inner_state, depth - 1, new))

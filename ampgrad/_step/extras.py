@@ -1,0 +1,79 @@
+"""Extra arguments that look like ours, but that nothing would use."""
+
+import difflib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import optax
+
+from ampgrad._base import dataflow, dtypes
+from ampgrad._base.trees import Tree
+from ampgrad._parts.optimizer import OF_WRAPPERS
+from ampgrad._state import AccumulateState, all_states
+
+Result = TypeVar("Result")
+Call = Callable[[dict[str, Any]], Any]
+
+# True inside a call whose arguments were checked as a whole, for the wrappers hidden in it.
+_IS_CHECKED: Any = jax.make_user_context(False)
+
+
+def call_checked(
+    call: Callable[[dict[str, Any]], Result],
+    extra_args: dict[str, Any],
+    others: Call = lambda _: None,
+) -> Result:
+    """`call(extra_args)`, unless one is a near miss that neither it nor `others` takes."""
+    misses = {name: own for name in extra_args if (own := _meant(name, extra_args))}
+    if not misses or _IS_CHECKED.value:
+        return call(extra_args)
+    with _IS_CHECKED(True):
+        for name, own in misses.items():
+            if not (_takes(call, extra_args, name) or _takes(others, extra_args, name)):
+                raise TypeError(
+                    f"The optimizer has no use for the argument `{name}`. Did you mean `{own}`? "
+                    "If not, leave it out."
+                )
+        return call(extra_args)
+
+
+def refuse_for_multi_steps(state: Tree, extra_args: dict[str, Any]) -> None:
+    """Optax's own accumulation takes any argument, and knows neither of these."""
+    given = [name for name in ("weight", "flush") if extra_args.get(name) is not None]
+    if not given or any(isinstance(x, AccumulateState) and x.sums for x in all_states(state)):
+        return
+    if any(map(_is_multi_steps, jax.tree.leaves(state, is_leaf=_is_multi_steps))):
+        raise ValueError(
+            f"optax.MultiSteps would ignore `{given[0]}`. Use ampgrad.accumulate(inner, every=k) "
+            "in its place, or give `every` to mixed_precision."
+        )
+
+
+def _meant(name: str, extra_args: dict[str, Any]) -> str | None:
+    """Which of ours `name` may stand for: `weights`, `wieght` and `sample_weight` all do."""
+    if name in OF_WRAPPERS or dtypes.dtype_of(extra_args[name]) is None:
+        return None
+    absent = sorted(OF_WRAPPERS - extra_args.keys())
+    close = difflib.get_close_matches(name.lower().rpartition("_")[2], absent, n=1, cutoff=0.75)
+    return close[0] if close else None
+
+
+def _takes(call: Call, extra_args: dict[str, Any], name: str) -> bool:
+    """Whether the results depend on the argument, or the call fails without it."""
+    rest = {key: x for key, x in extra_args.items() if key != name}
+
+    def arrays(given: dict[str, Any]) -> list[jax.Array]:
+        return [x for x in jax.tree.leaves(call(rest | given)) if isinstance(x, jax.Array)]
+
+    jaxpr = dataflow.jaxpr_of(arrays, {name: extra_args[name]})
+    if jaxpr is None or any(dataflow.needed(jaxpr, [True] * len(jaxpr.outvars))):
+        return True
+    try:
+        return dataflow.jaxpr_of(arrays, {}) is None
+    except (KeyError, ValueError):
+        return True
+
+
+def _is_multi_steps(node: Any) -> bool:
+    return isinstance(node, optax.MultiStepsState)
