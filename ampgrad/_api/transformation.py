@@ -140,7 +140,7 @@ class _Transformation:
     stack: Stack
 
     def init(self, params: Tree) -> Tree:
-        chains.refuse_rounded_hyperparams()
+        chains.refuse_spoilt_hyperparams()
         return stack.init(self.stack, params)
 
     def update(

@@ -28,6 +28,13 @@ class Running(NamedTuple):
     extra_args: dict[str, Any]
 
 
+class Hyperparam(NamedTuple):
+    name: str
+    given: Any  # A number or a schedule.
+    kept: Any  # The array that `factory` gets in its place.
+    factory: Callable[..., Any]
+
+
 def links_of(update: Callable[..., Any], state: Any) -> list[Link]:
     """Those of an `optax.chain` or `named_chain`; none for any other transformation."""
     if not (inspect.isfunction(update) and update.__module__.startswith("optax.")):
@@ -52,12 +59,18 @@ def chains() -> Iterator[Running]:
             yield Running(links[:index], links[index + 1 :], *given)
 
 
-def hyperparams() -> Iterator[tuple[str, Any, Any]]:
-    """Those of `optax.inject_hyperparams`: the name, the number given if any, and what is kept."""
+def hyperparams() -> Iterator[Hyperparam]:
+    """Those of `optax.inject_hyperparams`, while it initialises."""
     for found in _optax_frames():
-        if {"numeric_hps", "hparams"} <= found.keys():
-            for name, kept in found["hparams"].items():
-                yield name, found["numeric_hps"].get(name), kept
+        if {"inner_factory", "numeric_hps", "sched_hps", "hparams"} <= found.keys():
+            schedules = {n: getattr(x, "schedule_fn", x) for n, x in found["sched_hps"].items()}
+            for name, given in (found["numeric_hps"] | schedules).items():
+                yield Hyperparam(name, given, found["hparams"][name], found["inner_factory"])
+
+
+def optimizers() -> set[str]:
+    """The names of Optax's files that call into this package, such as "lookahead"."""
+    return {found["__name__"].rpartition(".")[2].lstrip("_") for found in _optax_frames()}
 
 
 def pmap_axes() -> Any:
@@ -81,7 +94,7 @@ def _optax_frames() -> Iterator[Variables]:
     """Those that call into this package, up to the first of any other code."""
     outside = itertools.dropwhile(lambda frame: frame[0].startswith("ampgrad."), _frames())
     own = itertools.takewhile(lambda frame: frame[0].startswith("optax."), outside)
-    return (found() for _, found in own)
+    return (found() | {"__name__": module} for module, found in own)
 
 
 def _frames() -> Iterator[tuple[str, Callable[[], Variables]]]:

@@ -16,10 +16,14 @@ from ampgrad._base import callers, dataflow, dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.callers import Link, Running
 from ampgrad._base.trees import Leaves, Tree
+from ampgrad._parts.sync.when import QuadraticRule
 from ampgrad._state import MasterWeightsState, layer, outermost_states
 from ampgrad._step.stack import Stack
 
 Step = Callable[[Stack, Tree, Tree, Tree, dict[str, Any]], tuple[Tree, Tree]]
+
+_MAKE_OWN_STEP = {"lookahead", "mechanic", "schedule_free"}
+_MID_WINDOW = "so it would also step in mid-window"
 
 
 def refuse_harmful_links(stack: Stack, state: Tree, chains: list[Running]) -> None:
@@ -30,6 +34,11 @@ def refuse_harmful_links(stack: Stack, state: Tree, chains: list[Running]) -> No
                 "Chain inside the wrapper, as in mixed_precision(optax.chain(scale_by_adam(), "
                 "scale_by_learning_rate(rate)))."
             )
+    if (outer := callers.optimizers() & _MAKE_OWN_STEP) and (harm := _at_stake(stack, state)):
+        raise ValueError(
+            f"Optax's {min(outer)} changes the updates of the ampgrad wrapper inside it, {harm}. "
+            "Put the wrapper outermost. Inside lookahead, keep only a loss scale."
+        )
 
 
 def run_others(chains: list[Running], extra_args: dict[str, Any]) -> list[Any]:
@@ -67,16 +76,18 @@ def step_inside(step: Step, stack: Stack, state: Tree, chain: Running) -> tuple[
     return params, [*before, _with_innermost(state, depth, own), *later]  # pyright: ignore[reportGeneralTypeIssues]
 
 
-def refuse_rounded_hyperparams() -> None:
-    """Outside a wrapper, `inject_hyperparams` sees 16-bit params, and keeps its numbers alike."""
-    for name, given, kept in callers.hyperparams():
-        if not dtypes.is_narrow(kept) or dtypes.is_narrow(given):
-            continue
-        if (
-            given is None
-            or is_traced(given)
-            or np.any(np.asarray(given, kept.dtype).astype(float) != given)
-        ):
+def refuse_spoilt_hyperparams() -> None:
+    """Outside a wrapper, `inject_hyperparams` sees every call, and the params' own dtype."""
+    for name, given, kept, factory in callers.hyperparams():
+        is_for_wrapper = getattr(getattr(factory, "func", factory), "__module__", "").startswith(
+            "ampgrad."
+        )
+        if callable(given) and (is_for_wrapper or isinstance(given, QuadraticRule)):
+            raise ValueError(
+                f"optax.inject_hyperparams would read the schedule `{name}` on every call, with "
+                f"its own count of calls. Pass it static_args={name!r}."
+            )
+        if dtypes.is_narrow(kept) and not _fits(given, kept.dtype):
             raise ValueError(
                 f"optax.inject_hyperparams rounds `{name}` to {kept.dtype}, the params' dtype. Put "
                 "it inside the wrapper, as in mixed_precision(optax.inject_hyperparams(optax.adam)"
@@ -84,24 +95,30 @@ def refuse_rounded_hyperparams() -> None:
             )
 
 
-def _harm(stack: Stack, state: Tree, chain: Running) -> str | None:
-    """What the later links would spoil."""
-    if not chain.after:
-        return None
+def _fits(given: Any, dtype: Any) -> bool:
+    if is_traced(given) or not dtypes.is_inexact(given):
+        return dtypes.is_narrow(given)
+    with np.errstate(over="ignore"):
+        return np.array_equal(np.asarray(given).astype(dtype).astype(float), given)
+
+
+def _at_stake(stack: Stack, state: Tree) -> str | None:
+    """What a change to the wrapper's updates may spoil."""
     if stack.masters and jax.tree.leaves(layer(state, MasterWeightsState).masters):
-        harm = "so the params would miss their masters"
-    elif stack.syncs:
-        harm = "so a sync would not make the replicas equal"
-    elif stack.average:
-        harm = "so the average would not be that of the params"
-    elif stack.window and stack.window.keeps_sums:
-        harm = None  # Unless they read more than the updates.
-    else:
+        return "so the params would miss their masters"
+    if stack.syncs:
+        return "so a sync would not make the replicas equal"
+    if stack.average:
+        return "so the average would not be that of the params"
+    return _MID_WINDOW if stack.window and stack.window.keeps_sums else None
+
+
+def _harm(stack: Stack, state: Tree, chain: Running) -> str | None:
+    """What the later links do spoil. A window's zeros survive links that read nothing else."""
+    if not (chain.after and (harm := _at_stake(stack, state))):
         return None
     changes, reads_more = _effect(chain)
-    if changes and reads_more:
-        return harm or "and would also step in mid-window"
-    return harm if changes else None
+    return harm if (reads_more if harm == _MID_WINDOW else changes) else None
 
 
 def _effect(chain: Running) -> tuple[bool, bool]:

@@ -33,7 +33,7 @@ ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
 FOREIGN = {
     "plain": ADAMW,
     "no_extra_arguments": optax.GradientTransformation(SGD.init, lambda g, s, p: SGD.update(g, s)),
-    "chained": optax.chain(optax.scale(2), ampgrad.mixed_precision(ADAMW, every=2), optax.scale(3)),
+    "chained": optax.chain(optax.scale(2), ampgrad.mixed_precision(ADAMW, every=2)),
 }
 
 

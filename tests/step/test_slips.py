@@ -155,6 +155,8 @@ def test_a_later_link_steps_once_for_each_window():
     [
         (optax.masked(optax.chain(DIRECTION, RATE), True), "masters"),
         (optax.chain(optax.chain(DIRECTION), RATE), "masters"),
+        (optax.contrib.schedule_free(WINDOW, 1.0), "schedule_free .* masters"),
+        (optax.contrib.mechanize(ampgrad.accumulate(SGD, 2)), "mid-window"),
         (optax.chain(ampgrad.master_weights(optax.identity()), optax.adam(0.1)), "masters"),
         (optax.chain(optax.chain(ampgrad.average_params(SGD, 0.5)), RATE), "average"),
         (optax.chain(optax.chain(ampgrad.local_sgd(SGD, AXIS, 2)), RATE), "replicas equal"),
@@ -186,6 +188,16 @@ def test_hyperparams_are_not_rounded_to_the_params_dtype():
     optax.inject_hyperparams(make)(0.5).init(HALF)
     tx = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32)(0.999)
     assert_close(trained(tx, HALF, 1)[0], 0.875)
+
+
+def test_inject_hyperparams_does_not_take_over_a_wrappers_schedule():
+    rule = ampgrad.quadratic_sync_rule(0.1, 0.2)
+    for factory in functools.partial(ampgrad.local_sgd, SGD, AXIS), lambda period: WINDOW:
+        with pytest.raises(ValueError, match="static_args='period'"):
+            optax.inject_hyperparams(factory)(period=rule).init(0.0)
+    with pytest.raises(ValueError, match="static_args='every'"):
+        optax.inject_hyperparams(ampgrad.accumulate)(SGD, lambda n: n + 1).init(0.0)
+    optax.inject_hyperparams(ampgrad.accumulate, "every")(SGD, lambda n: n + 1).init(0.0)
 
 
 def test_an_open_window_survives_being_saved_from_pmap_with_no_replica_axis():
