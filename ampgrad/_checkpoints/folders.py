@@ -82,13 +82,17 @@ def opened(
         main = _of_tree(items.get("default") or next(iter(items.values())))
         if not names_items or names.stored_leaves(main.stored).keys() >= set(wanted):
             return main, ()
-    if not names_items:
-        listed = sorted(items)
+    if names_items:
+        return _of_items({key: x for key, x in items.items() if with_all or key in keys}), ()
+    whole = _of_items(items)
+    saved = names.stored_leaves(whole.stored)
+    fitting = [key for key in items if all(names.found((key, *x), saved) for x in wanted)]
+    if len(fitting) != 1:
         raise ValueError(
-            f"{name} holds several items: {', '.join(listed)}. Pass a target with those that you "
-            f"want under their names, such as {{{listed[0]!r}: ...}}."
+            f"{name} holds several items: {', '.join(sorted(items))}. Pass a target with those "
+            f"that you want under their names, such as {{{max(items)!r}: ...}}."
         )
-    return _of_items({key: x for key, x in items.items() if with_all or key in keys}), ()
+    return opened(folder / fitting[0], wanted, with_all)
 
 
 def _items(folder: Any) -> dict[str, Any]:

@@ -42,9 +42,7 @@ def exactly(name: Name, saved: Any, dtype: Any, owner: str) -> np.ndarray:
 
 def require_held(name: Name, dtype: Any) -> None:
     """JAX would narrow a 64-bit array without a word."""
-    if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended) and (
-        (held := jax.dtypes.canonicalize_dtype(dtype)) != dtype
-    ):
+    if (held := jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)) != dtype:
         raise ValueError(
             f"{names.shown(name)} is {dtype} in the target, which JAX would narrow to {held}. Make "
             "it a NumPy array there, or enable jax_enable_x64."

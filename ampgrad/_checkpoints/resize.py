@@ -2,6 +2,9 @@
 
 Neighbouring replicas form as many equal groups as both counts allow. Each group is merged, and
 every new replica of that group starts from the result. What `mask` keeps local is dealt out anew.
+
+With data parallelism inside local SGD, replicas that reduce their gradients together must start
+equal. Unless they are known to, all form one group.
 """
 
 import math
@@ -17,7 +20,8 @@ from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._leaves import is_statistic
 from ampgrad._replicas import keys, merging, roles
-from ampgrad._sharding import processes
+from ampgrad._sharding import layout, processes
+from ampgrad._state import LocalSGDState
 from ampgrad._wrappers import Wrappers
 
 Shape = tuple[int, ...]
@@ -28,6 +32,7 @@ class Resize(NamedTuple):
     before: int
     after: int
     leaves: frozenset[Name]  # Those with this axis.
+    saved_axes: tuple[tuple[str, int], ...]  # Of the mesh, along it.
 
 
 def planned(
@@ -55,7 +60,8 @@ def planned(
         is_replica_axis = not counters.isdisjoint(changed) or changed.keys() == rows
     else:
         is_replica_axis = all(name in changed for name, (shape, _) in shapes.items() if shape)
-    return Resize(before[0], after[0], frozenset(changed)) if is_replica_axis else None
+    axes = replica_axes(saved.get(sync_counter(saved, states) or ()))
+    return Resize(before[0], after[0], frozenset(changed), axes) if is_replica_axis else None
 
 
 def resized(saved: Leaves, target: Leaves, plan: Resize, states: Wrappers) -> Leaves:
@@ -69,7 +75,7 @@ def resized(saved: Leaves, target: Leaves, plan: Resize, states: Wrappers) -> Le
         else:
             alike[name] = leaf
 
-    groups = math.gcd(plan.before, plan.after)
+    groups = math.gcd(plan.before, plan.after) if _keeps_groups(saved, target, plan, states) else 1
     size, copies = plan.before // groups, plan.after // groups
     singles = [
         merged({n: x[start : start + size] for n, x in alike.items()}, states, target)
@@ -99,6 +105,44 @@ def merged(group: Leaves, states: Wrappers, records: Collection[Name]) -> Leaves
                 "`only`, the replica axis."
             )
         return merging.merged(group, states, put=np.asarray)
+
+
+def sync_counter(leaves: Collection[Name], states: Wrappers) -> Name | None:
+    """The leaf that tells how many replicas the outermost local SGD has synced."""
+    outermost = _wrappers.of_kind(states, LocalSGDState)[:1]
+    found = (x for state in outermost for x in _wrappers.counter_names(leaves, state, "replicas"))
+    return next(found, None)
+
+
+def replica_axes(leaf: Any) -> tuple[tuple[str, int], ...]:
+    """The mesh axes of the leading axis and their sizes, for an array or Orbax's metadata."""
+    sharding = getattr(leaf, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding):
+        spec, sizes = sharding.spec, sharding.mesh.shape
+    elif hasattr(sharding, "partition_spec"):
+        metadata: Any = sharding
+        spec, sizes = (
+            metadata.partition_spec,
+            dict(zip(metadata.axis_names, metadata.shape, strict=True)),
+        )
+    else:
+        return ()
+    first = next(iter(spec), None)
+    axes = layout.axes_of(tuple(first) if isinstance(first, list) else first)
+    return tuple((str(axis), int(sizes[axis])) for axis in axes if sizes[axis] > 1)
+
+
+def _keeps_groups(saved: Leaves, target: Leaves, plan: Resize, states: Wrappers) -> bool:
+    if (name := sync_counter(saved, states)) is None or not (synced := int(saved[name].max())):
+        return True
+    axes = replica_axes(target[name])
+    if synced == plan.before and len(axes) <= 1:
+        return True
+    # Each group must be a run of neighbours on both sides.
+    size, own = plan.before // synced, roles.window_sums(saved, states)
+    shared = (x for name, x in saved.items() if dtypes.is_inexact(x) and name not in own)
+    is_first = axes[:1] == plan.saved_axes[:1] and [x for _, x in axes[:1]] == [synced]
+    return is_first and all(x.tobytes() == x[::size].repeat(size, 0).tobytes() for x in shared)
 
 
 def _dealt_along(old: Shape, new: Shape) -> int | None:

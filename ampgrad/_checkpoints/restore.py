@@ -13,7 +13,7 @@ from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._checkpoints import folders, forms, numbers, options, weights
 from ampgrad._checkpoints.folders import Checkpoint
-from ampgrad._checkpoints.resize import Resize, planned, resized
+from ampgrad._checkpoints.resize import Resize, planned, replica_axes, resized, sync_counter
 from ampgrad._parts.sync import local
 from ampgrad._replicas import keys
 from ampgrad._sharding import processes
@@ -129,6 +129,8 @@ def _whole(
             f"{plan.after}. Pass resize=True to merge or copy them."
         )
 
+    if not plan:
+        _require_same_groups(path, checkpoint, in_form, states)
     for name, like in in_form.items():
         if isinstance(like, jax.ShapeDtypeStruct):
             numbers.require_held(name, like.dtype)
@@ -162,6 +164,23 @@ def _whole(
     return leaves | {homes[name][0] if converts else name: x for name, x in given.items()}
 
 
+def _require_same_groups(
+    path: Any, checkpoint: Checkpoint, abstract: Leaves, states: Wrappers
+) -> None:
+    """Replicas that differ must not land on a data-parallel axis, where they would never meet."""
+    if (name := sync_counter(abstract, states)) is None:
+        return
+    old, new = (replica_axes(x[name]) for x in (names.stored_leaves(checkpoint.stored), abstract))
+    if len(old) > 1 and new and new != old and dict(new).keys() <= dict(old).keys():
+        synced = checkpoint.on_host([name])[name]
+        if 1 < synced.max() < len(synced):
+            raise _misfit_error(
+                path,
+                f"its replicas form groups as in {dict(old)}, and the target's as in {dict(new)}",
+                "Restore it onto one replica with resize=True, then unreplicate and replicate it.",
+            )
+
+
 def _weights(
     path: Any, checkpoint: Checkpoint, target: Tree, abstract: Leaves, kind: str, resize: bool
 ) -> Leaves:
@@ -177,12 +196,18 @@ def _weights(
             "axis. Pass resize=True for their mean."
         )
 
-    loose = {name for name, x in abstract.items() if _is_loose(saved[sources[name][0]], x)}
-    parts = {part: name for name, source in sources.items() for part in source}
-    on_host = {part: None for part, name in parts.items() if replicas or name in loose}
-    arrays = {x: _as_saved(abstract[n], saved[x]) for x, n in parts.items() if x not in on_host}
+    loose = {name for name, x in abstract.items() if _is_loose(saved[sources[name].weight], x)}
+    arrays, on_host = {}, {}
+    for name, source in sources.items():
+        for part in source.parts:
+            dtype = saved[part].dtype or bool  # A string has none.
+            is_wide = jax.dtypes.canonicalize_dtype(dtype) != dtype
+            if replicas or name in loose or is_wide or part == source.share:
+                on_host[part] = None
+            else:
+                arrays[part] = _as_saved(abstract[name], saved[part])
     read = checkpoint.read(arrays) | checkpoint.on_host(on_host)
-    leaves = {name: weights.join(*map(read.pop, source)) for name, source in sources.items()}
+    leaves = {name: weights.join(source, read) for name, source in sources.items()}
     if replicas:
         leaves = weights.merge(leaves, wanted, names.leaf_names(target), checkpoint.stored)
         leaves = _with_keys(leaves, abstract)
@@ -199,7 +224,7 @@ def _as_saved(like: Any, saved: Any) -> Any:
     if not (dtypes.is_inexact(like) and hasattr(like, "shape")):
         return like
     if isinstance(like, jax.ShapeDtypeStruct):
-        return like.update(dtype=jax.dtypes.canonicalize_dtype(saved.dtype))
+        return like.update(dtype=saved.dtype)
     return _blank(saved)
 
 
@@ -211,7 +236,8 @@ def _is_number(saved: Any) -> bool:
 
 def _is_loose(saved: Any, like: Any) -> bool:
     """Whether either side is a Python number, so that no dtypes can be compared."""
-    return saved is not None and (_is_number(saved) or numbers.is_number(like))
+    is_scalar = isinstance(like, np.number)
+    return saved is not None and (_is_number(saved) or numbers.is_number(like) or is_scalar)
 
 
 def _from_number(name: Name, saved: Any, like: Any) -> Any:

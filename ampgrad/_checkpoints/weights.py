@@ -1,7 +1,7 @@
 """Picks a model's weights out of a saved run, with no optimizer to say what is where."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from ampgrad._base import dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._checkpoints import resize
 from ampgrad._checkpoints.folders import Checkpoint
-from ampgrad._parts import masters
+from ampgrad._parts import average, masters
 from ampgrad._parts.storage import storage_of
-from ampgrad._state import AverageState, LocalSGDState, MasterWeightsState
+from ampgrad._state import LAST_STEP, AverageState, LastStep, LocalSGDState, MasterWeightsState
 from ampgrad._wrappers import Wrappers
 
 # The wrapper that keeps each kind of weights, and where.
@@ -26,8 +26,23 @@ _HOLDERS = {
 KINDS = "params", *_HOLDERS
 _RESTORE_ALL = "Restore the whole run, and call master_params, averaged_params or anchor_params."
 
-# For each leaf of the target, the saved array that fills it, or a param and what its master keeps.
-Sources = dict[Name, tuple[Name, ...]]
+
+class Source(NamedTuple):
+    """The saved arrays that make one leaf of the target."""
+
+    weight: Name
+    kept: Name | None = None  # By its master.
+    # The average of that weight, and the last step's part in it, which an edit since then amends.
+    average: Name | None = None
+    share: Name | None = None
+    reached: Name | None = None
+
+    @property
+    def parts(self) -> list[Name]:
+        return [part for part in self if part is not None]
+
+
+Sources = dict[Name, Source]
 
 
 class MisfitError(Exception):
@@ -49,7 +64,7 @@ def select(
     replicas = _replicas(saved, states, [(saved[own[name]], x) for name, x in wanted.items()])
     _require_alike(saved, own, wanted, replicas)
     if kind == "params":
-        return {name: (x,) for name, x in own.items()}, replicas
+        return {name: Source(x) for name, x in own.items()}, replicas
 
     if _shares.whole_shapes(saved, one_row=False):
         raise MisfitError(f"shard_state has split its {kind} among the replicas", _RESTORE_ALL)
@@ -62,16 +77,24 @@ def select(
         counters = _wrappers.all_counters(saved, states)
         counts = checkpoint.on_host(x for x in counters if "replicas" in x[-2:])
         taken = [name[: name.index("replicas", -2)] for name, x in counts.items() if np.any(x)]
-        better = {name: x for name, x in better.items() if names.is_under(x[0], *taken)}
+        better = {name: x for name, x in better.items() if names.is_under(x.weight, *taken)}
         better = _sources_in_states(saved, outside, states, "masters", own) | better
-    return {name: better.get(x, (x,)) for name, x in own.items()}, replicas
+    if kind == "average":
+        full = _sources_in_states(saved, outside, states, "masters", own)
+        better = {n: _amended(x, full.get(n, Source(n)), saved, states) for n, x in better.items()}
+    return {name: better.get(x, Source(x)) for name, x in own.items()}, replicas
 
 
-def join(weight: Any, kept: Any = None) -> Any:
-    if kept is None:
-        return weight
-    master = masters.current(weight, jnp.asarray(kept))
-    return master if isinstance(weight, jax.Array) else np.asarray(master)
+def join(source: Source, read: Leaves) -> Any:
+    """Takes the large arrays out of `read`, so that they are freed."""
+    own = {x: read[x] if x == source.share else read.pop(x) for x in set(source.parts)}
+    weight, kept, stored, share, reached = (None if x is None else own[x] for x in source)
+    result = weight if kept is None else masters.current(weight, jnp.asarray(kept))
+    if stored is not None:
+        last = {LAST_STEP: LastStep(jnp.asarray(share), jnp.array(False), reached)}
+        state = AverageState(jnp.array(0), jnp.array(0), jnp.asarray(stored), last, None)
+        result = average.settle(state, {}, {(): result})[()]
+    return result if isinstance(weight, jax.Array) else np.asarray(result)
 
 
 def merge(leaves: Leaves, wanted: Leaves, known_as: dict[Name, Name], stored: Tree) -> Leaves:
@@ -174,11 +197,21 @@ def _sources_in_states(
                 problem = f"it does not show which optimizer trained {names.shown(param)}"
                 raise MisfitError(problem, _RESTORE_ALL)
             if kind != "masters":
-                sources[param] = ((*state, *field, *name),)
+                sources[param] = Source((*state, *field, *name))
             else:
                 is_seed = storage_of(kept[name]) == "stochastic"
-                sources[param] = (param,) if is_seed else (param, (*state, kind, *name))
+                sources[param] = Source(param, None if is_seed else (*state, *field, *name))
     return sources
+
+
+def _amended(plain: Source, full: Source, saved: Leaves, states: Wrappers) -> Source:
+    """For an average, and the source of its param in full precision."""
+    state = next(x for x in states if names.is_under(plain.weight, (*x, "average")))
+    last = (*state, "options", LAST_STEP)
+    if (share := names.found((*last, "share"), saved)) is None:
+        return plain
+    reached = names.found((*last, "reached", *plain.weight[len(state) + 1 :]), saved) or full.kept
+    return full._replace(average=plain.weight, share=share, reached=reached) if reached else plain
 
 
 def _params_roots(state: Name, kept: Leaves, outside: Leaves, kind: str) -> list[Name]:

@@ -17,7 +17,8 @@ def may_be_raw(leaf: Any, lead: int = 0) -> bool:
     """Whether `leaf` has the dtype and last axis of raw keys, after `lead` replica axes."""
     if not (dtypes.is_of(leaf, jnp.uint32) and len(leaf.shape) > lead):
         return False
-    return leaf.shape[-1:] == jax.eval_shape(jax.random.PRNGKey, 0).shape
+    # A new function each time, or JAX would remember the shape under another default generator.
+    return leaf.shape[-1:] == jax.eval_shape(lambda: jax.random.PRNGKey(0)).shape
 
 
 def is_key(name: Name, leaf: Any, lead: int = 0) -> bool:

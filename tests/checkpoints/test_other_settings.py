@@ -226,6 +226,7 @@ def test_local_sgd_goes_on_as_diloco_from_where_its_params_are():
     assert after.metrics["syncs"].tolist() == [[2], [2]]
 
 
+@pytest.mark.exhaustive
 def test_replicas_that_leave_local_sgd_stay_together():
     old = ampgrad.local_sgd(ampgrad.dynamic_loss_scale(MOMENTUM), AXIS, 2)
     new = ampgrad.accumulate(ampgrad.dynamic_loss_scale(MOMENTUM), 1, axis_name=AXIS)

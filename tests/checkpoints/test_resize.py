@@ -151,6 +151,7 @@ def test_a_param_called_value_does_not_pass_for_a_counter(save):
 
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
 @pytest.mark.parametrize("before", [1, 2])
+@pytest.mark.exhaustive
 def test_keys_of_either_kind_grow_into_streams_unless_all_take_one_step(save, make, before):
     keyed = optax.GradientTransformation(lambda _: make(0), SGD.update)
     run = {"dropout": make(1), "opt_state": ampgrad.accumulate(keyed, 1).init(0.0)}
@@ -161,7 +162,7 @@ def test_keys_of_either_kind_grow_into_streams_unless_all_take_one_step(save, ma
     assert [len(np.unique(x)) for x in draws] == [4, 1]
 
 
-@pytest.mark.parametrize("outer", [None, SGD])
+@pytest.mark.parametrize("outer", [None, pytest.param(SGD, marks=pytest.mark.exhaustive)])
 def test_experts_are_dealt_out_and_never_averaged(save, outer):
     mask = {"experts": False, "stacked": False, "w": True}
     tx = ampgrad.local_sgd(optax.sgd(1.0, 0.5), AXIS, 8, mask=mask, outer=outer)
@@ -187,6 +188,7 @@ def test_experts_are_dealt_out_and_never_averaged(save, outer):
     assert_close((-params["stacked"], optax.tree.get(state, "trace")["stacked"]), (expected,) * 2)
 
 
+@pytest.mark.exhaustive
 def test_a_masked_run_that_has_no_record_of_its_mask_opens(save):
     params = {"own": jnp.arange(4.0), "w": jnp.arange(4.0)}
     old, new, other = (
@@ -201,7 +203,7 @@ def test_a_masked_run_that_has_no_record_of_its_mask_opens(save):
 
 
 @pytest.mark.parametrize("storage", ["float32", "remainder", "kahan"])
-@pytest.mark.quick_cases("float32")
+@pytest.mark.exhaustive
 def test_a_resize_to_one_replica_is_unreplicate(save, storage):
     inner = ampgrad.mixed_precision(optax.adam(0.1), every=2, storage=storage)
     grads = GRADS[:, :3].copy()
@@ -212,7 +214,24 @@ def test_a_resize_to_one_replica_is_unreplicate(save, storage):
     assert_same_bits(at(restored, 0), jax.device_get(ampgrad.unreplicate(run)))
 
 
+@pytest.mark.exhaustive
 def test_64_bit_arrays_on_the_host_keep_their_digits(save):
     path = save({"seen": np.full(4, 2**40 + 1), "mean": 1 + np.arange(4) * 2.0**-40})
     merged = ampgrad.restore(path, {"seen": np.zeros(1, int), "mean": np.zeros(1)}, resize=True)
     assert (merged["seen"].item(), merged["mean"].item()) == (2**40 + 1, 1 + 1.5 * 2.0**-40)
+
+
+@pytest.mark.exhaustive
+def test_data_parallel_replicas_inside_local_sgd_never_start_apart(save):
+    tx = ampgrad.local_sgd(ampgrad.accumulate(SGD, 1, axis_name="data"), "group", 4)
+    axes = "group", "data"
+
+    def fresh(*shape):
+        return ampgrad.replicate((0.0, tx.init(0.0)), make_mesh(shape, axes), axes)
+
+    step = ampgrad.per_replica(make_step(tx), make_mesh((2, 2), axes), axes)
+    path = save(step(*fresh(2, 2), jnp.array([1.0, 1, 3, 3])))
+    for shape, expected in {(2, 2): [-1, -1, -3, -3], (2, 1): [-1, -3], (1, 2): [-2, -2]}.items():
+        assert ampgrad.restore(path, fresh(*shape), resize=True)[0].tolist() == expected
+    with pytest.raises(ValueError, match=r"form groups as in \{'group': 2, 'data': 2\}"):
+        ampgrad.restore(path, fresh(1, 4))

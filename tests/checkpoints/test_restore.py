@@ -213,6 +213,7 @@ def test_several_trees_are_listed_and_none_is_guessed(tmp_path, save):
             ampgrad.restore(folder, PARAMS)
 
 
+@pytest.mark.exhaustive
 def test_several_items_are_one_dict_of_which_some_may_be_left_out(tmp_path):
     run = jax.tree.map(lambda x: x + jnp.ones_like(x), state())
     items = {name: ocp.args.StandardSave(x) for name, x in run.items()}
@@ -234,6 +235,7 @@ def test_a_python_number_in_the_target_takes_the_saved_value(save, only):
 
 
 @pytest.mark.parametrize("only", [None, "params"])
+@pytest.mark.exhaustive
 def test_a_saved_number_is_not_cut_to_fit_an_array(save, only):
     for saved, like in [
         (0.75, jnp.int32(0)),

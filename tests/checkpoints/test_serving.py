@@ -204,8 +204,9 @@ def test_masters_are_found_in_another_item_of_the_step(tmp_path, inner):
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(5, args=ocp.args.Composite(**items, config=ocp.args.JsonSave({})))
     served = ampgrad.restore(tmp_path / "5", {"weights": FP32}, only="masters")["weights"]
-    for each in served, ampgrad.restore(tmp_path / "5" / "weights", FP32, only="masters"):
-        assert_close(each, MASTERS, 0, 0)
+    assert_close(served, MASTERS, 0, 0)
+    for path in tmp_path / "5", tmp_path / "5" / "weights":
+        assert_close(ampgrad.restore(path, FP32, only="masters"), MASTERS, 0, 0)
 
 
 def test_the_anchor_is_dilocos_model(save):
@@ -219,3 +220,17 @@ def test_the_anchor_is_dilocos_model(save):
         params, state = step(grads, state, params)
     with pytest.raises(ValueError, match="holds no anchor"):
         ampgrad.restore(save(trained()), {"params": FP32}, only="anchor")
+
+
+@pytest.mark.parametrize("storage", ["float32", "remainder"])
+@pytest.mark.exhaustive
+def test_the_average_counts_an_edit_after_the_last_step(save, storage):
+    state = trained(storage)
+    masked = state.replace(params=jax.tree.map(jnp.zeros_like, state.params))
+    served = ampgrad.restore(save(masked), {"params": FP32}, only="average")
+    assert_close(served["params"], {"w": 0.75, "b": 0.75, "frozen": 0})
+
+
+def test_a_float64_weight_does_not_overflow_in_silence(save):
+    with pytest.raises(ValueError, match="overflow float32"):
+        ampgrad.restore(save({"w": np.float64([1e60])}), {"w": jnp.ones(1)}, only="params")

@@ -215,8 +215,7 @@ def test_groups_that_differ_are_not_spliced_into_one_state(tmp_path):
 
     assert_close(resized(2, 1), np.array([[1] * 4, [3] * 4]))
     assert_close(resized(1, 1), 2)
-    with pytest.raises(ValueError, match="one replica in all"):
-        resized(1, 2)
+    assert_close(resized(1, 2), 2)
 
 
 def test_adopt_splits_and_joins():

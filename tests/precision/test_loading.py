@@ -233,7 +233,7 @@ COPYING = {
 
 
 @pytest.mark.parametrize("name", COPYING)
-@pytest.mark.quick_cases("schedule_free", "madgrad")
+@pytest.mark.quick_cases("schedule_free")
 def test_an_optimizer_that_copies_the_params_starts_from_the_loaded_ones(name):
     tx, grads = (
         ampgrad.master_weights(COPYING[name]),
@@ -248,7 +248,7 @@ def test_an_optimizer_that_copies_the_params_starts_from_the_loaded_ones(name):
 
 
 @pytest.mark.parametrize("name", ["schedule_free", "madgrad", "cocob"])
-@pytest.mark.quick_cases("madgrad")
+@pytest.mark.exhaustive
 def test_in_mid_run_nothing_pulls_them_away_again(name):
     tx, grads = ampgrad.master_weights(COPYING[name]), stacked(FULL, 2)
     before = run(tx, PARAMS, grads)
@@ -257,6 +257,7 @@ def test_in_mid_run_nothing_pulls_them_away_again(name):
     assert_close(masters(at(after.params, -1), after.state), FULL)
 
 
+@pytest.mark.exhaustive
 def test_a_copy_under_any_name_is_known_by_its_values_and_a_reshaped_one_is_refused():
     def init(params):
         return {"centre": params, "moment": optax.tree.zeros_like(params)}
@@ -268,6 +269,7 @@ def test_a_copy_under_any_name_is_known_by_its_values_and_a_reshaped_one_is_refu
         loaded(ampgrad.master_weights(optax.flatten(COPYING["schedule_free"])))
 
 
+@pytest.mark.exhaustive
 def test_an_nnx_optimizers_copy_is_loaded():
     model = nnx.Linear(4, 8, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     tx = ampgrad.mixed_precision(
@@ -279,13 +281,16 @@ def test_an_nnx_optimizers_copy_is_loaded():
     assert_same_bits(ampgrad.inner_state(state).z["kernel"][...], FULL["w"])
 
 
+@pytest.mark.exhaustive
 def test_an_outer_optimizers_copy_is_loaded_in_each_fragment():
     tx = ampgrad.local_sgd(TX, AXIS, 2, outer=CONTRIB.schedule_free_sgd(0.5), fragments=2)
     found = (optax.tree.get(x, "outer") for x in (loaded(tx)[1], tx.init(FULL)))
     assert_same_bits(*found)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.exhaustive)]
+)
 def test_an_elastic_state_is_as_if_it_had_started_from_the_weights(dtype):
     tx = ampgrad.diloco(TX, AXIS, 4, anchor_dtype=dtype)
     params, state = ampgrad.set_master_params(

@@ -35,6 +35,7 @@ def test_several_raw_keys_are_told_from_a_table_only_by_their_name():
 
 
 @EACH_KIND
+@pytest.mark.exhaustive
 def test_keys_of_a_shared_step_and_rounding_seeds_stay_equal(make):
     keyed = optax.GradientTransformation(lambda _: {"key": make(0)}, SGD.update)
     params = jnp.ones(2, jnp.bfloat16)
@@ -61,3 +62,10 @@ def test_per_replica_splits_a_key_unless_it_is_marked_as_shared(make):
 
     drawn = ampgrad.per_replica(draw, make_mesh(), AXIS, in_axes=(0, None))(make(0), make(0))
     assert [len(np.unique(x)) for x in drawn] == [4, 1]
+
+
+@pytest.mark.exhaustive
+def test_raw_keys_are_those_of_the_default_generator():
+    with jax.default_prng_impl("rbg"):
+        keys = ampgrad.replicate(jax.random.PRNGKey(0), make_mesh(), AXIS)
+    assert len(np.unique(keys, axis=0)) == 4

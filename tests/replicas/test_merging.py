@@ -156,6 +156,7 @@ def test_the_default_is_the_mean_whatever_else_is_not_finite(shape):
     assert_close(optax.tree.get(ampgrad.unreplicate((params, state, loss)), "trace")["w"], 3)
 
 
+@pytest.mark.exhaustive
 def test_a_replica_whose_params_blew_up_is_left_out_of_the_state_too():
     params, state = in_mid_period(LOCAL, {"w": jnp.zeros(2), "b": jnp.zeros(2)})
     params["w"] = params["w"].at[3, 0].set(NAN)
@@ -164,7 +165,7 @@ def test_a_replica_whose_params_blew_up_is_left_out_of_the_state_too():
 
 
 @pytest.mark.parametrize("storage", ["float32", "remainder", "kahan"])
-@pytest.mark.quick_cases("float32", "remainder")
+@pytest.mark.quick_cases("float32")
 def test_a_teacher_does_not_pass_for_the_params(storage):
     params, state = moved_apart(
         ampgrad.master_weights(SGD, storage=storage), {"w": jnp.bfloat16(1)}
@@ -178,7 +179,7 @@ def test_a_teacher_does_not_pass_for_the_params(storage):
 
 
 @pytest.mark.parametrize("storage", ["float32", "remainder"])
-@pytest.mark.quick_cases("remainder")
+@pytest.mark.exhaustive
 def test_two_models_of_one_shape_keep_their_own_masters(storage):
     tx = ampgrad.master_weights(SGD, storage=storage)
     one, other = (moved_apart(tx, {"w": jnp.bfloat16(x)}) for x in (1, 1.5))
@@ -201,6 +202,7 @@ def test_a_mean_near_the_largest_float_does_not_overflow():
     assert_close(ampgrad.unreplicate(np.float32([3e38, 3.2e38, 3.4e38])), 3.2e38)
 
 
+@pytest.mark.exhaustive
 def test_experts_are_averaged_only_on_request():
     params = {"w": jnp.zeros(()), "layer": {"w": jnp.zeros(())}}
     tx = ampgrad.local_sgd(SGD, AXIS, 8, mask={"w": False, "layer": True})
