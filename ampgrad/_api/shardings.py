@@ -4,8 +4,9 @@ import math
 import warnings
 from typing import Any
 
+import jax
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from ampgrad import _compact, _shares
 from ampgrad._api import contents
@@ -14,6 +15,7 @@ from ampgrad._base import arguments, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.axes import Axes
 from ampgrad._base.trees import Leaves, Name
+from ampgrad._sharding import annotations
 from ampgrad._sharding.layout import axes_of, spec_of
 
 Spec = list[Axes]  # The mesh axes of each axis of an array.
@@ -33,7 +35,8 @@ def state_shardings(
 
     Args:
         tx: Any Optax transformation.
-        params: Arrays or `jax.ShapeDtypeStruct`s, with their `NamedSharding`s on one mesh.
+        params: Arrays or `jax.ShapeDtypeStruct`s, with their `NamedSharding`s on one mesh. Abstract
+            params may have Flax's axis names instead, if their mesh is set.
         axis_name: The data-parallel axis or axes of that mesh, over which to split masters, sums,
             moments and all other model-sized state too (ZeRO-1). Each array is split along its
             first axis that divides. A warning names those that have none.
@@ -41,7 +44,8 @@ def state_shardings(
             fetch each part when they need it; a plain optimizer's `update` does not.
 
     Returns:
-        A tree like the state, of `NamedSharding`s.
+        A tree like the state, of `NamedSharding`s. One stands in place of each NNX variable, so the
+        tree also fits the `opt_state` of an `nnx.Optimizer`.
 
     References:
         Rajbhandari et al., "ZeRO", 2019, arXiv:1910.02054.
@@ -61,7 +65,7 @@ def state_shardings(
     kind = "pinned_host" if arguments.boolean("offload", offload) else None
     if window and window.shards_state:
         raise ValueError("tx has shard_state=True, which splits the state itself. Use only one.")
-    arrays, state, entries = contents.of(tx, params)
+    arrays, state, entries = contents.of(tx, annotations.with_named_shardings(params))
     mesh = _mesh_of(arrays, data)
     rows = window.reduction.stack.axes if window and window.reduction.stack else ()
 
@@ -80,13 +84,13 @@ def state_shardings(
         spec = [names if fits(size, names) else () for size, names in zip(shape, own, strict=True)]
         crossing += [name] * (spec != own and name in coded)
         specs[name] = [rows] * is_stacked + spec
-        if shape and part not in contents.SMALL:
+        if math.prod(shape) > 1 and part not in contents.SMALL:
             groups.setdefault((param, is_stacked) if is_alike else name, []).append(name)
 
     whole = []
     for members in groups.values():
         if not _split(specs, {name: entries[name].leaf.shape for name in members}, data, mesh):
-            whole += [x for x in members if not fits(1, data) and entries[x].leaf.size > 1]
+            whole += [x for x in members if not fits(1, data)]
     _warn(whole, entries, f"have no axis that divides over {axis_name!r}, and stay whole")
     _warn(crossing, entries, "have blocks that cross shards. Give compact_state a lower block_size")
 
@@ -97,11 +101,14 @@ def state_shardings(
         )
         for name, spec in specs.items()
     }
-    return trees.replaced(state, shardings)
+    return annotations.without_variables(trees.replaced(state, shardings))
 
 
 def _mesh_of(params: Leaves, data: Axes) -> Any:
     meshes = {x.sharding.mesh for x in params.values() if isinstance(x.sharding, NamedSharding)}
+    if any(isinstance(mesh, AbstractMesh) for mesh in meshes):  # `eval_shape` forgets the devices.
+        devices = jax.sharding.get_mesh()
+        meshes = {devices if mesh == devices.abstract_mesh else mesh for mesh in meshes}
     if len(meshes) != 1:
         raise ValueError(
             f"params lie on {len(meshes)} meshes. Give each a NamedSharding on the same one, as in "

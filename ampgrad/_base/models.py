@@ -90,6 +90,21 @@ def loaded_nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
+def allow_empty_variables() -> None:
+    """Lets `nnx.eval_shape` pass a variable of the optimizer that holds no array.
+
+    Under a mesh, Flax 0.12 asks for the shape of any variable that has no sharding. A param that
+    needs no master leaves such a variable, and dropping it would change what checkpoints hold.
+    """
+
+    def sharding(variable: Any) -> Any:
+        value = variable.get_raw_value()
+        return value.sharding if jax.tree.leaves(value) else jax.P()
+
+    if (nnx := loaded_nnx()) and not hasattr(nnx.OptVariable, "sharding"):
+        nnx.OptVariable.sharding = property(sharding)
+
+
 def nnx_objects(tree: Tree) -> list[Any]:
     return list(filter(is_nnx_object, jax.tree.leaves(tree, is_leaf=_is_nnx)))
 

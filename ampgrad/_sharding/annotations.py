@@ -5,6 +5,7 @@ empty annotation fits any shape, so it gains no axis.
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -57,37 +58,98 @@ def without_leading_axis(tree: Tree) -> Tree:
     return _without_first(tree, placed | {names[0] for names in fitting})
 
 
-def cleared_on_scalars(tree: Tree) -> Tree:
-    def fitted(names: Names, box: Any) -> Names:
-        return () if any(jnp.ndim(leaf) == 0 for leaf in jax.tree.leaves(box)) else names
+def cleared_where_unfit(tree: Tree) -> Tree:
+    """On scalars, and on NNX variables that hold no array, where NNX would put a spec."""
 
-    return _renamed(fitted, tree)
+    def cleared(names: Names, box: Any) -> Names:
+        ranks = [*map(jnp.ndim, jax.tree.leaves(box))]
+        return () if 0 in ranks or not (ranks or _is_linen_box(box)) else names
+
+    return _renamed(cleared, tree)
+
+
+def fitted(box: Any, mesh: Any, uneven: frozenset[int]) -> Any:
+    """Without the names of the axes that do not divide among their shards.
+
+    Where the shards are not known, those are the `uneven` axes, counted from the end.
+    """
+
+    def kept(names: Names, box: Any) -> Names:
+        shapes = [*map(jnp.shape, jax.tree.leaves(box))]
+        if not shapes or len(shape := shapes[0]) < len(names):
+            return names
+
+        def fits(axis: int, entry: Any) -> bool:
+            shards = _shards(entry, box, mesh)
+            return shape[axis] % shards == 0 if shards else axis - len(shape) not in uneven
+
+        return tuple(entry if fits(axis, entry) else None for axis, entry in enumerate(names))
+
+    return _renamed(kept, box)
 
 
 def flattened(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
     """The arrays of `state` in one mapping, each annotated like its param, if it has its rank."""
-    entries = jax.tree.leaves_with_path(params, is_leaf=_is_box)
-    boxes = {trees.path_name(path): box for path, box in entries if _annotations(box)}
-    whole = trees.by_name(params)
-    owned = owners(state, whole)
-
-    def boxed(name: Name, leaf: Any) -> Any:
-        owner = owned.get(name)
-        if owner not in boxes or jnp.ndim(leaf) != whole[owner].ndim:
-            return leaf
-        # A fragment's share of an axis need not divide among its shards.
-        cut = {axis for axis, size in enumerate(leaf.shape) if size != whole[owner].shape[axis]}
-        return _renamed(
-            lambda names, _: tuple(None if axis in cut else x for axis, x in enumerate(names)),
-            jax.tree.map(lambda _: leaf, boxes[owner]),
-        )
-
-    flat = {key(name): boxed(name, leaf) for name, leaf in trees.by_name(state).items()}
+    boxes, whole = _annotated_boxes(params), trees.by_name(params)
+    owned, flat, uneven = owners(state, whole), {}, {}
+    for name, leaf in trees.by_name(state).items():
+        owner, own = owned.get(name), key(name)
+        flat[own], uneven[own] = leaf, frozenset()
+        if owner in boxes and jnp.ndim(leaf) == whole[owner].ndim:
+            flat[own] = opened(boxes[owner])[1].unflatten([leaf])
+            sizes = enumerate(zip(leaf.shape, whole[owner].shape, strict=True), -leaf.ndim)
+            # A half or a quarter of an axis nearly always divides as the axis does.
+            uneven[own] = frozenset(i for i, (x, n) in sizes if x != n and (x % 2 or n % (x or 1)))
     if not any(map(_is_box, flat.values())):
         return flat
     from ampgrad._sharding.hidden_boxes import HiddenBoxes  # It imports Flax.
 
-    return HiddenBoxes.of(flat)
+    return HiddenBoxes.of(flat, tuple(uneven[own] for own in sorted(flat)))
+
+
+def opened(box: Any) -> tuple[Any, Any]:
+    """What is in a box, which may be no array, and the structure around that."""
+    (content,), structure = jax.tree.flatten(box, is_leaf=lambda node: not _is_box(node))
+    return content, structure
+
+
+def without_variables(tree: Tree) -> Tree:
+    """With each NNX variable's one leaf, or `None`, in its place: a prefix of any variable."""
+
+    def bare(node: Any) -> Any:
+        return next(iter(jax.tree.leaves(node)), None) if _is_variable(node) else node
+
+    return jax.tree.map(bare, tree, is_leaf=_is_variable)
+
+
+def with_named_shardings(params: Tree) -> Tree:
+    """Gives abstract params that lack a sharding the one that they name on the mesh that is set."""
+    mesh = jax.sharding.get_abstract_mesh()
+    leaves, placed = trees.by_name(params), {}
+    for name, box in _annotated_boxes(params).items():
+        leaf, (names, _) = leaves.get(name), _annotations(box)[0]
+        is_bare = isinstance(leaf, jax.ShapeDtypeStruct) and not any(spec_of(leaf))
+        if is_bare and not mesh.empty and all(_shards(entry, box, mesh) for entry in names):
+            spec = PartitionSpec(*(_entry(_mesh_axes(entry, box)) for entry in names))
+            placed[name] = leaf.update(sharding=NamedSharding(mesh, spec))
+    return trees.replaced(params, placed)
+
+
+def _annotated_boxes(params: Tree) -> dict[Name, Any]:
+    entries = jax.tree.leaves_with_path(params, is_leaf=_is_box)
+    return {trees.path_name(path): box for path, box in entries if _annotations(box)}
+
+
+def _mesh_axes(entry: Any, box: Any) -> tuple[Any, ...]:
+    names = _as_tuple(_logical_rules(box).get(entry, entry))
+    return tuple(name for name in names if name is not None)
+
+
+def _shards(entry: Any, box: Any, mesh: Any) -> int:
+    """0 if the mesh does not show it."""
+    own = box.mesh if _is_linen_box(box) else box.get_metadata("mesh", None)
+    sizes = (mesh or own or jax.sharding.get_abstract_mesh()).shape
+    return math.prod(sizes.get(name, 0) for name in _mesh_axes(entry, box))
 
 
 def _without_first(tree: Tree, entries: set[Any]) -> Tree:
@@ -105,7 +167,7 @@ def _renamed(rename: Callable[[Names, Any], Names], tree: Tree) -> Tree:
 
     def renamed(node: Any) -> Any:
         if _hides_boxes(node):
-            return node.of(_renamed(rename, node.shown()))
+            return node.showing(_renamed(rename, node.shown()))
         if _is_linen_box(node):
             return node.replace(names=_respecified(node.names, node, rename))
         if not (_is_box(node) and (keys := list(filter(node.has_metadata, _NNX_KEYS)))):
@@ -149,8 +211,14 @@ def _is_instance(module: str, kind: str, node: Any) -> bool:
 
 
 _is_linen_box = functools.partial(_is_instance, "flax.core.meta", "Partitioned")
-_hides_boxes = functools.partial(_is_instance, "ampgrad._sharding.hidden_boxes", "HiddenBoxes")
+_is_variable = functools.partial(_is_instance, "flax.nnx", "Variable")
+
+
+def _hides_boxes(node: Any) -> bool:
+    """In an `nnx.Optimizer`, its arrays have variables of their own."""
+    is_hiding = _is_instance("ampgrad._sharding.hidden_boxes", "HiddenBoxes", node)
+    return is_hiding and not any(map(_is_variable, node.values()))
 
 
 def _is_box(node: Any) -> bool:
-    return _is_linen_box(node) or _is_instance("flax.nnx", "Variable", node)
+    return _is_linen_box(node) or _is_variable(node)

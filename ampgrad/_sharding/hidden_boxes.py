@@ -8,24 +8,38 @@ from flax import serialization
 from flax.core import meta
 
 from ampgrad._base.models import loaded_nnx
+from ampgrad._sharding import annotations
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
-    """A dict of arrays to JAX and to a checkpoint, and a dict of boxes to Flax's functions."""
+    """A dict of arrays to JAX and to a checkpoint, and a dict of boxes to Flax's functions.
 
-    def __init__(self, arrays: Mapping[str, Any], boxes: tuple[Any, ...]) -> None:
+    An array may be a piece of its param, which need not divide among the param's shards. The
+    boxes keep the param's names, and are fitted to the mesh when Flax asks for them.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any], boxes: tuple[Any, ...], uneven: Any) -> None:
         self._arrays = dict(sorted(arrays.items()))
         self._boxes = boxes  # The tree structure around each array, in the same order.
+        self._uneven = uneven  # For each, the axes that are unlikely to divide, from the end.
 
     @classmethod
-    def of(cls, shown: dict[str, Any]) -> Self:
-        arrays = {key: jax.tree.leaves(box)[0] for key, box in shown.items()}
-        return cls(arrays, tuple(jax.tree.structure(shown[key]) for key in sorted(shown)))
+    def of(cls, shown: dict[str, Any], uneven: tuple[frozenset[int], ...]) -> Self:
+        parts = {key: annotations.opened(shown[key]) for key in sorted(shown)}
+        arrays = {key: array for key, (array, _) in parts.items()}
+        return cls(arrays, tuple(box for _, box in parts.values()), uneven)
 
     def shown(self) -> dict[str, Any]:
         pairs = zip(self, self._boxes, strict=True)
         return {key: box.unflatten([self[key]]) for key, box in pairs}
+
+    def showing(self, shown: dict[str, Any]) -> Self:
+        return self.of(shown, self._uneven)
+
+    def fitted(self, mesh: Any = None) -> dict[str, Any]:
+        pairs = zip(self.shown().items(), self._uneven, strict=True)
+        return {key: annotations.fitted(box, mesh, uneven) for (key, box), uneven in pairs}
 
     def __getitem__(self, key: str) -> Any:
         return self._arrays[key]
@@ -41,39 +55,45 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         children = [(jax.tree_util.DictKey(key), array) for key, array in self.items()]
-        return children, (tuple(self), self._boxes)
+        return children, (tuple(self), self._boxes, self._uneven)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Any:
-        keys, boxes = static
-        node, nnx = cls(dict(zip(keys, children, strict=True)), boxes), loaded_nnx()
-        if nnx and all(isinstance(child, nnx.OptArray) for child in node.values()):
-            # `nnx.Optimizer` has given each array a variable, which can hold the annotation.
-            return {key: _annotated(node[key], box) for key, box in node.shown().items()}
-        return node
+        keys, *rest = static
+        node, nnx = cls(dict(zip(keys, children, strict=True)), *rest), loaded_nnx()
+        fresh = [
+            key
+            for key, child in node.items()
+            if nnx and isinstance(child, nnx.OptArray) and not child.has_metadata("out_sharding")
+        ]
+        if not fresh:
+            return node
+        # `nnx.Optimizer` has given each array a variable, which can hold the annotation.
+        boxes = node.replace_boxed({k: annotations.opened(x)[0] for k, x in node.items()}).fitted()
+        return node.replace_boxed(dict(node) | {k: _annotated(node[k], boxes[k]) for k in fresh})
 
     def unbox(self) -> Any:
         return dict(self)  # With no constraint, since it may hold specs in place of arrays.
 
     def replace_boxed(self, val: Any) -> Self:
-        return type(self)(val, self._boxes)
+        return type(self)(val, self._boxes, self._uneven)
 
     def add_axis(self, index: int, params: dict[Any, Any]) -> Self:
-        return self.of(meta.add_axis(self.shown(), index, params))
+        return self.showing(meta.add_axis(self.shown(), index, params))
 
     def remove_axis(self, index: int, params: dict[Any, Any]) -> Self:
-        return self.of(meta.remove_axis(self.shown(), index, params))
+        return self.showing(meta.remove_axis(self.shown(), index, params))
 
     def get_partition_spec(self) -> Self:
-        return self.replace_boxed(meta.get_partition_spec(self.shown()))
+        return self.replace_boxed(meta.get_partition_spec(self.fitted()))
 
     def get_sharding(self, mesh: jax.sharding.Mesh) -> Self:
-        return self.replace_boxed(meta.get_sharding(self.shown(), mesh))
+        return self.replace_boxed(meta.get_sharding(self.fitted(mesh), mesh))
 
 
 def _annotated(variable: Any, box: Any) -> Any:
     """As `nnx.Optimizer` annotates the state that keeps its params' boxes."""
-    if box is variable:
+    if not isinstance(box, loaded_nnx().Variable):
         return variable
     metadata = box.get_metadata()
     if "optimizer_sharding" in metadata:

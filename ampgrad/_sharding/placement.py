@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ampgrad._base import dtypes, trees
+from ampgrad._base import dtypes, models, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Tree
@@ -14,14 +14,18 @@ from ampgrad._sharding import annotations, processes
 
 
 def placed_with(params: Tree, state: Tree) -> Tree:
+    models.allow_empty_variables()
     return _on_the_same_mesh(params, tied(params, _with_fitting_annotations(state)))
 
 
 def _with_fitting_annotations(state: Tree) -> Tree:
     """Only in the wrappers' own fields: an optimizer maps over its state and the params at once."""
-    if not {"options", "inner_state"} <= set(getattr(state, "_fields", ())):
+    fields = set(getattr(state, "_fields", ()))
+    if "block_scales" in fields:
+        return state._replace(block_scales=annotations.cleared_where_unfit(state.block_scales))
+    if not {"options", "inner_state"} <= fields:
         return state
-    own = annotations.cleared_on_scalars(state._replace(inner_state=None))
+    own = annotations.cleared_where_unfit(state._replace(inner_state=None))
     return own._replace(inner_state=_with_fitting_annotations(state.inner_state))
 
 

@@ -227,6 +227,82 @@ def test_nnx_outer_momentum_is_split(mesh):
     assert_close(pair[0].kernel[...], np.stack([OUTER_STEP] * 2))
 
 
+@pytest.mark.parametrize(("fragments", "expected"), [(2, P(*SPLIT)), (4, P(None, None))])
+def test_a_fragments_momentum_is_split_if_its_piece_divides(fragments, expected):
+    tx, mesh = ampgrad.diloco(SGD, AXIS, 4, fragments=fragments), make_mesh((2, 2), (AXIS, "model"))
+    shape, abstract = (4 // fragments, 6), jax.eval_shape(tx.init, linen_params())
+    assert linen_specs(abstract)[shape] == {expected}
+    with jax.set_mesh(mesh):
+        state = jax.jit(tx.init, out_shardings=nn.get_sharding(abstract, mesh))(linen_params())
+        assert nnx_specs(nnx_pair(tx))[shape] == {expected}
+    for momentum in jax.tree.leaves(state.options["outer"]):
+        assert momentum.addressable_shards[0].data.shape == (1, 6)
+
+
+def test_a_mesh_decides_whether_a_piece_divides():
+    params = {"kernel": nn.Partitioned(jnp.zeros((12, 6)), SPLIT)}
+    abstract = jax.eval_shape(ampgrad.diloco(SGD, AXIS, 4, fragments=2).init, params)
+    for shards, expected in (3, P(*SPLIT)), (4, P(None, None)):
+        shardings = nn.get_sharding(abstract, make_mesh((shards,), ("model",))).options["outer"]
+        assert {sharding.spec for sharding in jax.tree.leaves(shardings)} == {expected}
+
+
+def mixed_model():
+    """With a leaf that is coded, one that is too small for that, and one that needs no master."""
+    return nnx.Dict(
+        kernel=nnx.Param(jnp.ones((64, 128), jnp.bfloat16), out_sharding=SPLIT),
+        bias=nnx.Param(jnp.ones(128, jnp.bfloat16), out_sharding=("model",)),
+        gain=nnx.Param(jnp.ones(128), out_sharding=("model",)),
+    )
+
+
+ADAM = optax.adam(0.1)
+LEAVE_GAPS = {
+    "masters": ampgrad.mixed_precision(ADAM, every=2),
+    "diloco": ampgrad.diloco(ampgrad.mixed_precision(ADAM), AXIS, 2, state_bits=8),
+    "compact": ampgrad.compact_state(ADAM, 4),
+    "compact_inside": ampgrad.average_params(ampgrad.compact_state(ADAM), 0.9),
+    "trainable": ampgrad.accumulate(
+        ADAM, 2, trainable=lambda params: jax.tree.map(lambda x: x.ndim == 2, params)
+    ),
+    "sparse": ampgrad.sparse_loco(ADAM, AXIS, 2, fragments=2),
+}
+
+
+@pytest.mark.parametrize("name", LEAVE_GAPS)
+@pytest.mark.parametrize("kind", [nnx.Optimizer, ampgrad.Optimizer], ids=["flax", "ours"])
+@pytest.mark.quick_cases("flax-masters", "ours-diloco")
+def test_an_nnx_optimizer_can_be_abstract_and_can_be_split(mesh, name, kind):
+    def make():
+        return kind(mixed_model(), LEAVE_GAPS[name], wrt=nnx.Param)
+
+    optimizer, abstract = make(), nnx.eval_shape(make)
+    pairs = zip(*(jax.tree.leaves(nnx.state(x)) for x in (optimizer, abstract)), strict=True)
+    for array, like in pairs:
+        assert (array.shape, array.dtype) == (like.shape, like.dtype)
+        assert array.size < 1024 or "model" in like.sharding.spec
+
+    for params in mixed_model(), nnx.eval_shape(mixed_model):
+        shardings = ampgrad.state_shardings(optimizer.tx, nnx.state(params), axis_name=AXIS)
+        placed = jax.device_put(optimizer.opt_state, shardings)
+        assert jax.tree.structure(placed) == jax.tree.structure(optimizer.opt_state)
+        large = [x for x in jax.tree.leaves(placed) if x.size >= 1024]
+        assert {x.size // x.addressable_data(0).size for x in large} == {4}
+    jax.jit(optimizer.tx.init, out_shardings=shardings).trace(nnx.state(mixed_model()))
+
+
+def test_abstract_linen_params_are_placed_by_their_names(mesh):
+    abstract = jax.eval_shape(linen_params)
+    shardings = ampgrad.state_shardings(ADAM, abstract, axis_name=AXIS)
+    assert shardings[0].mu["kernel"].value.shard_shape((4, 6)) == (1, 6)
+
+
+def test_a_placeholder_does_not_keep_its_params_state_whole(mesh):
+    params = jax.device_put(jnp.ones(8, jnp.bfloat16), P())
+    tx = ampgrad.master_weights(optax.adafactor(0.1))
+    assert ampgrad.state_shardings(tx, params, axis_name=AXIS).masters.spec == P(AXIS)
+
+
 def test_outer_momentum_follows_logical_rules_except_along_a_fragments_cut(mesh):
     params = linen_params(("in", "out"), box=nn.LogicallyPartitioned)
     state = jax.eval_shape(ampgrad.diloco(SGD, AXIS, 4, fragments=4).init, params)
