@@ -143,11 +143,13 @@ def test_statistics_travel_only_inside_a_gate():
 
 
 @pytest.mark.parametrize(("grad", "expected"), [(1.0, 2), (INF, 1)])
-def test_an_overflow_keeps_the_floats_and_advances_the_rest(grad, expected):
+def test_an_overflow_advances_only_the_random_streams(grad, expected):
+    def state(n):
+        return {"mean": float(n), "least": INF, "calls": n, "draws": np.uint32(n), "none": None}
+
     tx = ampgrad.mixed_precision(SGD)
-    old, new = ({"mean": float(n), "least": INF, "calls": n, "none": None} for n in (1, 2))
-    _, kept = jax.jit(keep_mean(tx, None))(tx.init(0.0), grad, old, new)
-    assert kept == {"mean": expected, "least": INF, "calls": 2, "none": None}
+    _, kept = jax.jit(keep_mean(tx, None))(tx.init(0.0), grad, state(1), state(2))
+    assert kept == state(expected) | {"draws": 2}
 
 
 def test_a_replica_whose_statistics_were_nan_is_left_out_and_healed():
@@ -185,21 +187,37 @@ def test_padding_leaves_batch_norm_as_it_was(every):
     assert variances == list(0.5 ** np.cumsum(weights > 0))
 
 
-def test_without_the_earlier_state_only_a_window_of_padding_shows():
+@pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_padding_shows_at_each_place_of_a_window(jit):
     tx = ampgrad.accumulate(SGD, 3)
-    state, update, kept = tx.init(0.0), jax.jit(tx.update), []
-    for weight in 0, 1, 0:
-        _, state = update(1.0, state, weight=weight)
-        kept += [[ampgrad.update_model_state(1.0, 2.0, state, weight=w) for w in (None, weight)]]
-    assert kept == [[1, 1], [2, 2], [2, 1]]
+
+    @jit
+    def step(state, weight):
+        _, state = tx.update(1.0, state, weight=weight)
+        return state, ampgrad.update_model_state(1.0, 2.0, state)
+
+    state = tx.init(0.0)
+    for weight in 0, 2, 0, 2, 0, 2:
+        state, kept = step(state, weight)
+        assert kept == (2 if weight else 1)
 
 
-def test_a_given_weight_shows_the_padding_of_one_replica():
+def test_a_weight_from_another_compiled_function_is_asked_for():
+    tx, params = ampgrad.accumulate(SGD, 3), {"only_in_this_test": 1.0}
+    _, state = jax.jit(tx.update)(params, tx.init(params))
+    assert ampgrad.update_model_state(1.0, 2.0, state) == 2
+    _, state = jax.jit(tx.update)(params, state, weight=0)
+    with pytest.raises(ValueError, match="Pass the same weight="):
+        ampgrad.update_model_state(1.0, 2.0, state)
+    assert ampgrad.update_model_state(1.0, 2.0, state, weight=0) == 1
+
+
+def test_the_padding_of_one_replica_shows():
     model, mesh = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), make_mesh()
     optimizer = nnx.Optimizer(model, ampgrad.accumulate(SGD, 1, axis_name=AXIS), wrt=nnx.Param)
 
     def step(model, optimizer, weight):
-        with ampgrad.updating_model_state(model, optimizer, AXIS, weight=weight):
+        with ampgrad.updating_model_state(model, optimizer, AXIS):
             grads = nnx.grad(lambda model: model(jnp.zeros((2, 1))).sum())(model)
             optimizer.update(model, grads, weight=weight)
         return model.var[0]

@@ -3,12 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
+import jax.numpy as jnp
 import optax
 from flax.training import train_state
 
 from ampgrad._api.transformation import apply_gradients, stack_of
+from ampgrad._base import model_statistics, trees
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._flax import model_state
 from ampgrad._leaves import hidden_statistics_error, statistics_in
 from ampgrad._state import outermost_states
 from ampgrad._step.plan import only_closes
@@ -18,7 +22,8 @@ class TrainState(train_state.TrainState):
     """Flax's `TrainState`, which steps with `ampgrad.apply_gradients` and forwards extra arguments.
 
     As in Flax, `step` counts calls; `metrics(state)["windows"]` counts windows. FP8 statistics
-    go through the optimizer, if that is a wrapper, so they follow its windows and skips.
+    go through the optimizer, if that is a wrapper, so they follow its windows and skips. Batch
+    statistics that are passed as a field, as in `batch_stats=new`, follow its skips too.
 
     Examples:
         >>> import ampgrad, optax
@@ -48,11 +53,21 @@ class TrainState(train_state.TrainState):
             update = functools.partial(optax.with_extra_args_support(self.tx).update, **kwargs)
             forwarding = self.replace(tx=optax.GradientTransformation(self.tx.init, update))
             stepped = train_state.TrainState.apply_gradients(forwarding, grads=grads)
-            return stepped.replace(**{"tx": self.tx, **fields})  # pyright: ignore[reportReturnType]
-        params, opt_state = apply_gradients(self.tx, grads, self.opt_state, self.params, **kwargs)
-        return self.replace(
-            **{"step": self.step + has_batch, "params": params, "opt_state": opt_state} | fields
-        )
+            params, opt_state = stepped.params, stepped.opt_state
+            if proposed := statistics_in(params):
+                old = statistics_in(self.params)
+                params = trees.replaced(params, model_state.kept(old, proposed, opt_state, None))
+        else:
+            params, opt_state = apply_gradients(
+                self.tx, grads, self.opt_state, self.params, **kwargs
+            )
+        old = trees.by_name({name: getattr(self, name) for name in fields})
+        if has_batch and (new := _batch_statistics(trees.by_name(fields), old)):
+            old = {name: old[name] for name in new}
+            kept = model_state.kept(old, new, opt_state, kwargs.get("weight"))
+            fields = trees.replaced(fields, kept)
+        own: dict[str, Any] = {"step": self.step + has_batch, "params": params}
+        return self.replace(**own | {"opt_state": opt_state} | fields)
 
     @classmethod
     def create(
@@ -81,3 +96,15 @@ class TrainState(train_state.TrainState):
             return state
         opt_state = tx.init(params)
         return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)  # pyright: ignore[reportArgumentType]
+
+
+def _batch_statistics(new: Leaves, old: Leaves) -> Leaves:
+    """Known by their collection, or as BatchNorm's pair. Other fields may log even a bad batch."""
+
+    def is_statistic(name: Name) -> bool:
+        is_paired = {(*name[:-1], "mean"), (*name[:-1], "var")} <= new.keys()
+        is_named = any(map(model_statistics.COLLECTION.fullmatch, name))
+        return is_named or (name[-1] in ("mean", "var") and is_paired)
+
+    alike = {n: x for n, x in new.items() if n in old and jnp.shape(x) == jnp.shape(old[n])}
+    return {name: x for name, x in alike.items() if is_statistic(name)}

@@ -1,33 +1,37 @@
 """Keeps a model's statistics, such as BatchNorm's, in step with its optimizer."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from ampgrad._base import arguments, axes, dtypes, finite, gate, trees
+from ampgrad._base import arguments, axes, dtypes, finite, gate, model_statistics, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
 from ampgrad._diagnostics.metrics import WORST, combined
 from ampgrad._state import (
     AccumulateState,
+    SpikeState,
     StateOrHolder,
     all_states,
     is_detached,
     optimizer_state,
+    outermost_states,
     unboxed,
 )
+from ampgrad._step import last_weight
 
-# The state is averaged whenever any branch of the optimizer syncs, or ends a window.
 if TYPE_CHECKING:
     from flax import nnx
 
 ModelState = TypeVar("ModelState")
+# The state is averaged whenever any branch of the optimizer syncs, or ends a window.
 _RULES = WORST | {"synced": jnp.logical_or, "micro_step": jnp.minimum}
+IS_LOOKED_AFTER = contextvars.ContextVar("IS_LOOKED_AFTER", default=False)  # By a block around.
 
 
 def update_model_state(
@@ -40,10 +44,10 @@ def update_model_state(
 ) -> ModelState:
     """Returns the model state to keep after a micro-batch. Call it after the optimizer's update.
 
-    That is `old` if the batch had no weight, made the state non-finite, or was found by the
-    optimizer to be so, and otherwise `new`. With `axis_name`, it is also averaged at each sync of
-    local SGD, or without local SGD at the end of each window. Integers and PRNG keys always come
-    from `new`.
+    That is `old` if the batch had no weight, was not finite, or closed a window that the optimizer
+    skipped, and otherwise `new`. Random streams always come from `new`: PRNG keys, and any `uint32`.
+    With `axis_name`, the floats are also averaged at each sync of local SGD, or without local SGD
+    at the end of each window.
 
     For NNX, use `updating_model_state`.
 
@@ -53,16 +57,17 @@ def update_model_state(
         opt_state: The optimizer state after the update, or the `TrainState` that holds it.
         axis_name: The replica axis or axes, as given to the optimizer; of two nested `local_sgd`,
             the outer one's.
-        weight: The micro-batch's weight, as given to the optimizer. Pass it if it may be 0:
-            `opt_state` shows that only while the whole window has no weight.
+        weight: The micro-batch's weight. It is needed only if the optimizer took one in another
+            compiled function, and an error then asks for it.
 
     Returns:
         A tree like `new`, to pass to the next forward pass.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
-        >>> opt_state = ampgrad.mixed_precision(optax.sgd(0.1), every=4).init(1.0)
-        >>> old, new = {"mean": 1.0, "var": 2.0}, {"mean": 3.0, "var": jnp.inf}
+        >>> tx = ampgrad.mixed_precision(optax.sgd(0.1))
+        >>> _, opt_state = tx.update(jnp.inf, tx.init(1.0), 1.0)
+        >>> old, new = {"mean": 1.0}, {"mean": 3.0}
         >>> print(ampgrad.update_model_state(old, new, opt_state)["mean"])
         1.0
     """
@@ -72,27 +77,24 @@ def update_model_state(
         names = tuple(filter(axes.is_bound, names))
         del report["synced"]
     _check(old, new, report, names)
-    old_floats, new_floats = (
-        jax.tree.map(lambda x: jnp.asarray(x) if dtypes.is_inexact(x) else None, tree)
-        for tree in (old, new)
-    )
+    weight = _last_weight(opt_state, names) if weight is None else weight
+    state = kept(old, new, opt_state, weight)
+    if not names:
+        return state
+    floats = jax.tree.map(lambda x: jnp.asarray(x) if dtypes.is_inexact(x) else None, state)
+    due = report["synced"] if "synced" in report else report.get("micro_step", 0) == 0
     with jax.named_scope("model_state"):
-        changed = jax.tree.map(finite.newly_broken, old_floats, new_floats)
-        is_sound = finite.throughout(changed) & _had_finite_loss(opt_state)
-        is_sound &= report.get("finite", True)
-        is_sound &= _had_weight(opt_state, 0) if weight is None else jnp.any(weight != 0)
-        kept = optax.tree.where(is_sound, new_floats, old_floats)
-        if names:
-            due = report["synced"] if "synced" in report else report.get("micro_step", 0) == 0
-            kept = gate.branch(due, lambda kept: _averaged(kept, names), kept)
-    return trees.filled_from(new, kept)
+        floats = gate.branch(due, lambda floats: _averaged(floats, names), floats)
+    return trees.filled_from(state, floats)
 
 
-def batch_statistics(path: Any, variable: Any) -> bool:
-    """`nnx.BatchStat` as a filter, which can be a default without Flax being imported."""
-    from flax import nnx
-
-    return nnx.filterlib.to_predicate(nnx.BatchStat)(path, variable)
+def kept(old: Tree, new: Tree, opt_state: Any, weight: Any) -> Tree:
+    """`new` if the batch that `opt_state` has just taken counts, and otherwise `old`."""
+    with jax.named_scope("model_state"):
+        counts = model_statistics.stayed_finite(new, old) & ~_was_refused(opt_state)
+        if weight is not None:
+            counts &= jnp.any(jnp.asarray(weight) != 0)
+        return model_statistics.kept(counts, new, old)
 
 
 @contextlib.contextmanager
@@ -101,7 +103,7 @@ def updating_model_state(
     optimizer: "nnx.Optimizer",
     axis_name: AxisName | None = None,
     *,
-    only: "nnx.filterlib.Filter" = batch_statistics,
+    only: "nnx.filterlib.Filter" = model_statistics.is_nnx_statistic,
     weight: jax.typing.ArrayLike | None = None,
 ) -> Iterator[None]:
     """`update_model_state` for NNX. Put the forward pass and `optimizer.update` in the block.
@@ -110,9 +112,9 @@ def updating_model_state(
         model: The NNX module, which is changed in place.
         optimizer: Its `nnx.Optimizer`.
         axis_name: As for `update_model_state`.
-        only: An NNX filter for the variables to look after; by default, `nnx.BatchStat`.
-        weight: The micro-batch's weight. The optimizer shows a weight of 0 by itself, unless it
-            has no `accumulate`, or has `every=1` and other replicas that had weight.
+        only: An NNX filter for the variables to look after; by default, `nnx.BatchStat` and Qwix's
+            statistics.
+        weight: As for `update_model_state`.
 
     Returns:
         A context manager. When its block ends, `model` holds the state to keep.
@@ -137,8 +139,13 @@ def updating_model_state(
         )
     old = jax.tree.map(lambda x: x, nnx.state(model, only))  # New variables, with the old values.
     earlier = _open_weight(optimizer)
-    yield
-    weight = _had_weight(optimizer, earlier) if weight is None else weight
+    token = IS_LOOKED_AFTER.set(True)
+    try:
+        yield
+    finally:
+        IS_LOOKED_AFTER.reset(token)
+    if weight is None and earlier is not None and _recalled_weight(optimizer) is None:
+        weight = _weight_sum(optimizer) - earlier
     new = nnx.state(model, only)
     nnx.update(model, update_model_state(old, new, optimizer, axis_name, weight=weight))
 
@@ -165,28 +172,46 @@ def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes)
         )
 
 
-def _had_finite_loss(opt_state: Any) -> jax.Array:
-    """Gradients are checked when their window closes, but a `value` shows at once."""
-    windows = [state.sums for state in _accumulators(opt_state) if state.sums]
-    return finite.throughout([unboxed(window.value_sum) for window in windows])
+def _was_refused(opt_state: Any) -> jax.Array:
+    """Gradients are judged when their window closes, but a `value` shows at once."""
+    state = optimizer_state(opt_state)
+    report = combined(state, WORST)
+    values = [unboxed(x.sums.value_sum) for x in _accumulators(state) if x.sums]
+    is_refused = ~(finite.throughout(values) & report.get("finite", True))
+    for guard in (x for x in all_states(state) if isinstance(x, SpikeState)):
+        has_skipped = (unboxed(guard.spikes) > 0) & ~unboxed(guard.applied)
+        is_refused |= has_skipped & (report.get("micro_step", 0) == 0)
+    return is_refused
+
+
+def _last_weight(opt_state: Any, names: axes.Axes) -> Any:
+    if (weight := _recalled_weight(opt_state)) is not None:
+        return weight
+    window = next(_accumulators(opt_state), None)
+    if window and not (window.sums or names):  # Each call is a window, with no other's weight.
+        return unboxed(window.applied) | (unboxed(window.windows) == 0)
+    raise ValueError(
+        "The optimizer takes a `weight` in another compiled function, and its state does not show "
+        "whether the last was 0. Pass the same weight= here, or update the model state in the "
+        "function that steps the optimizer."
+    )
+
+
+def _recalled_weight(opt_state: Any) -> Any:
+    states = outermost_states(optimizer_state(opt_state))
+    return last_weight.recall(states[0]) if states else 1
+
+
+def _weight_sum(opt_state: Any) -> Any:
+    window = next(_accumulators(opt_state), None)
+    return unboxed(window.sums.weight_sum) if window and window.sums else None
 
 
 def _open_weight(opt_state: Any) -> Any:
-    """This replica's weight so far, in the window that the next call joins."""
-    state = next(_accumulators(opt_state), None)
-    if state is None or (sums := state.sums) is None:
-        return 0
-    return jnp.where(jnp.any(unboxed(state.micro_step) > 0), unboxed(sums.weight_sum), 0)
-
-
-def _had_weight(opt_state: Any, earlier: Any) -> Any:
-    """False where the state shows that the last call added nothing to the `earlier` weight."""
-    if (state := next(_accumulators(opt_state), None)) is None:
-        return True
-    is_fresh = (unboxed(state.micro_step) == 0) & (unboxed(state.windows) == 0)
-    if (sums := state.sums) is None:
-        return is_fresh | unboxed(state.applied)
-    return is_fresh | jnp.any(unboxed(sums.weight_sum) != earlier)
+    """This replica's weight so far, in the window that the next call joins, if sums are kept."""
+    if (total := _weight_sum(opt_state)) is None:
+        return None
+    return jnp.where(jnp.any(unboxed(next(_accumulators(opt_state)).micro_step) > 0), total, 0)
 
 
 def _accumulators(opt_state: Any) -> Iterator[AccumulateState]:

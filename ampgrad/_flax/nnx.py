@@ -1,14 +1,24 @@
 """The adapter for Flax NNX."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
 import optax
 from flax import nnx
 
 from ampgrad._api.transformation import apply_gradients
+from ampgrad._base import model_statistics
+from ampgrad._flax import model_state
+from ampgrad._state import LossScaleState, SpikeState, all_states
 from ampgrad._step.plan import only_closes
 
 
 class Optimizer(nnx.Optimizer):
     """`nnx.Optimizer`, with the faster `apply_gradients` beside `update`. Its state is the same.
+
+    Both keep a skipped or empty batch out of the model's `nnx.BatchStat`s. They get the old values
+    from `ampgrad.value_and_grad`; with any other gradient, use `updating_model_state`.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -21,6 +31,20 @@ class Optimizer(nnx.Optimizer):
         >>> print(model.bias[...])
         [-1.]
     """
+
+    def update(self, model: Any, grads: Any, /, **extra_args: object) -> optax.Updates:
+        """As in `nnx.Optimizer`.
+
+        Args:
+            model: The NNX module, which is changed in place.
+            grads: Its unscaled gradients.
+            **extra_args: Passed to the optimizer, such as `value` and `weight`.
+
+        Returns:
+            The updates that were added to the params.
+        """
+        with _statistics_following(self, model, extra_args.get("weight")):
+            return super().update(model, grads, **extra_args)
 
     def apply_gradients(
         self, model: nnx.Module, grads: optax.Updates | nnx.Module | None, **extra_args: object
@@ -38,6 +62,35 @@ class Optimizer(nnx.Optimizer):
             grads = nnx.state(grads, self.wrt, graph=self.graph)
         *arrays, extra_args = nnx.as_pure((grads, self.opt_state, params, extra_args))
         params, opt_state = apply_gradients(self.tx, *arrays, **extra_args)  # pyright: ignore[reportArgumentType]
-        nnx.update(model, params)
-        nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
+        following = _statistics_following(self, model, extra_args.get("weight"))
+        with following if has_batch else contextlib.nullcontext():
+            nnx.update(model, params)
+            nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
         self.step[...] += int(has_batch)
+
+
+@contextlib.contextmanager
+def _statistics_following(optimizer: Optimizer, model: Any, weight: Any) -> Iterator[None]:
+    """Around a step, which comes after the forward pass has written the statistics."""
+    watched = model_statistics.Watched([] if model_state.IS_LOOKED_AFTER.get() else [model])
+    guards = (isinstance(x, LossScaleState | SpikeState) for x in all_states(optimizer.opt_state))
+    if weight is not None or any(guards):
+        _require_old_values(model, watched.variables)
+    yield
+    if new := watched.read():
+        state = model_state.kept(model_statistics.before_the_batch(new), new, optimizer, weight)
+        watched.write(state, state)
+
+
+def _require_old_values(model: Any, variables: list[Any]) -> None:
+    unknown = {id(x) for x in variables if not model_statistics.are_noted(x.get_value())}
+    nodes = dict(nnx.iter_graph(model)) if unknown else {}
+    for path, node in nodes.items():
+        is_frozen = getattr(nodes.get(path[:-1]), "use_running_average", False)
+        if id(node) in unknown and not is_frozen:
+            raise ValueError(
+                f"The optimizer may skip this batch, but the statistic {'/'.join(map(str, path))!r}"
+                " has already taken it in, and its old value is gone. Pass the model to ampgrad."
+                "value_and_grad(..., using=nnx.value_and_grad) in the same compiled function, or "
+                "put the forward pass and the update inside ampgrad.updating_model_state."
+            )
