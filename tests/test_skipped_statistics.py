@@ -1,4 +1,4 @@
-"""A batch that takes no step leaves no trace in a model's statistics, with no help from the user."""
+"""A batch that takes no step leaves no trace in a model's statistics, by default."""
 
 import equinox as eqx
 import flax.linen as nn

@@ -45,7 +45,7 @@ def update_model_state(
     """Returns the model state to keep after a micro-batch. Call it after the optimizer's update.
 
     That is `old` if the batch had no weight, was not finite, or closed a window that the optimizer
-    skipped, and otherwise `new`. Random streams always come from `new`: PRNG keys, and any `uint32`.
+    skipped, and otherwise `new`. Random streams, which are keys and any `uint32`, always advance.
     With `axis_name`, the floats are also averaged at each sync of local SGD, or without local SGD
     at the end of each window.
 

@@ -32,7 +32,9 @@ class Optimizer(nnx.Optimizer):
         [-1.]
     """
 
-    def update(self, model: Any, grads: Any, /, **extra_args: object) -> optax.Updates:
+    def update(
+        self, model: nnx.Module, grads: optax.Updates | nnx.Module, /, **extra_args: object
+    ) -> optax.Updates:
         """As in `nnx.Optimizer`.
 
         Args:

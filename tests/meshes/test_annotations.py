@@ -294,7 +294,7 @@ def test_an_nnx_optimizer_can_be_abstract_and_can_be_split(mesh, name, kind):
 def test_abstract_linen_params_are_placed_by_their_names(mesh):
     abstract = jax.eval_shape(linen_params)
     shardings = ampgrad.state_shardings(ADAM, abstract, axis_name=AXIS)
-    assert shardings[0].mu["kernel"].value.shard_shape((4, 6)) == (1, 6)
+    assert shardings[0].mu["kernel"].value.spec == P("model", AXIS)
 
 
 def test_a_placeholder_does_not_keep_its_params_state_whole(mesh):
