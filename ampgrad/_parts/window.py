@@ -178,8 +178,7 @@ def count(
     for name in "flush", "sync":  # A forced sync can only happen at the end of a window.
         if extra_args.get(name) is not None:
             closes |= _flag(extra_args, name)
-    riders = _had_gradient(window, state, leaves.trained, continues)
-    return Tally(sums, statistics, factor, continues, closes, riders)
+    return Tally(sums, statistics, factor, continues, closes, riders={})
 
 
 def count_nothing(
@@ -196,8 +195,7 @@ def count_nothing(
     closes |= continues & _flag(extra_args, "flush")
     kept = stored._replace(gradient_sum=None), state.options.get(window.reduction.key("maxima"))
     sums, maxima = jax.tree.map(lambda x: jnp.where(continues, x, 0), kept)
-    riders = _had_gradient(window, state, {}, continues)
-    return Tally(sums, trees.by_name(maxima), zeros.weight_sum, continues, closes, riders, False)
+    return Tally(sums, trees.by_name(maxima), zeros.weight_sum, continues, closes, {}, False)
 
 
 def with_rider(
@@ -210,9 +208,21 @@ def with_rider(
     return tally._replace(riders=tally.riders | {key: terms})
 
 
+def with_gradient_flags(window: Window, tally: Tally, totals: Leaves) -> Tally:
+    """Adds a rider that tells which of these sums a call has added to."""
+
+    def flag(total: jax.Array) -> jax.Array:
+        real = lax.stop_gradient(total).real
+        is_given = (total != NO_GRADIENT) | (jnp.signbit(real) != np.signbit(NO_GRADIENT))
+        return is_given.any(range(len(window.reduction.rows), total.ndim)).astype(jnp.float32)
+
+    flags = window.reduction.placed(jax.tree.map(flag, totals))
+    return tally._replace(riders=tally.riders | {_HAS_GRADIENT: flags})
+
+
 def leaves_with_gradient(riders: dict[str, Tree]) -> Leaves:
     """Of the leaves that the closing call gave no gradient, which had one earlier in the window."""
-    return {name: count > 0 for name, count in riders.get(_HAS_GRADIENT, {}).items()}
+    return {name: count > 0 for name, count in riders[_HAS_GRADIENT].items()}
 
 
 def require_valid_weight(weight: Any) -> None:
@@ -369,22 +379,6 @@ def equalize(window: Window, state: AccumulateState, unmapped: axes.Axes) -> Acc
 def _flag(extra_args: dict[str, Any], name: str) -> jax.Array:
     given = extra_args.get(name)
     return arguments.scalar_argument(name, False if given is None else given, bool)
-
-
-def _had_gradient(
-    window: Window, state: AccumulateState, grads: Leaves, continues: jax.Array
-) -> dict[str, Tree]:
-    """The rider that tells, for each leaf not in `grads`, whether an earlier call gave it one."""
-
-    def had(total: jax.Array) -> jax.Array:
-        real = lax.stop_gradient(total).real
-        is_given = (total != NO_GRADIENT) | (jnp.signbit(real) != np.signbit(NO_GRADIENT))
-        within_row = range(len(window.reduction.rows), total.ndim)
-        return (continues & is_given.any(within_row)).astype(jnp.float32)
-
-    totals = trees.by_name(state.options[window.reduction.key("window")].gradient_sum)
-    flags = {name: had(total) for name, total in totals.items() if name not in grads}
-    return {_HAS_GRADIENT: window.reduction.placed(flags)} if flags else {}
 
 
 def _as_given(total: jax.Array, weight: jax.Array | None) -> jax.Array:

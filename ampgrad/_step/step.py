@@ -132,6 +132,8 @@ def _close(
     split = sharded.split_axes(part, state)
     scattered = sharded.param_axes(split, state.inner_state, params)
     scattered = {name: axis for name, axis in scattered.items() if name in totals}
+    earlier = {name: x for name, x in totals.items() if name not in plan.leaves.trained}
+    tally = window.with_gradient_flags(part, tally, earlier)
     with jax.named_scope("reduce_window"):
         # The sum of stacked gradients lands where `like` lies.
         stacked = {n: params[n] for n in totals if part.reduction.stack and params[n] is not None}

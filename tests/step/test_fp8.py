@@ -68,6 +68,12 @@ def test_a_skipped_or_weightless_step_keeps_the_old_value(every):
     assert result.metrics["skipped_steps"][-1] == 3
 
 
+@pytest.mark.parametrize("wrap", [ampgrad.master_weights, ampgrad.dynamic_loss_scale])
+def test_so_does_a_weightless_step_with_no_window(wrap):
+    result = run(wrap(SGD), tree(0.0, 9.0), tree([1.0, 1], [5.0, 4]), weight=[0, 1])
+    assert statistic(result.params).tolist() == [9, 4]
+
+
 def test_it_is_never_unscaled():
     state = ampgrad.static_loss_scale(SGD, 1024).init(tree(0.0, 1.0))
     assert ampgrad.unscale(tree(1024.0, 1.0), state) == tree(1, 1)
