@@ -39,7 +39,7 @@ def links_of(update: Callable[..., Any], state: Any) -> list[Link]:
     """Those of an `optax.chain` or `named_chain`; none for any other transformation."""
     if not (inspect.isfunction(update) and update.__module__.startswith("optax.")):
         return []
-    return _links(inspect.getclosurevars(update).nonlocals | {"state": state})
+    return _links({**inspect.getclosurevars(update).nonlocals, "state": state})
 
 
 def chain_state(update: Callable[..., Any], old: Any, states: list[Any]) -> Any:
