@@ -1,7 +1,9 @@
 """Trees whose large arrays are coded in blocks, as they are and as a checkpoint names them."""
 
+import itertools
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ampgrad._base import blocks, dataflow, dtypes, memory, noise, trees
+from ampgrad._base import blocks, dataflow, dtypes, memory, noise, signs, tiling, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Name, Tree
@@ -17,6 +19,9 @@ from ampgrad._sharding import layout
 from ampgrad._state import CompactState
 
 Stored = tuple[Any, ...]  # An array, or its codes and their scales.
+Step = Callable[
+    [Tree, Tree], tuple[Tree, Tree]
+]  # From gradients and a tree, a result and the next.
 
 _SEED, _SCALES, _CODED = CompactState._fields
 
@@ -27,12 +32,13 @@ class Compaction(NamedTuple):
     min_size: int = 4096
     seed: Any = 0
 
-    def format_for(self, leaf: Any, placed_like: Any) -> blocks.Format | None:
+    def format_for(self, leaf: Any, param: Any, is_annotated: bool) -> blocks.Format | None:
         """`None` for a leaf that stays as it is."""
         if not (dtypes.is_single(leaf) and jnp.ndim(leaf) and leaf.size >= max(self.min_size, 1)):
             return None
-        shards = layout.shards_of(placed_like)
-        return blocks.choose_format(leaf.shape, shards, self.bits, self.block_size)
+        known, hidden = layout.shards_of(param), _hidden_shards(param, is_annotated)
+        possible = tuple(map(math.lcm, known, (math.gcd(size, hidden) for size in leaf.shape)))
+        return blocks.choose_format(leaf.shape, known, possible, self.bits, self.block_size)
 
     def formats_for(
         self, init: Callable[[Tree], Tree], arrays: Leaves, params: Tree
@@ -46,14 +52,38 @@ class Compaction(NamedTuple):
         )(arrays)
         _, are_copies = dataflow.following(traced.jaxpr, [True] * len(arrays), outside="")
         owned, formats, fields = owners(state, trees.by_name(params)), {}, set()
-        centred = _centred_moments(state)
+        centred, annotated = _centred_moments(state), _annotated(params)
         for (name, leaf), is_copy in zip(trees.by_name(state).items(), are_copies, strict=True):
             param = arrays.get(owned[name]) if name in owned else None
             is_alike = param is not None and jnp.shape(param) == leaf.shape and not is_copy
-            if is_alike and name not in centred and (form := self.format_for(leaf, param)):
+            if not is_alike or name in centred:
+                continue
+            if form := self.format_for(leaf, param, owned[name] in annotated):
                 formats[name] = form
                 fields.add(name[: len(name) - len(owned[name])])
         return state, formats, fields
+
+
+def _hidden_shards(param: Any, is_annotated: bool) -> int:
+    """Into how many shards any axis may be split, without its type showing it."""
+    sharding = getattr(jax.typeof(param) if is_traced(param) else param, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    if mesh is None or mesh.empty:
+        mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return tiling.SPARED_SHARDS if is_annotated else 1
+    free = (size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+    return math.prod(free) if layout.hidden_axes(mesh) else 1
+
+
+def _annotated(params: Tree) -> set[Name]:
+    """Those that Flax will shard by their boxes, which their scales inherit."""
+
+    def is_box(node: Any) -> bool:
+        return hasattr(node, "get_partition_spec") or hasattr(node, "out_sharding")
+
+    boxes = jax.tree.map(lambda x: x if is_box(x) else None, params, is_leaf=is_box)
+    return set(trees.by_name(boxes))
 
 
 def _centred_moments(state: Tree) -> set[Name]:
@@ -111,8 +141,8 @@ def unpack(state: CompactState) -> Tree:
     return trees.replaced(state.coded_state, decoded)
 
 
-def stepped(state: CompactState, step: Callable[[Tree], tuple[Tree, Tree]]) -> tuple[Tree, Tree]:
-    """Runs `step`, which returns some result and the next tree, on the decoded tree.
+def stepped(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
+    """Runs `step` on the decoded tree.
 
     Three kernels read the next tree: those of the result, the scales and the codes. XLA would
     rather store it in fp32 than compute it for each, so each gets a run of its own, on scales that
@@ -120,14 +150,15 @@ def stepped(state: CompactState, step: Callable[[Tree], tuple[Tree, Tree]]) -> t
     """
     tree = unpack(state)
     if not is_traced(state.rounding_seed):
-        result, tree = step(tree)
-        return result, _repacked(state, [tree] * 3)
+        result, new = step(grads, tree)
+        return result, _repacked(state, [new] * 3, signed_leaves(step, grads, tree))
     step = jax.jit(step)  # Traced once.
-    equations = dataflow.nested(jax.make_jaxpr(step)(tree).eqns)
+    equations = dataflow.nested(jax.make_jaxpr(step)(grads, tree).eqns)
     has_callback = any(re.search("callback|debug", eqn.primitive.name) for eqn in equations)
-    result, tree = step(trees.with_cloned_keys(tree))
+    signed = signed_leaves(step, grads, tree)
+    result, tree = step(grads, trees.with_cloned_keys(tree))
     if has_callback:
-        return result, _repacked(state, [tree] * 3)
+        return result, _repacked(state, [tree] * 3, signed)
 
     def again(zero: jax.Array) -> Tree:
         def disguised(scales: jax.Array) -> jax.Array:
@@ -135,21 +166,30 @@ def stepped(state: CompactState, step: Callable[[Tree], tuple[Tree, Tree]]) -> t
             return lax.bitcast_convert_type(words ^ zero, scales.dtype)
 
         same = state._replace(block_scales=jax.tree.map(disguised, state.block_scales))
-        return step(trees.with_cloned_keys(unpack(same)))[1]
+        return step(grads, trees.with_cloned_keys(unpack(same)))[1]
 
     seed = state.rounding_seed
     zeros = [((seed * (seed + odd)) & 1).astype(jnp.int16) for odd in (1, 3)]  # Both are even.
-    return result, _repacked(state, [tree, *map(again, zeros)])
+    return result, _repacked(state, [tree, *map(again, zeros)], signed)
 
 
-def _repacked(state: CompactState, copies: list[Tree]) -> CompactState:
+def signed_leaves(step: Step, grads: Tree, tree: Tree) -> set[Name]:
+    """Those of `tree` that can be negative. Any other may be a second moment."""
+    jaxpr = dataflow.jaxpr_of(lambda *args: step(*args)[1], grads, tree)
+    if jaxpr is None:
+        return set()
+    follows = signs.following(jaxpr, [True] * len(jax.tree.leaves(grads)))
+    return set(itertools.compress(trees.by_name(tree), follows))
+
+
+def _repacked(state: CompactState, copies: list[Tree], signed: set[Name]) -> CompactState:
     """Of three equal trees, one gives the leaves that are not coded, one scales and one codes."""
     old, (for_scales, for_codes) = trees.by_name(state), map(trees.by_name, copies[1:])
     seed = old[(_SEED,)]
     new: Leaves = {(_SEED,): seed + 1}
     for codes, scales in pairs(old).items():
         form, name = blocks.format_of(old[codes], old[scales]), codes[1:]
-        new[scales] = blocks.find_scales(for_scales[name], form)
+        new[scales] = blocks.find_scales(for_scales[name], form, name in signed)
         new[codes] = blocks.find_codes(for_codes[name], new[scales], form, seed + noise.salt(name))
     new = trees.typed_like(new, {name: old[name] for name in new})
     return trees.replaced(state._replace(coded_state=copies[0]), new)
@@ -183,13 +223,20 @@ def load(held: dict[Name, Stored]) -> Leaves:
     return {name: blocks.decode(*x) if len(x) == 2 else x[0] for name, x in held.items()}
 
 
-def store(held: dict[Name, Stored], values: Leaves, step: jax.Array) -> dict[Name, Stored]:
-    """`held` with new `values`. Replicas that pass the same `step` round alike."""
+def store(
+    held: dict[Name, Stored], values: Leaves, step: jax.Array, signed: Collection[Name] = ()
+) -> dict[Name, Stored]:
+    """`held` with new `values`. Replicas that pass the same `step` round alike.
+
+    The `signed` ones can be negative, and so can those whose old scales tell so.
+    """
 
     def coded(name: Name, x: jax.Array) -> Stored:
         if len(held[name]) == 1:
             return (x,)
-        return blocks.encode(x, blocks.format_of(*held[name]), noise.leaf_seed(name, step))
+        is_signed = name in signed or blocks.can_be_negative(*held[name])
+        form = blocks.format_of(*held[name])
+        return blocks.encode(x, form, noise.leaf_seed(name, step), is_signed)
 
     return held | {name: trees.typed_like(coded(name, x), held[name]) for name, x in values.items()}
 

@@ -66,7 +66,7 @@ def compact_state(
     """
     compaction = Compaction(
         checked_bits("bits", bits),
-        arguments.static_integer("block_size", block_size, minimum=1),
+        arguments.static_integer("block_size", block_size, minimum=1, maximum=2**16),
         arguments.static_integer("min_size", min_size, minimum=0),
         arguments.integer("seed", seed, minimum=0),
     )
@@ -124,12 +124,12 @@ class _Compacted:
         updates = trees.replaced(updates, {n: x.astype(jnp.float32) for n, x in integers.items()})
         updates, params = jax.tree.map(dtypes.widened, (updates, params))
 
-        def step(old: Tree) -> tuple[Tree, Tree]:
+        def step(updates: Tree, old: Tree) -> tuple[Tree, Tree]:
             result, new = self.inner.update(updates, old, params, **extra_args)
             _refuse_copies({name[1:] for name in coded}, new, params)
             return result, trees.typed_like(new, old)
 
-        updates, new = _compact.stepped(memory.fetched(state), step)
+        updates, new = _compact.stepped(memory.fetched(state), step, updates)
         return trees.replaced(updates, integers), trees.typed_like(new, state)
 
 

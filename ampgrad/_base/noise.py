@@ -12,6 +12,8 @@ from ampgrad._base import dtypes
 from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Name
 
+_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio.
+
 
 def leaf_seed(name: Name, seed: Any = 0) -> jax.Array:
     return mixed(mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ salt(name))
@@ -22,10 +24,23 @@ def salt(name: Name) -> np.uint32:
 
 
 def bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
-    index = jnp.zeros(shape, jnp.uint32)
+    return mixed(_positions(shape, np.uint32(0)) * _GOLDEN + mixed(seed))
+
+
+def evenly(shape: tuple[int, ...], seed: jax.Array, step: jax.Array) -> jax.Array:
+    """Like `bits`, but each value's draws cover their range evenly as `step` counts up.
+
+    The errors of rounding a steady drift then cancel, where independent ones would add up.
+    """
+    # Sharing its positions with `bits` would lead XLA to fuse the wrong kernels.
+    return mixed(_positions(shape, seed) ^ seed) + step * _GOLDEN
+
+
+def _positions(shape: tuple[int, ...], start: Any) -> jax.Array:
+    index = jnp.full(shape, start, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    return mixed(index * jnp.uint32(0x9E3779B9) + mixed(seed))
+    return index
 
 
 def uniform(bits: jax.Array) -> jax.Array:
@@ -34,7 +49,10 @@ def uniform(bits: jax.Array) -> jax.Array:
 
 def rounded(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
     """Like `dtypes.rounded`, but up or down at random, without bias."""
-    draws = bits(x.shape, seed)
+    return rounded_by(bits(x.shape, seed), x, dtype)
+
+
+def rounded_by(draws: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
     info, x = jnp.finfo(dtype), dtypes.saturated(x, dtype)
     dropped = 23 - info.nmant
     raised = dtypes.to_bits(x) + (draws >> (32 - dropped)).astype(jnp.int32)

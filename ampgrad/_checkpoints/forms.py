@@ -89,8 +89,7 @@ def converted(values: Leaves, like: Leaves, old: Leaves) -> Leaves:
             continue
         (scales,), shape = others, shapes[name].shape
         counts = wholes.get(scales) or like[scales].shape
-        block = tuple(size // count for size, count in zip(shape, counts, strict=True))
-        form = blocks.Format(blocks.bits_of(like[first]), block)
+        form = blocks.Format.of(blocks.bits_of(like[first]), shape, counts)
         coded = blocks.encode(memory.on_device(values[name]), form, None)
         new[first], new[scales] = (_where_it_was(values[name], x) for x in coded)
     for seed in _compact.seeds(like):

@@ -14,9 +14,9 @@ MANTISSA = {16: 9, 8: 4, 4: 1}
 REMEMBER = optax.trace(0.0)
 
 
-def remembered(x, bits, **settings):
-    tx, x = ampgrad.compact_state(REMEMBER, bits, min_size=0, **settings), jnp.asarray(x)
-    step = jax.jit(lambda x: ampgrad.inner_state(tx.update(x, tx.init(x))[1]).trace)
+def remembered(x, bits, inner=REMEMBER, **settings):
+    tx, x = ampgrad.compact_state(inner, bits, min_size=0, **settings), jnp.asarray(x)
+    step = jax.jit(lambda x: jax.tree.leaves(ampgrad.inner_state(tx.update(x, tx.init(x))[1]))[-1])
     return np.asarray(step(x), np.float64)
 
 
@@ -36,7 +36,7 @@ def test_tiny_and_huge_blocks_round_to_a_neighbour(bits):
 
 
 @pytest.mark.parametrize(
-    "shape", [(4099,), (100, 100), (64, 33), (33, 35), (8, 4, 2, 130), (72, 1)]
+    "shape", [(4099,), (100, 100), (64, 33), (33, 35), (8, 4, 2, 130), (72, 1), (3, 1048)]
 )
 def test_any_shape_holds_what_four_bits_can(shape):
     x = np.random.default_rng(0).choice(np.float32([0, 1, -2, 1.5, 8]), shape)
@@ -53,19 +53,19 @@ def test_rounding_is_unbiased_even_below_the_lowest_level(bits):
 
 @ALL_BITS
 def test_a_small_second_moment_never_becomes_zero(bits):
-    x = np.tile(np.float32([1e10, 1e-30, 0, -0.0]), 256)
-    kept = remembered(x, bits).reshape(-1, 4)
+    x = np.tile(np.float32([1e5, 1e-15, 0, -0.0]), 256)
+    kept = remembered(x, bits, optax.scale_by_rms(0.0)).reshape(-1, 4)
     assert (kept[:, 1] >= 1e-30).all()
     assert (kept[:, 2:] == 0).all()
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_fault_spoils_its_own_block_and_no_other(bits):
+def test_a_fault_spoils_no_other_block_and_an_inf_no_other_value(bits):
     x = np.ones((4, 1024), np.float32)
     x[0, 5], x[1, 130], x[2, 0] = NAN, -INF, np.finfo(np.float32).max
     kept = remembered(x, bits)
     spoiled = np.zeros(x.shape, bool)
-    spoiled[0, :128] = spoiled[1, 128:256] = True
+    spoiled[0, :128] = spoiled[1, 130] = True
     np.testing.assert_array_equal(np.isfinite(kept), ~spoiled)
     assert kept[2, 0] >= 2.0**127
 
@@ -92,3 +92,39 @@ def test_the_seed_decides_the_bits():
     x = normal(0, 8, 1024)
     assert_same_bits(remembered(x, 8, seed=1), remembered(x, 8, seed=1))
     assert 0.2 < (remembered(x, 8, seed=1) != remembered(x, 8, seed=2)).mean() < 0.5
+
+
+def test_eight_bits_reach_values_far_below_the_largest():
+    x = np.random.default_rng(0).uniform(1, 2, (4, 128)).astype(np.float32)
+    x[0, ::2] *= 1e8
+    x[1, 5], x[2, 5], x[3, 5] = 1e15, 1e30, INF
+    errors = np.abs(remembered(x, 8)[:, 6:] / x[:, 6:] - 1).max(1)
+    assert (errors < [1 / 8, 1 / 4, 1, 1]).all()
+
+
+def test_a_value_that_decays_for_good_costs_its_block_one_bit():
+    x = np.random.default_rng(0).uniform(1, 2, (1, 128)).astype(np.float32)
+    x[0, :64] = 1e-30
+    assert np.abs(remembered(x, 8) / x - 1)[0, 64:].max() < 1 / 8
+
+
+def bytes_per_param(bits, shape, sharding=None):
+    tx = ampgrad.compact_state(optax.trace(0.9), bits)
+    report = ampgrad.memory_report(tx, jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding))
+    return 4 * report.total / report.params
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_odd_shapes_take_no_more_bits(bits):
+    shapes = (1048, 1048), (1031, 1031), (2062, 2062), (1_000_003,), (3, 257, 509), (768, 50257)
+    for shape in shapes:
+        assert 8 * bytes_per_param(bits, shape) < bits + 0.3, shape
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_many_hidden_shards_take_no_more_bits(bits):
+    mesh = jax.sharding.AbstractMesh((256,), ("x",), (jax.sharding.AxisType.Auto,))
+    for spec in jax.P("x"), jax.P(None, "x"):
+        for shape in (4096, 4096), (2048, 8192), (128256, 16384):
+            sharding = jax.NamedSharding(mesh, spec)
+            assert 8 * bytes_per_param(bits, shape, sharding) < bits + 0.3, (shape, spec)

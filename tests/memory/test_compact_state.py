@@ -197,7 +197,12 @@ def test_replicas_merge_by_their_values(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "named"),
-    [({"bits": 2}, "bits=2"), ({"block_size": 0}, "block_size"), ({"min_size": -1}, "min_size")],
+    [
+        ({"bits": 2}, "bits=2"),
+        ({"block_size": 0}, "block_size"),
+        ({"block_size": 10**9}, "block_size"),
+        ({"min_size": -1}, "min_size"),
+    ],
 )
 def test_a_bad_setting_is_named(settings, named):
     with pytest.raises(ValueError, match=named):

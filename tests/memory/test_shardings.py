@@ -70,6 +70,25 @@ def test_codes_lie_with_their_params_and_nothing_is_gathered(bits, axis_type):
 
 
 @ON_BOTH_MESHES
+@pytest.mark.exhaustive
+def test_narrow_and_odd_rows_are_cut_where_their_shards_are(axis_type):
+    tx, mesh = ampgrad.compact_state(MOMENTUM, 4), make_mesh((4,), ("model",), axis_type)
+    specs = {
+        (1024, 32): jax.P(None, "model"),
+        (8, 2096): jax.P(None, "model"),
+        (8, 1031): jax.P("model"),
+    }
+    exact = [np.random.default_rng(0).choice(np.float32([0, 1, -2, 1.5, 8]), x) for x in specs]
+    grads = jax.device_put(exact, [jax.NamedSharding(mesh, x) for x in specs.values()])
+    state = jax.jit(tx.init)(grads)
+    step = jax.jit(tx.update).lower(grads, state).compile()
+    state = step(grads, state)[1]
+    assert not collectives(step)
+    assert {x.size // x.addressable_data(0).size for x in jax.tree.leaves(state) if x.ndim} == {4}
+    assert_same_bits(jax.device_get(ampgrad.inner_state(state)[0].trace), exact)
+
+
+@ON_BOTH_MESHES
 @IN_BOTH_WAYS
 @pytest.mark.quick_cases("update-auto")
 def test_each_device_holds_its_share_of_masters_sums_and_moments(direct, axis_type):
