@@ -1,20 +1,32 @@
 """Master weights: 16-bit params that are trained in more precision than they hold."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import dtypes, gate, trees
-from ampgrad._base.trees import Leaves, Tree
+from ampgrad._base import counters, dtypes, gate, noise, trees
+from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
 from ampgrad._parts.storage import STORAGES, storage_of
-from ampgrad._state import MasterWeightsState, other_settings_error
+from ampgrad._state import LocalSGDState, MasterWeightsState, all_states, other_settings_error
+
+OWN_STEPS = "rounding_steps"
+# Optax's states whose `count` is that of the steps. Another's may stand still.
+_COUNTING = "ScaleBy", "Muon", "Factored", "Inject"
 
 
 class Masters(NamedTuple):
     storage: str
     seed: Any
+
+
+class Dither(NamedTuple):
+    """What the random rounding of a step follows from."""
+
+    seed: Any
+    step: jax.Array
 
 
 def init(masters: Masters, params: Tree, inner_state: Tree) -> MasterWeightsState:
@@ -24,7 +36,38 @@ def init(masters: Masters, params: Tree, inner_state: Tree) -> MasterWeightsStat
         _require_served(masters.storage, f"params{jax.tree_util.keystr(path)}", param)
         return STORAGES[masters.storage].initial(param, trees.leaf_name(path), masters.seed)
 
-    return MasterWeightsState(jax.tree.map_with_path(initial, params), {}, inner_state)
+    must_count = STORAGES[masters.storage].shortened and not _counters(inner_state)
+    options = {OWN_STEPS: counters.zero()} if must_count else {}
+    return MasterWeightsState(jax.tree.map_with_path(initial, params), options, inner_state)
+
+
+def dither(masters: Masters | None, state: MasterWeightsState, inside: Tree) -> Dither | None:
+    """For a storage that needs it. `inside` holds the states within `state`."""
+    if not (masters and STORAGES[masters.storage].shortened):
+        return None
+    own = state.options.get(OWN_STEPS)
+    if not (found := jax.tree.leaves(_counters(inside) or own)):
+        raise other_settings_error(f"without the count of steps that {masters.storage!r} needs")
+    return Dither(masters.seed, functools.reduce(jnp.add, (x.astype(jnp.uint32) for x in found)))
+
+
+def _counters(inside: Tree) -> list[Any]:
+    """Those that advance with each step. Local SGD's is the same on all replicas."""
+    for state in all_states(inside):
+        if isinstance(state, LocalSGDState):
+            return [state.steps]
+
+    def counts(node: Any) -> bool:
+        return type(node).__name__.startswith(_COUNTING) and "count" in getattr(node, "_fields", ())
+
+    found = [x.count for x in jax.tree.leaves(inside, is_leaf=counts) if counts(x)]
+    return [x for x in jax.tree.leaves(found) if not jnp.ndim(x)]
+
+
+def with_kept(state: MasterWeightsState, kept: Leaves, inner_state: Tree) -> MasterWeightsState:
+    """`state` after a step."""
+    options = jax.tree.map(counters.incremented, state.options)
+    return MasterWeightsState(trees.replaced(state.masters, kept), options, inner_state)
 
 
 def stored(masters: Masters, state: MasterWeightsState, leaves: LeafTable) -> Leaves:
@@ -57,6 +100,20 @@ def current(param: Any, kept: jax.Array) -> jax.Array:
 def _beside(kept: jax.Array, leaf: jax.Array) -> jax.Array:
     """Masters may be sharded apart from their params. The work is done where the master lies."""
     return trees.sharded_like(leaf, kept)
+
+
+@jax.named_scope("master_weights")
+def shortened(targets: Leaves, params: Leaves, kept: Leaves, dither: Dither | None) -> Leaves:
+    """The optimizer's `targets`, rounded without bias to what `store` can hold."""
+    if dither is None:
+        return targets
+
+    def short(name: Name, target: jax.Array) -> jax.Array:
+        old, rounded = current(params[name], kept[name]), STORAGES[storage_of(kept[name])].shortened
+        draws = noise.evenly(target.shape, noise.leaf_seed(name, dither.seed), dither.step)
+        return rounded(trees.typed_like(target, old), old, params[name].dtype, draws)  # pyright: ignore[reportOptionalCall]
+
+    return targets | {name: short(name, x) for name, x in targets.items() if name in kept}
 
 
 @jax.named_scope("master_weights")

@@ -22,6 +22,9 @@ class Storage(NamedTuple):
     # The new param, still in fp32, from the same with the new keep. Reading that orders the two
     # passes, so that the second can overwrite the master.
     rounded: Callable[[jax.Array, Any, jax.Array], jax.Array]
+    # A new master, rounded without bias to one that the param's dtype and the keep can hold, given
+    # the old one and a random word for each value. Otherwise small steps would be lost.
+    shortened: Callable[[jax.Array, jax.Array, Any, jax.Array], jax.Array] | None = None
     # Whether the master and the keep each get a pass of their own. Fused, each result would need
     # what the other overwrites, and both would be copied.
     is_staged: bool = False
@@ -70,6 +73,12 @@ def _without_remainder(master: jax.Array, dtype: Any, remainder: jax.Array) -> j
     return jnp.where(jnp.isnan(master), master, target)
 
 
+def _to_24_bits(master: jax.Array, _: jax.Array, dtype: Any, draws: jax.Array) -> jax.Array:
+    bits = dtypes.to_bits(dtypes.saturated(master, dtype)) + (draws >> 24).astype(jnp.int32)
+    short = differentiated_as(dtypes.from_bits(bits & -0x100), master)
+    return jnp.where(finite.each(master), short, master)
+
+
 def _remainder_in(dtype: Any) -> Storage:
     return Storage(
         serves=("bfloat16",),
@@ -106,6 +115,17 @@ def _without_compensation(master: jax.Array, dtype: Any, compensation: jax.Array
     return dtypes.rounded(master + dtypes.widened(compensation) * (1 / _ulps(dtype)), dtype)
 
 
+def _to_twice_the_bits(
+    master: jax.Array, old: jax.Array, dtype: Any, draws: jax.Array
+) -> jax.Array:
+    """A step of 32 of the compensation's ulps, or more, loses little to the nearest value."""
+    bounded = dtypes.saturated(master, dtype)
+    target = dtypes.rounded(bounded, dtype)
+    compensation = noise.rounded_by(draws, (target - bounded) * _ulps(dtype), dtype)
+    is_small = jnp.abs(master - old) < jnp.abs(old) * (32 / _ulps(dtype) ** 2)
+    return jnp.where(is_small, target - compensation * (1 / _ulps(dtype)), master)
+
+
 STORAGES = {
     "float32": Storage(
         serves=None,
@@ -115,13 +135,14 @@ STORAGES = {
         rounded=lambda master, dtype, _: dtypes.rounded(master, dtype),
     ),
     "remainder": _remainder_in(jnp.int16),
-    "remainder8": _remainder_in(jnp.int8),
+    "remainder8": _remainder_in(jnp.int8)._replace(shortened=_to_24_bits),
     "kahan": Storage(
         serves=("bfloat16", "float16"),
         initial=lambda param, *_: jnp.zeros_like(param),
         joined=_compensated,
         kept=_compensation,
         rounded=_without_compensation,
+        shortened=_to_twice_the_bits,
         is_staged=True,
     ),
     "stochastic": Storage(
