@@ -1,0 +1,135 @@
+"""The fall in held-out loss with 8- and 4-bit state, over that with fp32 state and masters.
+
+These are the runs in which coarse rounding shows most: tiny steps, and rare tokens beside frequent
+ones. All have bf16 params, and the loss is that of their masters.
+"""
+
+import collections
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import ampgrad
+from ampgrad.demo.text import bundled_text
+from benchmarks.report import Result, print_table
+from benchmarks.steps import LEAN_STORAGES, by_apply_gradients, lean
+from notebooks.lab import gpt2, texts
+from notebooks.lab.formats import spread
+
+TEXTS = {"English": bundled_text, "Python": texts.python_source}
+MARGINS = {8: 0.02, 4: 0.05}
+
+
+class Task(NamedTuple):
+    init: Callable[[int], Any]
+    loss: Callable[[Any, Any], jax.Array]
+    batches: Callable[[int], list[Any]]  # For a seed.
+    held_out: Any
+    rate: float
+
+
+def low_rate(rounds: int, steps: int = 100) -> list[Result]:
+    return _compare("DistilGPT2 at 1e-6", lambda text: _last_block(text, steps), rounds)
+
+
+def zipf(rounds: int, steps: int = 500) -> list[Result]:
+    return _compare("A table of words", lambda text: _next_word(text, steps), rounds)
+
+
+def _last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
+    """Trains the last block. It chooses among the text's own tokens, which spares most logits."""
+    model, tokenizer = gpt2.load("distilbert/distilgpt2")
+    tokens = np.array(tokenizer.encode(text[:300_000]).ids)[: 768 * (length + 1)]
+    tokens = tokens[: len(tokens) // (length + 1) * (length + 1)].reshape(-1, length + 1)
+    used, labels = np.unique(tokens, return_inverse=True)
+    *frozen, last = model.h
+    norm, head = model.ln_f, model.wte(used)
+
+    @jax.jit
+    def through(blocks: list[gpt2.Block], x: jax.Array) -> jax.Array:
+        for block in blocks:
+            x = block(x)
+        return x
+
+    embedded = model.wte(tokens[:, :-1]) + model.wpe(jnp.arange(length))
+    inputs = np.concatenate([through(frozen, x) for x in np.array_split(embedded, 12)])
+    targets, count = labels.reshape(tokens.shape)[:, 1:], len(tokens) * 5 // 6
+
+    def loss(block: gpt2.Block, batch: Any) -> jax.Array:
+        logits = norm(block(batch[0])) @ head.T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    def batches(seed: int) -> list[Any]:
+        chosen = np.random.default_rng(seed).integers(count, size=(steps, rows))
+        return [(inputs[x], targets[x]) for x in chosen]
+
+    return Task(lambda _: last, loss, batches, (inputs[count:], targets[count:]), 1e-6)
+
+
+def _next_word(text: str, steps: int, size: int = 4096, width: int = 64, rows: int = 256) -> Task:
+    """A narrow table and an output layer, for the text's most frequent words and signs."""
+    words = re.findall(r"\w+|\S", text[:2_000_000])
+    ranks = {x: rank for rank, (x, _) in enumerate(collections.Counter(words).most_common(size))}
+    tokens = np.array([ranks[word] for word in words if word in ranks])
+    pairs = np.random.default_rng(0).permutation(np.stack([tokens[:-1], tokens[1:]], axis=1))
+    held_out, training = np.split(pairs, [4096])
+
+    def init(seed: int) -> Any:
+        table, head = 0.1 * np.random.default_rng(seed).standard_normal((2, size, width))
+        return {"table": jnp.array(table), "head": jnp.array(head.T), "bias": jnp.zeros(size)}
+
+    def loss(params: Any, pairs: jax.Array) -> jax.Array:
+        logits = params["table"][pairs[:, 0]] @ params["head"] + params["bias"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, pairs[:, 1]).mean()
+
+    def batches(seed: int) -> list[Any]:
+        return list(np.random.default_rng(seed).choice(training, (steps, rows)))
+
+    return Task(init, loss, batches, held_out, 3e-3)
+
+
+def _compare(title: str, make: Callable[[str], Task], rounds: int) -> list[Result]:
+    results, rows = [], []
+    for name, text in TEXTS.items():
+        falls = _falls(make(text()), range(max(rounds // 5, 1)))
+        ratios = {bits: falls[bits] / falls[32] for bits in LEAN_STORAGES}
+        rows.append(
+            [name, spread(falls[32], ".4f"), *(spread(x - 1, "+.2%") for x in ratios.values())]
+        )
+        results += [
+            Result(
+                f"{title}, {name}, {bits} bits: fall in loss over fp32 state's",
+                x.mean(),
+                at_least=1 - MARGINS[bits],
+                at_most=1 + MARGINS[bits],
+                decimals=4,
+            )
+            for bits, x in ratios.items()
+        ]
+    header = "Text", "Fall with fp32 state", *(f"{bits} bits" for bits in LEAN_STORAGES)
+    print_table(f"{title}: mean (range)", header, rows)
+    return results
+
+
+def _falls(task: Task, seeds: range) -> dict[int, np.ndarray]:
+    """By the bits of the state, for each seed."""
+    loss = jax.jit(lambda params, batch: task.loss(optax.tree.cast(params, jnp.float32), batch))
+    gradients, adamw = jax.jit(jax.grad(loss)), optax.adamw(task.rate, weight_decay=0.01)
+
+    def optimizer(bits: int, seed: int) -> Any:
+        return ampgrad.mixed_precision(adamw) if bits == 32 else lean(adamw, bits, seed=seed)
+
+    def fall(bits: int, seed: int) -> float:
+        tx, params = optimizer(bits, seed), optax.tree.cast(task.init(seed), jnp.bfloat16)
+        step, state = jax.jit(by_apply_gradients(tx)), (params, tx.init(params))
+        for batch in task.batches(seed):
+            state = step(state, gradients(state[0], batch))
+        masters = ampgrad.master_params(state[1], state[0])
+        return float(loss(params, task.held_out) - loss(masters, task.held_out))
+
+    return {bits: np.array([fall(bits, seed) for seed in seeds]) for bits in (32, *LEAN_STORAGES)}
