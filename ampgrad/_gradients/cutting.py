@@ -1,5 +1,6 @@
 """Cuts the arguments of one call into micro-batches."""
 
+import collections
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,16 +15,23 @@ from ampgrad._base.trees import Tree
 from ampgrad._sharding import layout
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Pieces = dict[int, jax.Array]  # By the index of the leaf.
+
+INDEX = -1  # Of one more piece, which numbers the micro-batches.
 
 
 class Cut(NamedTuple):
-    pieces: dict[int, jax.Array]  # By the index of the leaf, with the micro-batches first.
-    arguments: Callable[[dict[int, jax.Array]], Arguments]  # From one entry of each piece.
+    parts: int
+    pieces: Pieces  # With the micro-batches first.
+    whole: Pieces  # The leaves as they were given.
+    arguments: Callable[[Pieces], Arguments]  # From one entry of each piece.
     positions: set[int]  # Of the arguments that have a piece.
     rows: int  # The most micro-batches that the batch could be cut into.
+    unnamed: dict[int, tuple[str, int]]  # The label and axis of pieces that share their entry.
+    shared: list[Any]  # The leaves with None in `in_axes`.
 
     @property
-    def first(self) -> dict[int, jax.Array]:
+    def first(self) -> Pieces:
         return {index: lax.index_in_dim(x, 0, keepdims=False) for index, x in self.pieces.items()}
 
 
@@ -49,15 +57,23 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
     specs = [*in_axes, *[0] * len(kwargs)] if is_per_argument else [in_axes] * len(given)
 
     entries, structure = jax.tree.flatten_with_path(given, is_leaf=models.is_nnx_object)
-    pieces, positions, rows = {}, set(), 0
-    for index, ((path, leaf), axis) in enumerate(zip(entries, _axes(specs, given), strict=True)):
-        if axis is not None and isinstance(leaf, jax.Array | np.ndarray):
+    pieces, positions, rows, shared = {}, set(), 0, []
+    alike: dict[Any, dict[int, tuple[str, int]]] = collections.defaultdict(dict)
+    for index, ((path, leaf), (place, axis)) in enumerate(
+        zip(entries, _axes(specs, given), strict=True)
+    ):
+        if axis is None:
+            shared += jax.tree.leaves(leaf)
+        elif isinstance(leaf, jax.Array | np.ndarray):
             label = labels[path[0].idx] + jax.tree_util.keystr(path[1:])
             pieces[index] = _pieces(label, leaf, axis, count)
             if leaf.ndim and not jax.export.is_symbolic_dim(leaf.shape[axis]):
                 rows = math.gcd(
                     rows, leaf.shape[axis] // layout.known_shards(leaf, axis % leaf.ndim)
                 )
+            if not dtypes.is_key(leaf):
+                is_named = not isinstance(in_axes, int | np.integer) and path[0].idx < len(args)
+                alike[place if is_named else None][index] = label, axis % leaf.ndim
             positions.add(first + path[0].idx)
     if not pieces:
         raise ValueError(
@@ -65,23 +81,47 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
             "in in_axes. Pass the batch as an argument, rather than closing over it."
         )
 
-    def arguments(own: dict[int, jax.Array]) -> Arguments:
+    whole = {index: entries[index][1] for index in pieces}
+    groups = _group_by_entry(alike)
+    for group in groups if count > 1 else ():
+        _require_one_length({label: whole[i].shape[axis] for i, (label, axis) in group.items()})
+
+    def arguments(own: Pieces) -> Arguments:
         values = structure.unflatten(own.get(i, leaf) for i, (_, leaf) in enumerate(entries))
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
-    return Cut(pieces, arguments, positions, rows or count)
+    pieces[INDEX] = jnp.arange(count)
+    unnamed = {index: x for group in groups for index, x in group.items()}
+    return Cut(count, pieces, whole, arguments, positions, rows or count, unnamed, shared)
 
 
-def _axes(specs: list[Any], given: list[Tree]) -> list[int | None]:
-    """The axis of each leaf. As for `jax.vmap`, an entry may be a prefix of its argument."""
+def _group_by_entry(alike: dict[Any, dict[int, Any]]) -> list[dict[int, Any]]:
+    """The leaves that share an entry of `in_axes`. Keywords, under `None`, join the first entry."""
+    keywords, groups = alike.pop(None, {}), [*alike.values()] or [{}]
+    return [group for group in (groups[0] | keywords, *groups[1:]) if len(group) > 1]
+
+
+def _require_one_length(lengths: dict[str, int]) -> None:
+    (label, length), *others = lengths.items()
+    for other, other_length in others:
+        if other_length != length:
+            raise ValueError(
+                f"{label} has {length} rows and {other} has {other_length}, so they are not one "
+                "batch. Pass them by position, and give each an entry in in_axes: None for what "
+                "all parts of the batch share, such as a table, or the axis to cut."
+            )
+
+
+def _axes(specs: list[Any], given: list[Tree]) -> list[tuple[int, int | None]]:
+    """Each leaf's entry, by number, and axis. As for `jax.vmap`, an entry may cover a subtree."""
     entries, structure = jax.tree.flatten(specs, is_leaf=trees.is_none)
     try:
         subtrees = structure.flatten_up_to(given)
     except ValueError as error:
         raise ValueError(f"in_axes is not a prefix of the batch's arguments. {error}") from None
     return [
-        axis
-        for axis, subtree in zip(entries, subtrees, strict=True)
+        (place, axis)
+        for place, (axis, subtree) in enumerate(zip(entries, subtrees, strict=True))
         for _ in jax.tree.leaves(subtree, is_leaf=models.is_nnx_object)
     ]
 

@@ -13,6 +13,7 @@ from ampgrad._base import axes, dtypes, model_statistics, models, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._gradients import cutting
 from ampgrad._gradients.carrying import Objects
+from ampgrad._gradients.trips import check_trip
 from ampgrad._leaves import statistics_in
 from ampgrad._parts.window import require_valid_weight
 from ampgrad._window import terms
@@ -36,7 +37,7 @@ class _Inputs(NamedTuple):
     """Of one micro-batch, or with a leading axis for all of them after the scale."""
 
     scale: jax.Array
-    pieces: dict[int, jax.Array]
+    pieces: cutting.Pieces
     weight: jax.Array | None
 
 
@@ -98,13 +99,16 @@ def mean_over(
         state, changed, types = objects.settle(
             micro_batch, tuple(args[1:first]), example, weighted_over
         )
+        trip = check_trip(
+            micro_batch, lambda own: (state, changed, example._replace(pieces=own)), cut, args[0]
+        )
         summed = types.loss, statistics_in(types.grads)
         loss, statistics = jax.tree.map(lambda x: terms.zeros(widen(x), weighted_over), summed)
         start, inputs = (
             _Carry(loss, statistics, state, changed),
             _Inputs(scale, cut.pieces, weights),
         )
-        total, aux, sums = _sum_up(micro_batch, start, types, example, inputs, settings, cut.rows)
+        total, aux, sums = _sum_up(trip, start, types, example, inputs, settings, cut.rows)
         objects.write_back(total.changed)
 
     weight = jnp.asarray(settings.microbatches if weights is None else weights.sum())

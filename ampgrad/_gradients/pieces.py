@@ -13,6 +13,7 @@ from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._gradients import cutting
 from ampgrad._gradients.carrying import Objects, trace_types
+from ampgrad._gradients.trips import check_trip
 from ampgrad._sharding.layout import explicit_sharding
 
 Result = TypeVar("Result")
@@ -91,6 +92,7 @@ def in_pieces(
             whole = trace_types(lambda: run_piece((), {}, {}))[2]
             trip = jax.jit(run_piece)  # Traced for its types, and not again for the loop.
             _, changed, _ = objects.settle(trip, (), cut.first)
+            trip = check_trip(trip, lambda own: ((), changed, own), cut, params)
             changed, stacks = lax.scan(add_piece, changed, cut.pieces)
             objects.write_back(changed)
         return copies.unpack(jax.tree.map_with_path(_join, stacks, whole))
