@@ -1,6 +1,7 @@
 """Differentiating a scaled loss."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -9,18 +10,25 @@ import jax.numpy as jnp
 import optax
 
 from ampgrad._base import arguments, axes, dtypes, finite, trees
+from ampgrad._base.arguments import is_traced
+from ampgrad._base.dataflow import nested
+from ampgrad._base.notes import Notes
 from ampgrad._base.trees import Tree
 from ampgrad._gradients import cutting
 from ampgrad._gradients.lone import call_once
 from ampgrad._gradients.microbatches import Settings, mean_over
 from ampgrad._gradients.statistics import keeping_statistics, with_sound_fp8
 from ampgrad._leaves import statistics_in
+from ampgrad._parts import scale_slips
 from ampgrad._sharding import unreduced
 from ampgrad._state import LossScaleState, StateOrHolder, required_states, unboxed
 from ampgrad._window.running import Together
+from ampgrad._window.terms import in_context
 
 Result = TypeVar("Result")
 Grads = TypeVar("Grads")
+
+_UNSCALED = Notes()
 
 
 def value_and_grad(
@@ -39,11 +47,13 @@ def value_and_grad(
 ) -> Callable[..., tuple[Result, optax.Updates]]:
     """`jax.value_and_grad` with the loss scaled during the backward pass.
 
-    Make the new function inside the step, so that it reads the current scale.
+    Make the new function inside the step, so that it reads the current scale. The scale does not
+    show in the gradients, even if a `custom_vjp` adds one of its own, or clips.
 
     With `microbatches=k`, one call runs a whole window. The arguments after the first are the
     batch. Each array in them is cut into k runs of rows, a key from `jax.random.key` is split, and
-    the rest is shared. Changes to NNX objects pass from one micro-batch to the next.
+    the rest is shared. A key in the closure of `fun` is split too, if numbers are drawn from it for
+    each row. Changes to NNX objects pass from one micro-batch to the next.
 
     The numbers are those of a plain loop, up to rounding, but the work is reordered: gradients add
     straight into their fp32 sums, micro-batches pass a layer together, and logits are made a few
@@ -70,7 +80,7 @@ def value_and_grad(
             a micro-batch, even a NaN one.
         in_axes: The axis to cut, or `None` for what the micro-batches share. As for `jax.vmap`, it
             may be a tuple with an entry for each positional argument of the batch; keyword
-            arguments are then cut along axis 0.
+            arguments are then cut along axis 0. Arrays that share an entry must be equally long.
         has_state: Whether the second argument is model state, such as Linen's `batch_stats`, which
             passes from one micro-batch to the next. `fun` then returns `(loss, state)`, or with
             `has_aux`, `(loss, (state, aux))`, and the batch starts at the third argument.
@@ -119,6 +129,8 @@ def value_and_grad(
             "weight of a whole call goes to apply_gradients or update."
         )
 
+    lifetime = scale_slips.Lifetime()
+
     @functools.wraps(fun)
     def loss_and_gradients(*args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
         scale, terms = _current_scale(opt_state), {}
@@ -140,10 +152,15 @@ def value_and_grad(
             return result, unreduced.as_rows(grads, terms)
 
         if settings:  # The sum is unscaled once.
-            result, grads = mean_over(differentiate, scale, settings, args, fun_kwargs)
+            result, grads, jaxpr = mean_over(differentiate, scale, settings, args, fun_kwargs)
         else:
-            result, grads = call_once(differentiate, scale, together, args, fun_kwargs)
-        return result, unreduced.from_rows(_unscaled(grads, scale), terms)
+            result, grads, jaxpr = call_once(differentiate, scale, together, args, fun_kwargs)
+        grads, stored = unreduced.from_rows(_unscaled(grads, scale), terms), _stored(opt_state)
+        if is_traced(stored) or not _needs_scale(jaxpr, args):
+            scale_slips.forget()
+        else:
+            scale_slips.note_fixed_scale(lifetime, stored, is_traced(scale), grads)
+        return result, _noted_as_unscaled(grads)
 
     return keeping_statistics(loss_and_gradients, opt_state, has_aux, has_state)
 
@@ -165,7 +182,9 @@ def scale_loss(loss: jax.typing.ArrayLike, opt_state: StateOrHolder) -> jax.Arra
         >>> print(grad, ampgrad.unscale(grad, opt_state))
         48.0 6.0
     """
-    return _scaled(loss, _current_scale(opt_state))
+    scale = _current_scale(opt_state)
+    scale_slips.note_scaled_loss(_stored(opt_state), scale)
+    return _scaled(loss, scale)
 
 
 def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
@@ -187,10 +206,17 @@ def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
         >>> print(grads, grads.dtype)
         [0.5 nan] float32
     """
+    if any(map(_UNSCALED.get, jax.tree.leaves(grads)[:1])):
+        raise ValueError(
+            "These gradients are unscaled already, by ampgrad.value_and_grad or unscale. Pass them "
+            "to the optimizer as they are."
+        )
+    scale_slips.note_unscaled(_stored(opt_state))
     terms = unreduced.shardings_in(grads)
     unscaled = _unscaled(unreduced.as_rows(grads, terms), _current_scale(opt_state))
     params = getattr(opt_state, "params", None)
-    return with_sound_fp8(unreduced.from_rows(unscaled, terms), params, opt_state)
+    grads = with_sound_fp8(unreduced.from_rows(unscaled, terms), params, opt_state)
+    return _noted_as_unscaled(grads)
 
 
 def _checked_together(together: Any, count: int) -> Together:
@@ -221,17 +247,27 @@ def _scale_states(opt_state: Any) -> list[LossScaleState]:
     return required_states(opt_state, LossScaleState, "loss scale")
 
 
+def _stored(opt_state: Any) -> Any:
+    """The first scale's own array."""
+    return unboxed(_scale_states(opt_state)[0].loss_scale)
+
+
+def _needs_scale(jaxpr: Any, args: Any) -> bool:
+    """Whether anything is in fp16. Otherwise any scale gives the same gradients."""
+    made = (x.aval for eqn in nested(jaxpr.eqns) for x in eqn.outvars) if jaxpr else ()
+    arrays = itertools.chain(jax.tree.leaves(args[:1]), made)
+    return any(getattr(x, "dtype", None) == jnp.float16 for x in arrays)
+
+
+def _noted_as_unscaled(grads: Grads) -> Grads:
+    for first in jax.tree.leaves(grads)[:1]:
+        _UNSCALED.add(first, True)
+    return grads
+
+
 def _current_scale(opt_state: Any) -> jax.Array:
-    scales = (_in_context(unboxed(state.loss_scale)) for state in _scale_states(opt_state))
+    scales = (in_context(unboxed(state.loss_scale)) for state in _scale_states(opt_state))
     return functools.reduce(jnp.minimum, map(jnp.min, scales))
-
-
-def _in_context(scale: jax.Array) -> jax.Array:
-    """A scale that a `shard_map` closes over is still typed with the mesh outside."""
-    context, own = jax.sharding.get_abstract_mesh(), jax.typeof(scale).sharding.mesh
-    if context.manual_axes and own.explicit_axes and own != context:
-        return jax.reshard(scale, jax.NamedSharding(context, jax.P()))
-    return scale
 
 
 def _scaled(loss: Any, scale: jax.Array) -> jax.Array:

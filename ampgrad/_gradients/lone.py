@@ -5,35 +5,46 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from ampgrad._base import dtypes
+from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.models import Crossing, nnx_objects
 from ampgrad._base.trees import Tree
 from ampgrad._jaxpr.calls import trace_call
+from ampgrad._leaves import statistics_in
 from ampgrad._window.running import Together, run_once
+from ampgrad._window.schedule import Signature
 
 
 def call_once(
     differentiate: Callable[..., Any], scale: jax.Array, together: Together, args: Any, kwargs: Any
-) -> tuple[Any, Tree]:
-    """What `differentiate` returns. Its first argument is the loss scale."""
+) -> tuple[Any, Tree, Any]:
+    """What `differentiate` returns, and its jaxpr, if any. It takes the loss scale first."""
     # Only what holds NNX objects goes through the trace, which would rebuild lists and sort dicts.
     given = [*args, *kwargs.values()]
     holders = [index for index, x in enumerate(given) if _holds_objects(x)]
-    counts = []
+    signatures = []
 
     def loss_and_gradients(scale: Any, *copies: Any) -> tuple[Any, Tree]:
         own = [*(dict(enumerate(given)) | dict(zip(holders, copies, strict=True))).values()]
         keywords = dict(zip(kwargs, own[len(args) :], strict=True))
         result, grads = differentiate(scale, *own[: len(args)], **keywords)
-        counts.append(sum(map(is_traced, jax.tree.leaves(grads))))
-        return result, grads
+        statistics, named = statistics_in(grads), trees.by_name(grads)
+        constant = {  # A custom rule may return one, which the trace would not show.
+            name: dtypes.widened(jnp.asarray(x)) * scale
+            for name, x in named.items()
+            if dtypes.is_inexact(x) and not is_traced(x) and name not in statistics
+        }
+        traced = [name for name, x in (named | constant).items() if is_traced(x)]
+        positions = [index for index, name in enumerate(traced) if name in statistics]
+        signatures.append(Signature(0, len(traced), statistics=positions))
+        return result, trees.replaced(grads, constant) if constant else grads
 
     # Outside `jit`, a loss may look at its values. Then only the backward pass can be traced, and
     # under an outer `jax.grad` not even that.
     ways: list[contextlib.AbstractContextManager[Any]] = [contextlib.nullcontext()]
-    if not is_traced(scale) and any(map(dtypes.is_narrow, jax.tree.leaves(args[:1]))):
+    if not is_traced(scale):
         ways.append(jax.ensure_compile_time_eval())
     for way in ways:
         crossing, inputs = Crossing(), (scale, *(given[index] for index in holders))
@@ -47,8 +58,9 @@ def call_once(
                 if is_traced(scale):
                     raise
             else:
-                return call.finish(run_once(call.jaxpr, counts[-1], scale, together))
-    return differentiate(scale, *args, **kwargs)
+                results = run_once(call.jaxpr, signatures[-1], scale, together)
+                return *call.finish(results), call.jaxpr
+    return *differentiate(scale, *args, **kwargs), None
 
 
 def _holds_objects(argument: Any) -> bool:

@@ -62,10 +62,10 @@ class _Carry(NamedTuple):
 
 def mean_over(
     differentiate: Callable[..., Any], scale: jax.Array, settings: Settings, args: Any, kwargs: Any
-) -> tuple[Any, Tree]:
+) -> tuple[Any, Tree, Any]:
     """The weighted mean of what `differentiate` returns, with the auxiliary outputs stacked.
 
-    Its first argument is the loss scale.
+    Its first argument is the loss scale. The jaxpr of one micro-batch is returned too.
     """
     first = 2 if settings.has_state else 1
     if len(args) < first:
@@ -108,7 +108,7 @@ def mean_over(
             _Carry(loss, statistics, state, changed),
             _Inputs(scale, cut.pieces, weights),
         )
-        total, aux, sums = _sum_up(trip, start, types, example, inputs, settings, cut.rows)
+        total, aux, sums, jaxpr = _sum_up(trip, start, types, example, inputs, settings, cut.rows)
         objects.write_back(total.changed)
 
     weight = jnp.asarray(settings.microbatches if weights is None else weights.sum())
@@ -123,7 +123,7 @@ def mean_over(
         for name, x in trees.by_name(types.grads).items()
         if x.dtype == jax.dtypes.float0
     }
-    return result, trees.replaced(types.grads, means | total.statistics | integers)
+    return result, trees.replaced(types.grads, means | total.statistics | integers), jaxpr
 
 
 def _sum_up(
@@ -134,8 +134,8 @@ def _sum_up(
     inputs: _Inputs,
     settings: Settings,
     rows: int,
-) -> tuple[_Carry, Tree, Leaves]:
-    """The last carry, the stacked `aux`, and the weighted sums of the gradients."""
+) -> tuple[_Carry, Tree, Leaves, Any]:
+    """The last carry, the stacked `aux`, the weighted sums of the gradients, and the jaxpr."""
     floats = (
         name for name, x in trees.by_name(types.grads).items() if x.dtype != jax.dtypes.float0
     )
@@ -157,7 +157,7 @@ def _sum_up(
         )
     results = run_window(window, settings.together, rows)
     total, aux, sums = jax.tree.structure(shapes).unflatten(results)
-    return total, aux, dict(zip(names, sums, strict=True))
+    return total, aux, dict(zip(names, sums, strict=True)), jaxpr
 
 
 def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:

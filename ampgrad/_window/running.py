@@ -62,16 +62,15 @@ def run_window(window: Window, together: Together, rows: int) -> Arrays:
     return _run(window, planner.plain, {}, window.state, window.scale, window.stacks)
 
 
-def run_once(jaxpr: Any, gradients: int, scale: Any, together: Together) -> Arrays:
+def run_once(jaxpr: Any, signature: Signature, scale: Any, together: Together) -> Arrays:
     """A call without micro-batches has no sums to save, so it changes only if it has to."""
-    signature = Signature(0, gradients)
-    planner = Planner(jaxpr, signature, 1)
+    planner, gradients = Planner(jaxpr, signature, 1), signature.gradients
     if together is not None and is_traced(scale):
         window = Window(jaxpr, signature, 1, [], scale, [])
         with contextlib.suppress(Exception):
             if planner.has_chunks():
                 return _unstack(_run_rewritten(window, planner.rewrite(1), planner), gradients)
-    return planner.program.run([scale]) if planner.is_widened else jaxpr_as_fun(jaxpr)(scale)
+    return planner.program.run([scale]) if planner.is_mended else jaxpr_as_fun(jaxpr)(scale)
 
 
 def _unstack(results: Arrays, gradients: int) -> Arrays:

@@ -1,6 +1,7 @@
 """Chooses how many micro-batches run together, and rewrites the program for that."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from ampgrad._window import devices, groups, memory, state
 from ampgrad._window.heads import HeadRewriter, find_heads
 from ampgrad._window.labels import restate_picks
 from ampgrad._window.notes import CannotRewrite, Notes
+from ampgrad._window.rescaling import rescale_rules
 from ampgrad._window.sums import Order, Settings, sum_gradients
 from ampgrad._window.widening import widen_sums
 
@@ -27,6 +29,7 @@ class Signature(NamedTuple):
     gradients: int
     is_weighted: bool = False
     has_narrow_sums: bool = False  # The caller then adds up the groups, and rounds their sum.
+    statistics: Collection[int] = ()  # Which gradients are FP8 statistics, and so not scaled.
 
 
 class Schedule(NamedTuple):
@@ -44,9 +47,12 @@ class Planner:
         self.signature, self.count = signature, count
         traced = open_loops(flattened(jaxpr))
         self.scale = traced.inputs[signature.states]
-        self.stored = [x.dtype for x in traced.outputs[len(traced.outputs) - signature.gradients :]]
+        first = len(traced.outputs) - signature.gradients
+        self.stored = [x.dtype for x in traced.outputs[first:]]
+        scaled = {first + i for i in range(signature.gradients) if i not in signature.statistics}
+        is_rescaled = rescale_rules(traced, self.scale, sorted(scaled))
         widened = widen_sums(traced, [self.scale], signature.gradients)
-        self.program, self.is_widened = widened or prune(traced), widened is not None
+        self.program, self.is_mended = widened or prune(traced), is_rescaled or widened is not None
         self._rewritten: dict[tuple[bool, bool], Schedule] = {}
 
     @functools.cached_property

@@ -101,6 +101,14 @@ def scatter_into(step: Step, total: Any, indices: Any, updates: Any) -> Any:
     return scatter_add(step, arrays, dimension_numbers=numbers, **promises)[0]
 
 
+def in_context(scale: jax.Array) -> jax.Array:
+    """A scale that a `shard_map` closes over is still typed with the mesh outside."""
+    context, own = jax.sharding.get_abstract_mesh(), jax.typeof(scale).sharding.mesh
+    if context.manual_axes and own.explicit_axes and own != context:
+        return jax.reshard(scale, jax.NamedSharding(context, jax.P()))
+    return scale
+
+
 def _shifted(positions: Any) -> tuple[int, ...]:
     return tuple(int(axis) + 1 for axis in positions)
 

@@ -1,0 +1,130 @@
+"""Refuses gradients that did not pass through the state's current loss scale.
+
+Gradients are plain arrays, so they cannot say how they were made. The functions that make them
+leave a note here instead, while tracing. It counts only as long as its subject lives.
+"""
+
+import enum
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base import dtypes, trees
+from ampgrad._base.arguments import is_traced
+from ampgrad._base.trees import Tree
+from ampgrad._parts.loss_scale import DynamicRule, LossScale
+
+_USE_OURS = (
+    "Use ampgrad.value_and_grad(loss_fn, opt_state) in place of JAX's, and pass its fp32 gradients "
+    "on as they are. To train with no loss scale, pass loss_scale=1."
+)
+_STALE = (
+    "The gradients were made with the loss scale of an earlier opt_state. Call "
+    "ampgrad.value_and_grad or scale_loss inside the step, with the state that the step is given."
+)
+
+
+class Lifetime:
+    """A function holds one, to show whether it may be called again."""
+
+
+class _Kind(enum.Enum):
+    NOT_SCALED = enum.auto()  # The subject is a param, from which a backward pass ran in fp16.
+    STILL_SCALED = enum.auto()  # The subject is the scale that `scale_loss` took.
+    FIXED = (
+        enum.auto()
+    )  # The subject is a `Lifetime`, whose function holds a scale that cannot move.
+
+
+class _Note(NamedTuple):
+    kind: _Kind
+    subject: Callable[[], Any]
+    is_compiled_in: bool = False  # Whether a scale is a constant of a traced program.
+    scale: Any = None
+    shapes: Any = None  # Of the gradients.
+
+
+class _Last(threading.local):
+    note: _Note | None = None
+
+    def subject(self, kind: _Kind) -> Any:
+        return self.note.subject() if self.note and self.note.kind is kind else None
+
+
+_LAST = _Last()
+
+
+def forget() -> None:
+    _LAST.note = None
+
+
+def note_fp16_pass(args: Tree) -> None:
+    """For a function of `args` that computes in fp16. It leaves a note only if differentiated."""
+
+    def rule(primals: Any, tangents: Any) -> tuple[None, None]:
+        for param, tangent in zip(primals, tangents, strict=True):
+            if isinstance(param, jax.Array) and isinstance(tangent, jax.Array):
+                _LAST.note = _Note(_Kind.NOT_SCALED, weakref.ref(param))
+                break
+        return None, None
+
+    watch = jax.custom_jvp(lambda *_: None)
+    watch.defjvp(rule, symbolic_zeros=True)
+    if floats := [x for x in jax.tree.leaves(args) if is_traced(x) and dtypes.is_inexact(x)]:
+        watch(*floats)
+
+
+def note_scaled_loss(scale: Any, scaled: Any) -> None:
+    """`scale` is the state's own array, and `scaled` what was read from it."""
+    is_array = isinstance(scale, jax.Array)
+    is_compiled_in = is_traced(scaled) and not is_traced(scale)
+    _LAST.note = _Note(_Kind.STILL_SCALED, weakref.ref(scale), is_compiled_in) if is_array else None
+
+
+def note_unscaled(scale: Any) -> None:
+    note, was_scaled = _LAST.note, _LAST.subject(_Kind.STILL_SCALED) is not None
+    forget()
+    if note and was_scaled and note.is_compiled_in and is_traced(scale):
+        raise ValueError(_STALE)
+
+
+def note_fixed_scale(lifetime: Lifetime, scale: Any, is_compiled_in: bool, grads: Tree) -> None:
+    """A function has made `grads` through fp16, and will use `scale` again if it is kept."""
+    _LAST.note = _Note(_Kind.FIXED, weakref.ref(lifetime), is_compiled_in, scale, _shapes(grads))
+
+
+def require_scaled(part: LossScale, scale: Any, grads: Tree, params: Tree) -> None:
+    """`scale` is the array in the state that `grads` are to step."""
+    is_dynamic, setting = isinstance(part.rule, DynamicRule), part.rule.initial_scale
+    if grads is None or not (is_dynamic or (not is_traced(setting) and setting > 1)):
+        return
+    for name, grad in trees.by_name(grads).items():
+        if dtypes.dtype_of(grad) == jnp.float16:
+            raise TypeError(
+                f"The gradient {'/'.join(name)!r} is float16, so it has missed the loss scale, "
+                f"and its small values have become 0. {_USE_OURS}"
+            )
+    source = _LAST.subject(_Kind.NOT_SCALED)
+    if source is not None and any(param is source for param in jax.tree.leaves(params)):
+        raise ValueError(
+            "The gradients came through autocast's float16 without the loss scale, so their small "
+            f"values have become 0. {_USE_OURS}"
+        )
+    if _LAST.subject(_Kind.STILL_SCALED) is scale:
+        raise ValueError(
+            "scale_loss has scaled the loss, but the gradients were not unscaled. Pass "
+            "ampgrad.unscale(grads, opt_state)."
+        )
+    note = _LAST.note if _LAST.subject(_Kind.FIXED) is not None else None
+    if is_dynamic and note and note.shapes == _shapes(grads):
+        has_moved = note.is_compiled_in if is_traced(scale) else jnp.any(scale != note.scale)
+        if not is_traced(has_moved) and has_moved:
+            raise ValueError(_STALE)
+
+
+def _shapes(grads: Tree) -> list[Any]:
+    return [jnp.shape(x) for x in jax.tree.leaves(grads)]
