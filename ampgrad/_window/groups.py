@@ -19,6 +19,7 @@ from ampgrad._jaxpr import graph
 from ampgrad._jaxpr.loops import Loop, is_barrier
 from ampgrad._jaxpr.primitives import COLLECTIVES, ELEMENTWISE, MOVEMENT, REDUCTIONS, names
 from ampgrad._jaxpr.steps import Program, Step, Value, read
+from ampgrad._window import attention
 
 # `vmap` keeps the meaning and the cost of these. It would run both sides of a branch, and a kernel
 # may have no rule for it, or a wrong one.
@@ -88,7 +89,9 @@ def isolate_unmappable(program: Program, stacked: Collection[Value]) -> Program:
         keys = {x.dtype.name for x in (*step.operands, *step.results) if _is_key(x)}
         is_random = step.name in _RANDOM and keys <= {_MAPPABLE_KEY}
         is_mappable = is_random or step.name in _MAPPABLE or is_barrier(step)
-        return step if is_mappable else in_turn([step], step.results, step)
+        return (
+            step if is_mappable or attention.can_join(step) else in_turn([step], step.results, step)
+        )
 
     return dataclasses.replace(program, steps=[*map(isolate, program.steps)])
 
@@ -110,7 +113,7 @@ def run_group(
     users = graph.Graph(program)
 
     def is_mapped(step: Step) -> bool:
-        return not (isinstance(step, Across | Loop) or is_barrier(step))
+        return not (isinstance(step, Across | Loop) or is_barrier(step) or attention.can_join(step))
 
     for are_mapped, steps in itertools.groupby(program.steps, is_mapped):
         if are_mapped:
@@ -127,6 +130,10 @@ def run_group(
                 run = _run_in_turn if isinstance(step, InTurn) else _run_loop
                 with step.context(outer_names):
                     env.update(zip(step.results, run(step, operands, flags, size), strict=True))
+            elif attention.can_join(step) and any(flags):
+                with step.context(outer_names):
+                    stacks = _stack_where([True] * len(flags), flags, operands, size)
+                    env.update(zip(step.results, attention.run_joined(step, stacks), strict=True))
             else:
                 step.run(env, outer_names)
     flags = [x in stacked for x in program.outputs]

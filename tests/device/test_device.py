@@ -93,3 +93,28 @@ def test_cudnn_attention_runs_under_autocast():
     x = normal(0, 2, 128, 4, 64)
     fused = jax.jit(ampgrad.autocast(lambda x: attend(x, "cudnn")))(x)
     assert_close(fused, np.float32(attend(x, "xla")), atol=0.05)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
+@pytest.mark.parametrize("extra", ["nothing", "lengths", "shared keys", "bias"])
+def test_a_group_passes_cudnn_attention_as_its_micro_batches_would(extra):
+    def loss(w, x, lengths):
+        q, k, v = (x @ part for part in w)
+        settings = {
+            "lengths": {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths},
+            "bias": {"bias": jnp.tile(q[..., :1].transpose(0, 2, 1, 3), 128)},
+        }.get(extra, {})
+        if extra == "shared keys":
+            k = jnp.broadcast_to(jnp.tile(w[1], (2, 1))[:, None], k.shape)
+        attended = jax.nn.dot_product_attention(
+            q, k[:, :, :2], v[:, :, :2], is_causal=True, implementation="cudnn", **settings
+        )
+        return jnp.mean((attended * x).astype(jnp.float32)[:, :64] ** 2)
+
+    w, x = (normal(0, 3, 64, 64) / 8).astype(jnp.bfloat16), normal(1, 8, 128, 4, 64)
+    x, lengths = x.astype(jnp.bfloat16), np.int32(128 - 8 * np.arange(8))
+    state = ampgrad.static_loss_scale(SGD, 1).init(w)
+    found = jax.jit(ampgrad.value_and_grad(loss, state, microbatches=4, together=4))(w, x, lengths)
+    expected = jax.jit(jax.value_and_grad(loss))(w, x, lengths)
+    for x, y in zip(found, map(np.float32, expected), strict=True):
+        assert np.linalg.norm(x - y) < 0.02 * np.linalg.norm(y)

@@ -147,7 +147,9 @@ def test_one_replicas_weight_of_0_hides_nothing_from_the_others(together):
         return jnp.sin((hidden - jax.lax.pmean(hidden.mean(0), AXIS)) @ w["b"]).mean()
 
     def gradients(together):
-        differentiate = window(loss, 2, together=together, weight=lambda _, weights: weights.sum())
+        differentiate = window(
+            loss, 2, together=together, weight=lambda _, w: w.sum(), in_axes=(0, 0)
+        )
         w = stacked({"a": normal(0, 3, 5), "b": normal(1, 5, 9)}, 2)
         return launch(differentiate, 2)(w, normal(2, 2, 8, 3), np.float32([[1, 0], [1, 1]]))
 
