@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import arguments, axes, dtypes, finite, trees
+from ampgrad._base import arguments, axes, dtypes, finite, scale_slips, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.dataflow import nested
 from ampgrad._base.notes import Notes
@@ -19,7 +19,6 @@ from ampgrad._gradients.lone import call_once
 from ampgrad._gradients.microbatches import Settings, mean_over
 from ampgrad._gradients.statistics import keeping_statistics, with_sound_fp8
 from ampgrad._leaves import statistics_in
-from ampgrad._parts import scale_slips
 from ampgrad._sharding import unreduced
 from ampgrad._state import LossScaleState, StateOrHolder, required_states, unboxed
 from ampgrad._window.running import Together

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import axes, counters, dtypes, finite, trees
+from ampgrad._base import axes, counters, dtypes, finite, scale_slips, trees
+from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._state import UNSCALED, LossScaleState, other_settings_error
 
@@ -93,6 +94,13 @@ def init(scale: LossScale, params: Tree, inner_state: Tree) -> LossScaleState:
         options={"overflows": jax.tree.map(zero_count, params)} if scale.tracks_overflows else {},
         inner_state=inner_state,
     )
+
+
+def require_scaled(scale: LossScale, state: LossScaleState, grads: Tree, params: Tree) -> None:
+    """A static scale of 1 only skips steps, so any gradients will do."""
+    is_dynamic, setting = isinstance(scale.rule, DynamicRule), scale.rule.initial_scale
+    if grads is not None and (is_dynamic or (not is_traced(setting) and setting > 1)):
+        scale_slips.require_scaled(state.loss_scale, is_dynamic, grads, params)
 
 
 def advance(

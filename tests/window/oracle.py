@@ -8,8 +8,7 @@ from ampgrad._window import notes
 from benchmarks.accelerators.program import Program
 from tests.support import SGD
 
-SCALE = 4.0
-STATE = ampgrad.static_loss_scale(SGD, SCALE).init(0.0)
+STATE = ampgrad.static_loss_scale(SGD, 4).init(0.0)
 
 
 def plain_loop(loss_fn, params, batch, count, key=None, weights=None):
@@ -17,11 +16,11 @@ def plain_loop(loss_fn, params, batch, count, key=None, weights=None):
 
     @jax.jit
     def differentiate(*args):
-        def scaled(*args):
+        def with_loss(*args):
             loss, aux = loss_fn(*args)
-            return SCALE * loss, (loss, aux)
+            return loss, (loss, aux)
 
-        return jax.grad(scaled, has_aux=True)(*args)
+        return jax.grad(with_loss, has_aux=True)(*args)
 
     each = []
     for index in range(count):
@@ -34,7 +33,7 @@ def plain_loop(loss_fn, params, batch, count, key=None, weights=None):
     def mean(x):
         return np.tensordot(weights[weights > 0], np.float64(x)[weights > 0], 1) / weights.sum()
 
-    return (mean(losses), aux), jax.tree.map(lambda x: mean(x) / SCALE, grads)
+    return (mean(losses), aux), jax.tree.map(mean, grads)
 
 
 def window(loss_fn, count, **settings):

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Tree
-from ampgrad._parts.loss_scale import DynamicRule, LossScale
 
 _USE_OURS = (
     "Use ampgrad.value_and_grad(loss_fn, opt_state) in place of JAX's, and pass its fp32 gradients "
@@ -97,11 +96,8 @@ def note_fixed_scale(lifetime: Lifetime, scale: Any, is_compiled_in: bool, grads
     _LAST.note = _Note(_Kind.FIXED, weakref.ref(lifetime), is_compiled_in, scale, _shapes(grads))
 
 
-def require_scaled(part: LossScale, scale: Any, grads: Tree, params: Tree) -> None:
+def require_scaled(scale: Any, is_dynamic: bool, grads: Tree, params: Tree) -> None:
     """`scale` is the array in the state that `grads` are to step."""
-    is_dynamic, setting = isinstance(part.rule, DynamicRule), part.rule.initial_scale
-    if grads is None or not (is_dynamic or (not is_traced(setting) and setting > 1)):
-        return
     for name, grad in trees.by_name(grads).items():
         if dtypes.dtype_of(grad) == jnp.float16:
             raise TypeError(
