@@ -196,6 +196,7 @@ def test_every_mismatch_is_named(save):
 
 
 @pytest.mark.parametrize("inner", [AVERAGED, optax.sgd(1.0)], ids=["momentum", "stateless"])
+@pytest.mark.quick_cases("stateless")
 def test_masters_are_found_in_another_item_of_the_step(tmp_path, inner):
     params, state = ampgrad.set_master_params(
         ampgrad.master_weights(inner).init(START), START, MASTERS

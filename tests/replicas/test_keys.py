@@ -18,6 +18,7 @@ def streams(keys):
 
 
 @EACH_KIND
+@pytest.mark.quick_cases("explicit-PRNGKey")
 def test_a_key_is_split_wherever_it_lies(axis_type, make):
     mesh = make_mesh(axis_type=axis_type)
     state = ampgrad.TrainState.create(apply_fn=None, params={}, tx=SGD).replace(step=make(1))
@@ -50,6 +51,7 @@ def test_keys_of_a_shared_step_and_rounding_seeds_stay_equal(make):
 
 @EACH_KIND
 @pytest.mark.parametrize("replicas", [2, 4])
+@pytest.mark.quick_cases("2-PRNGKey")
 def test_a_key_in_a_batch_is_split_and_not_cut(make, replicas):
     batch = {"x": np.ones((8, 3)), "noise": make(0)}
     assert streams(ampgrad.split_batch(batch, make_mesh((replicas,)), AXIS)["noise"]) == replicas

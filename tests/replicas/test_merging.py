@@ -140,6 +140,7 @@ def in_mid_period(tx, params):
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.quick_cases("shape0")
 def test_the_default_is_the_mean_whatever_else_is_not_finite(shape):
     params, state = in_mid_period(LOCAL, {"w": jnp.zeros(shape), "b": jnp.zeros(shape)})
     loss, rows = np.float32([1, 1, 1, INF]), np.float32([[1] * 9] * 3 + [[NAN] * 9])
@@ -190,6 +191,7 @@ def test_two_models_of_one_shape_keep_their_own_masters(storage):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, jnp.complex64])
 @pytest.mark.parametrize("replicas", [3, 7])
+@pytest.mark.quick_cases("3-float32")
 def test_equal_replicas_keep_their_bits(dtype, replicas):
     info = jnp.finfo(dtype)
     edges = [info.min, info.max, -0.0, info.smallest_subnormal, -INF]
