@@ -150,12 +150,12 @@ def _sum_up(
     (state, structure), (scale, *stacks) = jax.tree.flatten(start), jax.tree.leaves(inputs)
     is_narrow = settings.dtype != jnp.float32
     signature = Signature(len(state), len(names), inputs.weight is not None, is_narrow)
-    window = Window(jaxpr, signature, settings.microbatches, state, scale, stacks)
+    window = Window(signature, settings.microbatches, state, scale, stacks)
     if is_narrow:
         window.store = lambda old, new, state, index: _round(
             names, old, new, structure.unflatten(state).loss, index
         )
-    results = run_window(window, settings.together, rows)
+    results = run_window(jaxpr, window, settings.together, rows)
     total, aux, sums = jax.tree.structure(shapes).unflatten(results)
     return total, aux, dict(zip(names, sums, strict=True)), jaxpr
 

@@ -14,7 +14,8 @@ from jax.extend.core import jaxpr_as_fun
 
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._jaxpr.steps import Value
+from ampgrad._jaxpr.loops import open_loops
+from ampgrad._jaxpr.steps import Program, Value, flattened
 from ampgrad._window import groups, notes, terms
 from ampgrad._window.editing import widen
 from ampgrad._window.notes import Notes
@@ -26,9 +27,8 @@ Arrays = list[Any]
 
 @dataclasses.dataclass
 class Window:
-    """`count` calls of `jaxpr`. The arrays in `stacks` have an entry for each."""
+    """`count` calls of a program. The arrays in `stacks` have an entry for each."""
 
-    jaxpr: Any
     signature: Signature
     count: int
     state: Arrays
@@ -38,13 +38,14 @@ class Window:
     store: Callable[[Arrays, Arrays, Arrays, Any], Arrays] | None = None
 
 
-def run_window(window: Window, together: Together, rows: int) -> Arrays:
+def run_window(jaxpr: Any, window: Window, together: Together, rows: int) -> Arrays:
     """The last state, the stacked results and the weighted sums of the gradients."""
-    planner, reason = Planner(window.jaxpr, window.signature, window.count), "together=None"
+    program, closed_over = _open(jaxpr)
+    planner, reason = Planner(program, window.signature, window.count), "together=None"
     for size in {None: [], "auto": ["auto", 1]}.get(together, [together]):
         try:
             schedule = planner.choose() if size == "auto" else planner.rewrite(size)
-            results = _run_rewritten(window, schedule, planner)
+            results = _run_rewritten(window, schedule, planner, closed_over)
         except Exception as error:  # Such as a step that JAX cannot type on a group.
             if size not in ("auto", 1):
                 raise ValueError(
@@ -59,18 +60,33 @@ def run_window(window: Window, together: Together, rows: int) -> Arrays:
         )
         return results
     notes.publish(Notes(window.count, rows, [f"It runs as the plain loop: {reason}."]))
-    return _run(window, planner.plain, {}, window.state, window.scale, window.stacks)
+    return _run(window, planner.plain, closed_over, window.state, window.scale, window.stacks)
 
 
 def run_once(jaxpr: Any, signature: Signature, scale: Any, together: Together) -> Arrays:
     """A call without micro-batches has no sums to save, so it changes only if it has to."""
-    planner, gradients = Planner(jaxpr, signature, 1), signature.gradients
+    program, closed_over = _open(jaxpr)
+    planner = Planner(program, signature, 1)
     if together is not None and is_traced(scale):
-        window = Window(jaxpr, signature, 1, [], scale, [])
+        window = Window(signature, 1, [], scale, [])
         with contextlib.suppress(Exception):
             if planner.has_chunks():
-                return _unstack(_run_rewritten(window, planner.rewrite(1), planner), gradients)
-    return planner.program.run([scale]) if planner.is_mended else jaxpr_as_fun(jaxpr)(scale)
+                results = _run_rewritten(window, planner.rewrite(1), planner, closed_over)
+                return _unstack(results, signature.gradients)
+    if planner.is_mended:
+        return _with_constants(planner.program, closed_over).run([scale])
+    return jaxpr_as_fun(jaxpr)(scale)
+
+
+def _open(jaxpr: Any) -> tuple[Program, dict[Value, Any]]:
+    """The program without its traced constants, and those. A derivative's rule may hold none."""
+    program = open_loops(flattened(jaxpr))
+    closed_over = {x: array for x, array in program.constants.items() if is_traced(array)}
+    return _with_constants(program, dict.fromkeys(closed_over)), closed_over
+
+
+def _with_constants(program: Program, constants: dict[Value, Any]) -> Program:
+    return dataclasses.replace(program, constants=program.constants | constants)
 
 
 def _unstack(results: Arrays, gradients: int) -> Arrays:
@@ -78,16 +94,19 @@ def _unstack(results: Arrays, gradients: int) -> Arrays:
     return [*(lax.squeeze(x, [0]) for x in results[:first]), *results[first:]]
 
 
-def _run_rewritten(window: Window, schedule: Schedule, planner: Planner) -> Arrays:
+def _run_rewritten(
+    window: Window, schedule: Schedule, planner: Planner, closed_over: dict[Value, Any]
+) -> Arrays:
     """Its derivative is the plain loop's, since rewriting drops the rules of custom functions."""
-    closed_over = {x: array for x, array in planner.program.constants.items() if is_traced(array)}
+    names = [x for x in closed_over if x in planner.program.constants]
     arrays, structure = jax.tree.flatten(
-        ([*closed_over.values()], window.state, window.scale, window.stacks)
+        ([closed_over[x] for x in names], window.state, window.scale, window.stacks)
     )
+    window = dataclasses.replace(window, state=[], scale=None, stacks=[])
 
     def run(schedule: Schedule, *arrays: Any) -> Arrays:
         constants, *inputs = structure.unflatten(arrays)
-        return _run(window, schedule, dict(zip(closed_over, constants, strict=True)), *inputs)
+        return _run(window, schedule, dict(zip(names, constants, strict=True)), *inputs)
 
     rewritten = jax.custom_jvp(jax.jit(functools.partial(run, schedule)))
 
@@ -113,9 +132,7 @@ def _run(
     stacks: Arrays,
 ) -> Arrays:
     size, signature = schedule.size, window.signature
-    program = dataclasses.replace(
-        schedule.program, constants=schedule.program.constants | constants
-    )
+    program = _with_constants(schedule.program, constants)
     first, last = signature.states, len(program.outputs) - signature.gradients
 
     def run_group(state: Arrays, totals: Arrays, stacks: Arrays) -> tuple[Arrays, Arrays, Arrays]:

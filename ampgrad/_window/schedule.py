@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from ampgrad._jaxpr.graph import find_dependents, has_effects, prune
 from ampgrad._jaxpr.loops import open_loops, walk
-from ampgrad._jaxpr.steps import Program, Value, flattened
+from ampgrad._jaxpr.steps import Program, Value
 from ampgrad._window import devices, groups, memory, state
 from ampgrad._window.heads import HeadRewriter, find_heads
 from ampgrad._window.labels import restate_picks
@@ -43,9 +43,8 @@ class Schedule(NamedTuple):
 
 
 class Planner:
-    def __init__(self, jaxpr: Any, signature: Signature, count: int) -> None:
+    def __init__(self, traced: Program, signature: Signature, count: int) -> None:
         self.signature, self.count = signature, count
-        traced = open_loops(flattened(jaxpr))
         self.scale = traced.inputs[signature.states]
         first = len(traced.outputs) - signature.gradients
         self.stored = [x.dtype for x in traced.outputs[first:]]

@@ -392,3 +392,13 @@ def test_a_micro_batch_that_the_devices_cannot_share_is_named():
     mesh = make_mesh(axis_type=AxisType.Explicit)
     with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"over 4 devices.*multiple of 32"):
         in_pieces(squares, 8)(W, jax.device_put(X, jax.P(AXIS)))
+
+
+def test_a_window_leaks_no_tracer():
+    def step(w, rows, state):
+        loss = lambda w, rows: jnp.tanh(rows @ w).mean()  # noqa: E731
+        return ampgrad.value_and_grad(loss, state, microbatches=2)(w, rows)[1]
+
+    with jax.checking_leaks():
+        grad = jax.jit(step)(jnp.zeros(3), jnp.ones((4, 3)), ampgrad.mixed_precision(SGD).init(0.0))
+    assert_close(grad, np.ones(3))
