@@ -12,6 +12,8 @@ import optax
 
 from ampgrad._base import arguments, dtypes
 
+_LARGEST_BLOCK = 2**20  # Each leaf is padded to a whole block.
+
 
 @dataclasses.dataclass(frozen=True)
 class Codec:
@@ -23,7 +25,7 @@ class Codec:
         encode: Takes fp32 blocks of shape `[n, block_size]`, and returns the codes: a tree of
             arrays with leading size n, whose row i depends only on block i.
         decode: Takes the codes, and returns the blocks' approximation.
-        block_size: Values per block.
+        block_size: Values per block, up to 2**20.
         error_feedback: Whether what a code misses is added to the next exchange, which takes 4
             bytes of state per param. A number from 0 to 1 is the share that is carried over.
         all_gather: Whether each replica sends its codes to all the others, in one collective. By
@@ -49,7 +51,7 @@ class Codec:
 
     def __post_init__(self) -> None:
         arguments.boolean("all_gather", self.all_gather)
-        arguments.static_integer("block_size", self.block_size, minimum=1)
+        checked_block_size(self.block_size)
         if not isinstance(self.error_feedback, bool | np.bool_):
             arguments.number(
                 "error_feedback", self.error_feedback, lambda x: 0 <= x <= 1, "a boolean, or 0 to 1"
@@ -97,7 +99,7 @@ def quantize(bits: int, *, error_feedback: bool | float = True, block_size: int 
     Args:
         bits: 8, 4 or 2.
         error_feedback: As for `Codec`.
-        block_size: Values per scale.
+        block_size: Values per scale, up to 2**20.
 
     Returns:
         A `Codec`, for the `codec` of `local_sgd` or `accumulate`.
@@ -114,7 +116,7 @@ def quantize(bits: int, *, error_feedback: bool | float = True, block_size: int 
     bits = arguments.static_integer("bits", bits, minimum=1)
     if bits not in (8, 4, 2):
         raise ValueError(f"bits={bits} is not supported. Pass 8, 4 or 2.")
-    if arguments.static_integer("block_size", block_size, minimum=1) * bits % 8:
+    if checked_block_size(block_size) * bits % 8:
         raise ValueError(
             f"block_size={block_size} values of {bits} bits do not fill whole bytes. Pass a "
             f"multiple of {8 // bits}."
@@ -145,6 +147,10 @@ def _dequantized(bits: int, codes: tuple[jax.Array, jax.Array]) -> jax.Array:
 
 def _as_bf16(blocks: jax.Array) -> jax.Array:
     return dtypes.rounded(blocks, jnp.bfloat16).astype(jnp.bfloat16)
+
+
+def checked_block_size(size: Any) -> int:
+    return arguments.static_integer("block_size", size, minimum=1, maximum=_LARGEST_BLOCK)
 
 
 def checked_codec(codec: Any) -> Codec | None:

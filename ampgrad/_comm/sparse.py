@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ampgrad._base import arguments, dtypes
-from ampgrad._comm.codecs import Codec
+from ampgrad._comm.codecs import Codec, checked_block_size
 
 _REFITS = 3
 
@@ -31,7 +31,8 @@ def sparsify(
         density: The share of the values that is sent, rounded to a whole number for each block.
         bits: Per value, from 1 to 8. With 1, all of a block's values have the same magnitude.
         error_feedback: As for `Codec`. It is what sends the other values later.
-        block_size: Values that compete for being sent. A smaller leaf takes a whole block.
+        block_size: Values that compete for being sent, up to 2**20. A smaller leaf takes a whole
+            block.
 
     Returns:
         A `Codec`, for the `codec` of `local_sgd` or `accumulate`.
@@ -54,7 +55,7 @@ def sparsify(
             "optax.inject_hyperparams, list it in static_args."
         )
     density = arguments.number("density", density, lambda x: 0 < x <= 1, "a share such as 0.03")
-    size = arguments.static_integer("block_size", block_size, minimum=1)
+    size = checked_block_size(block_size)
     if (bits := arguments.static_integer("bits", bits, minimum=1)) > 8:
         raise ValueError(f"bits={bits} is not supported. Pass 1 to 8.")
     if not (kept := round(density * size)):

@@ -146,3 +146,21 @@ def test_the_recipes_numbers_can_be_injected():
 def test_mistakes_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_blocks_have_a_limit():
+    for make in (
+        lambda size: ampgrad.quantize(4, block_size=size),
+        lambda size: ampgrad.sparsify(0.5, block_size=size),
+        lambda size: ampgrad.Codec(abs, abs, size),
+    ):
+        with pytest.raises(ValueError, match=r"block_size=1000000000 .* 1 to 1048576"):
+            make(10**9)
+
+
+@pytest.mark.exhaustive
+def test_the_last_position_of_the_largest_block_arrives():
+    codec = ampgrad.sparsify(2**-19, bits=8, block_size=2**20)
+    block = np.zeros((1, 2**20), np.float32)
+    block[0, [5, -1]] = 2, -2
+    assert np.array_equal(jax.jit(lambda x: codec.decode(codec.encode(x)))(block), block)
