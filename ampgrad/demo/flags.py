@@ -11,6 +11,8 @@ from ampgrad.demo import DemoError
 from ampgrad.demo.settings import CODECS, DTYPES, STATE_BITS, STORAGES, SYNC_METHODS
 from ampgrad.demo.text import MAX_BYTES, MIN_BYTES
 
+_LARGEST = 2**31 - 1
+_LIMITS = {"--window": 1024, "--fragments": 64}  # Memory, or the time to compile, grows with these.
 _ONLY_ELASTIC = "replicas", "min_replicas", "replica", "listen"
 _ONLY_ON_A_MESH = "cluster", "eager", "sync_moments", "shard_state", "break_at"
 
@@ -20,11 +22,11 @@ class _Parser(argparse.ArgumentParser):
         raise DemoError(f"{message}. See --help.")
 
 
-def _integer_from(minimum: int) -> Callable[[str], int]:
+def _integer_from(minimum: int, maximum: int = _LARGEST) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (text.isdecimal() and len(text) <= 10 and minimum <= int(text) < 2**31):
+        if not (text.isdecimal() and len(text) <= 10 and minimum <= int(text) <= maximum):
             raise argparse.ArgumentTypeError(
-                f"{text!r} is not a whole number from {minimum} to {2**31 - 1}"
+                f"{text!r} is not a whole number from {minimum} to {maximum}"
             )
         return int(text)
 
@@ -49,9 +51,13 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     )
 
     def count(flag: str, default: int, meaning: str, minimum: int = 1) -> None:
-        text = f"{meaning} (default: {default})"
+        limit = f", up to {_LIMITS[flag]}" if flag in _LIMITS else ""
         parser.add_argument(
-            flag, type=_integer_from(minimum), default=default, metavar="N", help=text
+            flag,
+            type=_integer_from(minimum, _LIMITS.get(flag, _LARGEST)),
+            default=default,
+            metavar="N",
+            help=f"{meaning}{limit} (default: {default})",
         )
 
     parser.add_argument(

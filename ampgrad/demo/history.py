@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,40 +21,31 @@ def new_folder() -> Path:
 
 
 class History:
-    """A log that cannot be written is no reason to stop training, so that only calls `warn`."""
+    """A log that cannot be written is no reason to stop training. It is tried again later."""
 
     def __init__(self, folder: Path | None, completed: int, warn: Callable[[str], None]) -> None:
         """It keeps nothing without a `folder`, and writes nothing before it gets a step."""
-        self._folder, self._warn = folder, warn
-        self._steps: list[Numbers] = []
-        self._is_written = False
-        if not folder:
-            return
-        try:
-            with self._guarded(), contextlib.suppress(FileNotFoundError):
-                self._steps = [x for x in read_log(folder / LOG) if x.step <= completed]
-        except (ValueError, TypeError, csv.Error):
-            self._folder = None
-            warn(
-                f"{folder / LOG} is no longer as the demo wrote it, so it is left alone and this "
-                "run is not logged. Move it out of the folder to start a new log."
-            )
+        self._folder, self._name, self._warn = folder, LOG, warn
+        self._stamp: tuple[int, int] | None = None  # Of the log, if this run left it complete.
+        self._has_warned = False
+        self._steps = self._read(folder, completed) if folder else []
 
     def extend(self, steps: Sequence[Numbers]) -> None:
-        if not self._folder:
+        if not (folder := self._folder):
             return
         self._steps += steps
-        log = self._folder / LOG
+        log, stamp, self._stamp = folder / self._name, self._stamp, None
         with self._guarded():
-            if self._is_written:
+            if log.exists() and _stamp(log) == stamp:
                 with log.open("a", encoding="utf-8") as file:
                     file.writelines(map(_line, steps))
-            else:  # A killed run has logged steps past its checkpoint, which now run again.
-                self._folder.mkdir(parents=True, exist_ok=True)
-                draft = log.with_suffix(".draft")
+            else:  # It has steps past the checkpoint, or lacks some, or has been saved since.
+                self._read(folder, steps[0].step - 1)
+                log, draft = folder / self._name, folder / "metrics.draft"
+                folder.mkdir(parents=True, exist_ok=True)
                 draft.write_text(_HEADER + "".join(map(_line, self._steps)), "utf-8")
                 draft.replace(log)
-                self._is_written = True
+            self._stamp = _stamp(log)
 
     def draw(self, title: str) -> Path | None:
         """Returns the plot's path, if there is one."""
@@ -63,24 +55,49 @@ class History:
                 return self._folder / PLOT
         return None
 
+    def _read(self, folder: Path, completed: int) -> list[Numbers]:
+        """A log that holds anything but the demo's numbers is never written over."""
+        for number in itertools.count(2):
+            log = folder / self._name
+            try:
+                return read_log(log, completed) if os.path.isfile(log) else []
+            except (OSError, ValueError, csv.Error):
+                self._name = f"metrics-{number}.csv"
+                self._warn(f"{log} is not as the demo wrote it. The log goes on in {self._name}.")
+        return []
+
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self._warn(f"Cannot keep the log and the plot in {self._folder}: {error.strerror}.")
-            self._folder = None
+            if not self._has_warned:
+                self._warn(f"Cannot keep the log and the plot in {self._folder}: {error.strerror}.")
+            self._has_warned = True
 
 
-def read_log(path: Path) -> Iterator[Numbers]:
-    """Leaves out a last line that a kill cut short. Raises if the columns are not the demo's."""
-    lines = path.read_text("utf-8-sig").split("\n")[:-1]
-    header, *rows = filter(any, csv.reader(lines))
-    if tuple(header) != Numbers._fields:
+def read_log(path: Path, completed: int) -> list[Numbers]:
+    """The first `completed` steps. Raises if the columns or their numbers are not the demo's."""
+    lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(" ,;\t")]
+    if not lines:
+        return []
+    dialect = csv.Sniffer().sniff(lines[0], ",;\t")
+    header, *rows = ([cell.strip() for cell in row] for row in csv.reader(lines, dialect))
+    if sorted(header) != sorted(Numbers._fields):
         raise ValueError(f"Unknown columns: {header}")
-    for step, *cells in rows:
-        numbers: list = [float(cell) if cell else None for cell in cells]
-        yield Numbers(int(step), *numbers)
+    if rows and len(rows[-1]) < len(header):  # A kill cut it short, so no checkpoint holds it.
+        rows.pop()
+    steps = []
+    for row in rows:
+        cells = dict(zip(header, row, strict=True))
+        if (step := int(cells.pop("step"))) <= completed:
+            numbers: dict = {name: float(cell) if cell else None for name, cell in cells.items()}
+            steps.append(Numbers(step, **numbers))
+    return sorted(steps, key=lambda numbers: numbers.step)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, path.stat().st_mtime_ns
 
 
 def _line(numbers: Numbers) -> str:

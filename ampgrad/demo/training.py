@@ -156,10 +156,7 @@ class Trainer:
     def _window_rows(self, completed: int) -> np.ndarray:
         """Each replica gets its share of every micro-batch, in their order."""
         window, replicas, length = self.settings.window, self.mesh.size, self.model.context + 1
-        try:
-            rows = np.empty((replicas, window, ROWS_PER_REPLICA, length), np.int32)
-        except MemoryError:
-            raise DemoError(f"--window {window} does not fit in memory. Lower it.") from None
+        rows = np.empty((replicas, window, ROWS_PER_REPLICA, length), np.int32)
         for offset in range(window):
             batch = self.corpus.batch(
                 ROWS_PER_REPLICA * replicas,
@@ -174,5 +171,14 @@ class Trainer:
 
     def _shared_params(self, state: State) -> Params:
         """In fp32: the anchor, where that is the model, or else the replicas' mean."""
+        if self.settings.anchor_is_model and not self.settings.elastic:
+            state = ampgrad.per_replica(self._synced, self.mesh, AXIS)(state)
         read = ampgrad.anchor_params if self.settings.anchor_is_model else ampgrad.master_params
         return ampgrad.unreplicate(read(state["opt_state"], state["params"]), mean=True)
+
+    def _synced(self, state: State) -> State:
+        """The anchor lacks the steps since the last sync. A resumed run never sees this one."""
+        params, opt_state = ampgrad.apply_gradients(
+            self.tx, None, state["opt_state"], state["params"], sync=True
+        )
+        return {"params": params, "opt_state": opt_state}

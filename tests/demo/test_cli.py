@@ -19,6 +19,7 @@ from rich.console import Console
 import ampgrad
 from ampgrad.demo import DemoError, cluster, display, settings, training
 from ampgrad.demo.cli import main
+from ampgrad.demo.data import Corpus
 from ampgrad.demo.flags import parse_flags
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import open_run_folder
@@ -145,10 +146,11 @@ def error_of(capsys):
     [
         (["--steps", "0"], "--steps: '0'"),
         (["--window", "2.5"], "--window: '2.5'"),
+        (["--window", 10**9], "from 1 to 1024"),
+        (["--fragments", 10**4, "--period", 10**4], "from 1 to 64"),
         (["--seed", "9" * 30], "--seed"),
         (["--precision", "fp8"], "fp16"),
         (["--fragments", "9"], "fragments=9 is above"),
-        (["--fragments", "1000000", "--period", "2000000"], "fragments=1000000 is more than"),
         (["--sync", "allreduce", "--delay", "1"], "--delay needs"),
         (["--autocast", "--precision", "fp32"], "needs a 16-bit"),
         (["--storage", "remainder"], "needs --precision bf16"),
@@ -184,15 +186,17 @@ def test_a_setting_refused_while_tracing_gets_one_line_too(capsys, monkeypatch, 
     assert not list(tmp_path.iterdir())
 
 
-def test_a_window_too_large_for_memory_is_named(monkeypatch):
-    def refuse(*_):
-        raise MemoryError
-
-    chosen = settings.Settings("fp32", window=2**31 - 1, sync="local", period=8, seed=0)
-    trainer = training.Trainer(chosen, LanguageModel(), corpus=None)
-    monkeypatch.setattr(np, "empty", refuse)
-    with pytest.raises(DemoError, match="--window 2147483647 does not fit"):
-        trainer.step({}, 0)
+@pytest.mark.exhaustive
+def test_the_result_holds_the_steps_since_the_last_sync():
+    model = LanguageModel(16, 0, 4)
+    corpus, results = Corpus(bundled_text(), model.context), []
+    for period in 2, 8:
+        trainer = training.Trainer(settings.Settings("fp32", 1, "diloco", period, 0), model, corpus)
+        state = trainer.initial_state()
+        for completed in range(2):
+            state, _ = trainer.step(state, completed)
+        results.append(trainer.held_out_loss(state))
+    assert results[1] == pytest.approx(results[0], rel=1e-5)
 
 
 @pytest.mark.parametrize("flag", ["--checkpoint", "--text"])

@@ -18,8 +18,8 @@ from ampgrad.demo.training import Numbers, Trainer
 STEPS = [Numbers(step, 1 / step, 2.0, 0.5, None, 2.0**32, 0, 18) for step in range(1, 6)]
 
 
-def logged_steps(folder):
-    with (folder / "metrics.csv").open() as file:
+def logged_steps(folder, name="metrics.csv"):
+    with (folder / name).open() as file:
         return [int(row["step"]) for row in csv.DictReader(file)]
 
 
@@ -60,24 +60,47 @@ def test_a_resumed_log_has_each_step_once(tmp_path, completed, cut):
     assert b"\n1,1,2,0.5,,4294967296,0,18\n" in whole
 
 
+def saved_again(folder, edit):
+    log = folder / "metrics.csv"
+    log.write_bytes(edited := edit(log.read_text()).encode())
+    return edited
+
+
 @pytest.mark.parametrize(
     "edit",
     [
+        str.rstrip,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n") + ",,,,,,,\r\n",
         lambda text: text.replace(",", ";"),
-        lambda text: text.replace("grad_norm,update_norm", "update_norm,grad_norm"),
+        lambda text: "\n".join(sorted(text.split(), reverse=True)),
+        lambda text: "\n".join(",".join(line.split(",")[::-1]) for line in text.split()),
+    ],
+)
+@pytest.mark.parametrize("in_mid_run", [False, True])
+def test_a_log_that_was_saved_again_keeps_all_rows(tmp_path, edit, in_mid_run):
+    History(tmp_path / "whole", 0, pytest.fail).extend(STEPS)
+    (history := History(tmp_path, 0, pytest.fail)).extend(STEPS[:3])
+    saved_again(tmp_path, edit)
+    (history if in_mid_run else History(tmp_path, 3, pytest.fail)).extend(STEPS[3:])
+    assert (tmp_path / "metrics.csv").read_text() == (tmp_path / "whole/metrics.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("grad_norm", "norm"),
         lambda text: text.replace(",18\n", ",18,a note\n"),
         lambda text: text.replace("0.5", '"0,5"'),
     ],
 )
-def test_an_edited_log_is_left_alone(tmp_path, edit):
+def test_an_edited_log_is_left_alone_and_another_goes_on(tmp_path, edit):
     History(tmp_path, 0, pytest.fail).extend(STEPS[:3])
-    log, warnings = tmp_path / "metrics.csv", []
-    edited = edit(log.read_text())
-    log.write_text(edited)
-    History(tmp_path, 3, warnings.append).extend(STEPS[3:])
-    assert log.read_text() == edited
-    (warning,) = warnings
-    assert "is left alone" in warning
+    edited, warnings = saved_again(tmp_path, edit), []
+    for completed in 3, 4:
+        History(tmp_path, completed, warnings.append).extend([STEPS[completed]])
+    assert (tmp_path / "metrics.csv").read_bytes() == edited
+    assert logged_steps(tmp_path, "metrics-2.csv") == [4, 5]
+    assert ["goes on in metrics-2.csv" in warning for warning in warnings] == [True] * 2
 
 
 def test_a_folder_without_a_log_starts_one_where_it_resumes(tmp_path):
@@ -87,13 +110,16 @@ def test_a_folder_without_a_log_starts_one_where_it_resumes(tmp_path):
     assert logged_steps(tmp_path) == [4, 5]
 
 
-def test_a_log_that_cannot_be_written_warns_once(tmp_path):
+def test_a_log_that_cannot_be_written_warns_once_and_catches_up(tmp_path):
     warnings = []
     history = History(tmp_path / "run", 0, warnings.append)
     (tmp_path / "run").write_text("A file, where the folder should go.")
     history.extend(STEPS[:2])
-    history.extend(STEPS[2:])
+    history.extend(STEPS[2:4])
     assert history.draw("A run") is None
+    (tmp_path / "run").unlink()
+    history.extend(STEPS[4:])
+    assert logged_steps(tmp_path / "run") == [1, 2, 3, 4, 5]
     assert warnings == [f"Cannot keep the log and the plot in {tmp_path / 'run'}: File exists."]
 
 
