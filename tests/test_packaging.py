@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip"]
@@ -46,6 +48,28 @@ def test_the_installed_demo_runs(tmp_path, package):
     assert str(site) in check(sys.executable, "-c", "import ampgrad; print(ampgrad)", **options)
     output = check(sys.executable, "-m", "ampgrad.demo", "--steps", "1", **options)
     assert "Held-out loss" in output
+
+
+@pytest.mark.parametrize(
+    ("python", "name", "version", "works"),
+    [
+        ("3.11", "flax", "0.12.8", True),
+        ("3.12", "flax", "0.12.8", False),
+        ("3.12", "flax", "0.12.9", False),
+        ("3.13", "flax", "0.12.10", True),
+        ("3.12", "jax", "0.11.2", True),
+        ("3.12", "jax", "0.12.2", False),
+    ],
+)
+def test_the_bounds_allow_only_what_works(python, name, version, works):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    bounds = [
+        bound.specifier
+        for bound in map(Requirement, listed)
+        if bound.name == name
+        and (not bound.marker or bound.marker.evaluate({"python_version": python}))
+    ]
+    assert all(version in bound for bound in bounds) == works
 
 
 def test_importing_starts_no_backend():
