@@ -190,6 +190,28 @@ def test_has_state_with_flaxs_train_state(fault, microbatches):
     assert_close(state.batch_stats["mean"], expected_mean(microbatches or 1))
 
 
+@pytest.mark.parametrize("fault", ["infinite", "overflow"])
+@pytest.mark.parametrize("passed", [False, True])
+def test_the_loop_of_flaxs_guide(fault, passed):
+    @jax.jit
+    def step(state, rows, factor, weight):
+        def loss_fn(params, stats=state.batch_stats):
+            loss, new = linen_loss(params, stats, rows, factor)
+            return loss, (rows, {"batch_stats": new})
+
+        differentiate = ampgrad.value_and_grad(
+            loss_fn, state.opt_state if passed else state, has_aux=True
+        )
+        (_, (seen, new)), grads = differentiate(state.params, *[state.batch_stats] * passed)
+        return state.apply_gradients(grads=grads).replace(**new), seen
+
+    state = linen_state(Flaxs, fault)
+    for batch in batches(fault):
+        state, seen = step(state, **batch)
+        assert np.array_equal(seen, batch["rows"])
+    assert_close(state.batch_stats["mean"], expected_mean())
+
+
 @pytest.mark.exhaustive
 def test_statistics_that_replicas_share_stay_shared():
     opt_state, mesh = ampgrad.mixed_precision(SGD).init(0.0), make_mesh()
@@ -271,3 +293,18 @@ def test_an_fp8_layer_that_saw_no_batch_keeps_its_scales(kind):
         lambda v, rows: DENSE.apply(v, rows).mean(), state, microbatches=2, weight=lambda _: 0
     )(state.params, ROWS[0])
     assert_same_bits(state.apply_gradients(grads=grads).params[FP8], state.params[FP8])
+
+
+@pytest.mark.exhaustive
+def test_fp8_histories_beside_a_plain_optimizer():
+    tx = optax.apply_if_finite(optax.sgd(0.1), 9)
+    variables = DENSE.init(jax.random.key(0), ROWS[0])
+    ours, flaxs = (
+        kind.create(apply_fn=None, params=variables, tx=tx)
+        for kind in (ampgrad.TrainState, train_state.TrainState)
+    )
+    grad = jax.jit(jax.grad(lambda v, rows: DENSE.apply(v, rows).mean()))
+    good, bad = grad(variables, ROWS[0]), grad(variables, ROWS[0] * NAN)
+    assert_close(ours.apply_gradients(grads=good).params, flaxs.apply_gradients(grads=good).params)
+    assert_same_bits(ours.apply_gradients(grads=bad).params, variables)
+    assert_same_bits(ours.apply_gradients(grads=good, weight=0).params, variables)

@@ -1,12 +1,12 @@
 """The adapter for Flax Linen."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
 import optax
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from ampgrad._api.transformation import apply_gradients, stack_of
@@ -49,18 +49,10 @@ class TrainState(train_state.TrainState):
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: kwargs.pop(name) for name in names & kwargs.keys()}
         has_batch = not only_closes(grads, kwargs)
-        if has_batch and not stack_of(self.tx, "tx").state_types:  # Flax assigns FP8 statistics.
-            update = functools.partial(optax.with_extra_args_support(self.tx).update, **kwargs)
-            forwarding = self.replace(tx=optax.GradientTransformation(self.tx.init, update))
-            stepped = train_state.TrainState.apply_gradients(forwarding, grads=grads)
-            params, opt_state = stepped.params, stepped.opt_state
-            if proposed := statistics_in(params):
-                old = statistics_in(self.params)
-                params = trees.replaced(params, model_state.kept(old, proposed, opt_state, None))
-        else:
-            params, opt_state = apply_gradients(
-                self.tx, grads, self.opt_state, self.params, **kwargs
-            )
+        is_plain = not stack_of(self.tx, "tx").state_types
+        has_fp8 = isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads
+        step = _beside_fp8 if is_plain and has_fp8 else apply_gradients
+        params, opt_state = step(self.tx, grads, self.opt_state, self.params, **kwargs)
         old = trees.by_name({name: getattr(self, name) for name in fields})
         if has_batch and (new := _batch_statistics(trees.by_name(fields), old)):
             old = {name: old[name] for name in new}
@@ -96,6 +88,15 @@ class TrainState(train_state.TrainState):
             return state
         opt_state = tx.init(params)
         return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)  # pyright: ignore[reportArgumentType]
+
+
+def _beside_fp8(tx: Any, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+    """As in Flax, an optimizer with no wrapper sees only the collection "params"."""
+    trained, state = apply_gradients(tx, grads["params"], state, params["params"], **extra_args)
+    old, proposed = statistics_in(params), statistics_in(grads)
+    proposed = model_statistics.kept_fp8(True, proposed, old)
+    kept = model_state.kept(old, proposed, state, extra_args.get("weight"))
+    return trees.replaced(params, trees.by_name({"params": trained}) | kept), state
 
 
 def _batch_statistics(new: Leaves, old: Leaves) -> Leaves:

@@ -198,8 +198,8 @@ def _last_weight(opt_state: Any, names: axes.Axes) -> Any:
 
 
 def _recalled_weight(opt_state: Any) -> Any:
-    states = outermost_states(optimizer_state(opt_state))
-    return last_weight.recall(states[0]) if states else 1
+    state = optimizer_state(opt_state)
+    return last_weight.recall(next(iter(outermost_states(state)), state))
 
 
 def _weight_sum(opt_state: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from ampgrad._base import dtypes, finite, model_statistics, trees
 from ampgrad._base.models import is_equinox_state
@@ -21,8 +21,8 @@ def keeping_statistics(
 ) -> Callable[..., Any]:
     """`differentiate`, which leaves the statistics as they were unless all that it made is finite.
 
-    They are those of NNX arguments, the state of `has_state`, an Equinox `State` that is passed
-    and returned, and FP8 statistics.
+    They are those of NNX arguments, the state of `has_state`, Linen's `batch_stats` or an Equinox
+    `State` among the auxiliary outputs, and FP8 statistics.
     """
 
     @functools.wraps(differentiate)
@@ -34,7 +34,7 @@ def keeping_statistics(
             *map(_spared, args), **{name: _spared(x) for name, x in kwargs.items()}
         )
         grads = with_sound_fp8(grads, args[0] if args else None, holder)
-        states = args[1:2] if has_state else [*filter(is_equinox_state, given)]
+        states = args[1:2] if has_state else _states_in(given, holder)
         old_state, new_state = _state_pair(states, result, has_aux, has_state)
 
         old, new = (before, old_state), (watched.read(), new_state)
@@ -79,28 +79,45 @@ def _spared(argument: Any) -> Any:
     return jax.tree.map(lambda x: x, argument) if is_equinox_state(argument) else argument
 
 
+def _states_in(arguments: list[Any], holder: Any) -> list[Tree]:
+    """A loss that takes no statistics closes over those of its `TrainState`."""
+    found = [x for x in arguments[1:] if is_equinox_state(x) or _is_batch_stats(x)]
+    held = getattr(holder, "batch_stats", None)
+    return found or ([held] if isinstance(held, Mapping) and held else [])
+
+
+def _is_batch_stats(node: Any) -> bool:
+    if not isinstance(node, Mapping) or not all(isinstance(key, str) for key in node):
+        return False
+    return node.keys() == {"mean", "var"} or (
+        bool(node) and all(map(_is_batch_stats, node.values()))
+    )
+
+
 def _state_pair(given: Any, result: Any, has_aux: bool, has_state: bool) -> tuple[Tree, Tree]:
     """The state that was passed and the one that came back, if there is no doubt about them."""
     if len(given) != 1 or not (has_aux or has_state):
         return None, None
+    is_alike = functools.partial(_are_alike, given[0])
     if not has_state:
-        found = [*filter(is_equinox_state, jax.tree.leaves(result, is_leaf=is_equinox_state))]
+        found = jax.tree.leaves(result[1], is_leaf=is_alike)
     elif has_aux:
         found = result[1][:1] if isinstance(result[1], tuple | list) else ()
     else:
         found = result[1:]
-    is_pair = len(found) == 1 and _layout(found[0]) == _layout(given[0])
-    return (given[0], found[0]) if is_pair else (None, None)
+    found = [*filter(is_alike, found)]
+    return (given[0], found[0]) if len(found) == 1 else (None, None)
 
 
-def _layout(tree: Tree) -> tuple[Any, ...]:
-    return jax.tree.structure(tree), *map(jnp.shape, jax.tree.leaves(tree))
+def _are_alike(state: Tree, node: Any) -> bool:
+    if jax.tree.structure(state) != jax.tree.structure(node):
+        return False
+    return jax.tree.all(jax.tree.map(lambda x, y: np.shape(x) == np.shape(y), state, node))
 
 
 def _with_state(result: Any, state: Tree, has_aux: bool, has_state: bool) -> Any:
     loss, rest = result
     if has_state:
         return loss, ((state, *rest[1:]) if has_aux else state)
-    return loss, jax.tree.map(
-        lambda x: state if is_equinox_state(x) else x, rest, is_leaf=is_equinox_state
-    )
+    is_alike = functools.partial(_are_alike, state)
+    return loss, jax.tree.map(lambda x: state if is_alike(x) else x, rest, is_leaf=is_alike)
