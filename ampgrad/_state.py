@@ -67,6 +67,7 @@ class MasterWeightsState(NamedTuple):
     # Like the params, with None for each leaf that needs no master. By storage: an fp32 copy, an
     # int16 or int8 remainder, a 16-bit compensation, or one uint32 that seeds the rounding.
     masters: Tree
+    # "rounding_steps": with "remainder8" or "kahan", unless a state inside counts the steps.
     options: dict[str, Any]
     inner_state: Tree
 

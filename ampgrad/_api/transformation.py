@@ -101,10 +101,12 @@ def _foreign_step(
             new = jax.tree.map(memory.stored_like, state, new)
         return grads, jax.tree.map(_applied, updates, params, is_leaf=trees.is_none), new
 
-    active = True if outermost_states(state) else has_weight(state, extra_args)
-    if active is True:
+    if outermost_states(state):  # The wrappers see to the weight themselves.
         return step((grads, params, state))[1:]
-    return gate.select(active, step, (grads, params, state))[1:]
+    active, carry = has_weight(state, extra_args), (grads, params, state)
+    _, params, stepped = step(carry) if active is True else gate.select(active, step, carry)
+    last_weight.record(state, stepped, extra_args.get("weight"), True)
+    return params, stepped
 
 
 def _step(

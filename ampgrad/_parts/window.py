@@ -22,6 +22,7 @@ from ampgrad._sharding import processes
 from ampgrad._state import (
     NO_GRADIENT,
     AccumulateState,
+    LocalSGDState,
     LossScaleState,
     SpikeState,
     WindowSums,
@@ -304,7 +305,9 @@ def undeliver_if_skipped(
     """A codec's miss on a dropped window must not be sent with the next."""
     key = window.reduction.key("residual")
     guards = [
-        x for x in all_states(closed.inner_state) if isinstance(x, LossScaleState | SpikeState)
+        closed if isinstance(x, LocalSGDState) else x
+        for x in all_states(closed.inner_state)
+        if isinstance(x, LossScaleState | SpikeState | LocalSGDState)
     ]
     if not (guards and key in closed.options):
         return closed

@@ -2,8 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from ampgrad._base import dtypes, trees
-from ampgrad._base.trees import Leaves, Tree
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base import dtypes
+from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._parts import average, masters
 from ampgrad._step.optimize import moved_by
 from ampgrad._step.stack import Layers, Stack
@@ -50,16 +53,18 @@ def commit(
 
 
 def with_masters(old: Layers, kept: Leaves, nested: Tree) -> Tree:
-    if old.masters is None:
-        return nested
-    stored = trees.replaced(old.masters.masters, kept)
-    return old.masters._replace(masters=stored, inner_state=nested)
+    return nested if old.masters is None else masters.with_kept(old.masters, kept, nested)
 
 
 def _as_trained(targets: Leaves, params: Leaves, kept: Leaves) -> Leaves:
-    """A 16-bit param without a master reaches only its rounded target."""
-    return targets | {
-        name: dtypes.unless_inf(target, dtypes.rounded(target, params[name].dtype))
-        for name, target in targets.items()
-        if name not in kept and dtypes.is_narrow(params[name])
-    }
+    """What the weights become. Without an fp32 master they saturate, and with none they round."""
+
+    def reach(name: Name, target: jax.Array, param: jax.Array) -> jax.Array:
+        if name not in kept:
+            return dtypes.unless_inf(target, dtypes.rounded(target, param.dtype))
+        if kept[name].dtype == "float32":
+            return target
+        return jnp.where(dtypes.is_inf(param), target, dtypes.saturated(target, param.dtype))
+
+    narrow = (name for name in targets if dtypes.is_narrow(params[name]))
+    return targets | {name: reach(name, targets[name], params[name]) for name in narrow}

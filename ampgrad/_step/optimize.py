@@ -40,7 +40,9 @@ class GatedOptimizer:
             return Verdict(True, dict)
         return checks.of_gradients(batch.grads, batch.statistics, update, state, stack.model_axes)
 
-    def in_place(self, applies: Any, state: Tree) -> tuple[Leaves, Leaves, Tree]:
+    def in_place(
+        self, applies: Any, state: Tree, dither: masters.Dither | None
+    ) -> tuple[Leaves, Leaves, Tree]:
         """With nothing to follow, one gate writes the params, their masters and the state."""
         update = self._traced_once if is_traced(applies) else self._update
 
@@ -48,7 +50,7 @@ class GatedOptimizer:
             grads, trained, kept, state = carry
             full = masters.join(self._params | trained, kept)
             updates, state = update(grads, state, _arrays(full))
-            targets = moved_by(lambda: full, updates)
+            targets = masters.shortened(moved_by(lambda: full, updates), trained, kept, dither)
             return grads, *masters.store(targets, trained, kept, writes_params=True), state
 
         grads = self._batch.grads

@@ -149,7 +149,10 @@ def _close(
     result, inner_state, seen = apply(plan, batch, params, state.inner_state)
     noise = riders.get(tracking.NOISE_SUMS)
     options = tracking.record(part.track, closed.options, sums, noise, part.average, seen)
-    closed = closed._replace(applied=jnp.asarray(active), options=options, inner_state=inner_state)
+    # A guard records its own skips, but local SGD has no place to.
+    is_guarded = plan.stack.scale or plan.stack.spikes or not plan.stack.syncs
+    applied = jnp.asarray(active if is_guarded else seen.applies)
+    closed = closed._replace(applied=applied, options=options, inner_state=inner_state)
     closed = window.undeliver_if_skipped(part, closed, state)
     return result, window.forget_if_healed(part, closed, state)
 
@@ -193,6 +196,7 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     syncs, after_anchors = syncing.anchored(plan, old.syncs, full_params)
     batch = syncing.with_resting_leaves(plan, batch, syncs, old.optimizer)
     batch = batch._replace(grads=placement.beside_state(batch.grads, params, state))
+    dither = masters.dither(stack.masters, old.masters, (old.syncs, old.optimizer))
     inner = GatedOptimizer(plan, batch, params, kept)
 
     with jax.named_scope("check_finite"):
@@ -207,7 +211,7 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
     updates, targets = {}, {}
     needs_updates = stack.reads_updates or optimizer.hides_collectives(old.optimizer)
     if plan.writes_params and not needs_updates:
-        values, kept, nested = inner.in_place(applies, old.optimizer)
+        values, kept, nested = inner.in_place(applies, old.optimizer, dither)
         nested = with_masters(old, kept, _counted(plan, old, verdict, reading, batch, nested))
         statistics = _next_statistics(plan, batch, applies)
     else:
@@ -222,6 +226,7 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
         updates = syncing.without_infinite(syncs, updates, params)
         own = {n: x for n, x in updates.items() if not (plan.writes_params or n in kept)}
         targets = moved_by(full_params, {n: x for n, x in updates.items() if n not in own})
+        targets = masters.shortened(targets, params, kept, dither)
         rounded = masters.round_early(targets, params, kept) if plan.writes_params else {}
         moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies), applies)
         for sync in reversed(syncs):

@@ -77,6 +77,12 @@ def test_an_edit_of_a_resting_leaf_counts_once():
     assert ampgrad.averaged_params(state)["w"] == 0
 
 
+def test_a_weight_that_saturates_is_averaged_as_it_is():
+    tx = ampgrad.master_weights(ampgrad.average_params(SGD, 0.5), storage="kahan")
+    params, state = stepped(tx, jnp.float16(0), -1e6, direct=True)
+    assert ampgrad.averaged_params(state) == ampgrad.averaged_params(state, params) == 65504 / 2
+
+
 def test_an_average_that_is_not_finite_begins_again():
     tx = ampgrad.average_params(SGD, 0.5)
     _, state = stepped(tx, 0.0, NAN)

@@ -47,14 +47,14 @@ def test_a_near_miss_is_refused(name, meant, direct):
         stepped(WINDOW, 0.0, 1.0, direct=direct, **{name: 9})
 
 
-@pytest.mark.parametrize("tx", [WINDOW, optax.chain(optax.clip(1), WINDOW)])
+@pytest.mark.parametrize("tx", [WINDOW, optax.chain(optax.clip(1), WINDOW), SGD])
 def test_a_near_miss_is_refused_through_flax(tx):
     state = ampgrad.TrainState.create(apply_fn=None, params={"w": 0.0}, tx=tx)
     with pytest.raises(TypeError, match="Did you mean `weight`"):
         jax.jit(lambda x: state.apply_gradients(grads={"w": 1.0}, weights=x))(9)
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     optimizer = ampgrad.Optimizer(model, tx, wrt=nnx.Param)
-    for method in optimizer.apply_gradients, optimizer.update:
+    for method in optimizer.apply_gradients, *([] if tx is SGD else [optimizer.update]):
         with pytest.raises(TypeError, match="Did you mean `weight`"):
             method(model, nnx.state(model), weights=9)
 
