@@ -127,7 +127,8 @@ def with_named_shardings(params: Tree) -> Tree:
     mesh = jax.sharding.get_abstract_mesh()
     leaves, placed = trees.by_name(params), {}
     for name, box in _annotated_boxes(params).items():
-        leaf, (names, _) = leaves.get(name), _annotations(box)[0]
+        leaf: Any = leaves.get(name)
+        names, _ = _annotations(box)[0]
         is_bare = isinstance(leaf, jax.ShapeDtypeStruct) and not any(spec_of(leaf))
         if is_bare and not mesh.empty and all(_shards(entry, box, mesh) for entry in names):
             spec = PartitionSpec(*(_entry(_mesh_axes(entry, box)) for entry in names))
