@@ -22,6 +22,7 @@ from tests.support import (
     stacked,
 )
 
+MOMENTUM = optax.trace(0.5)
 BATCHES = normal(0, 8, 16, 3) + np.arange(16, dtype=np.float32)[:, None]
 BATCHES[2, 5, 0] = NAN  # For replica 1, in mid-window.
 
@@ -188,12 +189,13 @@ def test_padding_leaves_batch_norm_as_it_was(every):
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
-def test_padding_shows_at_each_place_of_a_window(jit):
-    tx = ampgrad.accumulate(SGD, 3)
-
+@pytest.mark.parametrize(
+    "tx", [ampgrad.accumulate(SGD, 3), ampgrad.master_weights(MOMENTUM), MOMENTUM]
+)
+def test_padding_shows_at_each_place_of_a_window(jit, tx):
     @jit
     def step(state, weight):
-        _, state = tx.update(1.0, state, weight=weight)
+        _, state = ampgrad.apply_gradients(tx, 1.0, state, 0.0, weight=weight)
         return state, ampgrad.update_model_state(1.0, 2.0, state)
 
     state = tx.init(0.0)

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad import _compact, _wrappers
-from ampgrad._base import blocks, dtypes, memory, names
+from ampgrad._base import blocks, dtypes, memory, names, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Leaves, Name
@@ -158,7 +158,7 @@ def _mean_master(live: Live, kept: jax.Array, *params: jax.Array) -> tuple[jax.A
     storage, is_whole = STORAGES[storage_of(kept)], storage_of(kept) == "float32"
     new_kept, new_params, is_free = _mean(kept, _counted(live, kept)), [], jnp.array(True)
     for param in params:
-        masters = storage.joined(param, kept)
+        masters = storage.joined(param, trees.sharded_like(kept, param))  # Shares were gathered.
         counted = _counted(live, masters)
         master = _mean(masters, counted)
         keep = storage.kept(master, param.dtype, _first(kept, counted))

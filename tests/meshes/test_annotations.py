@@ -291,6 +291,17 @@ def test_an_nnx_optimizer_can_be_abstract_and_can_be_split(mesh, name, kind):
     jax.jit(optimizer.tx.init, out_shardings=shardings).trace(nnx.state(mixed_model()))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("storage", ["float32", "remainder"])
+def test_shares_of_an_annotated_model_merge_on_an_explicit_mesh(storage):
+    tx = ampgrad.mixed_precision(ADAM, axis_name=AXIS, shard_state=True, storage=storage)
+    with jax.set_mesh(mesh := make_mesh((2, 2), (AXIS, "model"), jax.sharding.AxisType.Explicit)):
+        model = mixed_model()
+        pair = model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+        merged = ampgrad.unreplicate(ampgrad.replicate(pair, mesh, AXIS), mean=True)
+    assert_same_bits(*(jax.tree.leaves(nnx.state(x)) for x in (merged, pair)))
+
+
 def test_abstract_linen_params_are_placed_by_their_names(mesh):
     abstract = jax.eval_shape(linen_params)
     shardings = ampgrad.state_shardings(ADAM, abstract, axis_name=AXIS)
