@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from ampgrad._autocast.narrowing import Narrowing
+from ampgrad._autocast.sums import bind_with_fp32_tangents
 from ampgrad._base.dataflow import nested_equations
 from ampgrad._jaxpr.primitives import (
     ARITHMETIC,
@@ -48,7 +49,8 @@ def bias_adds(program: Program, narrow: Narrowing, exempt: Collection[Step]) -> 
             continue
         bias, product = sorted(step.operands, key=lambda operand: operand.size)
         is_bias = bias.fill is None and bias.size < product.size == step.results[0].size
-        if is_bias and product in rounded and step.results[0] in before_activations:
+        is_rounded = product in rounded or step.rule is bind_with_fp32_tangents
+        if is_bias and is_rounded and step.results[0] in before_activations:
             found[step] = product
     return found
 
@@ -58,7 +60,7 @@ def _before_activations(
 ) -> set[Value]:
     needed_wide, found = set(program.outputs), set()
     for step in reversed(program.steps):
-        if step.name in MATMULS and step in narrow.steps:
+        if step.name in MATMULS and (step in narrow.steps or step.results[0].is_half):
             continue
         inner = {step.name, *(eqn.primitive.name for eqn in nested_equations(step.params))}
         is_wide = step in exempt or not inner <= _ELEMENTWISE
@@ -70,9 +72,9 @@ def _before_activations(
 
 
 def add_bias(step: Step, arrays: list[Any]) -> Sequence[Any]:
-    (dtype,) = (operand.dtype for operand in step.operands if operand.is_narrowed)
+    (dtype,) = {operand.dtype for operand in step.operands if operand.is_half}
     (total,) = step.bind([lax.convert_element_type(array, FP32) for array in arrays])
-    return [_with_rounded_gradient(dtype, total)]
+    return [lax.convert_element_type(_with_rounded_gradient(dtype, total), step.results[0].dtype)]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

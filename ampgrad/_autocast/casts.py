@@ -1,23 +1,15 @@
 """Rewrites a program so that each step gets its operands in the dtype that it runs in."""
 
-import collections
 import dataclasses
-import functools
 from collections.abc import Collection
-from typing import Any
 
-import jax
 import numpy as np
-from jax.extend.core import primitives
 
 from ampgrad._autocast.biases import add_bias
 from ampgrad._autocast.matmuls import bind_with_fp32_result
 from ampgrad._autocast.narrowing import Narrowing
 from ampgrad._jaxpr.primitives import MATMULS
-from ampgrad._jaxpr.steps import FP32, Program, Step, Value, cast
-
-# Up to this many gradients of one value are added in 16 bits: enough for queries, keys and values.
-_FEW_USES = 4
+from ampgrad._jaxpr.steps import Program, Step, Value, cast
 
 
 def with_casts(
@@ -72,7 +64,7 @@ def with_casts(
             for operand in step.operands:
                 if operand is not products[step]:
                     widen(operand, step)
-            step.operands = [twins[x] if x is products[step] else x for x in step.operands]
+            step.operands = [twins.get(x, x) if x is products[step] else x for x in step.operands]
             step.rule = add_bias
         elif step.name == "remat2" and step.rule:
             # A checkpoint saves its operands, so the narrower the better.
@@ -84,47 +76,9 @@ def with_casts(
 
     outputs = [twins[value] if value in only_narrow else value for value in program.outputs]
     new_inputs = [twins[value] if value in inputs else value for value in program.inputs]
-    steps = _with_fan_outs(steps, set(twins.values()))
     return Program(new_inputs, program.constants, steps, outputs)
 
 
 def _is_lowered(step: Step, index: int) -> bool:
     """A matmul may mix its two operands' dtypes; a third holds group sizes."""
     return index < 2 if step.name in MATMULS else step.operands[index].is_fp32
-
-
-def _with_fan_outs(steps: list[Step], narrow: set[Value]) -> list[Step]:
-    """Gives each use of a much-used value a copy of its own, whose gradients add up in fp32.
-
-    A Python loop can use one weight thousands of times, and a 16-bit sum of that length stalls.
-    """
-    uses = collections.Counter(x for step in steps for x in step.operands if x in narrow)
-    busy = {value for value, count in uses.items() if count > _FEW_USES and value.fill is None}
-    copies: dict[Value, list[Value]] = {}
-    rewritten = []
-    for step in steps:
-        for value in step.operands:
-            if value in busy and value not in copies:
-                copies[value] = [Value(value.aval, value.dtype) for _ in range(uses[value])]
-                call, results = primitives.custom_jvp_call_p, list(copies[value])
-                rewritten.append(
-                    Step(call, {}, [value], results, step.names, step.origin, _fan_out)
-                )
-        step.operands = [copies[x].pop() if x in busy else x for x in step.operands]
-        rewritten.append(step)
-    return rewritten
-
-
-def _fan_out(step: Step, arrays: list[Any]) -> list[jax.Array]:
-    return _copies(len(step.results), *arrays)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _copies(count: int, array: jax.Array) -> list[jax.Array]:
-    return [array] * count
-
-
-@_copies.defjvp
-def _copy_tangent_from_fp32(count: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    wide = tangents[0].astype(FP32)
-    return _copies(count, *primals), [wide.astype(tangents[0].dtype) for _ in range(count)]

@@ -2,23 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import source_info_util
 
-from ampgrad._autocast import custom_derivatives, matmuls, recompute, regions
+from ampgrad._autocast import custom_derivatives, matmuls, recompute, regions, sums
 from ampgrad._autocast.biases import bias_adds
 from ampgrad._autocast.casts import with_casts
 from ampgrad._autocast.narrowing import narrowing
 from ampgrad._autocast.policy import Policy
+from ampgrad._autocast.survey import Survey
 from ampgrad._autocast.widening import widened
 from ampgrad._base.dataflow import nested_equations
 from ampgrad._jaxpr import control_flow
 from ampgrad._jaxpr.primitives import MATMULS
-from ampgrad._jaxpr.steps import FP32, Program, Step, Value, flattened, read
+from ampgrad._jaxpr.steps import FP32, HALF, Program, Step, Value, read
 
 _RULES = {
     **control_flow.RULES,
@@ -31,40 +32,58 @@ _NO_RECOMPUTATION = "remat2", "custom_jvp_call", "custom_vjp_call", "while"
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    policy: Policy
+    survey: Survey
+    programs: dict[int, Program]  # Those of the survey that it may be asked for, by their jaxprs.
     recomputes: bool
     path: regions.Path = ()  # The scopes around the jaxpr, which its own names leave out.
-    is_widened: bool = False  # Whether the jaxpr is the body of a widened step.
+    call: Step | None = None  # Whose body it evaluates.
+    feeds_layers: bool = False
     is_on_tangents: bool = False  # Whether its inputs may be the tangents of a custom rule.
     checkpoints: recompute.Checkpoints = dataclasses.field(default_factory=dict)
 
-    def evaluate(self, body: Any, arrays: Sequence[Any], tangents: int = 0) -> list[Any]:
-        """An fp32 input may arrive in 16 bits. The last `tangents` inputs are tangents.
+    @property
+    def policy(self) -> Policy:
+        return self.survey.policy
 
-        Outputs have their traced dtypes, except that a widened body takes and gives fp32.
+    @property
+    def is_widened(self) -> bool:
+        return self.call is not None and self.call.is_widened
+
+    def evaluate(self, body: Any, arrays: Sequence[Any], tangents: int = 0) -> list[Any]:
+        """An input may arrive in 16 bits or in fp32. The last `tangents` inputs are tangents.
+
+        Outputs have their traced dtypes, except where the call's results were widened.
         """
-        program = flattened(body)
+        if id(body) not in self.programs:  # A custom rule, which is traced only when it is used.
+            survey = Survey(body, self.policy, feeds_layers=self.feeds_layers)
+            anew = dataclasses.replace(
+                self, survey=survey, programs={id(body): survey.flow.program}
+            )
+            return anew.evaluate(body, arrays, tangents)
+        traced = self.programs[id(body)]
+        originals = {dataclasses.replace(step): step for step in traced.steps}
+        program = dataclasses.replace(traced, steps=[*originals])
         first_tangent = 0 if self.is_on_tangents else len(arrays) - tangents
         on_tangents = _downstream(program.steps, program.inputs[first_tangent:])
-        kept = self._mark_regions(program.steps)
-        program = widened(program, self.policy, kept, ends=self.is_widened)
+        kept = self._mark_regions(originals)
+        wide_inputs = self._arriving(program, arrays, HALF, FP32)
+        wide_outputs = self._wide_outputs(program)
+        program = widened(program, self.survey, kept, wide_inputs, wide_outputs)
         matmuls.ask_for_fp32(program.steps, kept)
         in_fp8 = matmuls.of_dequantized_fp8(program.steps)
-        for step in program.steps:
-            if step.name in _RULES and self._enters(step, step in in_fp8):
-                inside = self._inside(step, step in on_tangents)
-                step.rule = functools.partial(_RULES[step.name], inside.evaluate)
+        for step, original in originals.items():
+            step.rule = self._rule(step, original, step in in_fp8, step in on_tangents)
 
-        narrow_inputs = {
-            value
-            for value, array in zip(program.inputs, arrays, strict=True)
-            if value.is_fp32 and jax.typeof(array).dtype == self.policy.dtype
-        }
+        narrow_inputs = self._arriving(program, arrays, [FP32], self.policy.dtype)
         exempt = kept | in_fp8
         narrow = narrowing(program, self.policy, narrow_inputs, exempt, on_tangents)
         products = {} if "add" in self.policy.moved else bias_adds(program, narrow, exempt)
         program = with_casts(program, narrow, narrow_inputs, products, self.policy.dtype)
-        return self._run(program, arrays)
+        results = self._run(sums.with_fan_outs(program), arrays)
+        return [
+            _typed(array, FP32 if is_wide else value.dtype) if value.is_float else array
+            for array, value, is_wide in zip(results, traced.outputs, wide_outputs, strict=True)
+        ]
 
     def _run(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
         env = program.start(arrays)
@@ -72,24 +91,58 @@ class Interpreter:
         units = recompute.grouped(program, self.checkpoints) if self.recomputes else program.steps
         for unit in units:
             unit.run(env, outer_names)
+        return read(env, program.outputs)
+
+    def _arriving(
+        self, program: Program, arrays: Sequence[Any], traced: Collection[Any], given: Any
+    ) -> set[Value]:
+        pairs = zip(program.inputs, arrays, strict=True)
+        return {
+            x for x, y in pairs if x.is_float and x.dtype in traced and jax.typeof(y).dtype == given
+        }
+
+    def _wide_outputs(self, program: Program) -> list[bool]:
+        """A custom rule has outputs of its own, and a loop's test has none that are floats."""
+        results = self.call.results if self.call and self.call.name in control_flow.RULES else []
+        widened = {index for index, x in enumerate(results) if x.is_fp32}
         return [
-            lax.convert_element_type(array, FP32)
-            if value.is_narrowed or (self.is_widened and value.is_half)
-            else array
-            for value, array in zip(program.outputs, read(env, program.outputs), strict=True)
+            x.is_half and (self.is_widened or index in widened)
+            for index, x in enumerate(program.outputs)
         ]
 
-    def _mark_regions(self, steps: list[Step]) -> set[Step]:
+    def _rule(self, step: Step, original: Step, is_in_fp8: bool, is_on_tangents: bool) -> Any:
+        survey = self.survey
+        if step.name in _RULES and self._enters(step, is_in_fp8):
+            rule = _RULES[step.name]
+            if (
+                step.name == "scan"
+                and not step.is_widened
+                and any(x.is_half for x in step.operands)
+            ):
+                reused = sums.find_reused(survey.flow, original, survey.learned)
+                if reused := {i: j for i, j in reused.items() if step.operands[i].is_half}:
+                    rule = functools.partial(sums.scan_with_fp32_tangents, reused)
+            return functools.partial(rule, self._inside(step, original, is_on_tangents).evaluate)
+        if step.name in self.policy.moved or not any(x.is_half for x in step.operands):
+            return None
+        if sums.may_repeat(step, survey.learned, survey.meanings.activations):
+            return sums.bind_in_fp32 if is_on_tangents else sums.bind_with_fp32_tangents
+        return None
+
+    def _mark_regions(self, originals: dict[Step, Step]) -> set[Step]:
         """Returns the steps that are kept in fp32."""
         kept = set()
-        for step in steps:
+        for step, original in originals.items():
             path = self.path + regions.path_of(step.names)
             if regions.MARK in path or self.is_widened:
                 kept.add(step)
+            # The marks are for the report, and for an `autocast` around this one.
             elif self._exempts(step, path):
                 kept.add(step)
-                # For the report, and for an `autocast` around this one.
                 step.names = step.names.extend(regions.MARK)
+            elif self.survey.is_in_loss(original):
+                kept.add(step)
+                step.names = step.names.extend(regions.MARK).extend(regions.LOSS_MARK)
         return kept
 
     def _exempts(self, step: Step, path: regions.Path) -> bool:
@@ -106,16 +159,23 @@ class Interpreter:
             return not is_in_fp8
         return any(eqn.primitive.name in self.policy.half for eqn in nested_equations(step.params))
 
-    def _inside(self, step: Step, is_on_tangents: bool) -> "Interpreter":
+    def _inside(self, step: Step, original: Step, is_on_tangents: bool) -> "Interpreter":
         path = self.path + regions.path_of(step.names)
         recomputes = self.recomputes and step.name not in _NO_RECOMPUTATION
+        jaxprs = (id(body) for body, _ in control_flow.bodies(step))
         return dataclasses.replace(
             self,
+            programs=dict(zip(jaxprs, self.survey.flow.bodies[original], strict=True)),
             recomputes=recomputes and regions.MARK not in path,
             path=path,
-            is_widened=step.is_widened,
+            call=step,
+            feeds_layers=not all(map(self.survey.is_last, original.results)),
             is_on_tangents=is_on_tangents,
         )
+
+
+def _typed(array: Any, dtype: Any) -> Any:
+    return array if jax.typeof(array).dtype == dtype else lax.convert_element_type(array, dtype)
 
 
 def _downstream(steps: list[Step], sources: list[Value]) -> set[Step]:

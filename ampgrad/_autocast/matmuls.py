@@ -1,6 +1,7 @@
 """What a matmul asks for, and the form with 16-bit operands and an fp32 result."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -29,12 +30,27 @@ def is_sum_of_products(step_name: str, params: dict[str, Any], shapes: Sequence[
     """
     if step_name != "dot_general":
         return False
-    summed, free = [], []
-    for shape, contracting, batch in zip(shapes, *params["dimension_numbers"], strict=True):
-        for axis, length in enumerate(shape):
-            if axis not in batch:
-                (summed if axis in contracting else free).append(length)
-    return all(length == 1 for length in summed) or all(length == 1 for length in free)
+    summed = (shapes[0][axis] for axis in params["dimension_numbers"][0][0])
+    return all(length == 1 for length in summed) or _free_sizes(params, shapes) == (1, 1)
+
+
+def is_layer(step: Step) -> bool:
+    """Whether it has the shape of a layer's matmul."""
+    shapes = [x.shape for x in step.operands]
+    return step.name in MATMULS and not is_sum_of_products(step.name, step.params, shapes)
+
+
+def is_vector(step: Step, side: int) -> bool:
+    """Whether that operand has only axes that are summed over or batched."""
+    shapes = [x.shape for x in step.operands]
+    return step.name == "dot_general" and _free_sizes(step.params, shapes)[side] == 1
+
+
+def _free_sizes(params: dict[str, Any], shapes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(
+        math.prod(n for axis, n in enumerate(shape) if axis not in (*contracting, *batch))
+        for shape, contracting, batch in zip(shapes, *params["dimension_numbers"], strict=True)
+    )
 
 
 def has_explicit_precision(params: dict[str, Any]) -> bool:
@@ -53,9 +69,7 @@ def ask_for_fp32(steps: Sequence[Step], kept: Collection[Step]) -> None:
     for step in steps:
         if step.name not in MATMULS or step.params["precision"] is not None:
             continue
-        shapes = [x.aval.shape for x in step.operands]
-        is_wanted = step in kept or is_sum_of_products(step.name, step.params, shapes)
-        if is_wanted and any(x.is_fp32 for x in step.operands):
+        if (step in kept or not is_layer(step)) and any(x.is_fp32 for x in step.operands):
             step.params = step.params | {"precision": (lax.Precision.HIGHEST,) * 2}
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from ampgrad._autocast.matmuls import has_explicit_precision, is_sum_of_products, with_fp32_results
+from ampgrad._autocast.matmuls import has_explicit_precision, is_layer, with_fp32_results
 from ampgrad._autocast.policy import Policy
+from ampgrad._autocast.sums import overlaps
 from ampgrad._jaxpr.primitives import ARITHMETIC, MATMULS, names
 from ampgrad._jaxpr.steps import Program, Step, Value, flattened
 
@@ -94,8 +95,7 @@ def _can_lower(step: Step) -> bool:
         return False
     if step.name not in MATMULS:
         return True
-    shapes = [operand.aval.shape for operand in step.operands]
-    return step.results[0].is_fp32 and not is_sum_of_products(step.name, step.params, shapes)
+    return step.results[0].is_fp32 and is_layer(step)
 
 
 def _can_follow(step: Step, policy: Policy, narrow: set[Value]) -> bool:
@@ -120,7 +120,7 @@ def _is_safe_in_16_bits(step: Step, dtype: np.dtype) -> bool:
     """Otherwise the step computes in fp32, and only its result counts as narrow."""
     if not any(result.is_float for result in step.results) or step.name in MATMULS:
         return True
-    if step.name in _SUMMING or _has_body(step):
+    if step.name in _SUMMING or _has_body(step) or overlaps(step):
         return False
     floats = [operand for operand in step.operands if operand.is_float]
     arrays = [operand for operand in floats if operand.fill is None]

@@ -34,14 +34,15 @@ FOLLOWING = (
 # They leave the range of 16 bits or lose its digits, so they are widened if traced in 16 bits.
 _SENSITIVE = names("""
     cosh cumlogsumexp cumprod cumsum exp exp2 expm1 integer_pow lgamma log log1p log2 pow
-    reduce_prod reduce_sum reduce_window_sum rsqrt scatter-add sinh sqrt square tan
+    psum psum_invariant reduce_prod reduce_scatter reduce_sum reduce_window_sum rsqrt scatter-add
+    scatter-sub sinh sqrt square tan
 """)
 # Other primitives, such as a kernel's, may be tied to the dtypes that they were traced with.
 TAKE_ANY_FLOAT = (
     FOLLOWING
     | _SENSITIVE
     | ELEMENTWISE_MATHS
-    | names("ceil cummax cummin digamma floor iota psum psum_invariant pvary round sort tile")
+    | names("ceil cummax cummin digamma floor iota pvary round scatter sort tile")
 )
 
 HAVE_BODIES = names("""

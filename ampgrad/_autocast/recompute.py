@@ -16,6 +16,7 @@ from jax.extend import source_info_util
 from jax.extend.source_info_util import NameStack
 
 from ampgrad._autocast.biases import add_bias
+from ampgrad._autocast.sums import bind_with_fp32_tangents
 from ampgrad._base.dataflow import nested_equations
 from ampgrad._jaxpr.primitives import (
     ARITHMETIC,
@@ -25,7 +26,7 @@ from ampgrad._jaxpr.primitives import (
     SELECTION,
     names,
 )
-from ampgrad._jaxpr.steps import Program, Step, Value, read
+from ampgrad._jaxpr.steps import FP32, Program, Step, Value, read
 
 # Linear, or constant wherever they have a derivative.
 _LINEAR = (
@@ -35,6 +36,8 @@ _LINEAR = (
     | names("and or not xor reduce_and reduce_or round tile")
 )
 _CHEAP = _LINEAR | ARITHMETIC | SELECTION | ELEMENTWISE_MATHS
+
+_CHEAP_RULES = None, add_bias, bind_with_fp32_tangents
 
 Checkpoints = dict[Hashable, Callable[..., Any]]
 
@@ -62,7 +65,7 @@ class Group:
 
 
 def is_cheap(step: Step) -> bool:
-    if (step.rule not in (None, add_bias) and not step.is_widened) or step.origin.effects:
+    if (step.rule not in _CHEAP_RULES and not step.is_widened) or step.origin.effects:
         return False
     if step.name != "custom_jvp_call":
         return step.name in _CHEAP
@@ -118,14 +121,21 @@ def _saves_memory(steps: list[Step], inputs: list[Value]) -> bool:
     """An estimate: which inputs will be differentiated is not known yet."""
     if not steps[-1].results[0].is_float or not any(value.is_float for value in inputs):
         return False
-    saved = [x for step in steps if not _is_linear(step) for x in step.operands if x.fill is None]
-    return _bytes(inputs) < _bytes(saved)
+    saved = (
+        x.size * (FP32 if step.rule is bind_with_fp32_tangents else x.dtype).itemsize
+        for step in steps
+        if not _is_linear(step)
+        for x in step.operands
+        if x.fill is None
+    )
+    return _bytes(inputs) < sum(saved)
 
 
 def _is_linear(step: Step) -> bool:
     """Whether its derivative needs no array of its own size."""
     factors = {"mul": step.operands, "div": step.operands[1:]}.get(step.name, [])
-    return step.name in _LINEAR or any(x.size == 1 or x.fill is not None for x in factors)
+    is_scaling = not step.rule and any(x.size == 1 or x.fill is not None for x in factors)
+    return step.name in _LINEAR or is_scaling
 
 
 def _bytes(values: list[Value]) -> int:
@@ -156,7 +166,7 @@ def _structure(steps: list[Step], inputs: list[Value]) -> Hashable:
             tuple(step.params.items()),
             tuple(map(source, step.operands)),
             step.is_widened,
-            step.rule is add_bias,
+            step.rule in _CHEAP_RULES and step.rule,
             step.names.stack,
             step.origin.ctx,
         )

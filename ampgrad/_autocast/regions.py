@@ -12,6 +12,7 @@ from jax.extend.source_info_util import NameStack
 from ampgrad._base.module_names import suggestions
 
 MARK = "keep_fp32"
+LOSS_MARK = "not_a_layer"  # Beside `MARK`, on a matmul that autocast chose to keep.
 
 Path = tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -154,7 +154,7 @@ def autocast_report(
         by_dtype[dtype] = by_dtype.get(dtype, 0) + runs
         if is_matmul:
             reason = "" if _is_narrow(dtype) else _reason(eqn, path)
-            scope = "/".join(part for part in path if part != regions.MARK)
+            scope = "/".join(part for part in path if part not in (regions.MARK, regions.LOSS_MARK))
             matmuls.append(Matmul(scope, name, dtype, runs * flops.count(eqn), reason))
     return AutocastReport(operations, tuple(matmuls))
 
@@ -185,6 +185,8 @@ def _leaf_equations(
 
 
 def _reason(eqn: JaxprEqn, path: regions.Path) -> str:
+    if regions.LOSS_MARK in path:
+        return "pick, sum or distance"
     if regions.MARK in path:
         return "kept in fp32"
     if calls := [part for part in path if part.endswith("()")]:

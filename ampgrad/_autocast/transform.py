@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.typing import DTypeLike
@@ -13,8 +14,9 @@ from jax.typing import DTypeLike
 from ampgrad._autocast import regions
 from ampgrad._autocast.interpreter import Interpreter
 from ampgrad._autocast.policy import Policy
+from ampgrad._autocast.survey import Survey
 from ampgrad._autocast.tracing import trace
-from ampgrad._base import arguments
+from ampgrad._base import arguments, scale_slips
 from ampgrad._base.models import Crossing
 
 Arguments = ParamSpec("Arguments")
@@ -38,13 +40,14 @@ def autocast(
     """Runs an fp32 function with its matmuls and convolutions in 16 bits.
 
     Softmax, norms, sums and losses stay in fp32. Results and gradients keep their dtypes, so the
-    model and its params need no change. With fp16, use a loss scale, such as `mixed_precision`'s.
+    model and its params need no change. fp16 needs a loss scale, such as `mixed_precision`'s.
     Each call traces `fn`, so put `jax.jit` outside.
 
     Every JAX primitive is in one of three classes, which the `_ops` arguments change:
 
     - Matmuls and convolutions run in `dtype`, forward and backward. Those with an explicit
-      `precision`, mere inner or outer products, and products of two quantized arrays do not.
+      `precision`, mere inner or outer products, and products of two quantized arrays do not. Nor
+      do a loss's picks, sums and distances, unless the primitive is named in `half_ops`.
     - Data movement, comparisons, selection, `add`, `sub`, `mul`, `div`, `tanh`, `logistic` and
       `erf` follow their operands. An fp32 array is never rounded to match its neighbour, since it
       may be a mask or a position; nor is a constant beyond 1,024 or too small for `dtype`.
@@ -52,7 +55,8 @@ def autocast(
     - Everything else runs as traced, including random draws and linear algebra. If an input is in
       16 bits already, exponentials, logarithms, powers, roots and sums of it run in fp32.
 
-    The gradients of broadcasts, embeddings and weights that a loop reuses are summed in fp32.
+    The gradients of broadcasts, embeddings and reused weights are summed in fp32, and so is a
+    loop's running sum, even if the params are in 16 bits.
 
     Under fp16, a matmul's result stays in fp32 if it is returned, is only scaled down (as
     attention's scores are), only goes on to a sum, a root, a logarithm or a division, or has a
@@ -113,6 +117,8 @@ def autocast(
     # The attributes of a module or of a compiled function would not describe the new function.
     @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
     def mixed(*args: Any, **kwargs: Any) -> Any:
+        if policy.dtype == jnp.float16:
+            scale_slips.note_fp16_pass(args[:1])
         crossing = Crossing()
         with crossing.opened():
             with _explaining_cudnn(policy.dtype.name):
@@ -120,7 +126,9 @@ def autocast(
             regions.require_scopes(closed.jaxpr, policy.fp32_scopes, modules)
             if closed.jaxpr.invars:
                 raise TypeError("An argument holds a ShapeDtypeStruct. Use jax.eval_shape.")
-            return finish(Interpreter(policy, recomputes).evaluate(closed, []))
+            survey = Survey(closed, policy, jax.tree.leaves((args, [*kwargs.values()])))
+            interpreter = Interpreter(survey, {id(closed): survey.flow.program}, recomputes)
+            return finish(interpreter.evaluate(closed, []))
 
     return mixed
 

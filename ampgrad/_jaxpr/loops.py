@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from ampgrad._jaxpr import control_flow
 from ampgrad._jaxpr.steps import Program, Step, Value, flattened, inline
 
 _BARRIER = "optimization_barrier"
@@ -110,7 +111,7 @@ def open_loops(program: Program, *, custom_calls: bool = False) -> Program:
         elif any(x.dtype is None for x in operands):  # A ref or a token.
             pass
         elif step.name == "scan":
-            step = _as_loop(step, open_loops(flattened(step.params["jaxpr"])))
+            step = as_loop(step, open_loops(flattened(step.params["jaxpr"])))
             return add(step) if custom_calls else new.steps.append(step)
         elif step.name == "remat2":
             return add_body(step, step.params["jaxpr"], _behind_barrier(step, new))
@@ -144,17 +145,11 @@ def trace_steps(
     return traced.steps, traced.outputs
 
 
-def _as_loop(step: Step, body: Program) -> Loop:
-    """JAX's versions name the counts differently, but only a stack has an axis more outside."""
-
-    def count_unstacked(outside: list[Value], inside: list[Value]) -> int:
-        return sum(len(x.shape) == len(y.shape) for x, y in zip(outside, inside, strict=True))
-
-    carries = count_unstacked(step.results, body.outputs)
-    constants = count_unstacked(step.operands, body.inputs) - carries
+def as_loop(step: Step, body: Program) -> Loop:
+    carries = control_flow.carries(step)
     settings = {name: step.params[name] for name in ("length", "reverse", "unroll")}
     fields = step.primitive, settings, step.operands, step.results, step.names, step.origin
-    return Loop(*fields, body=body, constants=constants, carries=carries)
+    return Loop(*fields, body=body, constants=carries.start, carries=len(carries))
 
 
 def _behind_barrier(step: Step, program: Program) -> list[Value]:

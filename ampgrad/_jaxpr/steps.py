@@ -50,6 +50,10 @@ class Value:
         return self.dtype is not None and self.dtype in HALF
 
     @property
+    def is_mask(self) -> bool:
+        return self.dtype is not None and self.dtype == np.bool_
+
+    @property
     def is_quantized(self) -> bool:
         """Whether it holds numbers of 8 bits or fewer."""
         dtype = self.dtype
@@ -138,6 +142,13 @@ def cast(source: Value, target: Value, user: Step) -> Step:
     is_weak = not target.is_narrowed and target.aval.weak_type
     params = {"new_dtype": target.dtype, "weak_type": is_weak, "sharding": None}
     return Step(lax.convert_element_type_p, params, [source], [target], user.names, user.origin)
+
+
+def may_collide(step: Step) -> bool:
+    """Whether a gather or a scatter may name a row twice. That of a loss's labels does not."""
+    *_, batch = step.params["dimension_numbers"]
+    lengths = (n for axis, n in enumerate(step.operands[1].shape[:-1]) if axis not in batch)
+    return any(n != 1 for n in lengths) and not step.params["unique_indices"]
 
 
 def read(env: dict[Value, Any], values: Sequence[Value]) -> list[Any]:

@@ -17,7 +17,7 @@ from ampgrad._jaxpr import control_flow
 from ampgrad._jaxpr.graph import Graph, find_dependents, prune
 from ampgrad._jaxpr.loops import Loop, is_barrier, open_loops, walk
 from ampgrad._jaxpr.primitives import names
-from ampgrad._jaxpr.steps import FP32, Program, Step, Value, cast, flattened
+from ampgrad._jaxpr.steps import FP32, Program, Step, Value, cast, flattened, may_collide
 
 _ADDITIONS = names("add add_any")
 _LONG_SUMS = names("cumsum reduce_sum reduce_window_sum scatter-add")
@@ -125,6 +125,10 @@ class _Widener:
             return self._add_twin(step, terms)
         elif step.name == "convert_element_type" and summed:
             self.twins[result], self.terms[result] = self.twins[summed[0]], terms
+        elif step.name == "convert_element_type" and self._is_fp32_sum(step.operands[0]):
+            self.twins[result], self.terms[result] = _in_fp32(result), 1
+            self.steps.append(cast(step.operands[0], self.twins[result], step))
+            self.marks.add(self.twins[result])
         self.steps.append(step)
 
     def _add_twin(self, step: Step, terms: float) -> None:
@@ -179,6 +183,15 @@ class _Widener:
             self.marks.update(step.results)
         self.steps.append(step)
 
+    def _is_fp32_sum(self, value: Value) -> bool:
+        """Such as autocast makes. To round it for a 16-bit param would be needless."""
+        step = self.graph.maker.get(value)
+        if step is None or not value.is_fp32:
+            return False
+        if isinstance(step, Loop):
+            return value in step.results[: step.carries]
+        return step.name in _LONG_SUMS | _ADDITIONS
+
     def _has_twin(self, value: Value) -> bool:
         """A value that others use too ends its sum, as the residual stream's cotangent does."""
         return value in self.twins and len(self.graph.users[value]) == 1
@@ -204,14 +217,7 @@ def _has_many_terms(step: Step) -> bool:
     """A scatter may have just one update for each row, as that of a loss's labels does."""
     if step.name == "reduce_sum":
         return step.operands[0].size > step.results[0].size
-    if step.name != "scatter-add":
-        return True
-    rows, shape = (
-        step.params["dimension_numbers"].scatter_indices_batching_dims,
-        step.operands[1].shape,
-    )
-    may_collide = any(n != 1 for axis, n in enumerate(shape[:-1]) if axis not in rows)
-    return may_collide and not step.params["unique_indices"]
+    return step.name != "scatter-add" or may_collide(step)
 
 
 def _run_widened(body: Any, arrays: Sequence[Any]) -> list[Any]:
