@@ -11,7 +11,7 @@ from jax import lax
 
 from benchmarks.window.model import Size
 
-FUSED_FLOPS = 500e12  # What fused attention reaches on an H100, each second.
+FUSED_FLOPS = 400e12  # Each second. With the stand-in's bytes, that is cuDNN's time on an H100.
 
 
 class Attend(Protocol):
