@@ -15,7 +15,6 @@ import optax
 from ampgrad._base.trees import Tree
 
 TRACKED = "tracked_"
-UNSCALED = -1
 NO_GRADIENT = -0.0  # It adds nothing to any float, and a sum of gradients is never stored as it.
 ROUNDS = "rounds"
 LAST_STEP = "last_step"
@@ -133,7 +132,7 @@ class LossScaleState(NamedTuple):
     bad_steps: jax.Array  # Toward the next back-off.
     skipped_steps: jax.Array
     consecutive_skips: jax.Array
-    # In a row, with no lower scale left to try. With none, UNSCALED if the last gradient was fp16.
+    # In a row, with no lower scale left to try. Released states may hold -1 for 0.
     skips_at_minimum: jax.Array
     at_maximum: jax.Array
     applied: jax.Array

@@ -125,7 +125,7 @@ def test_donated_step_compiles_once_and_keeps_its_types(wrap, window):
         return make_step(tx)(params, state, params, value=1.0)
 
     mesh = make_mesh()
-    params = {"half": jnp.ones(3, jnp.float16), "single": jnp.ones(3), "weak": jnp.asarray(1.0)}
+    params = {"half": jnp.ones(3, jnp.bfloat16), "single": jnp.ones(3), "weak": jnp.asarray(1.0)}
     carry = ampgrad.replicate((params, tx.init(params)), mesh, AXIS)
     types = jax.tree.map(lambda x: (jax.typeof(x), x.sharding.shard_shape(x.shape)), carry)
     compiled = jax.jit(ampgrad.per_replica(step, mesh, AXIS), donate_argnums=(0, 1))
@@ -180,6 +180,7 @@ def test_each_kind_of_leaf_takes_its_step_and_keeps_its_dtype(wrap, window):
 
     def one_window(params):
         grads = {name: params[name] / 4 for name in trained} | {"int": jnp.zeros(2, int)} | absent
+        grads |= {name: grads[name].astype(jnp.float32) for name in ("fp16", "empty")}
         state = tx.init(params)
         for _ in range(window):
             params, state = make_step(tx)(params, state, grads, value=1.0)
@@ -293,7 +294,7 @@ def test_sharded_params_under_plain_jit(axis_type, inner):
 def test_fresh_state_is_placed_as_a_step_leaves_it():
     tx = ampgrad.mixed_precision(optax.adam(0.1), every=2)
     rows = jax.NamedSharding(make_mesh(), jax.P(AXIS))
-    params = jax.device_put(jnp.ones((8, 2), jnp.float16), rows)
+    params = jax.device_put(jnp.ones((8, 2), jnp.bfloat16), rows)
     state = tx.init(params)
     _, stepped = jax.jit(make_step(tx))(params, state, params)
     for before, after in zip(jax.tree.leaves(state), jax.tree.leaves(stepped), strict=True):

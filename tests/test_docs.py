@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-import warnings
 from pathlib import Path
 
 import jax
@@ -313,14 +312,7 @@ def change_storage():
 def call_back():
     calling = optax.GradientTransformationExtraArgs(SGD.init, lambda *_, grad_fn: grad_fn())
     tx = ampgrad.accumulate(calling, 2)
-    with warnings.catch_warnings(action="error"):
-        tx.update(ONE, tx.init(ONE), flush=True, grad_fn=tuple)
-
-
-def leave_unmapped():
-    tx = ampgrad.accumulate(SGD, 2, axis_name=AXIS)
-    step = jax.pmap(tx.update, AXIS, in_axes=(0, None), out_axes=None)
-    ampgrad.check_health(step(np.float32([0, 12]), tx.init(ONE))[1])
+    tx.update(ONE, tx.init(ONE), flush=True, grad_fn=tuple)
 
 
 def reduce_every_call():
@@ -331,8 +323,7 @@ def reduce_every_call():
 
 
 MISTAKES = {
-    "The optimizer calls … once per window": call_back,
-    "differs between devices, but is typed as replicated": leave_unmapped,
+    "The optimizer calls … knows one call's batch": call_back,
     "are reduced on every call": reduce_every_call,
     "has no place for": lambda: ampgrad.adopt(SCALED.init(HALF), MASTERED.init(HALF)),
     "steps were skipped, and the loss scale is at its minimum": lambda: ampgrad.check_health(

@@ -187,7 +187,7 @@ def test_equinox_model_over_replicas(is_param):
 
 
 def test_equinox_apply_updates_is_caught_when_it_widens_the_params():
-    tx, model = ampgrad.mixed_precision(SGD), equinox_network(jnp.float16)
+    tx, model = ampgrad.master_weights(SGD), equinox_network(jnp.float16)
     grads = eqx.filter_grad(lambda m: m(X))(model)
     updates, state = tx.update(grads, tx.init(eqx.filter(model, eqx.is_inexact_array)), model)
     with pytest.raises(ValueError, match=r"eqx\.combine"):

@@ -10,8 +10,9 @@ import optax
 from ampgrad._base import callers, gate, memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
+from ampgrad._parts import loss_scale
 from ampgrad._sharding import unreduced
-from ampgrad._state import outermost_states
+from ampgrad._state import LossScaleState, layer, outermost_states
 from ampgrad._step import chains, extras, last_weight, stack, step, trainable
 from ampgrad._step.plan import check_state, does_nothing, has_weight, make_plan
 from ampgrad._step.stack import Part, Stack
@@ -113,6 +114,8 @@ def _step(
     own: Stack, grads: Tree, state: Tree, params: Tree, extra_args: Any, *, writes_params: bool
 ) -> tuple[Tree, Tree]:
     own_grads, trained = trainable.hide_frozen(own.trainable, grads, params, state)
+    if own.scale:
+        loss_scale.require_scaled(own.scale, layer(state, LossScaleState), grads, params)
     plain = jax.tree.map(unreduced.plain, trained)
     plan = make_plan(own, own_grads, state, plain, extra_args, writes_params=writes_params)
     with trainable.explaining_other_mask(functools.partial(stack.init, own), params, state):

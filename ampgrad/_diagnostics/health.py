@@ -10,7 +10,6 @@ import numpy as np
 from ampgrad._base import arguments, dtypes
 from ampgrad._diagnostics.overflows import counts_of
 from ampgrad._state import (
-    UNSCALED,
     AccumulateState,
     LocalSGDState,
     LossScaleState,
@@ -39,8 +38,7 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
             differs between devices is typed as replicated.
 
     Warns:
-        RuntimeWarning: The loss is not being scaled, because the gradients come from
-            `jax.value_and_grad`, or a dynamic loss scale is at its maximum.
+        RuntimeWarning: A dynamic loss scale is at its maximum.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax
@@ -115,15 +113,7 @@ def _check_skips(state: LossScaleState, patience: int) -> None:
 
 
 def _check_scaling(state: LossScaleState) -> None:
-    if (unboxed(state.skips_at_minimum) == UNSCALED).any():
-        warnings.warn(
-            "The last gradients were float16, so the loss was not scaled and the small ones have "
-            "become 0. Use ampgrad.value_and_grad(loss_fn, opt_state) in place of "
-            "jax.value_and_grad or jax.grad, and pass its fp32 gradients on as they are.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    elif _worst(state.at_maximum):
+    if _worst(state.at_maximum):
         warnings.warn(
             f"The loss scale is at its maximum, {_worst(state.loss_scale):g}. In fp16 that "
             "usually means that the loss is never scaled: use ampgrad.value_and_grad in place of "

@@ -10,7 +10,7 @@ import optax
 from ampgrad._base import axes, counters, dtypes, finite, scale_slips, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._state import UNSCALED, LossScaleState, other_settings_error
+from ampgrad._state import LossScaleState, other_settings_error
 
 SMALLEST_SCALE = 2.0**-126
 
@@ -109,37 +109,21 @@ def advance(
     is_finite: Any,
     by_leaf: ByLeaf,
     active: Any,
-    given: Leaves,
 ) -> LossScaleState:
-    """Counts one step, unless it had no weight. The result has no `inner_state`.
-
-    `given` has the gradients as the user passed them.
-    """
+    """Counts one step, unless it had no weight. The result has no `inner_state`."""
     rule, before = scale.rule, state._replace(inner_state=None)
     stuck = ~is_finite & (rule.backed_off(state.loss_scale) >= state.loss_scale)
     after = rule.moved(before, is_finite)
     after = after._replace(
         skipped_steps=counters.incremented(state.skipped_steps, ~is_finite),
         consecutive_skips=jnp.where(is_finite, 0, counters.incremented(state.consecutive_skips)),
-        skips_at_minimum=jnp.where(
-            stuck,
-            counters.incremented(jnp.maximum(state.skips_at_minimum, 0)),
-            _mark_if_unscaled(state, given),
-        ),
+        # Format 1 may hold -1 there.
+        skips_at_minimum=jnp.where(stuck, counters.incremented(state.skips_at_minimum.clip(0)), 0),
         at_maximum=rule.at_maximum(after.loss_scale),
         options=_count_overflows(scale, state.options, by_leaf),
     )
     counted = after if active is True else optax.tree.where(active, after, before)
     return counted._replace(applied=is_finite & active)
-
-
-def _mark_if_unscaled(state: LossScaleState, given: Leaves) -> Any:
-    """An unscaled gradient needs more range than fp16 has, so `unscale` never returns one in it."""
-    if not given:
-        return jnp.minimum(state.skips_at_minimum, 0)
-    if all(grad.dtype != jnp.float16 for grad in given.values()):
-        return 0
-    return jnp.where(state.loss_scale > 1, UNSCALED, 0)
 
 
 def _count_overflows(scale: LossScale, options: dict[str, Any], by_leaf: ByLeaf) -> dict[str, Any]:

@@ -257,7 +257,7 @@ def _counted(
         counts = verdict.is_sound & batch.active
         state = spikes.advance(old.spikes, reading, counts)._replace(inner_state=state)
     if scale := plan.stack.scale:
-        counted = loss_scale.advance(scale, old.scale, *verdict, batch.active, plan.leaves.trained)
+        counted = loss_scale.advance(scale, old.scale, *verdict, batch.active)
         state = counted._replace(inner_state=state)
     return state
 

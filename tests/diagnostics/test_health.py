@@ -87,12 +87,6 @@ def unscaled(loss, _):
     return jax.value_and_grad(loss)
 
 
-@pytest.mark.parametrize("loss_scale", ["dynamic", 128])
-def test_health_warns_of_a_loss_that_is_not_scaled_from_the_first_window(loss_scale):
-    with pytest.warns(RuntimeWarning, match="loss was not scaled"):
-        ampgrad.check_health(after_a_window(unscaled, jnp.float16, loss_scale=loss_scale))
-
-
 @pytest.mark.parametrize(
     ("differentiate", "dtype", "loss_scale"),
     [

@@ -106,7 +106,7 @@ def test_each_device_holds_only_its_row_of_a_stacked_accumulator(how, axis_type)
 @pytest.mark.quick_cases("fsdp-auto")
 def test_the_optimizer_gathers_nothing_and_keeps_every_sharding(layout, axis_type):
     tx = ampgrad.mixed_precision(optax.chain(INNER, optax.adamw(0.1)), every=2)
-    with sharded(layout, axis_type, jnp.float16) as (_, params):
+    with sharded(layout, axis_type, jnp.bfloat16) as (_, params):
         state = params, tx.init(params)
         step = jax.jit(make_step(tx)).lower(*state, params).compile()
         step(*step(*state, params), params)

@@ -114,7 +114,7 @@ def test_500_nan_steps_change_nothing(min_scale, floor):
     report = ampgrad.metrics(state)
     assert (param, optax.tree.get(state, "count")) == (1, 0)
     assert (report["loss_scale"], report["consecutive_skips"]) == (floor, 500)
-    assert run(tx, param, [jnp.float16(2)], state).params[0] == 0.75
+    assert run(tx, param, [2.0], state).params[0] == 0.75
 
 
 @pytest.mark.parametrize("floor", [128, 0.25])

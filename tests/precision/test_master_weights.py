@@ -93,7 +93,7 @@ def test_params_and_fresh_state_can_be_donated_together():
     tx = ampgrad.mixed_precision(optax.contrib.schedule_free_sgd(0.5))
     params = {"half": jnp.ones(2, jnp.float16), "single": jnp.ones(2)}
     step = jax.jit(make_step(tx), donate_argnums=(0, 1))
-    params, _ = step(params, tx.init(params), optax.tree.ones_like(params))
+    params, _ = step(params, tx.init(params), optax.tree.ones_like(params, jnp.float32))
     assert params["half"].tolist() == params["single"].tolist() == [0.5, 0.5]
 
 

@@ -95,7 +95,8 @@ class Library:
                 return np.zeros(leaf.shape, jax.dtypes.float0)
             if program.freezes and leaf.freezes:
                 return None
-            return grad.astype(leaf.dtype) if program.narrow_grads else grad
+            grad = grad.astype(leaf.dtype) if program.narrow_grads else grad
+            return grad.astype(np.float32) if grad.dtype == np.float16 else grad  # As `unscale`.
 
         params, state, grads, extras = own
         grads = jax.tree.map(gradient, self.setting.tree, grads)

@@ -135,6 +135,7 @@ def test_an_equinox_model_goes_in_whole(tx):
     @eqx.filter_jit
     def step(model, state):
         grads = eqx.filter_grad(lambda model: model(jnp.ones(3)).sum())(model)
+        grads = optax.tree.cast(grads, jnp.float32)
         return ampgrad.apply_gradients(tx, grads, state, model, flush=True)[0]
 
     new, old_bias = step(model, state), model.layers[1].bias
@@ -202,7 +203,8 @@ def test_the_nnx_optimizer_steps_like_flaxs_own_and_has_its_state():
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_in_mid_window_only_the_sums_are_touched(dtype):
-    tx, params = ampgrad.mixed_precision(ADAMW, every=8), [jnp.ones((128, 128), dtype)] * 3
+    tx = ampgrad.mixed_precision(ADAMW, every=8, loss_scale=1)
+    params = [jnp.ones((128, 128), dtype)] * 3
     step = jax.jit(direct(tx), donate_argnums=(0, 1)).lower(params, tx.init(params), params)
     found = [op for op in instructions(step.compile()) if op.opcode in ("fusion", "copy")]
     outside = [(op.opcode, *op.results) for op in found if op.size == 128**2 and not op.gated]
