@@ -31,6 +31,7 @@ class _Default(int):
 
 
 _SIXTEEN = _Default(16)
+_MOST_FRAGMENTS = 1024  # Each is compiled on its own.
 
 
 def local_sgd(
@@ -56,8 +57,12 @@ def local_sgd(
 ) -> optax.GradientTransformationExtraArgs:
     """Lets each replica step on its own gradients, and averages the params every `period` steps.
 
-    A replica with non-finite params is left out of the mean. `update` needs `params`, and with
-    `sync=True`, which must be the same on all replicas, closes the window and syncs fully.
+    A step whose gradients are not finite is skipped, also without a loss scale. A replica whose
+    params are not finite all the same is left out of the mean, and `apply_gradients` gives it the
+    mean. An infinity that all replicas start with, as in an attention mask, is a constant.
+
+    `update` needs `params`, and with `sync=True`, which must be the same on all replicas, closes
+    the window and syncs fully.
 
     `outer`, `codec`, `delay`, `reject_outliers`, `heal` and `eager` keep an anchor: a copy of the
     params last agreed on.
@@ -77,8 +82,8 @@ def local_sgd(
         outer: An Optax transformation that steps the anchor, with the replicas' mean of
             `anchor - params` as its gradient. It gets the extra argument `completed_steps`.
         codec: Compresses that difference: `"bf16"`, `quantize(bits)` or a `Codec`.
-        fragments: Divides the shared params into this many even shares, which sync at evenly
-            spaced steps of each period, each with its own state of `outer`.
+        fragments: Divides the shared params into this many even shares, at most 1,024, which sync
+            at evenly spaced steps of each period, each with its own state of `outer`.
         delay: Steps from sending a fragment until it is applied; less than the period.
         mix: The share of its own params that a replica keeps when a fragment is applied.
         sync_state: Fields of the inner state to average too, each with the syncs between its
@@ -258,7 +263,8 @@ def _timetable(fragments: Any, delay: Any, eager: Any, period: Any) -> Timetable
                 "Remove either."
             )
         delay = 0
-    return Timetable(arguments.static_integer("fragments", fragments, minimum=1), delay)
+    count = arguments.static_integer("fragments", fragments, minimum=1, maximum=_MOST_FRAGMENTS)
+    return Timetable(count, delay)
 
 
 def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:

@@ -24,14 +24,14 @@ def whole_round(step: Step, tx: optax.GradientTransformation) -> Step:
     fragment leaves and arrives, so the transfer runs beside the `delay` steps in between, or with
     `eager=True` until the next fragment leaves. The numbers are those of calling `step` in a loop.
 
-    The sync that ends a period is sent at the start of the next call. So end training with
-    `apply_gradients(tx, None, opt_state, params, sync=True)`. If a single step follows a round,
-    that sync comes after it. The step is compiled once for each stretch between two events: up to
-    twice for each fragment.
+    With `delay` or `eager`, the sync that ends a period is sent at the start of the next call, or
+    by the `apply_gradients(tx, None, opt_state, params, sync=True)` that ends the training. If a
+    single step follows such a round, that sync takes in the step too. The step is compiled once
+    for each stretch between two events: up to twice for each fragment.
 
     Args:
         step: `step(params, opt_state, *batch)`, which calls `tx` once. It returns the params, the
-            state, and optionally more, such as the loss. It must not pass `sync` or `flush`.
+            state, and optionally more, such as the loss. It cannot pass `sync` or `flush`.
         tx: The optimizer, with the wrappers outermost. Its `period`, `delay` and `every` must be
             Python ints, and it must have no `warmup_steps`.
 

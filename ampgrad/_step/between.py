@@ -38,11 +38,16 @@ class Between:
         self.local = {name: dtypes.widened(self.full[name]) for name in names}
 
     def stored(
-        self, state: LocalSGDState, targets: Leaves, statistics: Leaves, is_healed: Any
+        self,
+        state: LocalSGDState,
+        targets: Leaves,
+        statistics: Leaves,
+        has_moved: Any,
+        is_healed: Any,
     ) -> Now:
         """As if the last step had ended at `targets`, which are in full precision."""
         stack, (params, before) = self.stack, self.now
-        moved = Moved(targets, {}, {}, statistics, True, is_healed)
+        moved = Moved(targets, {}, {}, statistics, has_moved, is_healed)
         values, whole = commit(
             stack,
             self._old,

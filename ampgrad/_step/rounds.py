@@ -1,6 +1,6 @@
 """One period of local SGD, laid out while tracing.
 
-    send the last fragment of the period before, if there was one
+    send the last fragment of the period before, if that was left to run beside these steps
     scan the steps up to the next event, without the sync's own state
     apply what arrives and send what is due, outside any branch
     scan again, and so on
@@ -20,11 +20,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampgrad._base import axes, counters, memory, trees
+from ampgrad._base import axes, gate, memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._comm import compressed
 from ampgrad._comm.compressed import Flags
-from ampgrad._parts.sync import skeleton
+from ampgrad._parts.sync import skeleton, skips
 from ampgrad._parts.sync.when import Events
 from ampgrad._state import LocalSGDState, layer, with_layer
 from ampgrad._step.between import Between, Now
@@ -43,9 +43,9 @@ def run(
     batch: tuple[Tree, ...],
 ) -> tuple[Any, ...]:
     sync, traced_once = stack.syncs[0], jax.jit(step)
-    timetable, overlaps = sync.timetable, sync.timetable.delays or sync.merge.is_eager
+    timetable, overlaps = sync.timetable, sync.overlaps
     due = -(-period * np.arange(1, timetable.fragments + 1) // timetable.fragments)
-    leaves_at = due % period
+    leaves_at = due % period if overlaps else due
     arrives_at = (due + timetable.delay - 1) % period + 1 if timetable.delays else 0 * due - 1
     times = sorted({0, period, *leaves_at.tolist(), *arrives_at.tolist()} - {-1})
 
@@ -56,6 +56,10 @@ def run(
     )
     between = functools.partial(_Sync, stack, note.without_gradient)
     now, outputs = between((params, state)).anchored(), []
+    if not overlaps:  # Single steps may have left a period open.
+        last = np.arange(timetable.fragments) == timetable.fragments - 1
+        close = functools.partial(_event, between, sends=last, arrives=last & False, after=())
+        now = gate.branch(_is_open(now), close, now)
     for time, stop in itertools.pairwise([*times, period]):
         sends, arrives = leaves_at == time, arrives_at == time
         event = functools.partial(_event, between, now, sends, arrives, is_first=time == 0)
@@ -75,7 +79,7 @@ def run(
     if "wait" in own.options:  # So that single steps can go on. The first sends what is due.
         left["wait"] = jnp.where(own.options["wait"] > 0, arrives_at.astype(np.int32), 0)
     if "sent" in own.options:
-        left["sent"] = jnp.asarray(leaves_at > 0)
+        left["sent"] = jnp.asarray(leaves_at > 0) & overlaps
     final = trees.typed_like(with_layer(now[1], own._replace(options=own.options | left)), state)
     return now[0], final, *jax.tree.map(lambda *x: jnp.concatenate(x), *outputs)
 
@@ -87,14 +91,18 @@ def _event(
     arrives: Any,
     after: Flags,
     *,
-    is_first: bool,
+    is_first: bool = False,
 ) -> Now:
     if not (sends.any() or arrives.any()):
         return now
     new = between(now).exchanged(sends, arrives, after)
     if is_first:  # A branch would keep the transfer from overlapping.
-        return _where(layer(now[1], LocalSGDState).steps_since_sync > 0, new, now)
+        return _where(_is_open(now), new, now)
     return new
+
+
+def _is_open(now: Now) -> jax.Array:
+    return layer(now[1], LocalSGDState).steps_since_sync > 0
 
 
 def _scan(
@@ -128,7 +136,7 @@ def _shown(stepped: Tree, synced: Tree) -> Tree:
     """The state after a scan, with the sync's own parts back in it."""
     own, held = layer(stepped, LocalSGDState), layer(synced, LocalSGDState)
     options = held.options | {key: own.options[key] for key in _SEEN_BY_STEPS if key in own.options}
-    return with_layer(stepped, own._replace(options=options, lost_replicas=held.lost_replicas))
+    return with_layer(stepped, skips.with_lost(own._replace(options=options), held.lost_replicas))
 
 
 class _Sync(Between):
@@ -146,24 +154,20 @@ class _Sync(Between):
             value=None,
             weight=None,
             without_gradient=leaves.frozen,
-            writes_params=True,
             checks_result=self.stack.checks_result,
             all_axes=self.stack.synced_and_model_axes,
             within=self.stack.within_replica,
             after=after,
         )
-        # The sync belongs to the step that has just ended.
-        state = memory.fetched(state._replace(steps=old.steps - 1))
+        state = memory.fetched(skeleton.belatedly(state))
         targets, state, is_left_out = skeleton.exchange(
             part, self.shared, events, step, self.local, state
         )
-        state = state._replace(steps=old.steps)
-        if sends[-1]:
-            syncs = counters.incremented(state.syncs)
-            state = state._replace(steps_since_sync=0 * old.steps_since_sync, syncs=syncs)
+        state = skeleton.after_belated(state, sends[-1])
         statistics = {name: leaves.params[name] for name in leaves.statistics}
         statistics = skeleton.share_statistics(part, self.shared, events, statistics, is_left_out)
-        return self.stored(state, targets, statistics, skeleton.was_healed(old, state))
+        is_healed = skeleton.was_healed(old, state)
+        return self.stored(state, targets, statistics, events.move_params, is_healed)
 
     def _events(self, sends: Any, arrives: Any) -> tuple[Events, LocalSGDState]:
         never, state = np.zeros_like(sends), self.state

@@ -1,15 +1,17 @@
 """Local SGD's part in a step."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ampgrad._base import dtypes, gate, memory, trees
+from ampgrad._base.arguments import is_traced
 from ampgrad._base.owners import left_out
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts import masters
-from ampgrad._parts.sync import skeleton
+from ampgrad._parts.sync import resting, skeleton
 from ampgrad._state import LocalSGDState
 from ampgrad._step.commit import Moved
 from ampgrad._step.optimize import FullParams, moved_by
@@ -28,6 +30,7 @@ def anchored(
     stack, syncs, after_anchors = plan.stack, [], True
     for part, state in zip(stack.syncs, states, strict=True):
         if skeleton.IN_ROUND in state.options:
+            _refuse_flags(plan)
             state.options[skeleton.IN_ROUND].without_gradient |= plan.leaves.frozen
         if skeleton.IN_ROUND in state.options or part.is_detached:
             syncs.append((part, None, state))
@@ -37,6 +40,15 @@ def anchored(
         syncs.append((part, shared, state))
         after_anchors &= is_taken
     return syncs, after_anchors
+
+
+def _refuse_flags(plan: Plan) -> None:
+    for flag in "flush", "sync":
+        if (given := plan.extra_args.get(flag)) is not None and (is_traced(given) or given):
+            raise ValueError(
+                "whole_round lays out its windows and syncs in advance, so its step cannot pass "
+                f"`{flag}`. After the round, call apply_gradients(tx, None, ..., {flag}=True)."
+            )
 
 
 def with_resting_leaves(plan: Plan, batch: Batch, syncs: list[AnchoredSync], state: Tree) -> Batch:
@@ -79,16 +91,38 @@ def synchronize(
         value=batch.extra_args.get("value"),
         weight=batch.extra_args.get("weight"),
         without_gradient=plan.leaves.frozen,
-        writes_params=plan.writes_params,
         checks_result=plan.stack.checks_result,
         all_axes=plan.stack.synced_and_model_axes,
         within=plan.stack.within_replica,
+        is_sound=True if plan.stack.scale else is_sound,
+        precision=resting.precision(
+            plan.stack.masters and plan.stack.masters.storage, plan.leaves.params
+        ),
     )
-    state = skeleton.with_weight(state._replace(inner_state=inner_state), step)
+    state = skeleton.with_step(state._replace(inner_state=inner_state), step)
     if shared is None:
-        return moved, skeleton.advance_alone(part, state, batch.extra_args)
+        is_step = plan.has_batch or batch.active
+        return moved, skeleton.advance_alone(part, state, batch.extra_args, is_step)
+    exchange = functools.partial(_exchange, plan, part, shared, step, full_params)
+    if part.overlaps and not plan.has_batch:  # Only the call that ends a run compiles both.
+        events, state = skeleton.schedule_owed(part, state)
+        moved, state = exchange(events, moved, skeleton.belatedly(state))
+        state = skeleton.after_belated(state, events.ends_period)
     events, state = skeleton.schedule(part, state, batch.extra_args)
+    moved, state = exchange(events, moved, state)
+    return moved, skeleton.advance(part, state, events, step)
 
+
+def _exchange(
+    plan: Plan,
+    part: skeleton.Sync,
+    shared: skeleton.Shared,
+    step: skeleton.LocalStep,
+    full_params: FullParams,
+    events: skeleton.Events,
+    moved: Moved,
+    state: LocalSGDState,
+) -> tuple[Moved, LocalSGDState]:
     def sync(carry: tuple[Moved, LocalSGDState]) -> tuple[Moved, LocalSGDState]:
         moved, state = carry[0], memory.fetched(carry[1])
         old = full_params() if moved.updates else {}
@@ -109,7 +143,7 @@ def synchronize(
         bare = moved._replace(has_moved=None, is_healed=None)
         new, synced = gate.branch(events.any, sync, (bare, carried))
     moved = new._replace(
-        has_moved=moved.has_moved | events.any, is_healed=skeleton.was_healed(state, synced)
+        has_moved=moved.has_moved | events.move_params,
+        is_healed=moved.is_healed | skeleton.was_healed(state, synced),
     )
-    state = synced if reads_inner else synced._replace(inner_state=inner_state)
-    return moved, skeleton.advance(part, state, events, step)
+    return moved, synced if reads_inner else synced._replace(inner_state=state.inner_state)

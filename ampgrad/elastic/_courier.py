@@ -23,6 +23,7 @@ _PERIODS_PREFETCHED = 8
 # The most that is kept of past rounds: in periods, and in the bytes of a snapshot.
 _KEPT, _KEPT_AFTER_A_SNAPSHOT = (8, 1), (256, 2)
 _FEWEST_KEPT = 2  # Rounds.
+_PULSES_PER_GRACE = 32
 
 
 class Rules(NamedTuple):
@@ -47,6 +48,7 @@ class Post(NamedTuple):
     frozen: int = 0  # The checksum of its frozen params.
     has_saved: bool = False
     is_catching_up: bool = False
+    is_done: bool = False  # It has shared its last step, and may still follow the others' rounds.
     has_finished: bool = False
 
     @property
@@ -83,7 +85,7 @@ class Courier:
         self._setback: int | None = None
         self._decisions: dict[int, Decision] = {}
         self._post: Post | None = None
-        self._view, self._error = View(), None
+        self._view, self._error, self._pulse = View(), None, 0
         self._woken, self._looked, self._is_open = threading.Event(), threading.Event(), True
         self._thread = threading.Thread(target=self._loop, name="ampgrad courier", daemon=True)
         self._thread.start()
@@ -91,6 +93,9 @@ class Courier:
     def tell(self, post: Post) -> None:
         self._post = post
         self._woken.set()
+
+    def note_step(self) -> None:
+        self._pulse = int(time.monotonic() * _PULSES_PER_GRACE / self._rules.grace)
 
     def view(self) -> View:
         if self._error:
@@ -149,7 +154,7 @@ class Courier:
         self._depot.fetch(wanted, peers)
         self._forget(post, others)
         unmet = self._depot.serve(post.sender, others, post.snapshot) if is_in else []
-        own = self._record(post)
+        own = self._record(post, is_awaited=any(x.is_done for x in others))
         members = sorted([*others, own])
         self._roster.publish(own)
 
@@ -233,7 +238,7 @@ class Courier:
             if (item == self._snapshot(post) if item[1] == SNAPSHOT else item[0] >= oldest)
         }
 
-    def _record(self, post: Post) -> Member:
+    def _record(self, post: Post, *, is_awaited: bool) -> Member:
         headers = [message_of(sent).header for sent in post.pending]
         return Member(
             sender=post.sender,
@@ -250,6 +255,8 @@ class Courier:
             wants=self._depot.wants,
             outlets=self._depot.outlets,
             progress=self._depot.progress,
+            is_done=post.is_done or post.has_finished,
+            pulse=self._pulse if is_awaited else 0,
         )
 
     def _propose(self, post: Post, peers: list[Member]) -> None:

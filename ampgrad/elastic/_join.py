@@ -42,6 +42,7 @@ def join(
         replica: A number for this one in logs and in `Run.members`; by default its process id.
         listen: The IPv4 address of this machine at which the others fetch its messages.
         timeout: Seconds of waiting after which `TimeoutError` is raised. By default there is none.
+            `finish` then stops waiting for replicas that still step.
         lockstep: Whether every replica takes all the steps of a period, so that the numbers are
             those of a mesh. By default a slow one sends as soon as a faster one has.
 

@@ -13,10 +13,10 @@ import numpy as np
 from ampgrad._base.trees import Tree
 
 # Raise this with any change to a message, or to what replicas write in their store.
-PROTOCOL = 1
+PROTOCOL = 2
 
 NO_SENDER = 2**64 - 1  # That of a snapshot.
-_HEADER, _CRC = struct.Struct("<4Qq3fB3x"), struct.Struct("<I")
+_HEADER, _CRC = struct.Struct("<4Qq3f2B2x"), struct.Struct("<I")
 
 
 class Header(NamedTuple):
@@ -29,6 +29,7 @@ class Header(NamedTuple):
     factor: float = 0
     change: float = 0
     is_live: bool = False
+    is_idle: bool = False  # Its sender has finished, and only keeps the others company.
 
 
 class Message(NamedTuple):

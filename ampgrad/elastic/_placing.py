@@ -27,7 +27,7 @@ def has_rows(opt_state: Tree) -> bool:
 class Program:
     """Of `fn(now, rows, *args)`, which returns the new `now`, and what is equal in all rows."""
 
-    def __init__(self, fn: Callable[..., tuple[Now, Any]]) -> None:
+    def __init__(self, fn: Callable[..., tuple[Now, Any]], names: axes.Axes = ROWS) -> None:
         def changes(rows: axes.Axes, now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
             """A leaf that passed through would be copied."""
             after, results = fn(now, rows, *args)
@@ -37,9 +37,8 @@ class Program:
         def traced(now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
             if not has_rows(now[1]):
                 return changes((), now, args)
-            changed, results = jax.vmap(lambda row: changes(ROWS, row, args), axis_name=ROWS[0])(
-                now
-            )
+            each = jax.vmap(lambda row: changes(names, row, args), axis_name=names[0])
+            changed, results = each(now)
             return changed, jax.tree.map(lambda x: x[0], results)
 
         self._compiled = jax.jit(traced)

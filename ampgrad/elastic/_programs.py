@@ -9,10 +9,11 @@ import optax
 from jax import lax
 
 from ampgrad import _compact
+from ampgrad._api.transformation import apply_gradients, transformation_of
 from ampgrad._base import axes, counters, dtypes, finite, memory, noise, norms, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm import collectives
-from ampgrad._parts.sync import heal, how, resting, vote
+from ampgrad._parts.sync import constants, heal, how, resting, skips, vote
 from ampgrad._parts.sync.what import cut, pasted
 from ampgrad._state import ROUNDS, LocalSGDState, with_layer
 from ampgrad._step.between import Between, Now
@@ -45,6 +46,7 @@ class Outcome(NamedTuple):
     gain: Any  # What its own message was multiplied by.
     mixes: Any
     was_delayed: Any
+    moves: Any  # Whether the params follow the anchor.
 
 
 class _View(Between):
@@ -63,9 +65,9 @@ class _View(Between):
 
     @functools.cached_property
     def changes(self) -> Leaves:
-        """A leaf that is infinite on purpose has not changed."""
-        anchors = jax.tree.map(dtypes.widened, memory.fetched(self.anchors))
-        return {n: jnp.where(x == self.local[n], 0, x - self.local[n]) for n, x in anchors.items()}
+        return constants.changes(
+            memory.fetched(self.anchors), {n: self.local[n] for n in self.anchors}
+        )
 
     def has_sound_local_params(self) -> jax.Array:
         local = [finite.without_inf(x) for n, x in self.local.items() if n not in self.anchors]
@@ -164,7 +166,7 @@ def receive(
     moved = how.arrive(merge._replace(mix=mix), fragment, context, new_anchors, own)
     pieces = cut(fragment, own), cut(fragment, anchors)
     stays = {
-        name: ~((seen.counted > 0) | seen.was_delayed)
+        name: ~(((seen.counted > 0) | seen.was_delayed) & seen.moves)
         | (still[name] & (seen.counts | resting.is_at(pieces[0][name], pieces[1][name])))
         for name in fragment
     }
@@ -177,15 +179,14 @@ def receive(
         options["usual_change"] = options["usual_change"].at[index].set(seen.usual_change)
     if "anchor_rounded" in options and index == len(view.shared.fragments) - 1:
         options["anchor_rounded"] = jnp.array(False)
-    state = view.state._replace(
-        options=options, replicas=seen.replicas, lost_replicas=seen.replicas - seen.counted
-    )
+    state = view.state._replace(options=options, replicas=seen.replicas)
+    state = skips.with_lost(state, seen.replicas - seen.counted)
     must_heal = jnp.array(False)
     if merge.rules.heals:
         is_sound = is_live & heal.is_sound(memory.fetched(heal.copied(state.inner_state)))
         is_sound = axes.everywhere(is_sound, rows) & (seen.counts | (seen.rank < 0))
         must_heal = ~is_sound & axes.everywhere(view.has_sound_local_params(), rows)
-    return view.stored(state, targets, {}, False), must_heal
+    return view.stored(state, targets, {}, seen.moves, False), must_heal
 
 
 def restart(stack: Stack, now: Now, _: axes.Axes, heals: jax.Array) -> tuple[Now, None]:
@@ -199,13 +200,28 @@ def restart(stack: Stack, now: Now, _: axes.Axes, heals: jax.Array) -> tuple[Now
     usable = jax.tree.map(heal.usable, memory.fetched(heal.copied(view.state.inner_state)))
     inner = trees.replaced(view.state.inner_state, usable)
     state = view.state._replace(options=options, inner_state=inner)
-    return view.stored(state, _anchored(view), {}, True), None
+    return view.stored(state, _anchored(view), {}, True, True), None
 
 
 def settle(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
     """Makes the params the shared model."""
     view = _View(stack, now)
-    return view.stored(view.state, _anchored(view), {}, False), None
+    return view.stored(view.state, _anchored(view), {}, True, False), None
+
+
+def flush(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
+    return apply_gradients(transformation_of(stack), None, now[1], now[0], flush=True), None
+
+
+def is_settled(stack: Stack, now: Now, rows: axes.Axes) -> tuple[Now, jax.Array]:
+    """Whether the params are the shared model, as nearly as they can hold it."""
+    view = _View(stack, now)
+    anchors = memory.fetched(view.anchors)
+    shares = resting.precision(stack.masters and stack.masters.storage, view.leaves.params)
+    coarse = {name: view.local[name] for name in anchors if name in shares}
+    flags = [resting.is_at(view.local[n], x) for n, x in anchors.items() if n not in shares]
+    is_near = jnp.array([*flags, resting.are_near(coarse, anchors, shares)]).all()
+    return now, axes.everywhere(is_near, rows)
 
 
 def rewind(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
@@ -256,7 +272,7 @@ def _context(view: _View, completed_steps: jax.Array) -> how.Context:
         anchor_rounded=view.options.get("anchor_rounded", False),
         model_axes=(),
         narrow=view.shared.narrow_dtypes,
-        writes_params=True,
+        precision={},
         checks_result=view.stack.checks_result,
         is_applied=True,
         all_axes=(),

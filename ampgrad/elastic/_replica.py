@@ -1,5 +1,6 @@
 """One replica's part in its rounds, on the host: it runs the programs and reads the messages."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable
@@ -39,6 +40,7 @@ class Sent:
     _reading: Reading = dataclasses.field(repr=False)
     _settings: int = dataclasses.field(repr=False)
     _sender: int = dataclasses.field(repr=False)
+    _is_idle: bool = dataclasses.field(repr=False)
     _outgoing: _programs.Outgoing = dataclasses.field(repr=False)
 
     @property
@@ -51,7 +53,8 @@ class Sent:
         out = self._outgoing
         ballot, factor, anchor = jax.device_get((out.ballot, out.factor, out.anchor))
         names = self._settings, self._sender, self.round, _number(anchor), self._reading.steps
-        header = Header(*names, ballot.weight, factor, ballot.change, bool(ballot.is_live))
+        flags = bool(ballot.is_live) and not self._is_idle, self._is_idle
+        header = Header(*names, ballot.weight, factor, ballot.change, *flags)
         return _message.packed(header, (out.parts, out.still))
 
 
@@ -65,7 +68,8 @@ def arrival_of(sent: Sent) -> int:
 
 class Replica:
     def __init__(self, tx: Any, params: Tree) -> None:
-        self._stack = stack = _checked(stack_of(tx, "tx")).detached()
+        self._given = _checked(stack_of(tx, "tx"))
+        self._stack = stack = self._given.detached()
         sync = stack.syncs[0]
         self.fragments, self._rules = sync.timetable.fragments, sync.merge.rules
         shapes = jax.tree.map(_shape, params)
@@ -131,16 +135,27 @@ class Replica:
         return Reading.of(self.counters(now[1]))
 
     def send(
-        self, now: Now, reading: Reading, sender: int, mean_weight: float = 0
+        self,
+        now: Now,
+        reading: Reading,
+        sender: int,
+        mean_weight: float = 0,
+        *,
+        is_idle: bool = False,
     ) -> tuple[Now, Sent]:
         send = self._send[reading.sent % self.fragments]
         now, outgoing = send(now, np.float32(mean_weight if self._rules.weighted else 0))
-        return now, Sent(reading.sent, reading.delay, reading, self._settings, sender, outgoing)
+        return now, Sent(
+            reading.sent, reading.delay, reading, self._settings, sender, is_idle, outgoing
+        )
 
-    def receive(self, now: Now, sent: Sent, messages: Iterable[Message]) -> tuple[Now, bool]:
-        """Also returns whether the replica was healed."""
+    def receive(
+        self, now: Now, sent: Sent, messages: Iterable[Message], *, moves: bool = True
+    ) -> tuple[Now, bool]:
+        """Also returns whether the replica was healed. Without `moves`, only the anchor steps."""
         index, own = sent.round % self.fragments, sent._outgoing
         chosen = self._of_the_round(message_of(sent).header, messages)
+        chosen = [x for x in chosen if not x.header.is_idle] or chosen
         headers = [message.header for message in chosen]
         with _placing.beside(now):
             voted = self._vote(now, index, headers)
@@ -159,7 +174,7 @@ class Replica:
                 total = self._add(None, zeros, np.float32(0), np.int32(1))
 
         senders = [header.sender for header in headers]
-        rank = senders.index(sent._sender) if sent._sender in senders else -1
+        rank = senders.index(sent._sender) if sent._sender in senders and not sent._is_idle else -1
         outcome = _programs.Outcome(
             steps=np.int32(max(header.steps for header in headers)),
             replicas=np.int32(len(chosen)),
@@ -172,6 +187,7 @@ class Replica:
             gain=np.float32(gains[rank]),
             mixes=np.bool_(rank >= 0 and not sent._reading.is_full),
             was_delayed=np.bool_(sent.delay),
+            moves=np.bool_(moves),
         )
         now, must_heal = self._receive[index](now, total, own.misses, outcome)
         if self._rules.heals and must_heal:
@@ -226,6 +242,20 @@ class Replica:
 
     def skipped_to(self, now: Now, steps: int) -> Now:
         return self._skip(now, np.int32(steps))[0]
+
+    def flushed(self, now: Now) -> Now | None:
+        """With its open window applied. `None` if that takes several axes, or more arguments."""
+        stack = self._given
+        if not (stack.window and np.any(now[1].micro_step)):
+            return now
+        inner = (name for sync in stack.syncs[1:] for name in sync.axis_names)
+        names = (*stack.within_replica, *inner)[:1] or _placing.ROWS
+        with contextlib.suppress(NameError, TypeError):
+            return Program(functools.partial(_programs.flush, stack), names)(now)[0]
+        return None
+
+    def is_settled(self, now: Now) -> bool:
+        return bool(Program(functools.partial(_programs.is_settled, self._stack))(now)[1])
 
     def settled(self, now: Now) -> Now:
         return self._settle(now)[0]

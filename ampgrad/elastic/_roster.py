@@ -51,6 +51,8 @@ class Member(NamedTuple):
     wants: tuple[Want, ...] = ()
     outlets: tuple[tuple[int, str], ...] = ()  # The address of each channel that it serves.
     progress: int = 0  # Rises while messages arrive.
+    is_done: bool = False  # Whether it has shared its last step.
+    pulse: int = 0  # Changes while it steps, if another is done and so waits for it.
 
     def offer(self, round: int) -> tuple[int, int, int] | None:
         return next((offer for offer in self.offers if offer[0] == round), None)

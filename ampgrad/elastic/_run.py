@@ -40,6 +40,8 @@ class Run:
         self._post, self._pace = Post(_roster.new_sender(rules.replica)), Pace()
         self._members: tuple[int, ...] = ()
         self._phase, self._stranded_at, self._counted = "joined", -1, False
+        # The rounds below `_owed` carry this replica's steps up to `_sent_at`, on the run's clock.
+        self._owed, self._sent_at, self._was_hurried = 0, -1, False
         atexit.register(self.close)
 
     @property
@@ -105,6 +107,8 @@ class Run:
             The params and the state to go on with.
         """
         self._require("exchange", "training")
+        self._courier.note_step()
+        self._was_hurried = False
         if self._post.sizes:
             self._pace.follow(self._replica.counters(opt_state))
             if not self._has_work():
@@ -112,10 +116,11 @@ class Run:
         return self._advance(self._replica.checked(params, opt_state), drains=False)
 
     def finish(self, params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
-        """Ends the training: receives what is on its way, and tells the others not to wait.
+        """Ends the training: syncs what is left, so that all replicas return one model.
 
-        Each fragment's steps since its last sync are dropped. To keep them, pass `sync=True` to the
-        last step.
+        It applies an open window, and syncs each fragment that has steps since it was last sent,
+        with no delay and no mixing. While other replicas still step, it waits and takes in their
+        rounds, for at most `timeout`.
 
         Args:
             params: The params after the last step.
@@ -125,7 +130,11 @@ class Run:
             The shared model as the params, and the state.
         """
         self._require("finish", "training")
-        now = self._advance(self._replica.checked(params, opt_state), drains=True)
+        now = self._flushed(self._replica.checked(params, opt_state))
+        self._note_steps(self._replica.read(now))
+        if self._replica.is_settled(now):
+            self._owed = 0
+        now = self._outlast(self._advance(now, drains=True))
         now, anchor = self._replica.rewound(now)
         self._tell(pending=())
         end = self._end(now, anchor).end
@@ -177,15 +186,28 @@ class Run:
         arrival = arrival_of(post.pending[0]) if post.pending else math.inf
         return self._pace.may_reach(arrival) or self._others_sent_at(view) is not None
 
-    def _others_sent_at(self, view: View) -> int | None:
+    def _others_sent_at(self, view: View, *, drains: bool = False) -> int | None:
         """The step at which they sent what this replica sends next, if it must follow them now."""
         round = self._post.received + len(self._post.pending)
         if decision := view.decisions.get(round):
             return decision.steps
         offers = (offer[2] for x in view.peers if (offer := x.offer(round)))
-        return None if self._rules.lockstep else max(offers, default=None)
+        return max(offers, default=None) if drains or not self._rules.lockstep else None
+
+    def _note_steps(self, reading: Reading) -> None:
+        """After a step, each fragment has something to share again."""
+        if reading.steps != self._sent_at:
+            self._owed, self._sent_at = reading.sent + self._rules.fragments, reading.steps
+
+    def _flushed(self, now: Now) -> Now:
+        """A window that the others' last sync cut short is not worth another outer step."""
+        flushed = now if self._was_hurried else self._replica.flushed(now)
+        if flushed is None:
+            self._warn("cannot apply its open window, which stays in the state. Pass flush=True")
+        return flushed or now
 
     def _advance(self, now: Now, *, drains: bool) -> Now:
+        """If it `drains`, the params stay, so that their steps beside a transfer are sent too."""
         reading = self._pace.set(self._replica.read(now), has_stepped=not drains)
         expected = self.rounds, self.rounds + len(self._post.pending)
         if (reading.received, reading.sent) != expected:
@@ -194,20 +216,23 @@ class Run:
                 f"this replica {expected[1]} and {expected[0]}. Step on what exchange() returned. "
                 "To go back to a checkpoint, join again and pass it to start()."
             )
+        self._note_steps(reading)
         if not self._post.sizes:
             self._tell(sizes=tuple(self._replica.warm_up(now)))
-        hurries = self._rules.fragments  # However fast the others are, this one gets to step.
+        # However fast the others are, this one gets to step.
+        hurries = math.inf if drains else self._rules.fragments
         while True:
             view, pending, reading = self._courier.view(), self._post.pending, self._pace.reading
             if view.generation != self._post.generation:
                 now = self._seek(now, self.rounds)
                 continue
             self._serve(now, view)
-            goal = None if drains else self._others_sent_at(view)
+            goal = self._others_sent_at(view, drains=drains)
             is_behind = goal is not None and reading.sent in view.decisions
-            sends = reading.is_due or is_behind or (goal is not None and hurries > 0)
-            is_full = sends and len(pending) == self._rules.fragments
-            if pending and (drains or is_full or reading.steps >= arrival_of(pending[0])):
+            is_due = reading.sent < self._owed if drains else reading.is_due
+            sends = is_due or is_behind or (goal is not None and hurries > 0)
+            must_wait = len(pending) == self._rules.fragments if sends else drains
+            if pending and (must_wait or reading.steps >= arrival_of(pending[0])):
                 view = self._wait(now, _waiting.before_receiving)
                 if _waiting.is_stranded(view, self._post, self._rules.quorum):
                     if self._stranded_at != self.rounds:
@@ -217,29 +242,50 @@ class Run:
                     self._stranded_at = self.rounds
                     return now
                 if view.generation == self._post.generation:
-                    now = self._receive(now, pending[0], view)
+                    now = self._receive(now, pending[0], view, moves=not drains)
             elif sends:
                 hurries -= not is_behind
-                now = self._send(now, reading, goal)
+                now = self._send(now, reading, goal, is_idle=drains and not is_due)
             else:
                 return now
             self._pace.set(self._replica.read(now))
 
-    def _send(self, now: Now, reading: Reading, goal: int | None) -> Now:
+    def _outlast(self, now: Now) -> Now:
+        """Follows the rounds of those that still step, so that they keep their quorum."""
+        self._tell(is_done=True)
+        deadline = time.monotonic() + self._rules.timeout
+
+        def is_over() -> bool:
+            return bool(self._post.pending) or time.monotonic() > deadline
+
+        def has_round(view: View) -> bool:
+            is_new = view.generation != self._post.generation
+            return is_new or self._others_sent_at(view, drains=True) is not None
+
+        def is_awaited(view: View, other: Member) -> bool:
+            is_ahead = other in view.peers and other.sent > self.rounds
+            return (is_ahead or not other.is_done) and not (is_over() or has_round(view))
+
+        while has_round(self._linger(now, is_awaited)) and not is_over():
+            now = self._advance(now, drains=True)
+        return now
+
+    def _send(self, now: Now, reading: Reading, goal: int | None, *, is_idle: bool) -> Now:
         if goal is not None and goal > reading.steps:
             now = self._replica.skipped_to(now, goal)
             reading = self._replica.read(now)
-        now, sent = self._replica.send(now, reading, self._post.sender)
+            self._sent_at, self._was_hurried = reading.steps, True
+        now, sent = self._replica.send(now, reading, self._post.sender, is_idle=is_idle)
         self._tell(pending=(*self._post.pending, sent))
         return now
 
-    def _receive(self, now: Now, sent: Sent, view: View) -> Now:
+    def _receive(self, now: Now, sent: Sent, view: View, *, moves: bool) -> Now:
         round, decision = sent.round, view.decisions[sent.round]
         has_other_bits = decision.anchor != message_of(sent).header.anchor
         counts = self._post.sender in decision.senders
         if has_other_bits:
             self._warn(_OTHER_BITS)
-        elif self._counted and not counts:
+        elif self._counted and not (counts or message_of(sent).header.is_idle):
             self._warn(
                 f"missed round {round}, so its last steps are lost. If it often does, raise grace"
             )
@@ -247,7 +293,7 @@ class Run:
         if has_other_bits or round in view.lost:
             return self._seek(now, round + 1)
         messages = [view.held[round, sender] for sender in decision.senders]
-        now, is_healed = self._replica.receive(now, sent, messages)
+        now, is_healed = self._replica.receive(now, sent, messages, moves=moves)
         self._members = tuple(map(_roster.replica_of, decision.senders))
         self._tell(
             received=round + 1,
@@ -278,11 +324,13 @@ class Run:
             )
         if view.snapshot and not view.is_origin:
             now = self._replica.caught_up(now, view.snapshot)
+            self._owed, self._sent_at = 0, view.snapshot.header.steps
             if self._phase == "joined" and self._post.has_saved and not view.snapshot.header.round:
                 self._warn("gives up its checkpoint for another replica's state of round 0")
         elif view.is_setback:
             self._warn(f"goes on from round {self.rounds}, since nobody has the run's later state")
         reading = self._pace.set(self._replica.read(now))
+        self._owed = min(self._owed, reading.sent + self._rules.fragments)
         self._tell(generation=view.generation, seeks=None, received=reading.received)
         self._wait(now, lambda *_: None)
         how = "its own" if view.is_origin else "a fetched"
@@ -312,7 +360,11 @@ class Run:
         view, seen, deadline = self._courier.view(), None, time.monotonic() + self._rules.grace
         while time.monotonic() < deadline:
             if view.post is self._post:
-                needy = [(x.sender, x.received, x.progress) for x in view.members if needs(view, x)]
+                needy = [
+                    (x.sender, x.received, x.progress, x.pulse)
+                    for x in view.members
+                    if needs(view, x)
+                ]
                 if not needy:
                     break
                 if needy != seen:

@@ -24,7 +24,10 @@ def batches(replicas, steps, params=PARAMS):
 
 
 def step(tx, params, opt_state, batch):
-    grads = jax.tree.map(lambda x, goal: x.astype(goal.dtype) - goal, params, batch["goal"])
+    def grad(x, goal):
+        return jnp.where(jnp.isinf(x), 0, x.astype(goal.dtype) - goal)
+
+    grads = jax.tree.map(grad, params, batch["goal"])
     return ampgrad.apply_gradients(tx, grads, opt_state, params, weight=batch["weight"])
 
 
@@ -45,6 +48,12 @@ def on_mesh(tx, params, data):
         return history, state
 
     return jax.jit(jax.vmap(train, axis_name=AXIS))(stacked(params, len(data["weight"])), data)
+
+
+def finished_on_mesh(tx, params, state):
+    """The params and the state after a last call that only syncs."""
+    finish = functools.partial(ampgrad.apply_gradients, tx, None, sync=True)
+    return jax.jit(jax.vmap(finish, axis_name=AXIS))(state, params)
 
 
 def through_halves(tx, params, data, knows_weights=False):

@@ -48,7 +48,7 @@ def messages_of(replicas):
 def test_a_step_only_counts():
     state = HALVES.init(PARAMS)
     text = compiled_step(TX).lower(PARAMS, state, at(DATA, 0, 0)).as_text()
-    assert "while" not in text
+    assert text.count("stablehlo.while") == 1  # That around the optimizer.
     assert not HALVES.is_due(PARAMS, state)
 
 
@@ -145,11 +145,14 @@ def test_what_needs_a_mesh_is_refused(tx):
 def test_a_forced_sync_makes_every_fragment_due():
     tx = ampgrad.local_sgd(INNER, AXIS, 100, fragments=2)
     halves = Halves(tx, PARAMS)
-    params, state = ampgrad.apply_gradients(tx, PARAMS, halves.init(PARAMS), PARAMS, sync=True)
-    for _ in range(2):
-        assert halves.is_due(params, state)
-        _, state = halves.send(params, state, 0)
-    assert not halves.is_due(params, state)
+    fresh = halves.init(PARAMS)
+    sent, state = halves.send(PARAMS, fresh, 0)
+    for before in fresh, halves.receive(PARAMS, state, sent, [sent.message])[1]:
+        params, state = ampgrad.apply_gradients(tx, PARAMS, before, PARAMS, sync=True)
+        for _ in range(2):
+            assert halves.is_due(params, state)
+            _, state = halves.send(params, state, 0)
+        assert not halves.is_due(params, state)
 
 
 def test_a_newcomer_takes_the_anchor_and_moments_but_keeps_what_is_local():

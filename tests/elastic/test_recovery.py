@@ -92,15 +92,15 @@ def test_a_replica_that_sleeps_through_the_end_does_not_train_on_alone(tmp_path)
 
 @pytest.mark.exhaustive
 def test_ending_after_other_rounds_is_warned_of(tmp_path, caplog):
-    def ends_at(steps):
-        with join(tmp_path, TX, grace=2) as run:
+    def ends_at(steps, **settings):
+        with join(tmp_path, TX, grace=2, **settings) as run:
             now = run.start()
             together.wait(60)
             run.finish(*train(run, TX, now, DATA, steps, lambda _: time.sleep(0.02)))
 
     together = threading.Barrier(2)
-    side_by_side(lambda: ends_at(4), lambda: ends_at(200))
-    assert "ends after 50 rounds, and another after" in caplog.text
+    side_by_side(lambda: ends_at(4, timeout=2), lambda: ends_at(400))
+    assert "ends after 100 rounds, and another after" in caplog.text
 
 
 def test_other_frozen_params_are_refused(tmp_path):

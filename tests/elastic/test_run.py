@@ -17,6 +17,7 @@ from tests.elastic.support import (
     PARAMS,
     batches,
     compiled_step,
+    finished_on_mesh,
     join,
     on_mesh,
     side_by_side,
@@ -64,9 +65,10 @@ def test_in_lockstep_the_numbers_are_those_of_a_mesh(address):
     settings = {"min_replicas": 3, "lockstep": True}
     results = side_by_side(*(replica(address, i, 12, tx, **settings) for i in range(3)))
     assert_one_model(results)
-    history, state = at(on_mesh(tx, PARAMS, DATA), 0)
-    assert_close(results[0][0], ampgrad.anchor_params(state, at(history, -1)), atol=1e-5)
-    assert (results[0][2].rounds, results[0][2].members) == (6, (0, 1, 2))
+    history, state = on_mesh(tx, PARAMS, DATA)
+    expected, _ = at(finished_on_mesh(tx, at(history, slice(None), -1), state), 0)
+    assert_close(results[0][0], expected, atol=1e-5)
+    assert (results[0][2].rounds, results[0][2].members) == (7, (0, 1, 2))
 
 
 def test_between_syncs_it_returns_what_it_was_given(tmp_path):
@@ -219,7 +221,17 @@ def test_a_checkpoint_is_not_overwritten_by_a_replica_that_began_afresh(tmp_path
 
 
 def test_a_straggler_ends_with_the_model_of_those_who_finished(tmp_path, caplog):
-    assert_one_model(side_by_side(replica(tmp_path, 0, 4, grace=1), replica(tmp_path, 1, 12)))
+    def stalls(run):
+        if run.steps == 5:
+            assert has_left.wait(60)
+
+    def leaves():
+        result = replica(tmp_path, 0, 4, grace=0.5, lockstep=True)()
+        has_left.set()
+        return result
+
+    has_left = threading.Event()
+    assert_one_model(side_by_side(leaves, replica(tmp_path, 1, 12, TX, stalls, lockstep=True)))
     assert "Replica 1 no longer syncs" in caplog.text
 
 

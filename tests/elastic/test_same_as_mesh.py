@@ -9,6 +9,7 @@ import ampgrad
 from ampgrad import quantize
 from tests.elastic.support import INNER, PARAMS, batches, on_mesh, through_halves
 from tests.support import AXIS, INF, NAN, assert_close, assert_same_bits, at
+from tests.sync.support import unguarded
 
 SIGNS = ampgrad.Codec(
     encode=lambda x: (x > 0, jnp.abs(x).mean(1, keepdims=True)),
@@ -93,11 +94,11 @@ def test_masters_and_leaves_of_every_kind():
 def test_a_wild_or_broken_replica_is_left_out(fault):
     data = batches(4, 8)
     data["goal"]["w"][1, 2] = fault
-    tx = ampgrad.diloco(INNER, AXIS, 2, reject_outliers=3, weighted=True)
+    tx = ampgrad.diloco(unguarded(INNER), AXIS, 2, reject_outliers=3, weighted=True)
     history, state = assert_same_as_mesh(tx, data=data, tolerance=2e-3)
     assert np.abs(history["w"][0]).max() < 10
     ampgrad.check_health(at(state, 0))
-    if fault is NAN:
+    if fault is NAN:  # Its momentum stays spoiled.
         with pytest.raises(RuntimeError, match="1 of 4 replicas had non-finite params"):
             ampgrad.check_health(at(state, 1))
 

@@ -200,9 +200,9 @@ class Model:
         self.step(stack.scale, grads, frozen, value, weight)
         first = before
         self.stepped, self.may_move = self.params, self.applied | bool(self.syncs)
-        # No sync heals a param, except by an update that replaces the step which spoils it.
-        before = before if program.entry == "update" else self.stepped
-        if self.storage:  # An infinite master stays so.
+        # No update heals a param, unless it replaces the step which spoils it.
+        before = before if program.entry == "update" else np.zeros_like(before)
+        if self.storage and program.entry == "update":  # An infinite master stays so.
             before = np.where(self.is_narrow & np.isinf(self.stepped), self.stepped, before)
         for part, (_, given) in zip(self.syncs, stack.syncs, strict=True):
             # Not modelled: what a lost replica holds in a leaf that has come to rest.
@@ -223,7 +223,7 @@ class Model:
         updates, state = run_optimizer(inner, self.state, self.params, grads, frozen, value, weight)
         params, is_spike = self.params + updates, False
         has_weight = weight > 0
-        if scale:
+        if scale or (self.syncs and not self.spikes):
             sound = all_finite(grads)
             if inner.kind != "sgd" or inner.clip == "optax_norm":
                 sound &= all_finite((grads**2).sum(-1, keepdims=True))

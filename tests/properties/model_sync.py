@@ -80,7 +80,7 @@ class Sync:
                 params = np.where(fragment.part, target, params)
                 self.agreed |= fragment.part & (not mix and live.all())
 
-        self.has_event = any(self.steps in (x.sent_at, x.lands_at) for x in self.fragments)
+        self.has_event = any(self.steps == x.lands_at for x in self.fragments)
         self.synced = full or since_sync >= self.period
         if self.synced:
             self.synced_at, self.syncs = self.steps, self.syncs + 1

@@ -89,4 +89,4 @@ def test_the_loss_too_travels_only_behind_a_gate():
     tx = ampgrad.adaptive_local_sgd(SGD, AXIS, 4)
     found = collectives(compile_replicated_step(tx, jnp.ones(100), value=1.0))
     assert_all_gated(found)
-    assert sorted(sum(size for _, size in op.results) for op in found) == [2, 101]
+    assert sorted(sum(size for _, size in op.results) for op in found) == [2, 4 * 3, 101]

@@ -20,6 +20,7 @@ from tests.support import (
     run_replicas,
     stacked,
 )
+from tests.sync.support import unguarded
 
 STEPS = 14
 START = normal(0, 4, 3)  # Four stacked layers.
@@ -214,7 +215,8 @@ def test_differences_that_sum_to_zero_are_seen_also_beside_a_dead_replica():
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(8)], ids=["plain", "quantized"])
 @pytest.mark.quick_cases("quantized")
 def test_a_non_finite_replica_poisons_nothing(codec):
-    tx = ampgrad.diloco(optax.sgd(1.0, 0.5), AXIS, 2, codec=codec, sync_state={"trace": 1})
+    inner = unguarded(optax.sgd(1.0, 0.5))
+    tx = ampgrad.diloco(inner, AXIS, 2, codec=codec, sync_state={"trace": 1})
     grads = GRADS.copy()
     grads[3, 0, 0, 0] = NAN
     result = train(tx, grads)
@@ -227,7 +229,7 @@ def test_a_non_finite_replica_poisons_nothing(codec):
 
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(4)], ids=["plain", "quantized"])
 def test_with_no_live_replica_the_anchor_and_outer_state_stand_still(codec):
-    tx, grads = ampgrad.diloco(SGD, AXIS, 2, codec=codec), GRADS.copy()
+    tx, grads = ampgrad.diloco(unguarded(SGD), AXIS, 2, codec=codec), GRADS.copy()
     grads[:, 2] = INF
     assert_same_bits(train(tx, grads).state.options, train(tx, grads[:, :2]).state.options)
 
@@ -311,7 +313,7 @@ def test_with_nothing_shared_the_anchor_params_are_the_params():
 
 
 def test_a_moment_that_overflowed_on_a_live_replica_is_left_out_of_its_average():
-    tx = ampgrad.local_sgd(optax.adam(0.1), AXIS, 1, sync_state={"nu": 1})
+    tx = ampgrad.local_sgd(unguarded(optax.adam(0.1)), AXIS, 1, sync_state={"nu": 1})
     result = run_replicas(tx, [0.0, 0.0], [[1e21], [2.0]], launcher="vmap")
     assert result.metrics["live_replicas"].tolist() == [[2], [2]]
     assert_close(optax.tree.get(result.state, "nu"), np.full(2, 0.004))

@@ -42,6 +42,16 @@ def test_nor_where_params_cannot_hold_the_anchor():
     assert (ending(tx, [1, 1, 0], jnp.bfloat16) == jnp.bfloat16(-2.66)).all()
 
 
+@pytest.mark.parametrize("storage", [None, "remainder8", "kahan", "stochastic"])
+@pytest.mark.quick_cases("None")
+def test_nor_there_after_more_padding(storage):
+    inner = ampgrad.accumulate(SGD, 1)
+    tx = ampgrad.diloco(
+        ampgrad.master_weights(inner, storage=storage) if storage else inner, AXIS, 4
+    )
+    assert_close(ending(tx, [1, 1, 1, 1, 0, 0], jnp.bfloat16), np.full(2, -5.32), atol=0.04)
+
+
 def nesterov(*deltas):
     anchor = speed = 0
     for delta in deltas:

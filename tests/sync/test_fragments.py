@@ -83,7 +83,7 @@ def test_the_largest_exchange_in_the_compiled_program(model):
     params = [jnp.ones(shape) for shape in MODELS[model]]
     whole = sum(leaf.size for leaf in params)
     found = collectives(compile_replicated_step(ampgrad.diloco(SGD, AXIS, 8, fragments=4), params))
-    sizes = [op.size for op in found if op.size > 3]
+    sizes = [op.size for op in found if op.size > 4 * 3]
     assert_all_gated(found)
     assert (len(sizes), sum(sizes)) == (4, whole + 4)
     assert max(sizes) <= 1.25 * whole / 4

@@ -22,6 +22,7 @@ from tests.support import (
     run_replicas,
     stacked,
 )
+from tests.sync.support import unguarded
 
 
 def sync_steps(result):
@@ -149,9 +150,10 @@ def test_one_all_reduce_per_sync_and_nothing_for_masked_params():
     inner = ampgrad.mixed_precision(optax.adam(0.1))
     tx = ampgrad.local_sgd(inner, AXIS, 4, mask=[True, True, False])
     params = [jnp.ones(100, jnp.bfloat16), jnp.ones((20, 10)), jnp.ones(50)]
-    (reduction,) = collectives(compile_replicated_step(tx, params))
-    assert (reduction.opcode, reduction.gated) == ("all-reduce", True)
-    assert reduction.results == [("f32", 100 + 200 + 1)]
+    found = collectives(compile_replicated_step(tx, params))
+    assert {(op.opcode, op.gated) for op in found} == {("all-reduce", True)}
+    # Three numbers from each replica tell a constant inf from an overflow.
+    assert sorted(op.results for op in found) == [[("f32", 100 + 200 + 1)], [("u32", 4 * 3)]]
 
 
 def test_a_mask_entry_called_value_covers_only_itself():
@@ -160,16 +162,6 @@ def test_a_mask_entry_called_value_covers_only_itself():
         tx = ampgrad.local_sgd(SGD, AXIS, 1, mask=mask)
         result = run_replicas(tx, attention(*jnp.zeros((2, 2))), attention(*[[[1.0], [3.0]]] * 2))
         assert tuple(leaf[0, 0] == leaf[1, 0] for leaf in result.params) == mask
-
-
-@pytest.mark.parametrize(("shared", "live"), [(False, 2), (True, 0)])
-def test_a_constant_infinite_leaf_stays_and_can_be_masked_out(shared, live):
-    tx = ampgrad.local_sgd(SGD, AXIS, 1, mask={"w": True, "constant": shared})
-    params = {"w": [1.0, 3.0], "constant": [-INF, -INF]}
-    result = run_replicas(tx, params, dict.fromkeys(params, jnp.zeros((2, 1))))
-    assert result.params["constant"].tolist() == [[-INF], [-INF]]
-    assert result.params["w"].tolist() == ([[2], [2]] if live else [[1], [3]])
-    assert result.metrics["live_replicas"][0] == live
 
 
 def test_one_sharded_replica_can_skip_an_optimizer_that_communicates():
@@ -191,7 +183,7 @@ def test_one_sharded_replica_can_skip_an_optimizer_that_communicates():
 
 
 def test_a_sync_does_not_revive_an_infinite_master_at_some_other_value():
-    tx = ampgrad.master_weights(ampgrad.local_sgd(SGD, AXIS, 2))
+    tx = ampgrad.master_weights(ampgrad.local_sgd(unguarded(SGD), AXIS, 2))
     result = run_replicas(tx, jnp.zeros(2, jnp.bfloat16), [[1.0] * 4, [INF, 1, 1, 1]])
     assert result.params[0, -1] == -4
     assert result.metrics["live_replicas"][0, -1] == 1

@@ -23,6 +23,7 @@ from tests.support import (
     stacked,
     stepped,
 )
+from tests.sync.support import unguarded
 
 PERIOD = 4
 GRADS = {"w": normal(0, 4, 6 * PERIOD, 4, 16) / 8, "b": normal(1, 4, 6 * PERIOD) / 8}
@@ -161,7 +162,9 @@ def test_rounds_hold_windows_masters_and_frozen_leaves_under_any_launcher(launch
     assert rounds[2]["w"].shape == GRADS["w"].shape
 
 
-@pytest.mark.parametrize("tx", [diloco(delay=2), ampgrad.local_sgd(SGD, AXIS, PERIOD)])
+@pytest.mark.parametrize(
+    "tx", [diloco(eager=True), diloco(delay=2), ampgrad.local_sgd(SGD, AXIS, PERIOD)]
+)
 @pytest.mark.quick_cases("tx0")
 def test_a_forced_sync_ends_both_alike(tx):
     def finish(params, state):
@@ -184,7 +187,7 @@ def test_a_round_heals():
 def test_rounds_agree_on_idle_and_unknown_leaves_on_healing_and_on_the_average():
     tx = ampgrad.average_params(diloco(delay=2, mix=0.5, heal=True), 0.8)
     grads = jax.tree.map(np.copy, GRADS) | {"late": None}
-    grads["b"][:, PERIOD:], grads["w"][1, 5] = 0, NAN
+    grads["b"][:, PERIOD:], grads["w"][1, 6] = 0, NAN
     params, state = PARAMS | {"late": jnp.ones(4)}, jax.vmap(tx.init)(PARAMS | {"late": None})
     runs = in_rounds(tx, params, grads, 6, state=state), in_steps(tx, params, grads, state)
     assert_close(runs[0][0], runs[1][0], atol=2e-5)
@@ -193,8 +196,45 @@ def test_rounds_agree_on_idle_and_unknown_leaves_on_healing_and_on_the_average()
 
 def test_a_round_does_not_hide_that_every_replica_is_broken():
     grads = jax.tree.map(lambda x: NAN * x, calls(0, 2 * PERIOD))
-    with pytest.raises(RuntimeError, match="4 of 4 replicas"):
-        ampgrad.check_health(in_rounds(ampgrad.local_sgd(SGD, AXIS, PERIOD), PARAMS, grads, 2)[1])
+    for inner in SGD, unguarded(SGD):
+        tx = ampgrad.local_sgd(inner, AXIS, PERIOD)
+        with pytest.raises(RuntimeError, match="4 of 4 replicas"):
+            ampgrad.check_health(in_rounds(tx, PARAMS, grads, 2)[1])
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_sync_on_a_skipped_step_enters_the_average_and_the_metrics(delay):
+    inner = ampgrad.average_params(ampgrad.static_loss_scale(SGD, 1), 0.5)
+    tx = ampgrad.local_sgd(inner, AXIS, PERIOD, delay=delay)
+    grads = np.tile(np.float32([[1], [2], [3], [6]]), 2 * PERIOD)
+    grads[0, PERIOD + delay - 1] = NAN
+    params, average = np.zeros((2, 4))
+    for step, grad in enumerate(grads.T, 1):
+        params, arrives = params - np.nan_to_num(grad), step >= PERIOD and step % PERIOD == delay
+        if step % PERIOD == 0:
+            mean = np.full(4, params.mean())
+        params = mean if arrives else params
+        average = (average + params) / 2
+
+    def step(params, state, grad):
+        params, state = stepped(tx, params, grad, state, direct=True)
+        return params, state, ampgrad.metrics(state)["synced"]
+
+    run, now = launch(ampgrad.whole_round(step, tx), 4, "vmap"), stacked((0.0, tx.init(0.0)))
+    for part in np.split(grads, 2, 1):
+        *now, synced = run(*now, part)
+        assert synced.tolist() == [[False, False, False, True]] * 4
+        assert ampgrad.metrics(now[1])["synced"].all()
+    assert_close((now[0], ampgrad.averaged_params(now[1])), (params, average))
+    assert ampgrad.metrics(now[1])["syncs"].tolist() == [2] * 4
+
+
+def test_a_round_takes_over_a_period_that_was_left_open():
+    tx = ampgrad.local_sgd(SGD, AXIS, PERIOD)
+    params, state = in_steps(tx, PARAMS, calls(0, 2))
+    _, state, seen = in_rounds(tx, params, calls(2, 6), 1, state=state)
+    assert_close(seen["b"][:, 0], params["b"].mean() - GRADS["b"][:, 2])
+    assert ampgrad.metrics(state)["syncs"].tolist() == [2] * 4
 
 
 def upstream(jaxpr):
@@ -232,7 +272,8 @@ def test_the_steps_after_a_sending_do_not_wait_for_it(settings, overlaps):
     syncs = {i for i, (name, size) in enumerate(kinds) if "psum" in name and size >= 1000}
     scan = [name for name, _ in kinds].index("scan")
     assert syncs
-    assert syncs.isdisjoint(upstream(jaxpr)[scan]) == overlaps
+    assert syncs.isdisjoint(upstream(jaxpr)[scan])
+    assert (min(syncs) < scan) == overlaps  # Otherwise it ends its own round.
 
 
 def test_mistakes_are_named():
@@ -253,6 +294,10 @@ def test_mistakes_are_named():
     run = ampgrad.whole_round(lambda params, state, _: (state, params), diloco())
     with pytest.raises(TypeError, match="in that order"):
         launch(run, 4, "vmap")(PARAMS, jax.vmap(diloco().init)(PARAMS), calls(0, PERIOD))
+    with pytest.raises(ValueError, match="cannot pass `sync`"):
+        in_rounds(diloco(), PARAMS, GRADS, 6, sync=WEIGHT > 1)
+    with pytest.raises(ValueError, match=r"fragments=1000000000 .* to 1024"):
+        ampgrad.diloco(SGD, AXIS, 10**9, fragments=10**9)
     with pytest.raises(ValueError, match="always one period"):
         diloco(eager=True, delay=1)
     diloco(eager=True, delay=PERIOD)

@@ -26,6 +26,7 @@ from tests.support import (
     stacked,
     stepped,
 )
+from tests.sync.support import unguarded
 
 GRADS, ZEROS = normal(0, 4, 6, 8), np.zeros((4, 8), np.float32)
 TOKENS = np.float32([[100] * 6] * 3 + [[1] * 6])
@@ -206,7 +207,10 @@ def test_a_replica_that_starts_broken_is_healed():
 def test_a_frozen_inf_survives_and_a_local_nan_is_reported():
     params = stacked({"w": np.zeros(8), "mask": jnp.full(2, -INF, jnp.bfloat16), "own": 0.0})
     tx = local(
-        2, ampgrad.master_weights(SGD), heal=True, mask={"w": True, "mask": True, "own": False}
+        2,
+        ampgrad.master_weights(unguarded(SGD)),
+        heal=True,
+        mask={"w": True, "mask": True, "own": False},
     )
     grads = {"w": GRADS.copy(), "mask": None, "own": GRADS[..., 0].copy()}
     grads["w"][0, 0], grads["own"][1, 0] = NAN, NAN
@@ -218,7 +222,7 @@ def test_a_frozen_inf_survives_and_a_local_nan_is_reported():
 
 
 def test_the_moments_of_a_local_param_are_not_another_replicas():
-    tx = local(1, optax.sgd(1.0, 0.5), heal=True, mask={"w": True, "expert": False})
+    tx = local(1, unguarded(optax.sgd(1.0, 0.5)), heal=True, mask={"w": True, "expert": False})
     grads = {"w": np.float32([[1], [NAN]]), "expert": np.float32([[100], [-1]])}
     result = trained(tx, grads, {"w": ZEROS[:2, 0], "expert": ZEROS[:2, 0]})
     assert_close(optax.tree.get(result.state, "trace"), {"w": 1, "expert": np.float32([100, -1])})

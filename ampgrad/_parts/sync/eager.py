@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import axes, dtypes, gate, trees
+from ampgrad._base import axes, dtypes, finite, gate, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm import collectives
+from ampgrad._parts.sync import constants
 
 
 def nothing_late(shared: Tree) -> Tree:
@@ -47,7 +48,10 @@ def reunited(is_forced: Any, held: Tree, names: axes.Axes) -> Tree:
     """A forced sync leaves one model, so it averages the anchors and the outer state."""
 
     def averaged(floats: Leaves) -> Leaves:
-        return collectives.live_mean(floats, collectives.all_finite(held[0]), names)[0]
+        is_live = collectives.all_finite(jax.tree.map(finite.without_inf, held[0]))
+        return constants.unless_overflowed(
+            collectives.live_mean(floats, is_live, names)[0], floats, is_live
+        )
 
     floats = {name: x for name, x in trees.by_name(held).items() if dtypes.is_inexact(x)}
     return trees.replaced(held, gate.branch(is_forced, averaged, floats))

@@ -15,7 +15,7 @@ from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
 from ampgrad._comm.compressed import Exchanged
 from ampgrad._compact import Compaction, Stored
-from ampgrad._parts.sync import eager, outer, resting, vote
+from ampgrad._parts.sync import constants, eager, outer, resting, skips, vote
 from ampgrad._parts.sync.what import Fragment, cut, pasted
 from ampgrad._parts.sync.when import Events
 from ampgrad._state import LocalSGDState
@@ -51,7 +51,7 @@ class Context(NamedTuple):
     anchor_rounded: Any  # What a first anchor lost is no progress, so momentum must not see it.
     model_axes: axes.Axes
     narrow: dict[Name, Any]  # The dtype of each 16-bit param that has no master.
-    writes_params: bool
+    precision: dict[Name, float]  # Of each param that cannot hold its anchor exactly.
     checks_result: bool
     is_applied: Any  # This replica's step.
     all_axes: axes.Axes
@@ -80,7 +80,7 @@ def exchange(
 ) -> tuple[Leaves, LocalSGDState, Any]:
     """The shared params and the state after the events, and whether this replica was left out."""
     params, options, replicas = dict(params), dict(state.options), axes.size(merge.axis_names)
-    live = (replicas - state.lost_replicas).astype(jnp.float32)
+    live = (replicas - jnp.maximum(state.lost_replicas, 0)).astype(jnp.float32)
     anchors, late = (trees.by_name(options.get(key)) for key in ("anchor", "late"))
     residuals = _compact.stored(options.get("residual"))
     outer_states, weights, usual = (
@@ -135,7 +135,7 @@ def exchange(
         "anchor_rounded": lambda old: old & ~events.ends_period,
     }
     options |= {key: update(options[key]) for key, update in updated.items() if key in options}
-    state = state._replace(options=options, lost_replicas=replicas - live.astype(jnp.int32))
+    state = skips.with_lost(state._replace(options=options), replicas - live.astype(jnp.int32))
     return params, state, is_left_out
 
 
@@ -157,6 +157,7 @@ def _average(
         return carry
     voted = vote.cast(merge.rules, {}, context.is_live, weight, None, names, context.model_axes)
     means, live = collectives.live_mean(voted.weighed(own), voted.counts, names)
+    means = constants.unless_overflowed(means, own, voted.counts)
     return _move_to(merge, fragment, context, means, carry[0]), live
 
 
@@ -176,21 +177,32 @@ def _send(
     whole_residuals = _compact.load(held.residuals)
     anchors, own = cut(fragment, jax.tree.map(dtypes.widened, held.anchors)), cut(fragment, params)
     idle = resting.idle_fragment(
-        events, index, own, anchors, context.is_applied, context.is_live, context.all_axes
+        events,
+        index,
+        own,
+        anchors,
+        context.precision,
+        context.is_applied,
+        context.is_live,
+        context.all_axes,
     )
     if idle.has_just_left is not False:
         own = {name: jnp.where(idle.has_just_left, anchors[name], x) for name, x in own.items()}
     # Replicas that started apart have no common anchor yet, and average as in plain local SGD.
     restarts = False if merge.sends_only_changes else context.anchors_differ
     starts = anchors if restarts is False else trees.zero_unless(~restarts, anchors)
-    deltas = {name: starts[name] - param for name, param in own.items()}
+    deltas = constants.changes(starts, own)
 
+    judged = deltas if restarts is False else jax.tree.map(finite.without_inf, deltas)
     voted = vote.cast(
-        merge.rules, deltas, context.is_live, weight, held.usual_change, names, model_axes
+        merge.rules, judged, context.is_live, weight, held.usual_change, names, model_axes
     )
-    deltas, sends = voted.weighed(deltas), voted.counts & (voted.has_weight | restarts)
-    residuals = cut(fragment, whole_residuals)
+    unweighed, deltas = deltas, voted.weighed(deltas)
+    sends, residuals = voted.counts & (voted.has_weight | restarts), cut(fragment, whole_residuals)
     means, residuals, live, is_finite = _mean(merge, deltas, residuals, sends, context.after)
+    if restarts is not False:  # Then the constants travel too.
+        means = constants.unless_overflowed(means, unweighed, restarts & sends)
+        is_finite |= restarts
     means |= {n: jnp.zeros_like(x) for n, x in anchors.items() if n not in means}  # Frozen.
     has_mean, late = (live > 0) & is_finite, {}
     if merge.is_eager:
@@ -236,7 +248,9 @@ def stepped(
     new = plain = trees.typed_like(new, before)
     if merge.outer is not None:
         seen = context.anchor_tree, context.completed_steps, context.model_axes
-        new = trees.typed_like(outer.step(merge.outer, means, *before, *seen), before)
+        bounded = jax.tree.map(finite.without_inf, before[0])
+        anchors, state = outer.step(merge.outer, means, bounded, before[1], *seen)
+        new = trees.typed_like((jax.tree.map(dtypes.unless_inf, before[0], anchors), state), before)
         if is_plain is not False:
             new = optax.tree.where(is_plain, plain, new)
         if context.checks_result:
@@ -281,13 +295,13 @@ def _move_to(
 
     def moved(name: Name, own: jax.Array) -> jax.Array:
         new = trees.sharded_like(dtypes.widened(shared[name]), own)
-        if merge.mix is not None:
-            mixed = new + jnp.asarray(merge.mix, new.dtype) * (own - new)
-            new = jnp.where(merge.mix == 0, new, mixed)
+        if merge.mix is not None:  # A value that is not finite has no share to keep.
+            mixes = (merge.mix != 0) & finite.each(own) & finite.each(new)
+            gap = jnp.where(mixes, own, 0) - jnp.where(mixes, new, 0)
+            new = new + jnp.asarray(merge.mix, new.dtype) * gap
         if name in context.narrow:  # Or a tie could round either way.
-            new = dtypes.rounded(new, context.narrow[name])
-        # No update can repair a value that is not finite, so writing it does not either.
-        return jnp.where(finite.each(own), new, own) if context.writes_params else new
+            new = dtypes.unless_inf(new, dtypes.rounded(new, context.narrow[name]))
+        return new
 
     parts = {name: moved(name, own) for name, own in cut(fragment, params).items()}
     return pasted(fragment, params, parts)

@@ -18,6 +18,7 @@ from jax import lax
 from ampgrad._base import axes, counters, dtypes, finite, gate, noise
 from ampgrad._base.trees import Leaves
 from ampgrad._comm import collectives
+from ampgrad._parts.sync import constants
 from ampgrad._parts.sync.how import Context
 from ampgrad._parts.sync.when import Events, SyncStep
 from ampgrad._state import LocalSGDState, PeriodMeasures, other_settings_error
@@ -119,7 +120,7 @@ def _drift(
 
     def projected(index: int, leaf: jax.Array) -> jax.Array:
         x = (jnp.real(leaf) + jnp.imag(leaf)).astype(jnp.float32)
-        x = jnp.where(finite.each(x), x, 0)  # A frozen leaf may hold inf.
+        x = constants.tamed(jnp.where(finite.each(x), x, 0))
         signs = noise.bits(x.shape, noise.leaf_seed((str(index),), seed))
         bits = ((signs >> bit & 1).astype(jnp.float32) for bit in range(_PROJECTIONS))
         sums = ((x * (2 * bit - 1)).sum() for bit in bits)

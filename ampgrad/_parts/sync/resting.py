@@ -11,7 +11,10 @@ import jax.numpy as jnp
 from ampgrad._base import axes, dtypes, trees
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._comm import collectives
+from ampgrad._parts.sync import constants
 from ampgrad._parts.sync.when import Events
+
+_TINY = float(jnp.finfo(jnp.float16).smallest_normal)
 
 
 class Idle(NamedTuple):
@@ -26,19 +29,36 @@ def idle_fragment(
     index: int,
     params: Leaves,
     anchors: Leaves,
+    precision: dict[Name, float],
     is_applied: Any,
     is_live: jax.Array,
     all_axes: axes.Axes,
 ) -> Idle:
     if events.is_forced is False:
         return Idle()
-    at_anchor = jnp.array(True)
-    for name, param in params.items():
-        rounding = 4 * float(jnp.finfo(anchors[name].dtype).eps) * jnp.abs(anchors[name])
-        at_anchor &= (jnp.abs(param - anchors[name]) <= rounding).all()
+    rounding = {name: 4 * float(jnp.finfo(anchors[name].dtype).eps) for name in params}
+    at_anchor = are_near(params, anchors, rounding | precision)
     rests = jnp.logical_not(is_applied) & (events.just_sent[index] | at_anchor)
     is_idle = events.is_forced & axes.everywhere(rests | ~is_live, all_axes)
     return Idle(is_idle, is_idle & events.just_left[index])
+
+
+def precision(storage: str | None, params: Leaves) -> dict[Name, float]:
+    """By what share each 16-bit param, with what `storage` keeps beside it, may miss its anchor."""
+    if storage in ("float32", "remainder"):
+        return {}
+    gaps = {
+        name: float(jnp.finfo(x.dtype).eps) for name, x in params.items() if dtypes.is_narrow(x)
+    }
+    return {n: {None: x / 2, "stochastic": x}.get(storage, x * x) for n, x in gaps.items()}
+
+
+def are_near(params: Leaves, anchors: Leaves, shares: dict[Name, float]) -> jax.Array:
+    """Whether each is within that share of its anchor. Tiny fp16 values are evenly spaced."""
+    sizes = {n: jnp.maximum(jnp.abs(dtypes.widened(anchors[n])), _TINY) for n in params}
+    changes = constants.changes(anchors, params)
+    flags = [(jnp.abs(x) <= shares[name] * sizes[name]).all() for name, x in changes.items()]
+    return jnp.array(flags, bool).all()
 
 
 def still_leaves(

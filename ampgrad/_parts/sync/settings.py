@@ -41,6 +41,11 @@ class Sync(NamedTuple):
         needs_changes = merge.outer is not None or merge.sends_only_changes or self.is_detached
         return needs_changes or merge.rules.is_guarded or self.timetable.delays
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether steps can run beside a transfer."""
+        return self.timetable.delays or self.merge.is_eager
+
     def detached(self) -> "Sync":
         return self._replace(merge=self.merge._replace(axis_names=()), is_detached=True)
 
@@ -73,7 +78,7 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
             else jnp.array(False)
         )
         options["anchor"] = jax.tree.map(
-            lambda x: jnp.asarray(x, sync.merge.anchor_dtype) if dtypes.is_single(x) else x,
+            lambda x: as_anchor(x, sync.merge.anchor_dtype) if dtypes.is_single(x) else x,
             options["anchor"],
         )
     if sync.is_detached:  # No step will take its anchor, so this is it.
@@ -94,6 +99,13 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
         options=options,
         inner_state=local.without_records(inner_state),
     )
+
+
+def as_anchor(param: Any, dtype: Any) -> jax.Array:
+    """A mask of fp32's `finfo.min` must not round to -inf."""
+    if jnp.finfo(dtype).bits < 32:
+        param = dtypes.unless_inf(param, dtypes.saturated(param, dtype))
+    return jnp.asarray(param, dtype)
 
 
 def fit_in(dtype: Any, leaves: Leaves) -> jax.Array:

@@ -12,7 +12,7 @@ from ampgrad._base import arguments, axes, counters, dtypes, finite, gate, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._leaves import LeafTable
-from ampgrad._parts.sync import heal, how, moments, resting, settings, vote, what
+from ampgrad._parts.sync import constants, heal, how, moments, resting, settings, skips, vote, what
 from ampgrad._parts.sync.measured import MeasuredPeriod
 from ampgrad._parts.sync.settings import Sync
 from ampgrad._parts.sync.what import Fragment
@@ -21,6 +21,8 @@ from ampgrad._state import LocalSGDState
 
 # A key of `options` that is never saved. With it, a step leaves its syncs to `whole_round`.
 IN_ROUND = "in_round"
+# As `steps_since_sync`: the period has ended, and `whole_round` has yet to send its last fragment.
+OWED = counters.LARGEST_COUNT
 
 
 @jax.tree_util.register_static
@@ -52,10 +54,11 @@ class LocalStep(NamedTuple):
     value: Any
     weight: Any
     without_gradient: set[Name]
-    writes_params: bool
     checks_result: bool
     all_axes: axes.Axes  # Of every sync and of the model, along which a decision must be equal.
     within: axes.Axes  # The axes inside a replica.
+    is_sound: Any = True  # False if local SGD itself skipped it.
+    precision: dict[Name, float] = {}  # noqa: RUF012 (as in `how.Context`)
     after: compressed.Flags = ()  # Of the steps that the transfer runs beside.
 
 
@@ -85,10 +88,15 @@ def take_anchor(
     def take(carry: tuple[dict[str, Tree], jax.Array]) -> tuple[dict[str, Tree], jax.Array]:
         leaves, old = params(), carry[0]["anchor"]
         wide = {name: dtypes.widened(leaves[name]) for name in trees.by_name(old)}
+        # Any other infinity must not pass for a constant.
+        is_sound = constants.are_sound(wide, {}, sync.axis_names, shared.model_axes)
+        wide = {name: jnp.where(is_sound, x, finite.inf_as_nan(x)) for name, x in wide.items()}
+        kinds, tamed = trees.by_name(old), jax.tree.map(constants.tamed, wide)
+        anchors = {name: settings.as_anchor(x, kinds[name].dtype) for name, x in wide.items()}
         taken = {
-            "anchor": trees.replaced(old, wide),
+            "anchor": trees.replaced(old, anchors),
             "anchors_differ": collectives.differ(
-                wide, sync.axis_names, shared.model_axes, counts_broken=sync.merge.rules.heals
+                tamed, sync.axis_names, shared.model_axes, counts_broken=True
             ),
         }
         if "anchor_rounded" in carry[0]:
@@ -103,7 +111,8 @@ def take_anchor(
     return state._replace(options=options), is_taken
 
 
-def with_weight(state: LocalSGDState, step: LocalStep) -> LocalSGDState:
+def with_step(state: LocalSGDState, step: LocalStep) -> LocalSGDState:
+    state = skips.counted(state, step.is_sound, step.has_weight)
     return state._replace(options=vote.with_step(state.options, step.is_applied, step.weight))
 
 
@@ -122,6 +131,32 @@ def schedule(
     return events._replace(is_forced=is_forced), state._replace(options=options)
 
 
+def schedule_owed(sync: Sync, state: LocalSGDState) -> tuple[Events, LocalSGDState]:
+    """The sending that `whole_round` has left, if any, as the step before would have had it."""
+    timetable, is_owed = sync.timetable, state.steps_since_sync == OWED
+    never, options = jnp.zeros(timetable.fragments, bool), dict(state.options)
+    sends = never.at[-1].set(is_owed)
+    if "sent" in options:
+        options["sent"] &= ~is_owed
+    if not timetable.delays:
+        return Events(sends, None, ~never, False, never, never), state._replace(options=options)
+    options["wait"] = jnp.where(sends, timetable.delay, options["wait"])
+    return Events(sends, never, never, False, never, never), state._replace(options=options)
+
+
+def belatedly(state: LocalSGDState) -> LocalSGDState:
+    """For an `exchange` that belongs to the step that has just ended."""
+    return state._replace(steps=state.steps - 1)
+
+
+def after_belated(state: LocalSGDState, ends_period: Any) -> LocalSGDState:
+    return state._replace(
+        steps=state.steps + 1,
+        steps_since_sync=jnp.where(ends_period, 0, state.steps_since_sync),
+        syncs=counters.incremented(state.syncs, ends_period),
+    )
+
+
 def exchange(
     sync: Sync,
     shared: Shared,
@@ -137,14 +172,17 @@ def exchange(
     local = {name: finite.without_inf(x) for name, x in params.items() if name not in names}
     frozen = {name: x for name, x in own.items() if name in step.without_gradient}
     trained = {name: x for name, x in own.items() if name not in frozen}
-    is_live = collectives.all_finite(trained | local, shared.model_axes)
+    anchors = trees.by_name(state.options.get("anchor"))
+    scope = sync.axis_names, shared.model_axes
+    is_live = constants.are_sound(trained, anchors, *scope)
+    is_live &= collectives.all_finite(local, shared.model_axes) if local else True
 
     # A leaf with no gradient in this call takes part only if an earlier call has moved it.
-    anchors = trees.by_name(state.options.get("anchor"))
     still = resting.still_leaves(frozen, anchors, is_live, sync.axis_names, step.all_axes)
     if still:
-        own, state = resting.blanked(still, own), _anchored(state, resting.blanked(still, anchors))
-        is_live &= collectives.all_finite([own[name] for name in still], shared.model_axes)
+        own, blank = resting.blanked(still, own), resting.blanked(still, anchors)
+        state = _anchored(state, blank)
+        is_live &= constants.are_sound({name: own[name] for name in still}, blank, *scope)
     context = how.Context(
         is_live=is_live,
         completed_steps=state.steps,
@@ -153,7 +191,7 @@ def exchange(
         anchor_rounded=state.options.get("anchor_rounded", False),
         model_axes=shared.model_axes,
         narrow=shared.narrow_dtypes,
-        writes_params=step.writes_params,
+        precision=step.precision,
         checks_result=step.checks_result,
         is_applied=step.is_applied,
         all_axes=step.all_axes,
@@ -247,13 +285,21 @@ def share_statistics(
     return statistics | gate.branch(is_due, largest, sent)
 
 
-def advance_alone(sync: Sync, state: LocalSGDState, extra_args: dict[str, Any]) -> LocalSGDState:
-    """For a step that leaves its syncs to another program. Forcing one makes all fragments due."""
-    position = counters.incremented(state.steps_since_sync)
-    if sync.is_detached:
-        end = jnp.maximum(position, sync.when.current(state))
-        position = jnp.where(_is_forced(extra_args), end, position)
-    return state._replace(steps=counters.incremented(state.steps), steps_since_sync=position)
+def advance_alone(
+    sync: Sync, state: LocalSGDState, extra_args: dict[str, Any], is_step: Any
+) -> LocalSGDState:
+    """For a call that leaves its syncs to another program. Forcing one makes all fragments due."""
+    period = sync.when.current(state)
+    position = counters.incremented(state.steps_since_sync, is_step)
+    if sync.is_detached:  # They go in turn, so those that have left go again in the next period.
+        sent = state.options["sent"].sum(dtype=jnp.int32) if "sent" in state.options else 0
+        end = jnp.maximum(position, period + sync.timetable.due(jnp.int32(sent), period))
+        has_any = (position > 0) | (sync.timetable.fragments > 1)
+        position = jnp.where(_is_forced(extra_args) & has_any, end, position)
+    else:
+        position = jnp.where(position >= period, OWED, position)
+    steps = counters.incremented(state.steps, is_step)
+    return state._replace(steps=steps, steps_since_sync=position)
 
 
 def advance(sync: Sync, state: LocalSGDState, events: Events, step: LocalStep) -> LocalSGDState:

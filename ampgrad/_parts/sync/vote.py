@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import arguments, axes, counters, finite, norms
+from ampgrad._base import arguments, axes, counters, dtypes, finite, norms
 from ampgrad._base.trees import Leaves
 
 SOME_WEIGHT = 1e-20  # For steps whose weight is unknown, which must not read as none.
@@ -51,7 +51,10 @@ class Vote(NamedTuple):
     def weighed(self, leaves: Leaves) -> Leaves:
         if self.factor is None:
             return leaves
-        return {name: x * self.factor.astype(x.dtype) for name, x in leaves.items()}
+        return {
+            name: dtypes.unless_inf(x, x * self.factor.astype(x.dtype))
+            for name, x in leaves.items()
+        }
 
 
 def with_step(options: dict[str, Any], is_applied: Any, weight: Any) -> dict[str, Any]:

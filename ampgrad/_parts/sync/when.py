@@ -154,6 +154,11 @@ class Events(NamedTuple):
     def any(self) -> jax.Array:
         return self.sends.any() | (self.arrives is not None and self.arrives.any())
 
+    @property
+    def move_params(self) -> jax.Array:
+        moves = self.sends & self.at_once
+        return (moves if self.arrives is None else moves | jnp.asarray(self.arrives)).any()
+
 
 class Timetable(NamedTuple):
     """Only counters decide, so all replicas agree."""
