@@ -140,7 +140,7 @@ def test_statistics_travel_only_inside_a_gate():
     tx = ampgrad.local_sgd(SGD, AXIS, 4)
     args = stacked((tx.init(0.0), 0.0, [jnp.ones(50)] * 2, [jnp.ones(50)] * 2))
     found = collectives(jax.jit(launch(keep_mean(tx))).lower(*args).compile())
-    assert sorted((op.gated, op.size) for op in found) == [(True, 2), (True, 101)]
+    assert sorted((op.gated, op.size) for op in found) == [(True, 2), (True, 12), (True, 101)]
 
 
 @pytest.mark.parametrize(("grad", "expected"), [(1.0, 2), (INF, 1)])

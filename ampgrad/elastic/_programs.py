@@ -149,7 +149,7 @@ def receive(
     blank = resting.blanked(still, before[0]), before[1]
     after = how.stepped(merge, context, blank, blank[0], means, has_mean, context.anchor_rounded)
     after = resting.put_back(still, before[0], after[0]), after[1]
-    new_anchors, outer_state = how.stored(fragment, anchors, outer_state, after, seen.steps - 1)
+    new_anchors, outer_state = how.stored(merge, context, fragment, anchors, outer_state, after)
     options["anchor"] = trees.replaced(options["anchor"], new_anchors)
     if "outer" in options:
         options["outer"] = (*options["outer"][:index], outer_state, *options["outer"][index + 1 :])
@@ -158,7 +158,9 @@ def receive(
         old = cut(fragment, whole)
         was_sent = {name: seen.counts & (seen.senders > 0) & ~still[name] for name in missed}
         new = {name: jnp.where(was_sent[name], x, old[name]) for name, x in missed.items()}
-        residuals = _compact.store(residuals, pasted(fragment, whole, new), seen.steps - 1)
+        residuals = _compact.store(
+            residuals, pasted(fragment, whole, new), seen.steps - 1, signed=residuals
+        )
         options["residual"] = _compact.with_stored(options["residual"], residuals)
 
     own = {name: view.local[name] for name in fragment}

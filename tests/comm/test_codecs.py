@@ -127,7 +127,7 @@ def test_bytes_in_the_compiled_program(codec, limit, wrapper):
     params, shares = [jnp.ones((101, 99)), jnp.ones(77), jnp.ones(())], []
     for replicas in 2, 4:
         found = collectives(compile_replicated_step(WRAPPERS[wrapper](codec), params, replicas))
-        assert sorted(op.opcode for op in found if op.size > 8) == ["all-gather", "all-to-all"]
+        assert sorted(op.opcode for op in found if op.size > 12) == ["all-gather", "all-to-all"]
         shares.append(sum(op.traffic for op in found) / (8 * optax.tree.size(params)))
     assert limit / 1.2 < max(shares) <= limit
     assert shares[1] <= 1.02 * shares[0]  # Padding, of up to a block per replica.

@@ -252,7 +252,7 @@ def test_a_sharded_replica_has_the_bits_of_a_whole_one(axis_type, trio):
 def test_model_statistics_stay_in_their_process():
     state = HALVES.init(PARAMS)
     for axis_name in AXIS, None:
-        assert ampgrad.update_model_state(1.0, 2.0, state, axis_name) == 2
+        assert ampgrad.update_model_state(1.0, 2.0, state, axis_name, weight=1) == 2
 
 
 if __name__ == "__main__" and not SAVED.exists():

@@ -135,9 +135,11 @@ def test_hierarchical_syncs_each_use_only_their_own_axes():
     tx = ampgrad.local_sgd(ampgrad.local_sgd(SGD, "fast", 2), axes, 8)
     args = ampgrad.replicate((jnp.ones(100), tx.init(jnp.ones(100)), jnp.ones(100)), mesh, axes)
     step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, axes)).lower(*args).compile()
-    assert [(op.gated, op.size) for op in collectives(step)] == [(True, 101)] * 2
+    assert all(op.gated for op in collectives(step))
+    assert sorted(op.size for op in collectives(step)) == [2 * 3, 4 * 3, 101, 101]
     traced = str(jax.make_jaxpr(ampgrad.per_replica(make_step(tx), mesh, axes))(*args))
-    assert re.findall(r"psum\[.*?axes=\((.*?)\)", traced, re.S) == ["'fast',", "'slow', 'fast'"]
+    used = re.findall(r"psum\[.*?axes=\((.*?)\)", traced, re.S)
+    assert used == ["'fast',"] * 2 + ["'slow', 'fast'"] * 2
 
 
 @ON_BOTH_MESHES

@@ -222,10 +222,15 @@ def _send(
     after = eager.reunited(events.is_forced, after, names) if late else after
 
     step = context.completed_steps
-    anchors, outer_state = stored(fragment, held.anchors, held.outer_state, after, step)
+    anchors, outer_state = stored(merge, context, fragment, held.anchors, held.outer_state, after)
     return _Held(
         anchors,
-        _compact.store(held.residuals, pasted(fragment, whole_residuals, residuals), step),
+        _compact.store(
+            held.residuals,
+            pasted(fragment, whole_residuals, residuals),
+            step,
+            signed=held.residuals,
+        ),
         pasted(fragment, held.late, late),
         outer_state,
         live if voted.counted is None else voted.counted,
@@ -259,11 +264,22 @@ def stepped(
 
 
 def stored(
-    fragment: Fragment, anchors: Leaves, outer_state: Tree, new: tuple[Leaves, Tree], step: Any
+    merge: Merge,
+    context: Context,
+    fragment: Fragment,
+    anchors: Leaves,
+    outer_state: Tree,
+    new: tuple[Leaves, Tree],
 ) -> tuple[Leaves, Tree]:
-    """Writes the result of `stepped`. All replicas have the same `step`, and so round alike."""
+    """Writes the result of `stepped`. All replicas are at the same step, and so round alike."""
+    step, signed = context.completed_steps, set()
+    if merge.outer is not None and merge.compaction:
+        seen = context.anchor_tree, step, context.model_axes
+        signed = _compact.signed_leaves(
+            lambda means, state: outer.step(merge.outer, means, new[0], state, *seen), *new
+        )
     whole = pasted(fragment, jax.tree.map(dtypes.widened, anchors), new[0])
-    coded = _compact.store(_compact.stored(outer_state), trees.by_name(new[1]), step)
+    coded = _compact.store(_compact.stored(outer_state), trees.by_name(new[1]), step, signed)
     return (
         {name: noise.stored_like(anchors[name], x, name, step) for name, x in whole.items()},
         _compact.with_stored(outer_state, coded),
