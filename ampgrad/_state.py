@@ -117,7 +117,7 @@ class LocalSGDState(NamedTuple):
     # "anchors_differ" and, for a bf16 anchor, "anchor_rounded": flags for the first period.
     # "late": like the shared params, with `eager`. "strided": a constant True.
     # "broken_replicas": those lost for good, where others are left out too. "healed": a count.
-    # "local": with `mask`, a key for each param that stays local, as `_parts/sync/local.py` says.
+    # "local": with `mask` and no anchor, a key for each local param. See `_parts/sync/local.py`.
     # Per fragment: "outer", a flat state; "sent"; "wait"; "applied_weight"; and "usual_change".
     # ROUNDS: how many fragments were received, if the syncs are left to `ampgrad.elastic`. Such a
     # state always has an anchor, and its "broken_replicas" tells only of itself.

@@ -64,7 +64,9 @@ def planned(
     return Resize(before[0], after[0], frozenset(changed), axes) if is_replica_axis else None
 
 
-def resized(saved: Leaves, target: Leaves, plan: Resize, states: Wrappers) -> Leaves:
+def resized(
+    saved: Leaves, target: Leaves, plan: Resize, states: Wrappers, local: set[Name]
+) -> Leaves:
     """Takes and returns the plan's arrays on the host. Both sides have no Flax boxes."""
     results, alike = {}, {}
     for name, leaf in saved.items():
@@ -78,7 +80,7 @@ def resized(saved: Leaves, target: Leaves, plan: Resize, states: Wrappers) -> Le
     groups = math.gcd(plan.before, plan.after) if _keeps_groups(saved, target, plan, states) else 1
     size, copies = plan.before // groups, plan.after // groups
     singles = [
-        merged({n: x[start : start + size] for n, x in alike.items()}, states, target)
+        merged({n: x[start : start + size] for n, x in alike.items()}, states, local)
         for start in range(0, plan.before, size)
     ]
     shares = roles.shares(alike, states)
@@ -91,13 +93,13 @@ def resized(saved: Leaves, target: Leaves, plan: Resize, states: Wrappers) -> Le
     return results
 
 
-def merged(group: Leaves, states: Wrappers, records: Collection[Name]) -> Leaves:
+def merged(group: Leaves, states: Wrappers, local: set[Name]) -> Leaves:
     """One replica, on the host. A device holds only one leaf at a time, in its own dtype."""
     if all(len(leaf) == 1 for leaf in group.values()):
         return {name: leaf[0] for name, leaf in group.items()}
     is_wide = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in group.values())
     with jax.enable_x64(is_wide or jax.config.jax_enable_x64):  # pyright: ignore[reportAttributeAccessIssue]
-        if (name := merging.differing_local(group, states, records)) is not None:
+        if (name := merging.differing_local(group, states, local)) is not None:
             raise ValueError(
                 f"{names.shown(name)} is kept local by `mask`, and its replicas differ, so their "
                 "mean would lose what each has learnt. To keep it all, give it as many values in "

@@ -118,8 +118,7 @@ def _whole(
     # An optimizer may assign a Python boolean to its state, which then has no replica axis.
     wanted |= {n: False for n in loose if _is_number(saved[n]) and saved[n].dtype == bool}
 
-    known = set(known_as.values())
-    locals_ = local.among(known, known)
+    locals_ = local.among(set(known_as.values()), target)
     plan = planned(saved, wanted, states, {name for name in wanted if known_as[name] in locals_})
     if found := _misfits(saved, wanted, plan):
         raise _misfit_error(path, names.summary(found), _advice(stored, target))
@@ -151,7 +150,7 @@ def _whole(
             # The values of the target's keys show which are meant to be shared.
             like = {known_as[name]: x for name, x in abstract.items()}
             like |= {n: x for n, x in trees.by_name(target).items() if keys.is_key(n, x, lead=1)}
-            new = resized(stacked, like, plan, states)
+            new = resized(stacked, like, plan, states, locals_)
             leaves |= {name: new[known_as[name]] for name in plan.leaves}
         if converts:  # What starts from zeros may have codes or shares too.
             leaves |= {

@@ -14,6 +14,7 @@ from ampgrad._checkpoints import resize
 from ampgrad._checkpoints.folders import Checkpoint
 from ampgrad._parts import average, masters
 from ampgrad._parts.storage import storage_of
+from ampgrad._parts.sync import local
 from ampgrad._state import LAST_STEP, AverageState, LastStep, LocalSGDState, MasterWeightsState
 from ampgrad._wrappers import Wrappers
 
@@ -104,7 +105,7 @@ def merge(leaves: Leaves, wanted: Leaves, known_as: dict[Name, Name], stored: Tr
         known_as[n]: leaves[n].astype(np.float32) if dtypes.is_narrow(leaves[n]) else leaves[n]
         for n in stacked
     }
-    single = resize.merged(group, {}, names.unboxed(names.stored_leaves(stored), ()))
+    single = resize.merged(group, {}, local.among(group, stored))
     return leaves | {name: single[known_as[name]] for name in stacked}
 
 

@@ -14,6 +14,7 @@ from ampgrad._base import arguments, memory, names, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing
 from ampgrad._base.trees import Leaves, Tree
+from ampgrad._parts.sync import local
 from ampgrad._replicas import keys, merging
 from ampgrad._sharding import annotations, processes
 from ampgrad._sharding.layout import Layout
@@ -180,7 +181,8 @@ def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
                 abstract[name] = _abstract_single(leaf)
             elif hasattr(leaf, "shape"):
                 arrays[name] = leaf
-        if mean is None and (name := merging.differing_local(arrays, states, arrays)) is not None:
+        unshared = local.among(arrays, packed) if mean is None else set()
+        if (name := merging.differing_local(arrays, states, unshared)) is not None:
             raise ValueError(
                 f"{names.shown(name)} is kept local by `mask`, so the mean of its replicas would "
                 "lose what each has learnt. Take such leaves from the replicated tree, and pass "

@@ -21,7 +21,6 @@ from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._leaves import is_statistic
 from ampgrad._parts.storage import STORAGES, storage_of
-from ampgrad._parts.sync import local
 from ampgrad._replicas import roles
 from ampgrad._sharding.layout import spec_of
 from ampgrad._state import LossScaleState
@@ -62,9 +61,9 @@ def merged(
     return results
 
 
-def differing_local(leaves: Leaves, states: Wrappers, records: Collection[Name]) -> Name | None:
+def differing_local(leaves: Leaves, states: Wrappers, local: set[Name]) -> Name | None:
     """A leaf that `mask` keeps local and that a mean would ruin, or might, if it is traced."""
-    found = local.among(leaves, records) - roles.window_sums(leaves, states)
+    found = (local & leaves.keys()) - roles.window_sums(leaves, states)
     for name in sorted(found, key=lambda name: (names.is_under(name, *states), name)):
         if dtypes.is_inexact(leaves[name]):
             is_alike = _flags(_is_alike, leaves[name])

@@ -12,9 +12,10 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 
 import ampgrad
-from tests.support import AXIS, INF, assert_close, at, run_replicas, stacked
+from tests.support import AXIS, INF, assert_close, assert_same_bits, at, run_replicas, stacked
 
 FOLDER = Path(__file__).parent / "saved"
 INNER = optax.sgd(0.25, momentum=0.5)
@@ -57,6 +58,8 @@ WRAPPERS = {
     ),
     "weighted": ampgrad.local_sgd(INNER, AXIS, 2, weighted=True),
     "masked": ampgrad.local_sgd(INNER, AXIS, 2, mask={"w": True, "b": False}),
+    "masked_without_record": ampgrad.local_sgd(INNER, AXIS, 2, mask={"w": True, "b": False}),
+    "masked_diloco": ampgrad.diloco(INNER, AXIS, 2, mask={"w": True, "b": False}),
     "guarded": ampgrad.diloco(INNER, AXIS, 2, reject_outliers=3, heal=True),
     "eager": ampgrad.diloco(INNER, AXIS, 2, eager=True),
     "strided": ampgrad.diloco(INNER, AXIS, 2, fragments=2, fragment_pattern="strided"),
@@ -95,6 +98,28 @@ def test_a_released_state_loads_and_trains_on(name):
     fresh = trained(name, slice(SAVED_AFTER), jax.device_get(start(name)))
     rest = slice(SAVED_AFTER, 2 * SAVED_AFTER)
     assert_close(trained(name, rest, jax.device_get(restored)), trained(name, rest, fresh))
+
+
+@pytest.mark.parametrize("name", ["masked_diloco", "masked_without_record"])
+def test_a_released_masked_state_opens_from_flax_and_keeps_its_local_params(name):
+    target, data = start(name), (FOLDER / name / "flax.msgpack").read_bytes()
+    restored = ampgrad.restore(FOLDER / name, target)
+    assert_same_bits(
+        ampgrad.adopt(target[1], serialization.msgpack_restore(data)["1"]), restored[1]
+    )
+    with pytest.raises(ValueError, match="0/b is kept local"):
+        ampgrad.restore(FOLDER / name, at(target, slice(1)), resize=True)
+
+
+def test_a_masked_state_with_an_anchor_has_the_released_format():
+    target, folder = start("masked_diloco"), FOLDER.resolve() / "masked_diloco"
+    data = (folder / "flax.msgpack").read_bytes()
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = jax.device_get(checkpointer.restore(folder, target))
+    assert_same_bits(serialization.from_bytes(target, data), restored)
+    assert_same_bits(*map(serialization.msgpack_restore, (serialization.to_bytes(restored), data)))
+    with pytest.raises(ValueError, match="0/b is kept local"):
+        ampgrad.restore(folder, at(target[:1], 0), resize=True, only="params")
 
 
 if __name__ == "__main__":

@@ -205,12 +205,23 @@ def test_a_mean_near_the_largest_float_does_not_overflow():
 
 
 @pytest.mark.exhaustive
-def test_experts_are_averaged_only_on_request():
+@pytest.mark.parametrize("outer", [None, SGD], ids=["record", "anchor"])
+def test_experts_are_averaged_only_on_request(outer):
     params = {"w": jnp.zeros(()), "layer": {"w": jnp.zeros(())}}
-    tx = ampgrad.local_sgd(SGD, AXIS, 8, mask={"w": False, "layer": True})
+    tx = ampgrad.local_sgd(SGD, AXIS, 8, mask={"w": False, "layer": True}, outer=outer)
     params, state = in_mid_period(tx, params)
     with pytest.raises(ValueError, match=r"^0/w is kept local.*mean=True"):
         ampgrad.unreplicate((params, state))
     assert ampgrad.unreplicate((params, state), mean=True)[0]["w"] == -3
     single, _ = ampgrad.unreplicate((params | {"w": jnp.full(4, -INF)}, state))
     assert single == {"w": -INF, "layer": {"w": -3}}
+
+
+@pytest.mark.exhaustive
+def test_a_frozen_param_does_not_pass_for_a_local_one():
+    params = {"w": jnp.zeros(()), "layer": {"w": jnp.zeros(())}}
+    diloco = ampgrad.diloco(optax.sgd(1.0, 0.5), AXIS, 8)
+    tx = ampgrad.mixed_precision(diloco, trainable={"w": False, "layer": True})
+    params, state = in_mid_period(tx, params)
+    single, _ = jax.jit(ampgrad.unreplicate)((params | {"w": jnp.arange(4.0)}, state))
+    assert single == {"w": 1.5, "layer": {"w": -3}}

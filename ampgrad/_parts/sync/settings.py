@@ -83,7 +83,7 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
         )
     if sync.is_detached:  # No step will take its anchor, so this is it.
         options |= {ROUNDS: counters.zero(), "broken_replicas": counters.zero()}
-    else:
+    if not sync.keeps_anchor:
         options |= local.record(params, shared)
 
     _refuse_inner_anchor(inner_state)
