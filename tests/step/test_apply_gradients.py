@@ -101,13 +101,12 @@ def test_replicas_are_exactly_equal_after_a_sync(launcher, dtype, platform):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("settings", [{}, {"outer": SGD}], ids=["plain", "anchored"])
-def test_a_lost_replica_stays_lost_as_with_update(dtype, settings):
+def test_a_lost_replica_gets_the_mean(dtype, settings):
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD), AXIS, 1, **settings)
-    params = jnp.array([[1, 1, 1], [1, 1, 1], [NAN, -INF, 1]], dtype)
+    params = jnp.array([[1, 1, 1], [1, 1, 1], [NAN, NAN, 1]], dtype)
     args = params, jax.vmap(tx.init)(params), jnp.array([[1.0] * 3, [3.0] * 3, [0.0] * 3])
     new, state = launch(direct(tx), 3)(*args)
-    np.testing.assert_array_equal(new[:2], -np.ones((2, 3)))
-    np.testing.assert_array_equal(new[2, :2], [NAN, -INF])
+    np.testing.assert_array_equal(new, -np.ones((3, 3)))
     assert ampgrad.metrics(state)["live_replicas"].tolist() == [2] * 3
 
 

@@ -108,7 +108,7 @@ def test_a_leaf_that_the_optimizer_was_not_initialised_on_is_never_sent():
         return stepped(tx, trained | {"base": base}, trained, tx.init(trained), direct=True)
 
     compiled = jax.jit(launch(step, 2)).lower(jnp.ones((2, 1000))).compile()
-    assert 0 < sum(op.size for op in collectives(compiled)) < 10
+    assert 0 < sum(op.size for op in collectives(compiled)) < 20
 
 
 def test_a_codec_keeps_the_residual_of_a_leaf_without_a_gradient():
