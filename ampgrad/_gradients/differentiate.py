@@ -60,7 +60,8 @@ def value_and_grad(
     which. The gradient of an embedding, a bias or a reused weight is always summed in fp32.
 
     If the loss, a gradient or a statistic is not finite, the model's statistics stay as they were:
-    those of NNX arguments, the state of `has_state`, an Equinox `State` and FP8 histories.
+    those of NNX arguments, the state of `has_state`, Linen's `batch_stats` in `aux`, an Equinox
+    `State` and FP8 histories.
 
     Args:
         fun: Returns a scalar loss, or `(loss, aux)` with `has_aux`.

@@ -13,13 +13,11 @@ import jax.numpy as jnp
 
 from ampgrad._base import dtypes
 from ampgrad._base.arguments import is_traced
+from ampgrad._jaxpr.flow import Flow
 from ampgrad._jaxpr.loops import derive
-from ampgrad._jaxpr.origins import NONE, Origins, trace_origins
 from ampgrad._jaxpr.primitives import DRAWS
 from ampgrad._jaxpr.steps import Program, Step, Value
 
-_OWN = frozenset({"what differs between the parts"})
-_HIDDEN = "a seed within a loop, a branch or a checkpoint"
 _FIX = (
     "Pass the key as an argument, after the params. It is then split, unless you give it None in "
     "in_axes."
@@ -33,43 +31,45 @@ class Keys(NamedTuple):
     shared: Collection[Any]  # Those with None in `in_axes`.
 
 
-class _Draw(NamedTuple):
-    step: Step
-    origins: Origins
-
-
 def separate_streams(
-    program: Program,
+    flow: Flow,
     own: list[Value],
     index: Value,
     keys: Keys,
-    whole: Callable[[], Program | None],
+    whole: Callable[[], Flow | None],
 ) -> Program | None:
-    """`program` with `index` folded into those keys, or `None` if there are none.
+    """The program with `index` folded into those keys, or `None` if there are none.
 
     The inputs `own` differ between the parts. `whole` traces the same for the whole batch.
     """
-    arrays = {x: array for x, array in program.constants.items() if not x.is_float}
+    program, arrays = flow.program, flow.constants
     declared = [x for x, array in arrays.items() if any(array is leaf for leaf in keys.shared)]
-    marks = {x: frozenset({x}) for x in (*arrays, *program.inputs)}
-    draws = _find_draws(program, marks | dict.fromkeys((*own, *declared), _OWN))
-    if all(draw.origins == _OWN for draw in draws):
+    differing = flow.after([*own, *declared], lambda *_: True)
+    draws = [*flow.named(DRAWS)]
+    origins = {
+        draw: flow.before(draw.operands[:1], lambda _, source, __: not source.is_float)
+        for draw in draws
+        if draw.operands[0] not in differing
+    }
+    if not origins:
         return None
 
-    for_rows = [draw for draw in _follow_rows(draws, whole()) if draw.origins != _OWN]
-    sources = {x for draw in for_rows for x in draw.origins}
-    seeds = {x for step in program.steps if step.name == "random_seed" for x in step.results}
-    folded = sources & (seeds | set(filter(_is_key, arrays)))
-    for draw in for_rows:
-        if _HIDDEN in draw.origins or folded.isdisjoint(draw.origins):
+    # A key that a loop, a branch or a checkpoint makes or holds itself cannot be reached.
+    sources = {*filter(_is_key, arrays), *_find_seeded(flow.steps)}
+    reachable = {*program.constants, *_find_seeded(program.steps)}
+    folded: set[Value] = set()
+    for draw in filter(origins.__contains__, _follow_rows(draws, whole())):
+        found = origins[draw] & sources
+        if not (found and found <= reachable):
             raise ValueError(f"{_describe(draw)} would be the same for each part. {_FIX}")
+        folded |= found
     outside = {
         x
         for x, array in arrays.items()
         if (_is_key(x) or is_traced(array)) and not any(array is leaf for leaf in keys.model)
     }
-    for draw in draws:
-        if folded.isdisjoint(draw.origins) and not outside.isdisjoint(draw.origins):
+    for draw, found in origins.items():
+        if folded.isdisjoint(found) and not outside.isdisjoint(found):
             raise ValueError(
                 f"{_describe(draw)} come from a key in the function's closure, and are not drawn "
                 f"for each row, so the parts of the batch may or may not share them. {_FIX}"
@@ -77,28 +77,19 @@ def separate_streams(
     return _fold(program, folded, index) if folded else None
 
 
-def _find_draws(program: Program, marks: dict[Value, Origins]) -> list[_Draw]:
-    def passes(step: Step, given: list[Origins], is_nested: bool) -> Origins:
-        origins = NONE.union(*given)
-        if origins >= _OWN:
-            return _OWN
-        if step.name == "random_seed":
-            return origins | {_HIDDEN if is_nested else step.results[0]}
-        return NONE if all(x.is_float for x in step.results) else origins
-
-    found = trace_origins(program, marks, passes)
-    return [_Draw(step, given[0]) for step, given in found if step.name in DRAWS]
+def _find_seeded(steps: list[Step]) -> list[Value]:
+    return [step.results[0] for step in steps if step.name == "random_seed"]
 
 
-def _follow_rows(draws: list[_Draw], whole: Program | None) -> list[_Draw]:
+def _follow_rows(draws: list[Step], whole: Flow | None) -> list[Step]:
     """Those of which the whole batch would draw more."""
     if whole is None:
         return []
-    others = _find_draws(whole, {})
+    others = [*whole.named(DRAWS)]
     if len(others) != len(draws):  # A Python loop over the rows.
         return draws
     pairs = zip(draws, others, strict=True)
-    return [x for x, y in pairs if x.step.results[0].shape != y.step.results[0].shape]
+    return [x for x, y in pairs if x.results[0].shape != y.results[0].shape]
 
 
 def _is_key(value: Value) -> bool:
@@ -106,8 +97,8 @@ def _is_key(value: Value) -> bool:
     return is_raw or jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _describe(draw: _Draw) -> str:
-    return f"Random numbers of shape {draw.step.results[0].shape}"
+def _describe(draw: Step) -> str:
+    return f"Random numbers of shape {draw.results[0].shape}"
 
 
 def _fold(program: Program, keys: set[Value], index: Value) -> Program:

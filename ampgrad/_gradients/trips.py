@@ -10,8 +10,9 @@ from ampgrad._base.trees import Tree
 from ampgrad._gradients.cutting import INDEX, Cut, Pieces
 from ampgrad._gradients.lookups import refuse_cut_tables
 from ampgrad._gradients.streams import Keys, separate_streams
+from ampgrad._jaxpr.flow import Flow
 from ampgrad._jaxpr.primitives import DRAWS
-from ampgrad._jaxpr.steps import Program, flattened
+from ampgrad._jaxpr.steps import flattened
 
 
 def check_trip(
@@ -28,16 +29,16 @@ def check_trip(
     may_look_up = "gather" in used and len(cut.unnamed) > 1
     if cut.parts == 1 or not (may_look_up or used & DRAWS):
         return trip
-    program = flattened(closed)
+    flow = Flow(program := flattened(closed))
     inputs = dict(zip(map(id, jax.tree.leaves(args)), program.inputs, strict=True))
     if may_look_up:
-        refuse_cut_tables(program, {inputs[id(pieces[i])]: x for i, x in cut.unnamed.items()})
+        refuse_cut_tables(flow, {inputs[id(pieces[i])]: x for i, x in cut.unnamed.items()})
     if not used & DRAWS:
         return trip
 
-    def trace_whole() -> Program | None:
+    def trace_whole() -> Flow | None:
         try:
-            return flattened(jax.make_jaxpr(trip)(*arguments(pieces | cut.whole)))
+            return Flow(flattened(jax.make_jaxpr(trip)(*arguments(pieces | cut.whole))))
         except Exception:  # It may be written for one size.
             return None
 
@@ -47,7 +48,7 @@ def check_trip(
     }
     own = [x for x in program.inputs if x not in unchanged]
     keys = Keys(jax.tree.leaves(params), cut.shared)
-    new = separate_streams(program, own, inputs[id(pieces[INDEX])], keys, trace_whole)
+    new = separate_streams(flow, own, inputs[id(pieces[INDEX])], keys, trace_whole)
     if new is None:
         return trip
     return lambda *args: jax.tree.structure(shapes).unflatten(new.run(jax.tree.leaves(args)))

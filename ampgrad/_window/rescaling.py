@@ -21,8 +21,7 @@ from ampgrad._jaxpr.steps import Program, Step, Value, flattened
 from ampgrad._window import degrees, terms
 from ampgrad._window.degrees import Degree
 
-_BODIES = {"cond": "branches", "jit": "jaxpr", "shard_map": "jaxpr"}
-_BODIES |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
+_CALLS = control_flow.BODIES.keys() - {"remat2", "scan", "while"}
 
 
 def rescale_rules(program: Program, scale: Value, gradients: Collection[int]) -> bool:
@@ -77,7 +76,7 @@ class _Rescaler:
             found = self._follow_loop(step)
         elif is_barrier(step):
             found = [*map(self.degree, step.operands)]
-        elif step.name in _BODIES and any(map(self.degree, step.operands)):
+        elif step.name in _CALLS and any(map(self.degree, step.operands)):
             return self._add_call(step)
         else:
             found = [self._follow_step(step)] * len(step.results)
@@ -121,13 +120,11 @@ class _Rescaler:
 
     def _add_call(self, step: Step) -> None:
         """Its bodies take the scale after their own inputs."""
-        bodies = step.params[_BODIES[step.name]]
         outputs = [index for index, x in enumerate(step.results) if x in self.needed]
         within = []
-        for body in bodies if step.name == "cond" else [bodies]:
+        for body, operands in control_flow.bodies(step):
             program = open_loops(flattened(body))
-            given = [*map(self.degree, step.operands[-len(program.inputs) :])]
-            known = dict(zip(program.inputs, given, strict=True))
+            known = dict(zip(program.inputs, map(self.degree, operands), strict=True))
             scale = functools.partial(self._add_scale_to, program)
             within.append(_Rescaler(program, known, scale, outputs))
         found = [

@@ -1,9 +1,12 @@
-"""A natural slip in a call with micro-batches gives the right number, or an error."""
+"""A natural slip with micro-batches or the loss scale gives the right number, or an error."""
+
+import functools
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import ampgrad
@@ -128,3 +131,96 @@ def test_a_key_that_cannot_be_split_is_refused(place):
 
     with pytest.raises(ValueError, match=r"the same for each part.* as an argument"):
         in_parts(loss, has_state=True)(1.0, jax.random.key(0), jnp.ones(4))
+
+
+def distance(p):
+    return ((p - 3) ** 2).astype(jnp.float32)
+
+
+def launched(fn, is_jitted):
+    return jax.jit(fn) if is_jitted else fn
+
+
+@pytest.mark.parametrize("jitted", ["nothing", "step", "gradient", "each"])
+def test_a_function_that_was_made_outside_the_step_is_refused(jitted):
+    tx, p = ampgrad.mixed_precision(optax.sgd(0.25)), jnp.float16(0)
+    state = tx.init(p)
+    grad_fn = launched(ampgrad.value_and_grad(distance, state), jitted in ("gradient", "each"))
+    apply = launched(functools.partial(ampgrad.apply_gradients, tx), jitted == "each")
+    step = launched(lambda p, state: apply(grad_fn(p)[1], state, p), jitted == "step")
+    with pytest.raises(ValueError, match=r"earlier opt_state.* inside the step"):
+        step(*step(p, state))
+
+
+@pytest.mark.parametrize("jitted", ["nothing", "gradient", "update", "each"])
+def test_a_function_that_is_made_anew_for_each_step_trains(jitted):
+    tx, p = ampgrad.mixed_precision(optax.sgd(0.5), initial_scale=2**14), jnp.float16(0)
+    state = tx.init(p)
+    apply = launched(functools.partial(ampgrad.apply_gradients, tx), jitted in ("update", "each"))
+    for _ in range(2):
+        _, grad = launched(ampgrad.value_and_grad(distance, state), jitted in ("gradient", "each"))(
+            p
+        )
+        p, state = apply(grad, state, p)
+    assert (p, ampgrad.metrics(state)["skipped_steps"]) == (3, 1)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(jnp.bfloat16, "dynamic"), (jnp.float16, 8)])
+def test_a_scale_that_cannot_do_harm_may_be_kept(dtype, scale):
+    tx, p = ampgrad.mixed_precision(optax.sgd(0.5), loss_scale=scale), dtype(0)
+    grad_fn = ampgrad.value_and_grad(distance, tx.init(p))
+    step = jax.jit(lambda p, state: ampgrad.apply_gradients(tx, grad_fn(p)[1], state, p))
+    assert step(p, tx.init(p))[0] == 3
+
+
+def tiny(w):
+    return 1e-8 * jnp.sum(w @ w)
+
+
+def by_hand(w, scaled_by, unscaled_by):
+    grads = jax.grad(lambda w: ampgrad.scale_loss(ampgrad.autocast(tiny, "float16")(w), scaled_by))(
+        w
+    )
+    return ampgrad.unscale(grads, unscaled_by) if unscaled_by else grads
+
+
+MISSES = {
+    "is float16": lambda w, state: jax.grad(tiny)(w.astype(jnp.float16)),
+    "autocast's float16": lambda w, state: jax.grad(ampgrad.autocast(tiny, jnp.float16))(w),
+    "not unscaled": lambda w, state: by_hand(w, state, None),
+    "unscaled already": lambda w, state: ampgrad.unscale(
+        ampgrad.value_and_grad(tiny, state)(w)[1], state
+    ),
+}
+RIGHT = {
+    "ours": lambda w, state: ampgrad.value_and_grad(ampgrad.autocast(tiny, "float16"), state)(w)[1],
+    "by hand": lambda w, state: by_hand(w, state, state),
+    "bf16": lambda w, state: jax.grad(ampgrad.autocast(tiny))(w),
+}
+
+
+def step_with(differentiate, is_jitted):
+    tx, w = ampgrad.mixed_precision(optax.adam(0.1, eps=1e-15)), jnp.ones((2, 2))
+
+    def step(w, state):
+        return ampgrad.apply_gradients(tx, differentiate(w, state), state, w)[0]
+
+    return launched(step, is_jitted)(w, tx.init(w))
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+@pytest.mark.parametrize("cause", MISSES)
+def test_gradients_that_missed_the_scale_are_refused(cause, is_jitted):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        step_with(MISSES[cause], is_jitted)
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+@pytest.mark.parametrize("way", RIGHT)
+def test_gradients_that_did_not_miss_it_step(way, is_jitted):
+    assert_close(step_with(RIGHT[way], is_jitted), np.full((2, 2), 0.9), 1e-5)
+
+
+def test_a_loss_that_is_scaled_by_one_state_and_unscaled_by_another_is_refused():
+    with pytest.raises(ValueError, match="earlier opt_state"):
+        step_with(lambda w, state: by_hand(w, STATE, state), is_jitted=True)
