@@ -42,7 +42,7 @@ def find_feeding(flow: Flow, layers: Iterable[Step], fed: Sequence[Value]) -> se
 def _needs_digits(step: Step, meanings: Meanings) -> bool:
     """Even if layers follow."""
     (result,), (lhs, rhs) = step.results, step.operands[:2]
-    if result in meanings.in_distances:
+    if result in meanings.in_distances or result in meanings.factorized:
         return True
     if result in meanings.under_logarithms and not meanings.exponentials.isdisjoint((lhs, rhs)):
         return True
@@ -69,9 +69,9 @@ def _may_be_in_loss(step: Step, meanings: Meanings) -> bool:
         return True
     if (lhs in meanings.activations) != (rhs in meanings.activations):  # One is a weight.
         return False
-    is_gram = meanings.origin(lhs) is meanings.origin(rhs)
+    is_compared = meanings.is_gram(step) and result in meanings.subtracted
     is_cosine = meanings.normalized.issuperset((lhs, rhs)) or result in meanings.in_cosines
-    return is_cosine or (is_gram and result in meanings.subtracted)
+    return is_cosine or is_compared or result in meanings.paired
 
 
 def _is_table(step: Step, ours: Value, other: Value, meanings: Meanings) -> bool:
@@ -79,7 +79,7 @@ def _is_table(step: Step, ours: Value, other: Value, meanings: Meanings) -> bool
     if not meanings.is_fixed(ours) or meanings.is_identity(ours) or other in meanings.from_experts:
         return False
     # Equal rows or binary features, beside a weight, are a layer's input.
-    is_filled = ours.fill is not None and ours is step.operands[0] and not is_vector(step, 0)
+    is_filled = ours is step.operands[0] and not is_vector(step, 0) and meanings.is_filled(ours)
     is_binary = ours.is_mask and not meanings.flow.makers[ours]
     return not ((is_filled or is_binary) and meanings.is_given(other))
 

@@ -47,6 +47,9 @@ class Meanings:
     def is_given(self, value: Value) -> bool:
         return not self.flow.makers[self.origin(value)]
 
+    def is_gram(self, matmul: Step) -> bool:
+        return self.origin(matmul.operands[0]) is self.origin(matmul.operands[1])
+
     def is_fixed(self, value: Value) -> bool:
         """Whether it is made of comparisons, positions and tables, as a one-hot or a window is."""
         return value not in self._data
@@ -63,6 +66,11 @@ class Meanings:
             and all(x in self._positions and x.shape == origin.shape for x in step.operands)
             for step in self.flow.makers[origin]
         )
+
+    def is_filled(self, value: Value) -> bool:
+        """Whether it is known to hold one number throughout."""
+        array = self.flow.constants.get(value) if self.is_fixed(value) else None
+        return value.fill is not None or (array is not None and np.unique(array).size == 1)
 
     @functools.cached_property
     def matmuls(self) -> list[Step]:
@@ -153,10 +161,27 @@ class Meanings:
         return self.flow.before(masked, _is_scaling)
 
     @functools.cached_property
+    def paired(self) -> set[Value]:
+        """Square ones whose own rows are their labels, as in a contrastive loss."""
+        picked = self._taken_by("gather", lambda step: self.is_fixed(step.operands[1]))
+        found = self.flow.before([*picked, *self.with_diagonals], _is_linear)
+        return {x for x in found if len(x.shape) > 1 and x.shape[-1] == x.shape[-2]}
+
+    @functools.cached_property
+    def factorized(self) -> set[Value]:
+        """Their errors grow by their condition number."""
+        return self.flow.before(self._taken_by("cholesky eig eigh lu qr svd"), _is_linear)
+
+    @functools.cached_property
     def in_distances(self) -> set[Value]:
         """As ab is in a² + b² - 2ab, or in a covariance: a small difference of large numbers."""
         means = self.flow.after(self._made_by("reduce_sum"), _is_scaling)
-        moments = *self._squared_norms, *self._products_of(means), *self._squares_of(means)
+        moments = (
+            *self._squared_norms,
+            *self._squares_of(means | self._norms),
+            *self._products_of(means),
+            *self.with_diagonals.intersection(self._made_by("dot_general", self.is_gram)),
+        )
         large = self.flow.after(moments, _is_linear)
         sums = self._taken_by("add sub", lambda step: step.results[0] in large)
         return self.flow.before(sums, _is_linear)
@@ -215,7 +240,9 @@ class Meanings:
 
     @functools.cached_property
     def _squared_norms(self) -> list[Value]:
-        squares = self.flow.after(self._made_by("integer_pow mul square", _is_square), _is_scaling)
+        squares = self.flow.after(
+            self._made_by("integer_pow mul pow square", _is_square), _is_scaling
+        )
         return [
             *self._made_by("reduce_sum", lambda step: step.operands[0] in squares),
             *self._made_by("dot_general", lambda step: _is_square(step) and not is_layer(step)),
@@ -236,7 +263,8 @@ class Meanings:
 
     def _squares_of(self, values: Collection[Value]) -> list[Value]:
         return self._made_by(
-            "integer_pow mul square", lambda step: _is_square(step) and step.operands[0] in values
+            "integer_pow mul pow square",
+            lambda step: _is_square(step) and step.operands[0] in values,
         )
 
     def _products_of(self, values: set[Value]) -> list[Value]:
@@ -258,6 +286,8 @@ def _results(steps: Iterable[Step]) -> list[Value]:
 
 
 def _is_square(step: Step) -> bool:
+    if step.name == "pow":
+        return step.operands[1].fill == 2
     return step.operands[0] is step.operands[-1] and step.params.get("y", 2) == 2
 
 

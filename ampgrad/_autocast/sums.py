@@ -24,6 +24,8 @@ from ampgrad._jaxpr.steps import FP32, Program, Step, Value, may_collide
 
 # Up to this many terms are added in 16 bits: enough for queries, keys and values.
 FEW_TERMS = 4
+# A longer loop is over time, not over layers, whose saved inputs must stay small.
+_MOST_LAYERS = 128
 
 _ADDITIONS = names("add add_any sub") | SCATTERED_SUMS
 _RECURRENT = _ADDITIONS | MOVEMENT | LINEAR_COLLECTIVES | names("div mul name neg pvary select_n")
@@ -32,27 +34,29 @@ _REPEATING = names("all_gather all_gather_invariant broadcast_in_dim pvary tile"
 
 
 def find_running_sums(flow: Flow) -> set[Value]:
-    """The 16-bit values by which a loop adds to its carry, with the loop's result.
-
-    A carry that is fed back through anything else, as a residual stream is, is a layer's input.
-    """
+    """The 16-bit values by which a loop adds to its carry, with the loop's result."""
     found = set()
     for loop, (*_, body) in flow.bodies.items():
         for position, index in enumerate(control_flow.carries(loop)):
-            if body.inputs[index].is_half:
-                cycle = _find_sum(
-                    flow, flow.inside(loop), body.inputs[index], body.outputs[position]
-                )
-                found.update(cycle and (*cycle, loop.results[position]))
+            first, last = body.inputs[index], body.outputs[position]
+            if first.is_half and (between := _find_sum(flow, loop, first, last)):
+                found.update(between, [loop.results[position]])
     return {x for x in found if x.is_half}
 
 
-def _find_sum(flow: Flow, inside: set[Step], first: Value, last: Value) -> set[Value]:
-    """The values from `first` to `last`, if those steps add and do little else."""
-    between = flow.after([first], lambda step, _, result: step in inside and result.is_float)
-    between &= flow.before([last], lambda step, *_: step in inside)
-    kinds = {step.name for x in between for step in flow.makers[x] if step in inside}
-    return between if kinds <= _RECURRENT and not kinds.isdisjoint(_ADDITIONS) else set()
+def _find_sum(flow: Flow, loop: Step, first: Value, last: Value) -> set[Value]:
+    """The values from `first` to `last`, if that way adds, and is no model's residual stream."""
+    inside = flow.inside(loop)
+
+    def find_between(steps: set[Step]) -> set[Value]:
+        reached = flow.after([first], lambda step, _, result: step in steps and result.is_float)
+        return reached & flow.before([last], lambda step, *_: step in steps)
+
+    direct = find_between({step for step in inside if step.name in _RECURRENT})
+    adds = any(x.name in _ADDITIONS for y in direct for x in flow.makers[y] if x in inside)
+    length = loop.params.get("length")
+    may_be_layers = isinstance(length, int) and length <= _MOST_LAYERS
+    return direct if adds and not (may_be_layers and find_between(inside) > direct) else set()
 
 
 def may_repeat(step: Step, learned: Collection[Value], activations: Collection[Value]) -> bool:

@@ -207,6 +207,9 @@ BY_HAND = {
         OTHERS,
     ),
     "distances from a Gram matrix": (lambda x: distances_from_gram(x.astype(jnp.float32)) / 256,),
+    "distances from norms": (lambda x, y: jnp.linalg.norm(y, axis=-1) ** 2.0 - 2 * x @ y.T, OTHERS),
+    "distances from diagonals": (lambda x, y: jnp.diag(y @ y.T) - 2 * x @ y.T, OTHERS),
+    "log-determinant": (lambda x: jnp.linalg.slogdet(x.T @ x + jnp.eye(CLASSES))[1],),
     "covariance": (covariance,),
     "contrastive": (lambda x: log_softmax(unit(x) @ unit(x[::-1] + x).T / 0.0078125),),
     "cosines": (lambda x: x @ x.T / jnp.outer(*[jnp.linalg.norm(x, axis=-1)] * 2) * 128,),
@@ -319,6 +322,22 @@ def test_behind_a_model_the_loss_is_exact_and_the_layers_are_in_16_bits(name):
     assert flops(step, *args)[2] == flops(Network().apply, network(), LABELS, 0).total()
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda scores: losses.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(ROWS)),
+        lambda scores: losses.softmax_cross_entropy(scores, jnp.eye(ROWS)),
+        lambda scores: jnp.diag(log_softmax(scores)),
+    ],
+    ids=["labels", "identity", "diagonal"],
+)
+def test_a_contrastive_loss_without_norms(pick):
+    def loss(x, y):
+        return pick(x @ y.T)
+
+    assert_within(run(ampgrad.autocast(loss), LOGITS, OTHERS), run(loss, LOGITS, OTHERS), 2e-5)
+
+
 def test_a_gradient_that_is_taken_inside(dtype):
     step = jax.value_and_grad(lambda x, y: scalar("picked logits")(x, y)[0])
     actual = run(ampgrad.autocast(step, dtype), LOGITS, LABELS)
@@ -381,6 +400,7 @@ LAYERS = {
     "cosine head": lambda x, w: unit(x @ w) @ unit(w).T,
     "merged adapter": lambda x, w: (x @ w) @ (w + w[:, :2] @ w[:2]),
     "two towers": lambda x, w: (x @ w) @ (x[::-1] @ w).T,
+    "constant input": lambda x, w: np.ones(x.shape, np.float32) @ w,
     "constant weights": lambda x, w: x @ w @ OTHERS.T,
 }
 

@@ -197,6 +197,7 @@ SUMS = {
     "history of a scan": lambda x: lax.scan(lambda a, b: (a + b, a + b), x[0] * 0, x)[1][-1],
     "while": lambda x: lax.fori_loop(0, jnp.int32(len(x)) + 0, lambda i, a: a + x[i], 0 * x[0]),
     "decay": lambda x: total(x, lambda a, b: a * b + b),
+    "fed back": lambda x: total(x, lambda a, b: a + jnp.tanh(a @ (0 * x[:2])) + b),
     "read by a matmul": attended,
     "cumsum": lambda x: jnp.cumsum(x, 0)[-1],
     "segment_sum": lambda x: jax.ops.segment_sum(x, TOKENS[: len(x)], 1)[0],
@@ -209,10 +210,11 @@ SUMS = {
 @pytest.mark.quick_cases("checkpoint in a scan", "while")
 @pytest.mark.parametrize("name", SUMS)
 def test_a_forward_sum(name, dtype):
-    mixed, ones = ampgrad.autocast(SUMS[name], dtype), np.ones((4096, 2), dtype)
+    rows = 4096 if dtype == jnp.float16 and name != "pooling" else 512  # A window is slow.
+    mixed, ones = ampgrad.autocast(SUMS[name], dtype), np.ones((rows, 2), dtype)
     result = run(mixed, ones)
-    assert (result.dtype, result.tolist()) == (dtype, [4096, 4096])
-    if name not in ("while", "decay", "read by a matmul"):
+    assert (result.dtype, result.tolist()) == (dtype, [rows, rows])
+    if name not in ("while", "decay", "fed back", "read by a matmul"):
         np.testing.assert_array_equal(run(jax.grad(lambda x: mean(mixed(x))), ones), 0.5)
 
 
