@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -58,9 +59,8 @@ class Meanings:
         origin = self.origin(value)
         if len(origin.shape) != 2 or not self.is_fixed(origin):
             return False
-        if origin in self.flow.constants:
-            array = self.flow.constants[origin]
-            return origin.is_float and np.array_equal(array, np.eye(*origin.shape))
+        if origin in self._tables:
+            return np.array_equal(self._tables[origin], np.eye(*origin.shape))
         return any(
             step.name == "eq"
             and all(x in self._positions and x.shape == origin.shape for x in step.operands)
@@ -69,8 +69,7 @@ class Meanings:
 
     def is_filled(self, value: Value) -> bool:
         """Whether it is known to hold one number throughout."""
-        array = self.flow.constants.get(value) if self.is_fixed(value) else None
-        return value.fill is not None or (array is not None and np.unique(array).size == 1)
+        return value.fill is not None or np.unique(self._tables.get(value, ())).size == 1
 
     @functools.cached_property
     def matmuls(self) -> list[Step]:
@@ -201,7 +200,7 @@ class Meanings:
     @functools.cached_property
     def _data(self) -> set[Value]:
         flow = self.flow
-        given = (x for x, array in flow.constants.items() if not self._is_table(x, array))
+        given = (x for x in flow.constants if x not in self._tables)
         sources = *flow.program.inputs, *given, *_results(flow.named(DRAWS | {"get"}))
 
         def passes(step: Step, operand: Value, result: Value) -> bool:
@@ -215,6 +214,11 @@ class Meanings:
 
         return flow.after((x for x in sources if not x.is_mask), passes)
 
+    @functools.cached_property
+    def _tables(self) -> dict[Value, np.ndarray]:
+        pairs = self.flow.constants.items()
+        return {x: np.asarray(jax.device_get(y)) for x, y in pairs if self._is_table(x, y)}
+
     def _is_table(self, value: Value, array: Any) -> bool:
         """Whether a constant is whole, sparse or symmetric, as no trained weight is."""
         is_readable = not is_traced(array) and getattr(array, "is_fully_addressable", True)
@@ -224,7 +228,7 @@ class Meanings:
         rivals = [x for x in self.arguments if getattr(x, "shape", None) == value.shape]
         if any(x is array for x in rivals):
             return False
-        array = np.asarray(array)
+        array = np.asarray(jax.device_get(array))
         sizes = np.abs(array).ravel()
         is_plain = (
             np.array_equal(sizes, sizes[::-1])
