@@ -107,6 +107,13 @@ class Comparison:
         model = self.model
         if "update_norm" in model.tracked and not np.isfinite(model.stepped).all():
             model.tracked["update_norm"] = found["tracked_update_norm"]  # It may be NaN too.
+        if "update_norm" in model.tracked:  # From 2**64 on it is inf, or for one value, exact.
+            is_huge = np.isinf(model.tracked["update_norm"]) & (
+                found["tracked_update_norm"] > 2.0**64
+            )
+            model.tracked["update_norm"] = np.where(
+                is_huge, found["tracked_update_norm"], model.tracked["update_norm"]
+            )
         expected = model.metrics() | model.state
         if self.setting.inner.kind in ("sgd", "momentum") and not callable(model.inner.rate):
             del expected["count"]

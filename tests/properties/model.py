@@ -184,7 +184,7 @@ class Model:
         self.applied = self.overflow = self.may_move = np.zeros(weight.shape, bool)
         for part in self.syncs:
             part.begin_call(self.params)
-        closed = np.where(frozen, 0, grads), frozen, value, weight
+        closed = np.where(frozen, 0, grads), frozen, np.where(weight > 0, value, np.nan), weight
         flush, sync = flush or sync, sync and bool(self.syncs)
         if not program.has_batch:
             if not (sync or (flush and self.window.micro_step)):

@@ -42,12 +42,14 @@ def scaled_by(name):
     ],
 )
 @IN_BOTH_WAYS
+@pytest.mark.quick_cases("weights", "do_flush")
 def test_a_near_miss_is_refused(name, meant, direct):
     with pytest.raises(TypeError, match=f"`{name}`. Did you mean `{meant}`"):
         stepped(WINDOW, 0.0, 1.0, direct=direct, **{name: 9})
 
 
 @pytest.mark.parametrize("tx", [WINDOW, optax.chain(optax.clip(1), WINDOW), SGD])
+@pytest.mark.quick_cases("tx2")
 def test_a_near_miss_is_refused_through_flax(tx):
     state = ampgrad.TrainState.create(apply_fn=None, params={"w": 0.0}, tx=tx)
     with pytest.raises(TypeError, match="Did you mean `weight`"):
@@ -84,6 +86,7 @@ def test_an_argument_that_the_optimizer_takes_is_no_near_miss(tx, direct):
     ],
 )
 @IN_BOTH_WAYS
+@pytest.mark.quick_cases("master_weights", "dynamic_loss_scale")
 def test_a_weight_of_0_changes_nothing_without_a_window(wrap, direct):
     tx, params = wrap(MOMENTUM), jnp.ones(2, jnp.bfloat16)
     step = jax.jit(functools.partial(stepped, tx, direct=direct))
