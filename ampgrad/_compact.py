@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.extend.core import Jaxpr
 
 from ampgrad._base import blocks, dataflow, dtypes, memory, noise, signs, tiling, trees
 from ampgrad._base.arguments import is_traced
@@ -148,16 +149,16 @@ def stepped(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
     rather store it in fp32 than compute it for each, so each gets a run of its own, on scales that
     the compiler cannot tell to be the same.
     """
-    tree = unpack(state)
-    if not is_traced(state.rounding_seed):
-        result, new = step(grads, tree)
-        return result, _repacked(state, [new] * 3, signed_leaves(step, grads, tree))
-    step = jax.jit(step)  # Traced once.
-    equations = dataflow.nested(jax.make_jaxpr(step)(grads, tree).eqns)
-    has_callback = any(re.search("callback|debug", eqn.primitive.name) for eqn in equations)
+    tree, is_eager = unpack(state), not is_traced(state.rounding_seed)
+    step = step if is_eager else jax.jit(step)  # Traced once.
+    jaxpr = dataflow.jaxpr_of(step, grads, tree)
     signed = signed_leaves(step, grads, tree)
+    if jaxpr:
+        _refuse_differences(jaxpr, state, grads)
+    equations = dataflow.nested(jaxpr.eqns if jaxpr else [])
+    has_callback = any(re.search("callback|debug", eqn.primitive.name) for eqn in equations)
     result, tree = step(grads, trees.with_cloned_keys(tree))
-    if has_callback:
+    if is_eager or has_callback:
         return result, _repacked(state, [tree] * 3, signed)
 
     def again(zero: jax.Array) -> Tree:
@@ -178,8 +179,18 @@ def signed_leaves(step: Step, grads: Tree, tree: Tree) -> set[Name]:
     jaxpr = dataflow.jaxpr_of(lambda *args: step(*args)[1], grads, tree)
     if jaxpr is None:
         return set()
-    follows = signs.following(jaxpr, [True] * len(jax.tree.leaves(grads)))
+    follows = signs.following(jaxpr, len(jax.tree.leaves(grads)))
     return set(itertools.compress(trees.by_name(tree), follows))
+
+
+def _refuse_differences(jaxpr: Jaxpr, state: CompactState, grads: Tree) -> None:
+    coded = {name[1:] for name in pairs(trees.by_name(state))}
+    are_coded = [name in coded for name in trees.by_name(state.coded_state)]
+    if signs.takes_root_of_difference(jaxpr, [False] * len(jax.tree.leaves(grads)) + are_coded):
+        raise ValueError(
+            "The optimizer takes the root of a difference of its moments, which short codes would "
+            "ruin. Remove compact_state."
+        )
 
 
 def _repacked(state: CompactState, copies: list[Tree], signed: set[Name]) -> CompactState:

@@ -10,6 +10,7 @@ in any checkpoint. After the replica axes, if any:
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from ampgrad._base import axes, dtypes, memory, trees
+from ampgrad import _compact
+from ampgrad._base import axes, blocks, dtypes, memory, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._sharding import layout, processes
@@ -45,11 +47,23 @@ class Record(NamedTuple):
         return {name: size[0] - 1 for name, size in sizes.items() if size}
 
     def choose_axes(self, wholes: Leaves, count: int) -> dict[Name, int]:
-        """Where to split each array that `count` divides. They have no replica axis."""
-        chosen = {
-            name: choose_axis(wholes[name].shape, layout.shards_of(wholes[name]), count)
-            for name in self.marks
-        }
+        """Where to split each array that `count` divides. They have no replica axis.
+
+        Codes, their scales and whatever is shaped like their values go by an axis that divides in
+        all of them, or the step would gather them.
+        """
+        shapes, common = {name: tuple(wholes[name].shape) for name in self.marks}, {}
+        for pair in _compact.pairs(wholes).items():
+            codes, scales = (wholes[name] for name in pair)
+            shapes |= dict.fromkeys(pair, shape := blocks.shape_of(codes, scales))
+            common[shape] = tuple(map(math.gcd, codes.shape, scales.shape))
+
+        def axis_of(name: Name) -> int | None:
+            own, shards = wholes[name].shape, layout.shards_of(wholes[name])
+            axis = choose_axis(common.get(shapes[name], own), shards, count)
+            return choose_axis(own, shards, count) if axis is None else axis
+
+        chosen = {name: axis_of(name) for name in self.marks}
         return {name: axis for name, axis in chosen.items() if axis is not None}
 
     def replica_axes(self, leaves: Leaves) -> int:

@@ -35,8 +35,8 @@ def compact_state(
     random and unbiased, so a slow decay does not stall. A positive second moment never becomes 0.
 
     State that starts as a copy of the params, as in schedule-free optimizers, stays in fp32, and so
-    do centred RMSProp's moments, whose difference needs all their bits. Do not wrap an optimizer of
-    your own that relies on such a difference. Complex and float64 leaves keep their type.
+    do centred RMSProp's moments, whose difference needs all their bits. Another optimizer that
+    takes the root of such a difference is refused. Complex and float64 leaves keep their type.
     `optax.tree.get` finds the codes, so read the moments from `inner_state`, which decodes them.
 
     `bits`, `block_size` and `min_size` take Python ints; their defaults are NumPy ints only so that
@@ -45,8 +45,8 @@ def compact_state(
     Args:
         inner: Any Optax transformation. Other wrappers may go inside or around this one.
         bits: 16, 8 or 4.
-        block_size: The most values that share one 16-bit scale. A leaf gets smaller blocks where
-            these would not divide it, or its shards.
+        block_size: The most values that share one 16-bit scale. A block ends with its row or
+            its shard. At most 65,536.
         min_size: Leaves with fewer values stay as they are.
         seed: Of the rounding. Replicas that take the same steps round with the same bits.
 
@@ -106,7 +106,7 @@ class _Compacted:
             state = plain(trees.replaced(params, arrays))
             return _compact.pack(state, formats, fields, self.compaction.seed)
 
-        return coded(arrays)
+        return placement.placed_with(params, coded(arrays))
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any

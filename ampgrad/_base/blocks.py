@@ -32,13 +32,15 @@ _DTYPES = {16: jnp.uint16, 8: jnp.uint8, 4: jnp.int8}
 BITS = tuple(_DTYPES)
 _MANTISSA = {16: 9, 8: 4, 4: 1}
 _SCALE_MANTISSA = 7
-_INF, _NAN, _SMALLEST_NORMAL, _SIGN = 0x7F800000, 0x7FC00000, 0x00800000, -(2**31)
+_INF, _NAN, _ONE, _SMALLEST_NORMAL = 0x7F800000, 0x7FC00000, 0x3F800000, 0x00800000
 _CAN_BE_NEGATIVE, _WIDENING = 0b100, 0b011
-# The fields of what is reduced over a block, beside the sign.
-_LARGEST, _SECOND_EXPONENT, _LEAST_EXPONENT_INVERTED = 0x7FFF0000, 0xFF00, 0xFF
-# The octaves by which a block's least value may lie below its codes, with signs and without. One of
-# many values is near zero by chance.
-_BY_CHANCE = 5, 2
+# What is reduced over a block has its largest magnitude in the high bits, and its sign in the last.
+# With 8 bits, 16 more tell which bands of 4 octaves hold a value, counted round and round.
+_BANDS, _BAND_SHIFT = 16, 25
+# How many bands below the largest value another must lie, for each mantissa bit to be given up:
+# with signs, and without. That is beyond the codes' reach, since one of many values is near zero by
+# chance, and one that decays for good stays at the lowest level.
+_DEPTHS = (4, 5), (6, 10)
 
 
 class Format(NamedTuple):
@@ -89,14 +91,15 @@ def encode(
 def find_scales(x: jax.Array, form: Format, signed: Any) -> jax.Array:
     """`signed` tells whether the values can be negative, for all blocks or for each."""
     found = _summaries(lax.stop_gradient(x).astype(jnp.float32), form)
-    largest, widening = found & ~_SIGN, 0
+    sign, largest = (found << 31).astype(jnp.int32), (found >> 1).astype(jnp.int32)
+    widening = 0
     if form.bits == 8:
-        largest, widening = found & _LARGEST, _widening(found)
-    grid = 1 << jnp.maximum(_dropped(form, widening), 23 - _SCALE_MANTISSA)
+        largest, widening = largest & -(2**_BANDS), _widening(found)
+    grid = 1 << (23 - min(_MANTISSA[form.bits], _SCALE_MANTISSA) + widening)
     top = (jnp.clip(largest, _SMALLEST_NORMAL, _INF - grid) + (grid - 1)) & -grid
     if form.bits < 16:
         top |= (jnp.asarray(signed, jnp.int32) * _CAN_BE_NEGATIVE | widening) << 16
-    top = jnp.where(largest < _INF, top, jnp.where(largest > _INF, _NAN, _INF)) | (found & _SIGN)
+    top = jnp.where(largest < _INF, top, jnp.where(largest > _INF, _NAN, _INF)) | sign
     return lax.bitcast_convert_type((top >> 16).astype(jnp.int16), jnp.bfloat16)
 
 
@@ -105,12 +108,14 @@ def find_codes(x: jax.Array, scales: jax.Array, form: Format, seed: jax.Array | 
     words = dtypes.to_bits(lax.stop_gradient(x).astype(jnp.float32))
     scale = tiling.spread(_words(scales), x.shape)
     top, sign_bit, base, dropped = _read(scale, form)
-    magnitudes = jnp.minimum(words & ~_SIGN, top)
-    draws = jnp.uint32(2**31) if seed is None else noise.bits(x.shape, seed)
-    levels = (magnitudes + ((draws >> 9).astype(jnp.int32) >> (23 - dropped))) >> dropped
+    magnitudes = jnp.minimum(words & 0x7FFFFFFF, top)
+    draws = 2**22 if seed is None else (noise.bits(x.shape, seed) >> 9).astype(jnp.int32)
+    levels = (magnitudes + (draws >> (23 - dropped))) >> dropped
     lowest = (base + 1) << dropped
-    chance = noise.uniform(draws) * _is_signed(scale, form).astype(jnp.float32)
-    stays = dtypes.from_bits(magnitudes) > chance * dtypes.from_bits(lowest)
+    chance = dtypes.from_bits(jnp.int32(_ONE) | draws) - 1
+    stays = dtypes.from_bits(magnitudes) > chance * dtypes.from_bits(
+        lowest & -_is_signed(scale, form)
+    )
     codes = jnp.where(magnitudes >= lowest, levels - base, stays.astype(jnp.int32))
     return _packed(codes | ((words >> 31) & sign_bit), form.bits)
 
@@ -132,49 +137,45 @@ def can_be_negative(codes: jax.Array, scales: jax.Array) -> jax.Array:
 
 
 def _summaries(x: jax.Array, form: Format) -> jax.Array:
-    """One word for each block, so that one pass finds all that its scale depends on."""
-    words = jnp.where(x == 0, 0, dtypes.to_bits(x))  # -0.0 needs no sign.
-    merged = _extreme
-    if form.bits == 8:
-        least = -(words >> 23) & _LEAST_EXPONENT_INVERTED
-        # The last bit of the high half stands for the low half, so it still rounds up.
-        words = (words | ((words & 0xFFFF) + 0xFFFF)) & (_SIGN | _LARGEST) | least
-        merged = _extremes
+    """One word for each block, with all that its scale depends on."""
     counts = tuple(size // block for size, block in zip(x.shape, form.block, strict=True))
-    words = tiling.in_blocks(words, counts)
-    return lax.reduce(words, np.int32(0), merged, tiling.within_blocks(x.ndim))
+    words, axes = lax.bitcast_convert_type(x, jnp.uint32), tiling.within_blocks(x.ndim)
+    magnitudes, flags, mask = words << 1, words >> 31, 1
+    if form.bits == 8:
+        flags |= jnp.uint32(2) << ((words >> _BAND_SHIFT) & (_BANDS - 1))
+        mask = 2 ** (_BANDS + 1) - 1
+    flags = jnp.where(magnitudes == 0, 0, flags)  # -0.0 needs no sign.
 
+    def joined(magnitudes: jax.Array, flags: jax.Array) -> jax.Array:
+        if (
+            form.bits == 8
+        ):  # The last bit that stays stands for those that go, so it still rounds up.
+            magnitudes = (magnitudes | ((magnitudes & mask) + mask)) & ~np.uint32(mask)
+        return magnitudes | flags
 
-def _extreme(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The larger magnitude, with a sign if either has one."""
-    return lax.max(a & ~_SIGN, b & ~_SIGN) | ((a | b) & _SIGN)
+    def together(magnitudes: jax.Array, flags: jax.Array) -> jax.Array:
+        words = tiling.in_blocks(joined(magnitudes, flags), counts)
+        return lax.reduce(words, np.uint32(0), lambda a, b: lax.max(a, b) | ((a | b) & mask), axes)
 
+    def apart(*parts: jax.Array) -> jax.Array:
+        """The CPU vectorizes only plain reductions. A GPU would read the values twice for them."""
+        magnitudes, flags = (tiling.in_blocks(part, counts) for part in parts)
+        return joined(lax.reduce_max(magnitudes, axes), lax.reduce_or(flags, axes))
 
-def _extremes(a: jax.Array, b: jax.Array) -> jax.Array:
-    def larger(field: int) -> jax.Array:
-        return lax.max(a & field, b & field)
-
-    runner_up = (lax.min(a & _LARGEST, b & _LARGEST) >> 15) & _SECOND_EXPONENT
-    second = lax.max(larger(_SECOND_EXPONENT), runner_up)
-    return ((a | b) & _SIGN) | larger(_LARGEST) | second | larger(_LEAST_EXPONENT_INVERTED)
+    return lax.platform_dependent(magnitudes, flags, cpu=apart, default=together)
 
 
 def _widening(found: jax.Array) -> jax.Array:
-    """From 0 to 3. It follows the least value for one step, and further only below one outlier.
+    """How many mantissa bits to give up."""
+    bands, own = (found >> 1) & (2**_BANDS - 1), (found >> (_BAND_SHIFT + 1)) & (_BANDS - 1)
+    deepest_first = (bands | bands << _BANDS) >> (own + 1)
+    has_sign = (found & 1) == 1
 
-    Otherwise a value that decays for good would take all the mantissa bits of its block.
-    """
-    largest, second = (found & _LARGEST) >> 23, (found & _SECOND_EXPONENT) >> 8
-    has_sign = (found < 0).astype(jnp.int32)
-    least = (-found & _LEAST_EXPONENT_INVERTED) + jnp.where(has_sign, *_BY_CHANCE)
-    octaves = 2 ** (8 - _MANTISSA[8]) >> has_sign
-    depth = largest - jnp.maximum(least, second - octaves)
-    return sum((depth >= octaves << step).astype(jnp.int32) for step in range(3))  # pyright: ignore[reportReturnType]
+    def reaches(depth: int) -> jax.Array:
+        return (deepest_first & (2 ** (_BANDS - depth) - 1)) != 0
 
-
-def _dropped(form: Format, widening: Any) -> Any:
-    """Of fp32's mantissa bits. Widening gives up 0, 1, 2 or 4 more."""
-    return 23 - _MANTISSA[form.bits] + ((1 << widening) >> 1)
+    one, two = (jnp.where(has_sign, *map(reaches, x)).astype(jnp.int32) for x in _DEPTHS)
+    return one + two
 
 
 def _words(scales: jax.Array) -> jax.Array:
@@ -193,8 +194,9 @@ def _read(scale: jax.Array, form: Format) -> tuple[Any, ...]:
     """
     flags = _CAN_BE_NEGATIVE | _WIDENING if form.bits < 16 else 0
     top, sign_bit = (scale & (0x7FFF & ~flags)) << 16, (scale >> 15) << (form.bits - 1)
-    is_infinite = (_INF - 1 - top) >> 31  # Such a scale has no room for flags, and is the widest.
-    dropped = _dropped(form, (scale | is_infinite) & _WIDENING if form.bits == 8 else 0)
+    dropped = 23 - _MANTISSA[form.bits]
+    if form.bits == 8:  # An infinite scale has no room for flags, and gives up all four bits.
+        dropped += (scale & _WIDENING) | (((top + _SMALLEST_NORMAL) >> 31) & 4)
     count = 2**form.bits - 1 - sign_bit
     base = jnp.maximum((top >> dropped) - count, (_SMALLEST_NORMAL >> dropped) - 1)
     return top, sign_bit, base, dropped

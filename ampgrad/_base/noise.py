@@ -12,7 +12,8 @@ from ampgrad._base import dtypes
 from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Name
 
-_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio.
+# 2**32 over the golden ratio and over the plastic one, whose multiples spread most evenly.
+_GOLDEN, _PLASTIC = np.uint32(0x9E3779B9), np.uint32(0xC13FA9A9)
 
 
 def leaf_seed(name: Name, seed: Any = 0) -> jax.Array:
@@ -33,7 +34,7 @@ def evenly(shape: tuple[int, ...], seed: jax.Array, step: jax.Array) -> jax.Arra
     The errors of rounding a steady drift then cancel, where independent ones would add up.
     """
     # Sharing its positions with `bits` would lead XLA to fuse the wrong kernels.
-    return mixed(_positions(shape, seed) ^ seed) + step * _GOLDEN
+    return _positions(shape, seed) * _PLASTIC + step * _GOLDEN
 
 
 def _positions(shape: tuple[int, ...], start: Any) -> jax.Array:

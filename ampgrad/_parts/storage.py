@@ -55,8 +55,9 @@ def _with_remainder(param: jax.Array, remainder: jax.Array) -> jax.Array:
     high = lax.bitcast_convert_type(param, jnp.int16).astype(jnp.int32) << 16
     bits = high + remainder_ulps(remainder)
     master = differentiated_as(dtypes.from_bits(bits), dtypes.widened(param))
-    # An old remainder on a param edited to 0 or inf would make a NaN.
-    return jnp.where((param == 0) | ~finite.each(param), dtypes.widened(param), master)
+    # An old remainder on a param edited to 0 or inf would make a NaN. XLA might store a float zero,
+    # as it does the one that starts a stack of gradients.
+    return jnp.where((high << 1 == 0) | ~finite.each(param), dtypes.widened(param), master)
 
 
 def _remainder(master: jax.Array, dtype: Any, old: jax.Array) -> jax.Array:
@@ -73,10 +74,10 @@ def _without_remainder(master: jax.Array, dtype: Any, remainder: jax.Array) -> j
     return jnp.where(jnp.isnan(master), master, target)
 
 
-def _to_24_bits(master: jax.Array, _: jax.Array, dtype: Any, draws: jax.Array) -> jax.Array:
-    bits = dtypes.to_bits(dtypes.saturated(master, dtype)) + (draws >> 24).astype(jnp.int32)
+def _to_24_bits(master: jax.Array, _: jax.Array, __: Any, draws: jax.Array) -> jax.Array:
+    bits = dtypes.to_bits(master) + (draws >> 24).astype(jnp.int32)
     short = differentiated_as(dtypes.from_bits(bits & -0x100), master)
-    return jnp.where(finite.each(master), short, master)
+    return jnp.where(jnp.isnan(master), master, short)
 
 
 def _remainder_in(dtype: Any) -> Storage:

@@ -66,6 +66,9 @@ WRAPPERS = {
     "sparse_loco": ampgrad.sparse_loco(INNER, AXIS, 2, density=1 / 4096),
     "measured": ampgrad.adaptive_local_sgd(INNER, AXIS, 2, rule="measured", sync_cost=0.25),
 }
+# These lack the masters' count of steps, which starts at 0 as they open.
+UNCOUNTED = "kahan", "remainder8"
+WRAPPERS |= {f"counted_{name}": WRAPPERS[name] for name in UNCOUNTED}
 # Three values are too few to split in two, or for the codes of these.
 WIDTHS = {"compact_4": 32, "shard_state": 4, "lean_diloco": 4096}
 REPLICAS = {"guarded": 3}
@@ -96,6 +99,8 @@ def test_a_released_state_loads_and_trains_on(name):
     restored = ampgrad.restore(FOLDER / name, start(name))
     # All three runs take equally many calls from arrays on the host, so they share one program.
     fresh = trained(name, slice(SAVED_AFTER), jax.device_get(start(name)))
+    if name in UNCOUNTED:
+        fresh = fresh[0], fresh[1]._replace(options=start(name)[1].options)
     rest = slice(SAVED_AFTER, 2 * SAVED_AFTER)
     assert_close(trained(name, rest, jax.device_get(restored)), trained(name, rest, fresh))
 

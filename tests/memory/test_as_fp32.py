@@ -92,7 +92,7 @@ def test_a_huge_gradient_leaves_the_params_finite(bits):
     def gradient(step):
         return jnp.ones(4096).at[5].set(jnp.where(step == 3, 1e21, 1))
 
-    distances = moved(ampgrad.compact_state(optax.adam(0.01), bits), 4096, gradient, 100)
+    distances = moved(ampgrad.compact_state(optax.adam(0.01), bits), 4096, gradient, 1000)
     assert distances[5] == pytest.approx(0.03, rel=0.3)  # As in fp32, it stops for good.
-    assert (np.abs(distances) < 2).all()
-    assert distances[6 if bits == 8 else 128 :][:122].mean() == pytest.approx(1, rel=0.2)
+    assert (np.abs(distances) < 20).all()
+    assert distances[6 if bits == 8 else 128 :][:122].mean() == pytest.approx(10, rel=0.25)

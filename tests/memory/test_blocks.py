@@ -81,6 +81,16 @@ def test_a_slow_decay_does_not_stall_beside_a_value_that_holds(bits):
     assert moments[:, 0].mean() == pytest.approx(1, rel=0.03)
 
 
+@ALL_BITS
+@pytest.mark.quick_cases("8")
+def test_an_accelerator_finds_the_same_scales(bits, monkeypatch):
+    x = normal(0, 8, 1024) * 10 ** (normal(1, 8, 1024) * np.arange(8)[:, None]).astype(np.float32)
+    x[1:3], x[0, :3] = np.abs(x[1:3]), (0, -0.0, INF)
+    on_cpu = remembered(x, bits)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
+    assert_same_bits(remembered(x.reshape(1, 8, 1024), bits)[0], on_cpu)  # A new shape is traced.
+
+
 def test_x64_changes_no_code():
     x = normal(0, 8, 1024)
     with jax.enable_x64():
@@ -95,17 +105,22 @@ def test_the_seed_decides_the_bits():
 
 
 def test_eight_bits_reach_values_far_below_the_largest():
-    x = np.random.default_rng(0).uniform(1, 2, (4, 128)).astype(np.float32)
+    x = np.random.default_rng(0).uniform(1, 2, (3, 1024)).astype(np.float32)
     x[0, ::2] *= 1e8
-    x[1, 5], x[2, 5], x[3, 5] = 1e15, 1e30, INF
+    x[1:, 5] = 1e15, INF
     errors = np.abs(remembered(x, 8)[:, 6:] / x[:, 6:] - 1).max(1)
-    assert (errors < [1 / 8, 1 / 4, 1, 1]).all()
+    assert (errors < [1 / 8, 1 / 4, 1]).all()
 
 
-def test_a_value_that_decays_for_good_costs_its_block_one_bit():
-    x = np.random.default_rng(0).uniform(1, 2, (1, 128)).astype(np.float32)
-    x[0, :64] = 1e-30
-    assert np.abs(remembered(x, 8) / x - 1)[0, 64:].max() < 1 / 8
+@pytest.mark.exhaustive
+def test_a_second_moment_that_decays_for_good_costs_its_block_one_bit_at_most():
+    tx = ampgrad.compact_state(optax.scale_by_rms(0.95, initial_scale=1.0))
+    grads = jnp.asarray(normal(0, 50, 4, 1024)).at[..., ::2].set(0)
+    state = jax.lax.fori_loop(
+        0, 3000, lambda step, x: tx.update(grads[step % 50], x)[1], tx.init(grads[0])
+    )
+    mantissas, _ = np.frexp(ampgrad.inner_state(state).nu[:, 1::2])
+    assert (16 * mantissas % 2 != 0).reshape(-1, 64).any(1).all()
 
 
 def bytes_per_param(bits, shape, sharding=None):

@@ -221,3 +221,14 @@ def test_what_cannot_be_coded_is_refused():
     tx = ampgrad.compact_state(optax.scale_by_lbfgs(2))
     with pytest.raises(ValueError, match="copy of the params"):
         jax.eval_shape(tx.update, grads, tx.init(PARAMS), PARAMS)
+
+
+def test_a_centred_optimizer_of_ones_own_is_refused():
+    def update(grads, state, _=None):
+        mu, nu = 0.9 * state[0] + 0.1 * grads, 0.9 * state[1] + 0.1 * grads * grads
+        return grads / jnp.sqrt(jnp.maximum(nu - mu**2, 0) + 1e-8), (mu, nu)
+
+    centred = optax.GradientTransformation(lambda x: (jnp.zeros_like(x), jnp.zeros_like(x)), update)
+    tx, params = ampgrad.compact_state(centred), PARAMS["w"]
+    with pytest.raises(ValueError, match="difference"):
+        jax.eval_shape(lambda x: tx.update(x, tx.init(x)), params)

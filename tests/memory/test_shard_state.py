@@ -265,3 +265,12 @@ def test_mistakes_are_named():
     step = jax.vmap(tx.update, axis_name=AXIS)
     with pytest.raises(ValueError, match="cannot be differentiated"):
         jax.grad(lambda grads: step(grads, split, params)[0]["rows"].sum())(grads)
+
+
+def test_an_output_layer_is_split_where_its_blocks_allow():
+    tx = ampgrad.compact_state(optax.sgd(0.1, 0.9))
+    tx = ampgrad.mixed_precision(tx, axis_name=AXIS, shard_state=True)
+    heads = jax.ShapeDtypeStruct((64, 1024, 32768), jnp.bfloat16)
+    state = jax.eval_shape(jax.vmap(tx.init, axis_name=AXIS), heads)
+    shapes = sorted(x.shape[1:] for x in jax.tree.leaves(state) if x.ndim == 3)
+    assert shapes == [(8, 512), (1024, 512), (1024, 512)]
