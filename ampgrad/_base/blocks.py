@@ -88,13 +88,26 @@ def encode(
 
 
 @functools.partial(jax.jit, static_argnames="form")
-def find_scales(x: jax.Array, form: Format, signed: Any) -> jax.Array:
+def recode(x: jax.Array, form: Format) -> tuple[jax.Array, jax.Array]:
+    """`encode` to the nearest, but exact in each block that was decoded from this format."""
+    scales = find_scales(x, form, False)
+    for widening in range(len(_DEPTHS) + 1) if form.bits == 8 else ():
+        tried = find_scales(x, form, False, widening)
+        differs = tiling.in_blocks(
+            decode(find_codes(x, tried, form, None), tried) != x, tried.shape
+        )
+        scales = jnp.where(differs.any(tuple(tiling.within_blocks(x.ndim))), scales, tried)
+    return find_codes(x, scales, form, None), scales
+
+
+@functools.partial(jax.jit, static_argnames="form")
+def find_scales(x: jax.Array, form: Format, signed: Any, widening: Any = None) -> jax.Array:
     """`signed` tells whether the values can be negative, for all blocks or for each."""
     found = _summaries(lax.stop_gradient(x).astype(jnp.float32), form)
     sign, largest = (found << 31).astype(jnp.int32), (found >> 1).astype(jnp.int32)
-    widening = 0
-    if form.bits == 8:
-        largest, widening = largest & -(2**_BANDS), _widening(found)
+    if widening is None:
+        widening = _widening(found) if form.bits == 8 else 0
+    largest &= -(2**_BANDS) if form.bits == 8 else -1
     grid = 1 << (23 - min(_MANTISSA[form.bits], _SCALE_MANTISSA) + widening)
     top = (jnp.clip(largest, _SMALLEST_NORMAL, _INF - grid) + (grid - 1)) & -grid
     if form.bits < 16:

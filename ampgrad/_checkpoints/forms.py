@@ -90,7 +90,7 @@ def converted(values: Leaves, like: Leaves, old: Leaves) -> Leaves:
         (scales,), shape = others, shapes[name].shape
         counts = wholes.get(scales) or like[scales].shape
         form = blocks.Format.of(blocks.bits_of(like[first]), shape, counts)
-        coded = blocks.encode(memory.on_device(values[name]), form, None)
+        coded = blocks.recode(memory.on_device(values[name]), form)
         new[first], new[scales] = (_where_it_was(values[name], x) for x in coded)
     for seed in _compact.seeds(like):
         saved = old.get(seed, old.get((*seed, "value"), np.uint32(0)))

@@ -91,6 +91,13 @@ def test_an_accelerator_finds_the_same_scales(bits, monkeypatch):
     assert_same_bits(remembered(x.reshape(1, 8, 1024), bits)[0], on_cpu)  # A new shape is traced.
 
 
+@pytest.mark.exhaustive
+def test_adopt_changes_no_value_of_the_same_format():
+    tx, x = ampgrad.mixed_precision(ampgrad.compact_state(REMEMBER)), normal(0, 256, 1024) ** 3
+    _, state = jax.jit(tx.update)(x, tx.init(x), x)
+    assert_same_bits(*map(ampgrad.inner_state, (ampgrad.adopt(tx.init(x), state), state)))
+
+
 def test_x64_changes_no_code():
     x = normal(0, 8, 1024)
     with jax.enable_x64():
