@@ -13,13 +13,13 @@ from ampgrad._base import dtypes
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing, nnx_objects, watched, with_flags_as_arrays
 from ampgrad._base.trees import Tree
-from ampgrad._replicas import arrays, keys
+from ampgrad._replicas import arrays, draws, keys
+from ampgrad._replicas.draws import Arguments
 from ampgrad._sharding import annotations
 from ampgrad._sharding.layout import Layout, spec_of, unread_if_empty
 
 Result = TypeVar("Result")
 InAxes = int | None | tuple[int | None, ...]
-Arguments = dict[str, Tree]
 
 
 def per_replica(
@@ -39,11 +39,15 @@ def per_replica(
         in_axes: 0 for an argument with a replica axis, `None` for one that all replicas share, or
             a tuple with either for each positional argument. With a tuple, keyword arguments have
             a replica axis. With 0, one PRNG key is split into a stream for each replica. With
-            `None` or in a closure, it gives all replicas the same numbers.
+            `None`, it gives all replicas the same numbers.
 
     Returns:
         A function with the arguments of `fn`. Each array that it returns has a leading replica
         axis.
+
+    Raises:
+        ValueError: `fn` draws numbers for its rows, such as a dropout mask, from a key that is no
+            argument and is the same on all replicas.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp
@@ -64,6 +68,24 @@ def per_replica(
         )
     crossing = Crossing()
 
+    @jax.jit
+    def all_replicas(mapped: Arguments, shared: Arguments) -> Tree:
+        run = jax.jit(_mapper(fn, layout, crossing), inline=True)  # So `fn` is traced only once.
+        draws.require_own_streams(run, _mapper(fn, layout, Crossing()), mapped, shared)
+        return run(mapped, shared)
+
+    @functools.wraps(fn)
+    def mapped_fn(*args: Any, **kwargs: Any) -> Any:
+        with crossing.opened():
+            mapped, shared = crossing.pack(_sorted_arguments(in_axes, args, kwargs))
+            mapped = jax.tree.map(functools.partial(_as_streams, layout), mapped)
+            _require_replica_axis(layout, mapped)
+            return crossing.unpack(all_replicas(mapped, shared))[1]
+
+    return mapped_fn
+
+
+def _mapper(fn: Callable[..., Any], layout: Layout, crossing: Crossing) -> draws.Mapper:
     def one_replica(mapped: Arguments, shared: Arguments) -> Tree:
         mapped, shared = unread_if_empty((mapped, shared))
         own = jax.tree.map(lambda x: jnp.squeeze(x, 0), mapped)
@@ -76,11 +98,10 @@ def per_replica(
         is_annotated = annotations.has_axis(mapped, layout.axes)
         return annotations.with_axis(packed, layout.axes) if is_annotated else packed
 
-    @jax.jit
     def all_replicas(mapped: Arguments, shared: Arguments) -> Tree:
         return jax.shard_map(
             one_replica,
-            mesh=mesh,
+            mesh=layout.mesh,
             in_specs=(PartitionSpec(layout.axes), PartitionSpec()),
             out_specs=PartitionSpec(layout.axes),
             axis_names=set(layout.axes),
@@ -89,15 +110,7 @@ def per_replica(
             check_vma=False,
         )(*_explicitly_placed(layout, mapped, shared))
 
-    @functools.wraps(fn)
-    def mapped_fn(*args: Any, **kwargs: Any) -> Any:
-        with crossing.opened():
-            mapped, shared = crossing.pack(_sorted_arguments(in_axes, args, kwargs))
-            mapped = jax.tree.map(functools.partial(_as_streams, layout), mapped)
-            _require_replica_axis(layout, mapped)
-            return crossing.unpack(all_replicas(mapped, shared))[1]
-
-    return mapped_fn
+    return all_replicas
 
 
 def _sorted_arguments(

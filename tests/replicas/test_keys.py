@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import ampgrad
 from tests.support import AXIS, SGD, make_mesh
@@ -71,3 +71,69 @@ def test_raw_keys_are_those_of_the_default_generator():
     with jax.default_prng_impl("rbg"):
         keys = ampgrad.replicate(jax.random.PRNGKey(0), make_mesh(), AXIS)
     assert len(np.unique(keys, axis=0)) == 4
+
+
+def dropped(key, x):
+    return x * jax.random.bernoulli(key, 0.5, x.shape)
+
+
+@EACH_KIND
+@pytest.mark.quick_cases("explicit-PRNGKey")
+def test_one_mask_for_all_replicas_from_a_closure_is_refused(axis_type, make):
+    mesh = make_mesh(axis_type=axis_type)
+    params = ampgrad.replicate(jnp.ones(8), mesh, AXIS)
+    x = ampgrad.split_batch(jnp.ones((32, 8)), mesh, AXIS)
+
+    def step(key):
+        grad = jax.grad(lambda params, x: (dropped(key, x) @ params).sum())
+        return ampgrad.per_replica(grad, mesh, AXIS)(params, x)
+
+    for call in step, jax.jit(step):
+        with pytest.raises(ValueError, match=r"shape \(8, 8\) are drawn for each row"):
+            call(make(0))
+
+
+@pytest.mark.exhaustive
+def test_a_mask_from_a_seed_is_refused_in_an_nnx_model_with_microbatches():
+    class Model(nnx.Linear):
+        def __call__(self, x, step):
+            key = jax.random.fold_in(jax.random.key(0), step)
+            return jax.checkpoint(dropped)(key, super().__call__(x)).mean()
+
+    def grad(model, x, step):
+        state = ampgrad.static_loss_scale(SGD, 1).init(nnx.state(model))
+        return ampgrad.value_and_grad(lambda m, x: m(x, step), state, microbatches=2)(model, x)
+
+    mesh = make_mesh()
+    model = ampgrad.replicate(Model(3, 5, rngs=nnx.Rngs(0)), mesh, AXIS)
+    with pytest.raises(ValueError, match=r"shape \(2, 5\) are drawn for each row"):
+        ampgrad.per_replica(grad, mesh, AXIS, in_axes=(0, 0, None))(model, jnp.ones((4, 4, 3)), 7)
+
+
+@pytest.mark.exhaustive
+def test_a_closure_may_draw_what_is_shared_or_has_a_stream():
+    key, x, mesh = jax.random.key(0), jnp.ones((4, 6, 32)), make_mesh()
+    layers = linen.Sequential([linen.Dense(6), linen.Dropout(0.5, deterministic=False)])
+
+    def init(x):
+        return layers.init(key, x)["params"]["layers_0"]["kernel"]
+
+    def projected(x):
+        return x @ jax.random.normal(key, (32, 6))
+
+    def own(x):
+        return dropped(jax.random.fold_in(key, jax.lax.axis_index(AXIS)), x)
+
+    results = [ampgrad.per_replica(fn, mesh, AXIS)(x) for fn in (init, projected, own)]
+    results += [ampgrad.per_replica(dropped, mesh, AXIS, in_axes=(i, 0))(key, x) for i in (0, None)]
+    assert [len(np.unique(y, axis=0)) for y in results] == [1, 1, 4, 4, 1]
+
+
+@pytest.mark.exhaustive
+def test_a_probe_for_masks_keeps_the_changes_to_an_nnx_model():
+    def step(model, x):
+        return model(x) @ jax.random.normal(jax.random.key(0), (3,))
+
+    model = ampgrad.replicate(nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0)), make_mesh(), AXIS)
+    ampgrad.per_replica(step, make_mesh(), AXIS)(model, jnp.ones((4, 2, 3)))
+    assert model.mean[...].tolist() == [[0.5] * 3] * 4
