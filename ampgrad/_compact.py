@@ -32,12 +32,15 @@ class Compaction(NamedTuple):
     block_size: int = 128
     min_size: int = 4096
     seed: Any = 0
+    # For how many shards there is always room. Replicas with other meshes share local SGD's state.
+    spared: int = tiling.SPARED_SHARDS
 
     def format_for(self, leaf: Any, param: Any, is_annotated: bool) -> blocks.Format | None:
         """`None` for a leaf that stays as it is."""
         if not (dtypes.is_single(leaf) and jnp.ndim(leaf) and leaf.size >= max(self.min_size, 1)):
             return None
-        known, hidden = layout.shards_of(param), _hidden_shards(param, is_annotated)
+        known = layout.shards_of(param)
+        hidden = math.lcm(_hidden_shards(param, is_annotated), self.spared)
         possible = tuple(map(math.lcm, known, (math.gcd(size, hidden) for size in leaf.shape)))
         return blocks.choose_format(leaf.shape, known, possible, self.bits, self.block_size)
 

@@ -48,7 +48,7 @@ def _last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
     tokens = tokens[: len(tokens) // (length + 1) * (length + 1)].reshape(-1, length + 1)
     used, labels = np.unique(tokens, return_inverse=True)
     *frozen, last = model.h
-    norm, head = model.ln_f, model.wte(used)
+    norm, head = model.ln_f, model.wte(jnp.array(used))
 
     @jax.jit
     def through(blocks: list[gpt2.Block], x: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ def _last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
             x = block(x)
         return x
 
-    embedded = model.wte(tokens[:, :-1]) + model.wpe(jnp.arange(length))
+    embedded = model.wte(jnp.array(tokens[:, :-1])) + model.wpe(jnp.arange(length))
     inputs = np.concatenate([through(frozen, x) for x in np.array_split(embedded, 12)])
     targets, count = labels.reshape(tokens.shape)[:, 1:], len(tokens) * 5 // 6
 

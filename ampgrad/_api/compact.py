@@ -69,6 +69,7 @@ def compact_state(
         arguments.static_integer("block_size", block_size, minimum=1, maximum=2**16),
         arguments.static_integer("min_size", min_size, minimum=0),
         arguments.integer("seed", seed, minimum=0),
+        spared=1,
     )
     own = stack_of(inner, "inner")
     compacted = _Compacted(own.optimizer, compaction)
