@@ -97,16 +97,14 @@ def merged(group: Leaves, states: Wrappers, local: set[Name]) -> Leaves:
     """One replica, on the host. A device holds only one leaf at a time, in its own dtype."""
     if all(len(leaf) == 1 for leaf in group.values()):
         return {name: leaf[0] for name, leaf in group.items()}
-    is_wide = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in group.values())
-    with jax.enable_x64(is_wide or jax.config.jax_enable_x64):  # pyright: ignore[reportAttributeAccessIssue]
-        if (name := merging.differing_local(group, states, local)) is not None:
-            raise ValueError(
-                f"{names.shown(name)} is kept local by `mask`, and its replicas differ, so their "
-                "mean would lose what each has learnt. To keep it all, give it as many values in "
-                "the target as were saved: when resizing, more experts for each replica, and with "
-                "`only`, the replica axis."
-            )
-        return merging.merged(group, states, put=np.asarray)
+    if (name := merging.differing_local(group, states, local)) is not None:
+        raise ValueError(
+            f"{names.shown(name)} is kept local by `mask`, and its replicas differ, so their "
+            "mean would lose what each has learnt. To keep it all, give it as many values in "
+            "the target as were saved: when resizing, more experts for each replica, and with "
+            "`only`, the replica axis."
+        )
+    return merging.merged(group, states, put=np.asarray)
 
 
 def sync_counter(leaves: Collection[Name], states: Wrappers) -> Name | None:

@@ -17,6 +17,7 @@ from ampgrad._checkpoints.resize import Resize, planned, replica_axes, resized, 
 from ampgrad._parts.sync import local
 from ampgrad._replicas import keys
 from ampgrad._sharding import processes
+from ampgrad._state import LocalSGDState
 from ampgrad._wrappers import Wrappers
 
 # For each leaf of an option, the name of its wrapper's state and its key there.
@@ -88,17 +89,31 @@ def restore(
     checkpoint, place = folders.opened(path, names.stored_leaves(target), kind in weights.KINDS[1:])
     nested = {place[0]: target} if place else target
     abstract = names.stored_leaves(jax.tree.map(_abstract, nested))
+    resize = resize or kind == "anchor"
+    unshared = {place + name for name in _saved_as_local(path, target)} if resize else set()
     if kind:
-        leaves = _weights(path, checkpoint, nested, abstract, kind, resize or kind == "anchor")
+        leaves = _weights(path, checkpoint, nested, abstract, kind, resize, unshared)
     else:
-        leaves = _whole(path, checkpoint, nested, abstract, resize)
+        leaves = _whole(path, checkpoint, nested, abstract, resize, unshared)
     return jax.tree.map_with_path(
         lambda path, like: _as_movable(leaves[place + trees.path_name(path)], like), target
     )
 
 
+def _saved_as_local(path: Any, target: Tree) -> set[Name]:
+    """By the saved state, which may be in another item of the step."""
+    step, place = folders.opened(path, names.stored_leaves(target), with_all=True)
+    found = local.among(names.prefixed(place, trees.by_name(target)), step.stored)
+    return {name[len(place) :] for name in found}
+
+
 def _whole(
-    path: Any, checkpoint: Checkpoint, target: Tree, abstract: Leaves, resize: bool
+    path: Any,
+    checkpoint: Checkpoint,
+    target: Tree,
+    abstract: Leaves,
+    resize: bool,
+    unshared: set[Name],
 ) -> Leaves:
     stored = checkpoint.stored
     saved, states = names.stored_leaves(stored), _wrappers.find(target)
@@ -118,8 +133,9 @@ def _whole(
     # An optimizer may assign a Python boolean to its state, which then has no replica axis.
     wanted |= {n: False for n in loose if _is_number(saved[n]) and saved[n].dtype == bool}
 
-    locals_ = local.among(set(known_as.values()), target)
-    plan = planned(saved, wanted, states, {name for name in wanted if known_as[name] in locals_})
+    if LocalSGDState in states.values():  # Its mask holds from now on.
+        unshared = local.among(set(known_as.values()), target)
+    plan = planned(saved, wanted, states, {name for name in wanted if known_as[name] in unshared})
     if found := _misfits(saved, wanted, plan):
         raise _misfit_error(path, names.summary(found), _advice(stored, target))
     if plan and not resize:
@@ -150,7 +166,7 @@ def _whole(
             # The values of the target's keys show which are meant to be shared.
             like = {known_as[name]: x for name, x in abstract.items()}
             like |= {n: x for n, x in trees.by_name(target).items() if keys.is_key(n, x, lead=1)}
-            new = resized(stacked, like, plan, states, locals_)
+            new = resized(stacked, like, plan, states, unshared)
             leaves |= {name: new[known_as[name]] for name in plan.leaves}
         if converts:  # What starts from zeros may have codes or shares too.
             leaves |= {
@@ -181,7 +197,13 @@ def _require_same_groups(
 
 
 def _weights(
-    path: Any, checkpoint: Checkpoint, target: Tree, abstract: Leaves, kind: str, resize: bool
+    path: Any,
+    checkpoint: Checkpoint,
+    target: Tree,
+    abstract: Leaves,
+    kind: str,
+    resize: bool,
+    unshared: set[Name],
 ) -> Leaves:
     saved = names.stored_leaves(checkpoint.stored)
     wanted = {name: _as_stored(leaf) for name, leaf in abstract.items()}
@@ -208,7 +230,7 @@ def _weights(
     read = checkpoint.read(arrays) | checkpoint.on_host(on_host)
     leaves = {name: weights.join(source, read) for name, source in sources.items()}
     if replicas:
-        leaves = weights.merge(leaves, wanted, names.leaf_names(target), checkpoint.stored)
+        leaves = weights.merge(leaves, wanted, names.leaf_names(target), unshared)
         leaves = _with_keys(leaves, abstract)
     return {
         name: _from_number(name, leaves.pop(name), like)

@@ -14,7 +14,6 @@ from ampgrad._checkpoints import resize
 from ampgrad._checkpoints.folders import Checkpoint
 from ampgrad._parts import average, masters
 from ampgrad._parts.storage import storage_of
-from ampgrad._parts.sync import local
 from ampgrad._state import LAST_STEP, AverageState, LastStep, LocalSGDState, MasterWeightsState
 from ampgrad._wrappers import Wrappers
 
@@ -98,14 +97,14 @@ def join(source: Source, read: Leaves) -> Any:
     return result if isinstance(weight, jax.Array) else np.asarray(result)
 
 
-def merge(leaves: Leaves, wanted: Leaves, known_as: dict[Name, Name], stored: Tree) -> Leaves:
+def merge(leaves: Leaves, wanted: Leaves, known_as: dict[Name, Name], local: set[Name]) -> Leaves:
     """The mean of the replicas, on the host. It is in at least fp32, so that it is rounded once."""
     stacked = [name for name in wanted if np.shape(leaves[name]) != np.shape(wanted[name])]
     group = {
         known_as[n]: leaves[n].astype(np.float32) if dtypes.is_narrow(leaves[n]) else leaves[n]
         for n in stacked
     }
-    single = resize.merged(group, {}, local.among(group, stored))
+    single = resize.merged(group, {}, local)
     return leaves | {name: single[known_as[name]] for name in stacked}
 
 

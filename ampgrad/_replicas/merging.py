@@ -102,16 +102,23 @@ def _flags(fn: Callable[[jax.Array], jax.Array], leaf: Any) -> jax.Array:
 @functools.lru_cache(maxsize=256)
 def _compiled(fn: Callable[..., Any], static: tuple[Any, ...], sharding: Any) -> Callable[..., Any]:
     compiled = jax.jit(functools.partial(fn, *static), out_shardings=sharding)
-    if jax.default_backend() != "cpu":
-        return compiled
 
-    def waiting(*args: Any) -> Any:
-        """CPU devices can deadlock when many programs are queued behind a collective."""
+    def run(*args: Any) -> Any:
+        if any(map(_is_wide, args)) and not any(map(is_traced, args)):
+            with jax.enable_x64(True), jax.ensure_compile_time_eval():
+                return jax.device_get(compiled(*args))
         results = compiled(*args)
-        is_abstract = any(map(is_traced, jax.tree.leaves(results)))
-        return results if is_abstract else jax.block_until_ready(results)
+        if jax.default_backend() != "cpu" or any(map(is_traced, jax.tree.leaves(results))):
+            return results
+        # CPU devices can deadlock when many programs are queued behind a collective.
+        return jax.block_until_ready(results)
 
-    return waiting
+    return run
+
+
+def _is_wide(leaf: Any) -> bool:
+    """Whether JAX would narrow it to 32 bits."""
+    return isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype
 
 
 def _sound_replicas(leaf: jax.Array) -> jax.Array:

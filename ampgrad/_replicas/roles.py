@@ -39,7 +39,7 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
     """The leaves in which NaN or inf means a lost replica, unlike a loss or a gradient.
 
     A tuple, or a node that holds an optimizer or the key "params" or "model", is a bundle. Its
-    model is the item under such a key, or else the first of those with the largest array.
+    model is the item under such a key, or else the first of those that look most like one.
     """
     optimizers = _wrappers.optimizers(leaves, states)
     floats = {name: x for name, x in leaves.items() if dtypes.is_inexact(x)}
@@ -52,9 +52,17 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
     for name in outside:
         ends = (name[:depth] for depth in range(len(name) + 1))
         items[next((end for end in ends if end not in bundles), name)].append(name)
-    found = [name for name in outside if names.is_under(name, *named)] or max(
-        items.values(), key=lambda item: max(floats[name].size for name in item), default=[]
-    )
+
+    def likeness(item: Name) -> tuple[int, ...]:
+        """Size comes last, since a batch's logits may be larger than any param."""
+        count = sum(floats[name].ndim > 1 for name in items[item])
+        following = (*item[:-1], str(int(item[-1]) + 1)) if item and item[-1].isdigit() else None
+        has_state = following is not None and any(names.is_under(x, following) for x in optimizers)
+        size = max(floats[name].size for name in items[item])
+        return count, count and has_state, count and item not in floats, size
+
+    found = [name for name in outside if names.is_under(name, *named)]
+    found = found or items[max(items, key=likeness, default=())]
     # A number for each replica may be a metric, unless the tree is nothing but such numbers.
     arrays = [name for name in found if floats[name].ndim > 1] or ([] if bundles else found)
     masters = [(*state, "masters") for state in _wrappers.of_kind(states, MasterWeightsState)]

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -235,3 +236,20 @@ def test_data_parallel_replicas_inside_local_sgd_never_start_apart(save):
         assert ampgrad.restore(path, fresh(*shape), resize=True)[0].tolist() == expected
     with pytest.raises(ValueError, match=r"form groups as in \{'group': 2, 'data': 2\}"):
         ampgrad.restore(path, fresh(1, 4))
+
+
+@pytest.mark.parametrize("outer", [None, SGD], ids=["record", "anchor"])
+@pytest.mark.exhaustive
+def test_experts_are_known_by_the_state_in_another_item(tmp_path, outer):
+    params = {"own": jnp.arange(4.0), "w": jnp.arange(4.0)}
+    tx = ampgrad.local_sgd(SGD, AXIS, 2, mask={"own": False, "w": True}, outer=outer)
+    items = {"weights": params, "state": jax.vmap(tx.init)(params)}
+    with ocp.CheckpointManager(tmp_path) as manager:
+        saves = {key: ocp.args.StandardSave(item) for key, item in items.items()}
+        manager.save(1, args=ocp.args.Composite(**saves))
+    for path in tmp_path / "1", tmp_path / "1" / "weights":
+        for rows, only in (slice(2), None), (0, "params"):
+            with pytest.raises(ValueError, match="own is kept local"):
+                ampgrad.restore(path, at(params, rows), resize=True, only=only)
+        dealt = ampgrad.restore(path, {"own": jnp.zeros((2, 2)), "w": jnp.zeros(2)}, resize=True)
+        assert (dealt["own"].tolist(), dealt["w"].tolist()) == ([[0, 1], [2, 3]], [0.5, 2.5])

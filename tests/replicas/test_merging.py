@@ -225,3 +225,20 @@ def test_a_frozen_param_does_not_pass_for_a_local_one():
     params, state = in_mid_period(tx, params)
     single, _ = jax.jit(ampgrad.unreplicate)((params | {"w": jnp.arange(4.0)}, state))
     assert single == {"w": 1.5, "layer": {"w": -3}}
+
+
+@pytest.mark.exhaustive
+def test_large_logits_do_not_pass_for_the_model():
+    w, logits = np.float32([[1], [2], [3], [6]]), np.float32([[1], [1], [1], [INF]]).repeat(8, 1)
+    state = jax.vmap(ampgrad.local_sgd(SGD, AXIS, 8).init)(w)
+    assert ampgrad.unreplicate(({"w": w}, logits))[0]["w"] == 3
+    assert ampgrad.unreplicate((logits, {"w": w, "b": w}))[1]["w"] == 3
+    assert ampgrad.unreplicate((w, state, {"a": logits}))[0] == 3
+    assert ampgrad.unreplicate(({"w": w, "b": w}, {"mean": logits}, state))[0]["w"] == 3
+
+
+@pytest.mark.exhaustive
+def test_numpy_keeps_its_64_bits():
+    single = ampgrad.unreplicate({"time": 2.0**40 + np.arange(2), "tokens": np.full(2, 2**40)})
+    assert jax.tree.map(float, single) == {"time": 2**40 + 0.5, "tokens": 2**40}
+    assert jax.jit(lambda: ampgrad.unreplicate(np.arange(2.0)))() == 0.5
