@@ -11,6 +11,7 @@ from ampgrad import _wrappers
 from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._checkpoints import carry, forms, numbers, options
+from ampgrad._parts.sync import local
 from ampgrad._replicas import merging, roles
 from ampgrad._sharding import processes
 from ampgrad._state import (
@@ -32,7 +33,8 @@ def adopt(
     From plain Optax, that is the moments and counts. From other wrappers, it is also the masters,
     the loss scale, the counters, an open window, anchors, outer momentum and residuals. Arrays are
     copied, and given the dtype, bits and sharding that they have in `opt_state`. Replicas that
-    leave local SGD all get the mean of their states, so that they take the same steps.
+    leave local SGD all get the mean of their states, so that they take the same steps, except for
+    params that `mask` kept local.
 
     Args:
         opt_state: From the wrapped optimizer's `init` on the restored params, or the
@@ -80,7 +82,8 @@ def adopt(
             discard.append(error.part)
     if losses:
         raise ValueError("\n".join(losses))
-    taken |= _merged(taken, new) if _leaving_local_sgd(old, new) else {}
+    if _leaving_local_sgd(old, new):
+        taken |= _merged(taken, new, local.among(taken, optimizer_state(plain_state)))
     taken = forms.converted(taken, fresh, trees.by_name(optimizer_state(plain_state)))
     return trees.replaced(opt_state, {n: _like(n, x, fresh[n]) for n, x in taken.items()})
 
@@ -144,10 +147,10 @@ def _leaving_local_sgd(old: _Parts, new: _Parts) -> list[Any]:
     return [x for x in steps if jnp.size(x) > 1]
 
 
-def _merged(taken: Leaves, new: _Parts) -> Leaves:
+def _merged(taken: Leaves, new: _Parts, unshared: set[Name]) -> Leaves:
     """Moments or loss scales that differ would drive data-parallel replicas apart for good."""
-    sums = roles.window_sums(taken, new.wrappers)
-    stacked = {name: x for name, x in taken.items() if name not in sums and jnp.ndim(x)}
+    own = roles.window_sums(taken, new.wrappers) | unshared
+    stacked = {name: x for name, x in taken.items() if name not in own and jnp.ndim(x)}
     single = merging.merged(stacked, new.wrappers)
     return {name: jnp.broadcast_to(x, stacked[name].shape) for name, x in single.items()}
 

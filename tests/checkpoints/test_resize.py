@@ -253,3 +253,16 @@ def test_experts_are_known_by_the_state_in_another_item(tmp_path, outer):
                 ampgrad.restore(path, at(params, rows), resize=True, only=only)
         dealt = ampgrad.restore(path, {"own": jnp.zeros((2, 2)), "w": jnp.zeros(2)}, resize=True)
         assert (dealt["own"].tolist(), dealt["w"].tolist()) == ([[0, 1], [2, 3]], [0.5, 2.5])
+
+
+@pytest.mark.parametrize("outer", [None, SGD], ids=["record", "anchor"])
+@pytest.mark.exhaustive
+def test_experts_keep_their_masters_and_moments_as_they_leave_local_sgd(outer):
+    inner, mask = optax.sgd(1.0, 0.5), {"own": False, "w": True}
+    tx = ampgrad.master_weights(ampgrad.local_sgd(inner, AXIS, 1, mask=mask, outer=outer))
+    params = dict.fromkeys(mask, jnp.zeros(4, jnp.bfloat16))
+    step, grads = jax.vmap(make_step(tx), axis_name=AXIS), np.float32([1, 2, 3, 6])
+    params, old = jax.jit(step)(params, jax.vmap(tx.init)(params), dict.fromkeys(mask, grads))
+    new = ampgrad.adopt(jax.vmap(ampgrad.master_weights(inner).init)(params), old)
+    assert_close(new.masters, {"own": -grads, "w": np.full(4, -3.0)})
+    assert_close(optax.tree.get(new, "trace"), {"own": grads, "w": np.full(4, 3.0)})
