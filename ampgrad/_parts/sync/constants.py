@@ -27,29 +27,21 @@ def changes(anchors: Leaves, params: Leaves) -> Leaves:
 def are_sound(
     params: Leaves, anchors: Leaves, names: axes.Axes, model_axes: axes.Axes = ()
 ) -> jax.Array:
-    """Whether all but the constants are finite. Only a replica that has any looks twice."""
-    is_finite = collectives.all_finite(params, model_axes)
-    if not params:
-        return is_finite
-    if not anchors:
-        return _has_only_shared_infs(params, is_finite, names, model_axes)
-    is_sound = gate.branch(
-        ~is_finite, lambda _: collectives.all_finite(changes(anchors, params)), is_finite
-    )
-    return axes.everywhere(is_sound, model_axes)
+    """Whether all but the constants are finite."""
+    if params and not anchors:
+        return _has_only_shared_infs(params, names, model_axes)
+    return collectives.all_finite(changes(anchors, params), model_axes)
 
 
-def _has_only_shared_infs(
-    params: Leaves, is_finite: jax.Array, names: axes.Axes, model_axes: axes.Axes
-) -> jax.Array:
+def _has_only_shared_infs(params: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array:
     """The constants are the infinities of the replicas that have the fewest, if those agree."""
 
-    def survey(_: Any) -> jax.Array:
+    def survey(_: Any) -> tuple[jax.Array]:
         bundles = collectives.bundles(lax.stop_gradient(params))
         parts = (x for bundle in bundles for x in dtypes.real_parts(dtypes.widened(bundle)))
-        return sum(_survey(*part) for part in enumerate(parts)) + jnp.zeros(3, jnp.uint32)
+        return (sum(_survey(*part) for part in enumerate(parts)) + jnp.zeros(3, jnp.uint32),)
 
-    own = gate.branch(~is_finite, survey, jnp.zeros(3, jnp.uint32))
+    (own,) = gate.select(~collectives.all_finite(params), survey, (jnp.zeros(3, jnp.uint32),))
     own = axes.total(own, model_axes) if model_axes else own
     nans, infs, places = jnp.unstack(axes.gathered(own, names), axis=1)
     has_fewest = (nans == 0) & (infs == own[1])
@@ -66,16 +58,28 @@ def _survey(index: int, x: jax.Array) -> jax.Array:
     return jnp.stack([figure.sum(dtype=jnp.uint32) for figure in figures])
 
 
-def unless_overflowed(means: Leaves, own: Leaves, counts: Any) -> Leaves:
-    """The sum of a mask of `finfo.min` is -inf, so a replica that counts keeps its own."""
-    return means | {
-        n: jnp.where(counts & dtypes.is_inf(means[n]), x, means[n]) for n, x in own.items()
-    }
+def shrunk(leaves: Leaves, names: axes.Axes) -> Leaves:
+    """By a power of two, so that the replicas' sum of a mask of `finfo.min` stays finite."""
+    return {name: x / _headroom(names) for name, x in leaves.items()}
+
+
+def regrown(means: Leaves, names: axes.Axes) -> Leaves:
+    def grown(x: jax.Array) -> jax.Array:
+        whole = x * _headroom(names)
+        return (
+            whole if jnp.iscomplexobj(x) else dtypes.unless_inf(x, dtypes.saturated(whole, x.dtype))
+        )
+
+    return jax.tree.map(grown, means)
+
+
+def _headroom(names: axes.Axes) -> float:
+    return 2.0 ** axes.size(names).bit_length()
 
 
 def tamed(x: jax.Array) -> jax.Array:
-    """With a mask's values as their logarithms, so that they do not dwarf the weights in a norm."""
+    """With a mask's values near their logarithms, so that they do not dwarf weights in a norm."""
     if jnp.iscomplexobj(x):
         return x
-    size = jnp.minimum(jnp.abs(x), jnp.finfo(x.dtype).max)
-    return jnp.where(size >= _MASKED, jnp.sign(x) * jnp.log(jnp.maximum(size, 1)), x)
+    exponent = dtypes.to_bits(lax.stop_gradient(x).astype(jnp.float32)).astype(x.dtype) * 2.0**-23
+    return jnp.where(jnp.abs(x) >= _MASKED, exponent, x)

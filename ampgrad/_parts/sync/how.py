@@ -156,8 +156,7 @@ def _average(
     if not own and merge.rules.is_guarded:  # An empty fragment must not hide who was left out.
         return carry
     voted = vote.cast(merge.rules, {}, context.is_live, weight, None, names, context.model_axes)
-    means, live = collectives.live_mean(voted.weighed(own), voted.counts, names)
-    means = constants.unless_overflowed(means, own, voted.counts)
+    means, _, live, _ = _mean(merge, voted, own, {}, voted.counts, ())
     return _move_to(merge, fragment, context, means, carry[0]), live
 
 
@@ -197,16 +196,14 @@ def _send(
     voted = vote.cast(
         merge.rules, judged, context.is_live, weight, held.usual_change, names, model_axes
     )
-    unweighed, deltas = deltas, voted.weighed(deltas)
     sends, residuals = voted.counts & (voted.has_weight | restarts), cut(fragment, whole_residuals)
-    means, residuals, live, is_finite = _mean(merge, deltas, residuals, sends, context.after)
-    if restarts is not False:  # Then the constants travel too.
-        means = constants.unless_overflowed(means, unweighed, restarts & sends)
-        is_finite |= restarts
+    means, residuals, live, is_finite = _mean(merge, voted, deltas, residuals, sends, context.after)
     means |= {n: jnp.zeros_like(x) for n, x in anchors.items() if n not in means}  # Frozen.
     has_mean, late = (live > 0) & is_finite, {}
     if merge.is_eager:
-        share = trees.zero_unless(sends, eager.share(deltas, anchors, voted.counted, names))
+        share = trees.zero_unless(
+            sends, eager.share(voted.weighed(deltas), anchors, voted.counted, names)
+        )
         means = trees.zero_unless(axes.everywhere(has_mean, model_axes), means)
         has_mean = jnp.asarray(voted.has_weight | events.is_full)
         pending = cut(fragment, held.late)
@@ -287,15 +284,24 @@ def stored(
 
 
 def _mean(
-    merge: Merge, deltas: Leaves, residuals: Leaves, sends: jax.Array, after: compressed.Flags
+    merge: Merge,
+    voted: vote.Vote,
+    values: Leaves,
+    residuals: Leaves,
+    sends: jax.Array,
+    after: compressed.Flags,
 ) -> Exchanged:
+    """Without a codec nothing overflows on the way, so any inf in the mean is a constant."""
     names = merge.axis_names
-    if merge.codec or after:
-        return compressed.exchange(
-            deltas, residuals, sends, merge.codec, names, average=True, after=after
-        )
-    means, live = collectives.live_mean(deltas, sends, names)
-    return Exchanged(means, residuals, live, collectives.all_finite(means))
+    exchange = functools.partial(compressed.exchange, average=True, after=after)
+    if merge.codec:
+        return exchange(voted.weighed(values), residuals, sends, merge.codec, names)
+    values = voted.weighed(constants.shrunk(values, names))
+    if after:
+        means, _, live, _ = exchange(values, {}, sends, None, names)
+    else:
+        means, live = collectives.live_mean(values, sends, names)
+    return Exchanged(constants.regrown(means, names), residuals, live, jnp.array(True))
 
 
 def arrive(

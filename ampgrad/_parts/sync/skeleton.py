@@ -88,11 +88,14 @@ def take_anchor(
     def take(carry: tuple[dict[str, Tree], jax.Array]) -> tuple[dict[str, Tree], jax.Array]:
         leaves, old = params(), carry[0]["anchor"]
         wide = {name: dtypes.widened(leaves[name]) for name in trees.by_name(old)}
-        # Any other infinity must not pass for a constant.
-        is_sound = constants.are_sound(wide, {}, sync.axis_names, shared.model_axes)
-        wide = {name: jnp.where(is_sound, x, finite.inf_as_nan(x)) for name, x in wide.items()}
         kinds, tamed = trees.by_name(old), jax.tree.map(constants.tamed, wide)
         anchors = {name: settings.as_anchor(x, kinds[name].dtype) for name, x in wide.items()}
+        # Any other infinity must not pass for a constant. One NaN leaves the replica out.
+        is_sound = constants.are_sound(wide, {}, sync.axis_names, shared.model_axes)
+        for name in sorted(
+            (n for n, x in anchors.items() if x.size), key=lambda n: anchors[n].size
+        )[:1]:
+            anchors[name] += finite.nan_unless(is_sound, anchors[name].dtype)
         taken = {
             "anchor": trees.replaced(old, anchors),
             "anchors_differ": collectives.differ(
