@@ -75,7 +75,7 @@ def test_padding_and_a_second_finish_take_no_outer_step(tmp_path, dtype):
 
 @pytest.mark.parametrize("ends", ["by the clock", "with sync", "by its own count"])
 @pytest.mark.parametrize("delay", [0, 1])
-@pytest.mark.quick_cases("1-with sync")
+@pytest.mark.exhaustive
 def test_unequal_speeds_end_with_one_model(tmp_path, caplog, delay, ends):
     """Only the slow replica trains one half of each fragment, and only in its last step."""
     tx = ampgrad.local_sgd(SGD, AXIS, 40, fragments=4, delay=delay)

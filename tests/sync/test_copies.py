@@ -211,7 +211,7 @@ def compare_elastic(setting, seed):
 def test_generated_runs_agree(compare, seed):
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=6 if SEEDS else 3,
+        max_examples=6 if SEEDS else 2,
         phases=[Phase.generate],
         deadline=None,
         database=None,

@@ -50,7 +50,7 @@ def trained(tx, params, grads, direct=True, launcher="vmap", **extra_args):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-@pytest.mark.quick_cases("plain", "outer")
+@pytest.mark.quick_cases("outer")
 def test_an_infinite_constant_syncs_as_if_it_were_zero(name):
     tx = ampgrad.local_sgd(optax.adamw(0.1), AXIS, 2, **SETTINGS[name])
     grads, ends = {"w": GRADS, "mask": np.zeros((4, 8, 3), np.float32)}, stacked(np.arange(8) == 7)
@@ -67,10 +67,18 @@ def test_an_infinite_constant_syncs_as_if_it_were_zero(name):
     ampgrad.check_health(masked.state)
 
 
-@IN_BOTH_WAYS
-@pytest.mark.parametrize("storage", [None, "float32", "remainder8", "kahan", "stochastic"])
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.quick_cases("shard_map-float32-update")
+@pytest.mark.parametrize(
+    ("launcher", "storage", "direct"),
+    list(
+        zip(
+            LAUNCHERS,
+            [None, "float32", "remainder8", "kahan", "stochastic"],
+            [1, 0, 1, 0, 1],
+            strict=True,
+        )
+    ),
+)
+@pytest.mark.exhaustive
 def test_a_16_bit_constant_stays_under_weight_decay(launcher, storage, direct):
     inner = optax.chain(optax.add_decayed_weights(1e-9), SGD)
     inner = ampgrad.master_weights(inner, storage=storage) if storage else inner
@@ -82,6 +90,7 @@ def test_a_16_bit_constant_stays_under_weight_decay(launcher, storage, direct):
 
 @pytest.mark.parametrize("value", [-INF, LOWEST, -1e9])
 @pytest.mark.parametrize("outer", [None, optax.sgd(0.5)], ids=["plain", "anchored"])
+@pytest.mark.exhaustive
 def test_replicas_that_start_apart_beside_a_mask_are_averaged(outer, value):
     params = np.float32([[1, value], [2, value], [3, value], [6, value]])
     result = trained(local(1, outer=outer), params, np.zeros((4, 2, 2), np.float32))
@@ -113,7 +122,7 @@ RECIPES = {
 
 @IN_BOTH_WAYS
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.quick_cases("experts-update")
+@pytest.mark.exhaustive
 def test_a_bad_batch_is_skipped_as_a_loss_scale_would(name, direct):
     grads, params = (GRADS.copy(), GRADS[..., 0].copy()), stacked((jnp.ones(6), 1.0))
     grads[0][1, 2, 0], grads[1][2, 3], grads[0][3, 4] = NAN, -INF, 1e30

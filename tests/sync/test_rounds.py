@@ -203,6 +203,7 @@ def test_a_round_does_not_hide_that_every_replica_is_broken():
 
 
 @pytest.mark.parametrize("delay", [0, 2])
+@pytest.mark.quick_cases("0")
 def test_a_sync_on_a_skipped_step_enters_the_average_and_the_metrics(delay):
     inner = ampgrad.average_params(ampgrad.static_loss_scale(SGD, 1), 0.5)
     tx = ampgrad.local_sgd(inner, AXIS, PERIOD, delay=delay)
@@ -229,6 +230,7 @@ def test_a_sync_on_a_skipped_step_enters_the_average_and_the_metrics(delay):
     assert ampgrad.metrics(now[1])["syncs"].tolist() == [2] * 4
 
 
+@pytest.mark.exhaustive
 def test_a_round_takes_over_a_period_that_was_left_open():
     tx = ampgrad.local_sgd(SGD, AXIS, PERIOD)
     params, state = in_steps(tx, PARAMS, calls(0, 2))
