@@ -92,7 +92,7 @@ def state_shardings(
         if not _split(specs, {name: entries[name].leaf.shape for name in members}, data, mesh):
             whole += [x for x in members if not fits(1, data)]
     _warn(whole, entries, f"have no axis that divides over {axis_name!r}, and stay whole")
-    _warn(crossing, entries, "have blocks that cross shards. Give compact_state a lower block_size")
+    _warn(crossing, entries, "have 4-bit codes that cross shards, and stay whole. Pass bits=8")
 
     large = {name for members in groups.values() for name in members}
     shardings = {

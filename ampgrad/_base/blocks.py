@@ -90,13 +90,16 @@ def encode(
 @functools.partial(jax.jit, static_argnames="form")
 def recode(x: jax.Array, form: Format) -> tuple[jax.Array, jax.Array]:
     """`encode` to the nearest, but exact in each block that was decoded from this format."""
+
+    def if_exact(widening: jax.Array, scales: jax.Array) -> jax.Array:
+        tried = find_scales(x, form, False, jnp.int32(widening))
+        kept = decode(find_codes(x, tried, form, None), tried)
+        differs = tiling.in_blocks(kept != x, tried.shape).any(tuple(tiling.within_blocks(x.ndim)))
+        return jnp.where(differs, scales, tried)
+
     scales = find_scales(x, form, False)
-    for widening in range(len(_DEPTHS) + 1) if form.bits == 8 else ():
-        tried = find_scales(x, form, False, widening)
-        differs = tiling.in_blocks(
-            decode(find_codes(x, tried, form, None), tried) != x, tried.shape
-        )
-        scales = jnp.where(differs.any(tuple(tiling.within_blocks(x.ndim))), scales, tried)
+    if form.bits == 8:
+        scales = lax.fori_loop(0, len(_DEPTHS) + 1, if_exact, scales)
     return find_codes(x, scales, form, None), scales
 
 

@@ -157,18 +157,21 @@ def test_a_model_that_no_device_could_hold_is_split_in_eight():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_blocks_that_would_cross_many_shards_shrink_or_are_named(axis_type):
+def test_blocks_that_would_cross_many_shards_shrink(axis_type):
     mesh = jax.sharding.AbstractMesh((32,), ("model",), (axis_type,))
     sharding = jax.NamedSharding(mesh, jax.P(None, "model"))
     params = jax.ShapeDtypeStruct((8, 1024), jnp.float32, sharding=sharding)
-    block_size = 128
-    if axis_type == AxisType.Auto:  # Under jit, `init` cannot see these shards.
-        with pytest.warns(match="lower block_size"):
-            ampgrad.state_shardings(ampgrad.compact_state(MOMENTUM), params)
-        block_size = 32
-    tx = ampgrad.compact_state(MOMENTUM, block_size=block_size)
+    tx = ampgrad.compact_state(MOMENTUM)
     specs = [x.spec for x in jax.tree.leaves(ampgrad.state_shardings(tx, params)) if x.spec]
     assert specs == [sharding.spec] * 2
+
+
+def test_four_bit_codes_whose_bytes_would_cross_hidden_shards_are_named():
+    mesh = jax.sharding.AbstractMesh((8,), ("model",), (AxisType.Auto,))
+    sharding = jax.NamedSharding(mesh, jax.P(None, "model"))
+    params = jax.ShapeDtypeStruct((8, 1000), jnp.float32, sharding=sharding)
+    with pytest.warns(match="cross shards"):
+        ampgrad.state_shardings(ampgrad.compact_state(MOMENTUM, 4), params)
 
 
 def test_mistakes_are_named():
