@@ -20,7 +20,7 @@ def pack(codes: Tree, rows: int) -> jax.Array:
     leaves, planes = list(map(_as_unsigned, jax.tree.leaves(codes))), []
     word = min(map(_bits, leaves))
     for code in leaves:
-        code = code.reshape(rows, -1)
+        code = _invert_if_cut(code.reshape(rows, -1), word)
         planes += [(code >> shift).astype(_unsigned(word)) for shift in range(0, _bits(code), word)]
     # Or XLA may skip a rounding in the sender's own decoding, and the residual would miss it.
     return lax.optimization_barrier(jnp.concatenate(planes, axis=1))
@@ -35,11 +35,19 @@ def unpack(packed: jax.Array, like: Tree) -> Tree:
     def code(shape: jax.ShapeDtypeStruct) -> jax.Array:
         own = itertools.islice(planes, _bits(shape) // word)
         parts = (x.astype(_unsigned(_bits(shape))) << (word * i) for i, x in enumerate(own))
-        bits = functools.reduce(jnp.bitwise_or, parts)
+        bits = _invert_if_cut(functools.reduce(jnp.bitwise_or, parts), word)
         bits = bits.reshape(len(packed) * shape.shape[0], *shape.shape[1:])
         return _from_unsigned(bits, shape.dtype)
 
     return jax.tree.map(code, like)
+
+
+def _invert_if_cut(bits: jax.Array, word: int) -> jax.Array:
+    """Keeps the low byte of a 16-bit float from being stored straight after its rounding.
+
+    NVIDIA's assembler, in CUDA 12.9 and 13.0, would store the float's value as an integer instead.
+    """
+    return ~bits if _bits(bits) > word else bits
 
 
 def _as_unsigned(code: jax.Array) -> jax.Array:

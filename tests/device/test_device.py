@@ -118,3 +118,12 @@ def test_a_group_passes_cudnn_attention_as_its_micro_batches_would(extra):
     expected = jax.jit(jax.value_and_grad(loss))(w, x, lengths)
     for x, y in zip(found, map(np.float32, expected), strict=True):
         assert np.linalg.norm(x - y) < 0.02 * np.linalg.norm(y)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_codecs_scales_arrive_whole(bits):
+    """Each block holds one value, which its scale carries to within bf16's rounding."""
+    tx = ampgrad.accumulate(SGD, 1, axis_name="i", codec=ampgrad.quantize(bits, block_size=64))
+    grads = np.repeat(normal(0, 1, 999), 64, axis=1).repeat(2, axis=0)
+    step = jax.vmap(lambda grad: tx.update(grad, tx.init(grad), grad)[0], axis_name="i")
+    assert_close(jax.jit(step)(grads), -grads, rtol=2**-7, atol=0)
