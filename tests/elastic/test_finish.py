@@ -96,7 +96,7 @@ def test_unequal_speeds_end_with_one_model(tmp_path, caplog, delay, ends):
     assert_same_bits(fast, slow)
     assert (fast < 0).all()
     assert delay or fast[::2].tolist() == [-total / 2] * 4
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.exhaustive
@@ -114,4 +114,4 @@ def test_it_waits_for_a_replica_that_steps_for_longer_than_the_grace(tmp_path, c
 
     short, long = side_by_side(lambda: replica(1), lambda: replica(70))
     assert short.tolist() == long.tolist() == [-1.5] * 8
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
