@@ -67,10 +67,12 @@ def without_infinite(syncs: list[AnchoredSync], updates: Leaves, params: Leaves)
     """Weight decay would turn a constant of -inf into NaN, on every replica at once."""
     if not syncs:
         return updates
-    return {
-        name: jnp.where(trees.sharded_like(dtypes.is_inf(params[name]), x), 0, x)
-        for name, x in updates.items()
-    }
+
+    @jax.jit  # So that leaves of one shape are traced once.
+    def kept(update: jax.Array, param: jax.Array) -> jax.Array:
+        return jnp.where(trees.sharded_like(dtypes.is_inf(param), update), 0, update)
+
+    return {name: kept(x, params[name]) for name, x in updates.items()}
 
 
 def synchronize(

@@ -17,11 +17,13 @@ _MASKED = 1e4  # No weight is this large, and no mask smaller.
 
 
 def changes(anchors: Leaves, params: Leaves) -> Leaves:
-    def change(anchor: jax.Array, param: jax.Array) -> jax.Array:
-        is_constant = dtypes.is_inf(anchor) & (anchor == param)
-        return jnp.where(is_constant, 0, anchor) - jnp.where(is_constant, 0, param)
+    return {name: _change(dtypes.widened(anchors[name]), x) for name, x in params.items()}
 
-    return {name: change(dtypes.widened(anchors[name]), x) for name, x in params.items()}
+
+@jax.jit  # Here and below, so that leaves of one shape are traced once.
+def _change(anchor: jax.Array, param: jax.Array) -> jax.Array:
+    is_constant = dtypes.is_inf(anchor) & (anchor == param)
+    return jnp.where(is_constant, 0, anchor) - jnp.where(is_constant, 0, param)
 
 
 def are_sound(
@@ -36,12 +38,13 @@ def are_sound(
 def _has_only_shared_infs(params: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array:
     """The constants are the infinities of the replicas that have the fewest, if those agree."""
 
+    bundles = collectives.bundles(lax.stop_gradient(params))
+
     def survey(_: Any) -> tuple[jax.Array]:
-        bundles = collectives.bundles(lax.stop_gradient(params))
         parts = (x for bundle in bundles for x in dtypes.real_parts(dtypes.widened(bundle)))
         return (sum(_survey(*part) for part in enumerate(parts)) + jnp.zeros(3, jnp.uint32),)
 
-    (own,) = gate.select(~collectives.all_finite(params), survey, (jnp.zeros(3, jnp.uint32),))
+    (own,) = gate.select(~finite.throughout(bundles), survey, (jnp.zeros(3, jnp.uint32),))
     own = axes.total(own, model_axes) if model_axes else own
     nans, infs, places = jnp.unstack(axes.gathered(own, names), axis=1)
     has_fewest = (nans == 0) & (infs == own[1])
@@ -64,6 +67,7 @@ def shrunk(leaves: Leaves, names: axes.Axes) -> Leaves:
 
 
 def regrown(means: Leaves, names: axes.Axes) -> Leaves:
+    @jax.jit
     def grown(x: jax.Array) -> jax.Array:
         whole = x * _headroom(names)
         return (

@@ -250,9 +250,11 @@ def stepped(
     new = plain = trees.typed_like(new, before)
     if merge.outer is not None:
         seen = context.anchor_tree, context.completed_steps, context.model_axes
-        bounded = jax.tree.map(finite.without_inf, before[0])
+        bounded = jax.tree.map(jax.jit(finite.without_inf), before[0])
         anchors, state = outer.step(merge.outer, means, bounded, before[1], *seen)
-        new = trees.typed_like((jax.tree.map(dtypes.unless_inf, before[0], anchors), state), before)
+        new = trees.typed_like(
+            (jax.tree.map(jax.jit(dtypes.unless_inf), before[0], anchors), state), before
+        )
         if is_plain is not False:
             new = optax.tree.where(is_plain, plain, new)
         if context.checks_result:
@@ -317,13 +319,18 @@ def _move_to(
 
     def moved(name: Name, own: jax.Array) -> jax.Array:
         new = trees.sharded_like(dtypes.widened(shared[name]), own)
-        if merge.mix is not None:  # A value that is not finite has no share to keep.
-            mixes = (merge.mix != 0) & finite.each(own) & finite.each(new)
-            gap = jnp.where(mixes, own, 0) - jnp.where(mixes, new, 0)
-            new = new + jnp.asarray(merge.mix, new.dtype) * gap
+        if merge.mix is not None:
+            new = _mixed(new, own, jnp.asarray(merge.mix, new.dtype))
         if name in context.narrow:  # Or a tie could round either way.
             new = dtypes.unless_inf(new, dtypes.rounded(new, context.narrow[name]))
         return new
 
     parts = {name: moved(name, own) for name, own in cut(fragment, params).items()}
     return pasted(fragment, params, parts)
+
+
+@jax.jit
+def _mixed(shared: jax.Array, own: jax.Array, mix: jax.Array) -> jax.Array:
+    """A value that is not finite has no share to keep."""
+    mixes = (mix != 0) & finite.each(own) & finite.each(shared)
+    return shared + mix * (jnp.where(mixes, own, 0) - jnp.where(mixes, shared, 0))

@@ -88,7 +88,8 @@ def take_anchor(
     def take(carry: tuple[dict[str, Tree], jax.Array]) -> tuple[dict[str, Tree], jax.Array]:
         leaves, old = params(), carry[0]["anchor"]
         wide = {name: dtypes.widened(leaves[name]) for name in trees.by_name(old)}
-        kinds, tamed = trees.by_name(old), jax.tree.map(constants.tamed, wide)
+        kinds, bundles = trees.by_name(old), enumerate(collectives.bundles(wide))
+        tamed = {(str(index),): constants.tamed(x) for index, x in bundles}
         anchors = {name: settings.as_anchor(x, kinds[name].dtype) for name, x in wide.items()}
         # Any other infinity must not pass for a constant. One NaN leaves the replica out.
         is_sound = constants.are_sound(wide, {}, sync.axis_names, shared.model_axes)
