@@ -72,10 +72,10 @@ def test_16_bit_gradients_are_scaled_and_summed_in_fp32():
     for size in 2.0**-30, 40.0:
         _, grad = in_pieces(loss, 8)(jnp.float16(1), jnp.full(8, size))
         assert (grad, grad.dtype) == (size, jnp.float32)
-    # One micro-batch's scaled gradient overflows fp16, which only the plain loop rounds it to.
+    # One micro-batch's scaled gradient is beyond fp16, which counts only if it is computed there.
     args = jnp.float16(1), jnp.array([1.0, 100.0])
     assert in_pieces(loss, 2)(*args)[1] == 50.5
-    assert jnp.isnan(in_pieces(loss, 2, together=None)(*args)[1])
+    assert in_pieces(loss, 2, together=None)(*args)[1] == 50.5
     assert jnp.isnan(in_pieces(lambda p, x: loss(jnp.sin(p * x.astype(p.dtype)), x), 2)(*args)[1])
 
 
