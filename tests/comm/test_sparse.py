@@ -99,7 +99,7 @@ def test_positions_and_scales_count_as_bytes(replicas):
     """128 values of a block take 9 bits each and their two scales 32: 148 bytes."""
     tx = ampgrad.sparse_loco(SGD, AXIS, 2)
     found = collectives(compile_replicated_step(tx, [jnp.ones((8, 4096)), jnp.ones(9)], replicas))
-    (gather,) = (op for op in found if op.size > 8)
+    (gather,) = (op for op in found if op.size > 12)
     assert (gather.opcode, gather.traffic) == ("all-gather", replicas * 9 * 148)
     assert ampgrad.sparsify(1 / 32).bits_per_value == 8 * 148 / 4096
 

@@ -64,12 +64,20 @@ def test_every_launcher_matches_numpy(launcher, method):
     assert_close(ampgrad.master_params(result.state, result.params[:, -1]), expected(method))
 
 
+def the_exchange(found, method, replicas):
+    """Before it, local SGD shares three numbers of each replica, to tell constants from faults."""
+    *small, exchange = sorted(found, key=lambda op: op.size)
+    assert [(op.gated, op.size) for op in small] == [(True, 3 * replicas)] * (method == "local_sgd")
+    return exchange
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("launcher", ["pmap", "shard_map"])
 def test_other_launchers_keep_the_exchange_inside_the_gate(launcher, method):
     tx, params = METHODS[method], [jnp.ones(100), jnp.ones((5, 4))]
     args = stacked((params, tx.init(params), params))
-    (exchange,) = collectives(launch(make_step(tx), launcher=launcher).lower(*args).compile())
+    found = collectives(launch(make_step(tx), launcher=launcher).lower(*args).compile())
+    exchange = the_exchange(found, method, replicas=4)
     assert exchange.gated
     assert 120 < exchange.size <= 123
 
@@ -91,7 +99,7 @@ def test_one_exchange_however_many_leaves(method):
         else ampgrad.accumulate(optax.identity(), 2, axis_name=AXIS)
     )
     params = [jnp.ones(2**17), *[jnp.ones(2)] * 260]
-    (exchange,) = collectives(compile_replicated_step(tx, params))
+    exchange = the_exchange(collectives(compile_replicated_step(tx, params)), method, replicas=4)
     assert exchange.gated
     large, bundle = sorted((size for _, size in exchange.results), reverse=True)
     assert (large, bundle // 10) == (2**17, 52)
@@ -124,7 +132,7 @@ def test_replicas_of_a_sharded_model_exchange_only_their_own_shard(method, axis_
     assert_close(optax.tree.get(state, "masters"), optax.tree.get(unsharded.state, "masters"))
 
     xfail_if_jax_gathers(axis_type)
-    (exchange,) = (op for op in collectives(step) if op.size > 4)
+    (exchange,) = (op for op in collectives(step) if op.size > 2 * 3)
     assert (exchange.opcode, exchange.gated) == ("all-reduce", True)
     assert 24 < exchange.size <= 27
 
@@ -161,9 +169,10 @@ def test_hand_split_shards_skip_together_while_another_replica_steps(axis_type):
 @pytest.mark.parametrize(
     ("tx", "bias"),
     [
-        (ampgrad.local_sgd(SHARDED(), AXIS, 1), -1),
-        (ampgrad.local_sgd(SHARDED(), AXIS, 1, outer=SGD, codec=ampgrad.quantize(8)), -1),
-        (SHARDED(axis_name=AXIS, codec=ampgrad.quantize(8)), -2),
+        (ampgrad.local_sgd(SHARDED(), AXIS, 1), [-1, -1]),
+        # With a codec, a replica that starts broken has no anchor to return to.
+        (ampgrad.local_sgd(SHARDED(), AXIS, 1, outer=SGD, codec=ampgrad.quantize(8)), [-1, np.nan]),
+        (SHARDED(axis_name=AXIS, codec=ampgrad.quantize(8)), [-2, -2]),
     ],
     ids=["local_sgd", "compressed_local_sgd", "compressed_all_reduce"],
 )
@@ -176,4 +185,4 @@ def test_a_param_that_hand_split_shards_share_stays_equal_on_them(tx, bias):
     # The result's spec makes JAX check that it does not vary over the model's axis.
     mesh, specs = make_mesh((2, 2), (AXIS, "model")), (jax.P(AXIS, "model"), jax.P(AXIS))
     step = jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=specs, out_specs=jax.P(AXIS)))
-    assert step(jnp.array([[0, 0], [0, INF]]), jnp.array([1.0, 3.0])).tolist() == [bias] * 2
+    np.testing.assert_array_equal(step(jnp.array([[0, 0], [0, INF]]), jnp.array([1.0, 3.0])), bias)
