@@ -25,6 +25,13 @@ Step = Callable[
 ]  # From gradients and a tree, a result and the next.
 
 _SEED, _SCALES, _CODED = CompactState._fields
+# The fewest bits for some of Optax's states, by how their types' names begin: not all are exported.
+_LEAST_BITS = {
+    # Centred RMSProp takes the root of `nu - mu**2`, which rounding would make negative.
+    32: ("ScaleByRStdDev",),
+    # These magnify rounding noise: by a sign, an orthogonal factor or a running maximum.
+    8: ("Ema", "ScaleByLion", "Muon", "ScaleByAmsgrad"),
+}
 
 
 class Compaction(NamedTuple):
@@ -56,13 +63,14 @@ class Compaction(NamedTuple):
         )(arrays)
         _, are_copies = dataflow.following(traced.jaxpr, [True] * len(arrays), outside="")
         owned, formats, fields = owners(state, trees.by_name(params)), {}, set()
-        centred, annotated = _centred_moments(state), _annotated(params)
+        least, annotated = _least_bits(state), _annotated(params)
         for (name, leaf), is_copy in zip(trees.by_name(state).items(), are_copies, strict=True):
             param = arrays.get(owned[name]) if name in owned else None
             is_alike = param is not None and jnp.shape(param) == leaf.shape and not is_copy
-            if not is_alike or name in centred:
+            own = self._replace(bits=max(self.bits, least.get(name, 0)))
+            if not is_alike or own.bits not in blocks.BITS:
                 continue
-            if form := self.format_for(leaf, param, owned[name] in annotated):
+            if form := own.format_for(leaf, param, owned[name] in annotated):
                 formats[name] = form
                 fields.add(name[: len(name) - len(owned[name])])
         return state, formats, fields
@@ -82,22 +90,21 @@ def _hidden_shards(param: Any, is_annotated: bool) -> int:
 
 def _annotated(params: Tree) -> set[Name]:
     """Those that Flax will shard by their boxes, which their scales inherit."""
-
-    def is_box(node: Any) -> bool:
-        return hasattr(node, "get_partition_spec") or hasattr(node, "out_sharding")
-
-    boxes = jax.tree.map(lambda x: x if is_box(x) else None, params, is_leaf=is_box)
-    return set(trees.by_name(boxes))
+    return _within(params, lambda x: hasattr(x, "get_partition_spec") or hasattr(x, "out_sharding"))
 
 
-def _centred_moments(state: Tree) -> set[Name]:
-    """Centred RMSProp takes the root of `nu - mu**2`, which rounding would make negative."""
+def _least_bits(state: Tree) -> dict[Name, int]:
+    return {
+        name: bits
+        for bits, kinds in _LEAST_BITS.items()
+        for name in _within(state, lambda x, kinds=kinds: type(x).__name__.startswith(kinds))
+    }
 
-    def is_centred(node: Any) -> bool:
-        return type(node).__name__.startswith("ScaleByRStdDev")  # Optax exports only one of two.
 
-    kept = jax.tree.map(lambda x: x if is_centred(x) else None, state, is_leaf=is_centred)
-    return set(trees.by_name(kept))
+def _within(tree: Tree, is_chosen: Callable[[Any], bool]) -> set[Name]:
+    """The names of the leaves under the chosen nodes."""
+    chosen = jax.tree.map(lambda x: x if is_chosen(x) else None, tree, is_leaf=is_chosen)
+    return set(trees.by_name(chosen))
 
 
 def is_compact(node: Any) -> bool:

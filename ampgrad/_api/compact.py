@@ -44,7 +44,8 @@ def compact_state(
 
     Args:
         inner: Any Optax transformation. Other wrappers may go inside or around this one.
-        bits: 16, 8 or 4.
+        bits: 16, 8 or 4. Lion, Signum, Muon and AMSGrad magnify rounding noise, so their moments
+            get at least 8.
         block_size: The most values that share one 16-bit scale. A block ends with its row or
             its shard. At most 65,536.
         min_size: Leaves with fewer values stay as they are.

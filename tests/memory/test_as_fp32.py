@@ -96,3 +96,23 @@ def test_a_huge_gradient_leaves_the_params_finite(bits):
     assert distances[5] == pytest.approx(0.03, rel=0.3)  # As in fp32, it stops for good.
     assert (np.abs(distances) < 20).all()
     assert distances[6 if bits == 8 else 128 :][:122].mean() == pytest.approx(10, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.lion(1e-3),
+        pytest.param(optax.signum(1e-3, 0.99), marks=exhaustive),
+        pytest.param(optax.amsgrad(1e-3), marks=exhaustive),
+        pytest.param(optax.contrib.muon(1e-3), marks=exhaustive),
+    ],
+    ids=["lion", "signum", "amsgrad", "muon"],
+)
+def test_an_optimizer_that_magnifies_noise_keeps_its_pace_when_asked_for_4_bits(inner):
+    def gradient(step):
+        return 0.1 + jax.random.normal(jax.random.fold_in(jax.random.key(0), step), (64, 64))
+
+    lean, exact = (
+        moved(tx, (64, 64), gradient, 300) for tx in (ampgrad.compact_state(inner, 4), inner)
+    )
+    assert np.linalg.norm(lean - exact) < 0.1 * np.linalg.norm(exact)
