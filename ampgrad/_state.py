@@ -26,7 +26,8 @@ class WindowSums(NamedTuple):
     gradient_sum: Tree  # NO_GRADIENT throughout, for a leaf that no call has given one.
     weight_sum: jax.Array
     value_sum: jax.Array
-    value_weight_sum: jax.Array  # Of the micro-batches that came with a `value`.
+    # Of the micro-batches that came with a `value`. Its sign bit is set if the last had no weight.
+    value_weight_sum: jax.Array
 
 
 class NoiseSums(NamedTuple):

@@ -204,14 +204,43 @@ def test_padding_shows_at_each_place_of_a_window(jit, tx):
         assert kept == (2 if weight else 1)
 
 
-def test_a_weight_from_another_compiled_function_is_asked_for():
-    tx, params = ampgrad.accumulate(SGD, 3), {"only_in_this_test": 1.0}
-    _, state = jax.jit(tx.update)(params, tx.init(params))
+@pytest.mark.parametrize(
+    "tx",
+    [ampgrad.accumulate(SGD, 3), ampgrad.accumulate(SGD, 1), ampgrad.static_loss_scale(SGD, 1)],
+)
+def test_padding_shows_after_another_compiled_function(tx):
+    update, state = jax.jit(tx.update), tx.init(0.0)
+    for weight in 0, 2, 0, 2, 0, 2, None, 0, None:
+        _, state = update(1.0, state, weight=weight, value=3.0)
+        assert ampgrad.update_model_state(1.0, 2.0, state) == (1 if weight == 0 else 2)
+
+
+def test_another_optimizers_weight_does_not_matter():
+    other, tx = ampgrad.master_weights(MOMENTUM), ampgrad.master_weights(MOMENTUM)
+    other.update(1.0, other.init(0.0), 0.0, weight=0)
+    _, state = jax.jit(tx.update)(1.0, tx.init(0.0), 0.0)
     assert ampgrad.update_model_state(1.0, 2.0, state) == 2
-    _, state = jax.jit(tx.update)(params, state, weight=0)
-    with pytest.raises(ValueError, match="Pass the same weight="):
-        ampgrad.update_model_state(1.0, 2.0, state)
-    assert ampgrad.update_model_state(1.0, 2.0, state, weight=0) == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("merges", [False, True])
+def test_the_record_of_padding_leaves_a_windows_loss_alone(merges):
+    tx, mesh = ampgrad.accumulate(SGD, 4, axis_name=AXIS, track="value"), make_mesh()
+
+    def step(state, value, weight):
+        return tx.update(1.0, state, value=value, weight=weight)[1]
+
+    def flush(state):
+        return tx.update(None, state, 0.0, flush=True)[1]
+
+    state, step = stacked(tx.init(0.0)), ampgrad.per_replica(step, mesh, AXIS)
+    for value, weights in (1.0, [1, 1, 1, 1]), (4.0, [0, 1, 0, 1]):
+        state = step(state, jnp.full(4, value), jnp.array(weights))
+    if merges:
+        state = ampgrad.replicate(ampgrad.unreplicate(state), mesh, AXIS)
+    ends = step(step(state, jnp.ones(4), jnp.zeros(4)), jnp.full(4, 2.0), jnp.ones(4))
+    for end in ends, ampgrad.per_replica(flush, mesh, AXIS)(state):
+        assert_close(ampgrad.metrics(end)["value"], np.full(4, 2.0))
 
 
 def test_the_padding_of_one_replica_shows():

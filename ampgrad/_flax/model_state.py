@@ -19,6 +19,7 @@ from ampgrad._state import (
     StateOrHolder,
     all_states,
     is_detached,
+    is_wrapper_state,
     optimizer_state,
     outermost_states,
     unboxed,
@@ -57,8 +58,9 @@ def update_model_state(
         opt_state: The optimizer state after the update, or the `TrainState` that holds it.
         axis_name: The replica axis or axes, as given to the optimizer; of two nested `local_sgd`,
             the outer one's.
-        weight: The micro-batch's weight. It is needed only if the optimizer took one in another
-            compiled function, and an error then asks for it.
+        weight: The micro-batch's weight. It is needed only if the step ran in another compiled
+            function, and the state cannot show a weight of 0: that of an optimizer with no window,
+            loss scale or `skip_spikes`, or one replica's own under `axis_name` with `every=1`.
 
     Returns:
         A tree like `new`, to pass to the next forward pass.
@@ -77,7 +79,7 @@ def update_model_state(
         names = tuple(filter(axes.is_bound, names))
         del report["synced"]
     _check(old, new, report, names)
-    weight = _last_weight(opt_state, names) if weight is None else weight
+    weight = _last_weight(opt_state) if weight is None else weight
     state = kept(old, new, opt_state, weight)
     if not names:
         return state
@@ -138,14 +140,11 @@ def updating_model_state(
             "the block. Pass the nnx.Optimizer, or use update_model_state."
         )
     old = jax.tree.map(lambda x: x, nnx.state(model, only))  # New variables, with the old values.
-    earlier = _open_weight(optimizer)
     token = IS_LOOKED_AFTER.set(True)
     try:
         yield
     finally:
         IS_LOOKED_AFTER.reset(token)
-    if weight is None and earlier is not None and _recalled_weight(optimizer) is None:
-        weight = _weight_sum(optimizer) - earlier
     new = nnx.state(model, only)
     nnx.update(model, update_model_state(old, new, optimizer, axis_name, weight=weight))
 
@@ -184,34 +183,16 @@ def _was_refused(opt_state: Any) -> jax.Array:
     return is_refused
 
 
-def _last_weight(opt_state: Any, names: axes.Axes) -> Any:
-    if (weight := _recalled_weight(opt_state)) is not None:
-        return weight
-    window = next(_accumulators(opt_state), None)
-    if window and not (window.sums or names):  # Each call is a window, with no other's weight.
-        return unboxed(window.applied) | (unboxed(window.windows) == 0)
-    raise ValueError(
-        "The optimizer takes a `weight` in another compiled function, and its state does not show "
-        "whether the last was 0. Pass the same weight= here, or update the model state in the "
-        "function that steps the optimizer."
-    )
-
-
-def _recalled_weight(opt_state: Any) -> Any:
+def _last_weight(opt_state: Any) -> Any:
+    """Or only whether there was any, which is what a state shows after another function's call."""
     state = optimizer_state(opt_state)
-    return last_weight.recall(next(iter(outermost_states(state)), state))
-
-
-def _weight_sum(opt_state: Any) -> Any:
-    window = next(_accumulators(opt_state), None)
-    return unboxed(window.sums.weight_sum) if window and window.sums else None
-
-
-def _open_weight(opt_state: Any) -> Any:
-    """This replica's weight so far, in the window that the next call joins, if sums are kept."""
-    if (total := _weight_sum(opt_state)) is None:
-        return None
-    return jnp.where(jnp.any(unboxed(next(_accumulators(opt_state)).micro_step) > 0), total, 0)
+    if (weight := last_weight.recall(next(iter(outermost_states(state)), state))) is not None:
+        return weight
+    if (window := next(_accumulators(state), None)) is None:
+        return combined(state, WORST).get("applied") if is_wrapper_state(state) else None
+    if window.sums:
+        return ~jnp.signbit(unboxed(window.sums.value_weight_sum))
+    return unboxed(window.applied) | (unboxed(window.windows) == 0)
 
 
 def _accumulators(opt_state: Any) -> Iterator[AccumulateState]:

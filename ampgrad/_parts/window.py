@@ -167,7 +167,7 @@ def count(
         return Tally(sums, statistics, factor, continues=None, closes=True, riders={})
 
     continues = state.micro_step > 0
-    stored = stored._replace(gradient_sum=None)
+    stored = _unmarked(stored)._replace(gradient_sum=None)
     sums = jax.tree.map(lambda new, old: _added(new, old, continues), sums, stored)
     maxima = trees.by_name(state.options.get(reduction.key("maxima")))
     statistics = {
@@ -194,7 +194,8 @@ def count_nothing(
     continues = state.micro_step > 0
     closes = (continues | has_syncs) & _flag(extra_args, "sync")
     closes |= continues & _flag(extra_args, "flush")
-    kept = stored._replace(gradient_sum=None), state.options.get(window.reduction.key("maxima"))
+    scalars = _unmarked(stored)._replace(gradient_sum=None)
+    kept = scalars, state.options.get(window.reduction.key("maxima"))
     sums, maxima = jax.tree.map(lambda x: jnp.where(continues, x, 0), kept)
     return Tally(sums, trees.by_name(maxima), zeros.weight_sum, continues, closes, {}, False)
 
@@ -349,7 +350,8 @@ def advance(
     options = dict(state.options)
     if (key := window.reduction.key("window")) in options:
         kept = trees.replaced(options[key].gradient_sum, totals)
-        options[key] = (tally.sums if tally.has_batch else options[key])._replace(gradient_sum=kept)
+        sums = _marked(tally.sums, tally.weight) if tally.has_batch else options[key]
+        options[key] = sums._replace(gradient_sum=kept)
     if tally.has_batch:
         if (key := window.reduction.key("maxima")) in options:
             options[key] = trees.replaced(options[key], tally.statistics)
@@ -368,6 +370,8 @@ def equalize(window: Window, state: AccumulateState, unmapped: axes.Axes) -> Acc
     if not (names := tuple(axis for axis in window.reduction.axis_names if axis in unmapped)):
         return state
     own = {key: x for key, x in state.options.items() if key in (*_SUMS, "residual")}
+    if "window" in own:
+        own["window"] = _unmarked(own["window"])
     if maxima := own.pop("maxima", None):
         maxima = {"maxima": trees.replaced(maxima, window.reduction.largest(trees.by_name(maxima)))}
     totals = collectives.total(jax.tree.map(dtypes.widened, own), names)
@@ -377,6 +381,18 @@ def equalize(window: Window, state: AccumulateState, unmapped: axes.Axes) -> Acc
         return jnp.where((part == 0) & (old == 0), old, part)  # Which may be NO_GRADIENT.
 
     return state._replace(options=state.options | jax.tree.map(mean, totals, own) | (maxima or {}))
+
+
+def _marked(sums: WindowSums, weight: jax.Array | None) -> WindowSums:
+    """Records a call of no weight for `update_model_state`, in a sign that is otherwise unused."""
+    if weight is None:
+        return sums
+    total = sums.value_weight_sum
+    return sums._replace(value_weight_sum=jnp.where(weight == 0, -total, total))
+
+
+def _unmarked(sums: WindowSums) -> WindowSums:
+    return sums._replace(value_weight_sum=jnp.abs(sums.value_weight_sum))
 
 
 def _flag(extra_args: dict[str, Any], name: str) -> jax.Array:

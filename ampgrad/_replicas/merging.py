@@ -54,6 +54,7 @@ def merged(
         if name in results:
             continue
         rule = _largest if is_statistic(name, leaves) else _smallest if name in scales else _mean
+        rule = _mean_size if name in sums and name[-1] == "value_weight_sum" else rule
         rule = rule if dtypes.is_inexact(leaf) and (mean or name in shares) else _first
         # In a window, NaN is an overflow, which must still drop the window.
         is_judged = rule is not _first and name not in sums
@@ -194,6 +195,11 @@ def _mean(leaf: jax.Array, live: Live) -> jax.Array:
         return jnp.where(agree, first, jnp.round(mean).astype(leaf.dtype))
     mean = mean.astype(leaf.dtype)
     return differentiated_as(jnp.where(agree, first, mean), mean)
+
+
+def _mean_size(leaf: jax.Array, live: Live) -> jax.Array:
+    """For a sum whose sign is a flag."""
+    return jnp.copysign(_mean(jnp.abs(leaf), live), _first(leaf, live))
 
 
 def _largest(leaf: jax.Array, live: Live) -> jax.Array:
