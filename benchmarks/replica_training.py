@@ -92,4 +92,4 @@ _loss = jax.jit(LanguageModel.loss, static_argnums=0)
 
 @functools.cache
 def _mean(sharding: jax.NamedSharding) -> Callable[[Any], Any]:
-    return jax.jit(functools.partial(ampgrad.unreplicate, mean=True), out_shardings=sharding)
+    return jax.jit(ampgrad.unreplicate, out_shardings=sharding)

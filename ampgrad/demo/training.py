@@ -174,7 +174,7 @@ class Trainer:
         if self.settings.anchor_is_model and not self.settings.elastic:
             state = ampgrad.per_replica(self._synced, self.mesh, AXIS)(state)
         read = ampgrad.anchor_params if self.settings.anchor_is_model else ampgrad.master_params
-        return ampgrad.unreplicate(read(state["opt_state"], state["params"]), mean=True)
+        return ampgrad.unreplicate(read(state["opt_state"], state["params"]))
 
     def _synced(self, state: State) -> State:
         """The anchor lacks the steps since the last sync. A resumed run never sees this one."""

@@ -32,7 +32,7 @@ def token_loss(model: LanguageModel, params: Params, rows: jax.Array) -> jax.Arr
 
 
 def replica_mean(opt_state: Any, params: Params) -> Params:
-    return ampgrad.unreplicate(params, mean=True)
+    return ampgrad.unreplicate(params)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
