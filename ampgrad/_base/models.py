@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import dtypes, trees
+from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Tree
 
 
@@ -90,18 +91,24 @@ def loaded_nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
-def allow_empty_variables() -> None:
+def allow_empty_variables(state: Tree) -> None:
     """Lets `nnx.eval_shape` pass a variable of the optimizer that holds no array.
 
     Under a mesh, Flax 0.12 asks for the shape of any variable that has no sharding. A param that
     needs no master leaves such a variable, and dropping it would change what checkpoints hold.
+    `nnx.Optimizer` gives each variable its own class, and keeps no metadata called `sharding`, so
+    only that class can answer. It is left alone until such a `state` is traced.
     """
+    if not (nnx := loaded_nnx()) or hasattr(nnx.OptVariable, "sharding"):
+        return
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    has_gaps = not all(map(jax.tree.leaves, nodes))
 
     def sharding(variable: Any) -> Any:
         value = variable.get_raw_value()
         return value.sharding if jax.tree.leaves(value) else jax.P()
 
-    if (nnx := loaded_nnx()) and not hasattr(nnx.OptVariable, "sharding"):
+    if has_gaps and any(map(is_traced, jax.tree.leaves(state))):
         nnx.OptVariable.sharding = property(sharding)
 
 

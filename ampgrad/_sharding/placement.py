@@ -14,7 +14,7 @@ from ampgrad._sharding import annotations, processes
 
 
 def placed_with(params: Tree, state: Tree) -> Tree:
-    models.allow_empty_variables()
+    models.allow_empty_variables(state)
     return _on_the_same_mesh(params, tied(params, _with_fitting_annotations(state)))
 
 
