@@ -39,7 +39,8 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
     """The leaves in which NaN or inf means a lost replica, unlike a loss or a gradient.
 
     A tuple, or a node that holds an optimizer or the key "params" or "model", is a bundle. Its
-    model is the item under such a key, or else the first of those that look most like one.
+    model is the item under such a key, or else the one that looks most like one, and in a tuple the
+    first of several such trees. If that leaves a doubt, each leaf is judged by itself.
     """
     optimizers = _wrappers.optimizers(leaves, states)
     floats = {name: x for name, x in leaves.items() if dtypes.is_inexact(x)}
@@ -54,15 +55,18 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
         items[next((end for end in ends if end not in bundles), name)].append(name)
 
     def likeness(item: Name) -> tuple[int, ...]:
-        """Size comes last, since a batch's logits may be larger than any param."""
         count = sum(floats[name].ndim > 1 for name in items[item])
         following = (*item[:-1], str(int(item[-1]) + 1)) if item and item[-1].isdigit() else None
         has_state = following is not None and any(names.is_under(x, following) for x in optimizers)
-        size = max(floats[name].size for name in items[item])
-        return count, count and has_state, count and item not in floats, size
+        return count, count and has_state, count and item not in floats
 
     found = [name for name in outside if names.is_under(name, *named)]
-    found = found or items[max(items, key=likeness, default=())]
+    if not found and items:
+        most = max(map(likeness, items))
+        first, *tied = (item for item in items if likeness(item) == most)
+        # A lone array may be a batch's logits, and the order of a dict's keys tells nothing.
+        is_clear = not tied or (first not in floats and first[-1].isdigit())
+        found = items[first] if is_clear else []
     # A number for each replica may be a metric, unless the tree is nothing but such numbers.
     arrays = [name for name in found if floats[name].ndim > 1] or ([] if bundles else found)
     masters = [(*state, "masters") for state in _wrappers.of_kind(states, MasterWeightsState)]

@@ -234,6 +234,9 @@ def test_large_logits_do_not_pass_for_the_model():
     assert ampgrad.unreplicate(({"w": w}, logits))[0]["w"] == 3
     assert ampgrad.unreplicate((logits, {"w": w, "b": w}))[1]["w"] == 3
     assert ampgrad.unreplicate((w, state, {"a": logits}))[0] == 3
+    assert ampgrad.unreplicate((w, logits))[0] == ampgrad.unreplicate((logits, w))[1] == 3
+    run = {"weights": {"w": w}, "grads": {"w": logits[:, :1]}, "state": state}
+    assert ampgrad.unreplicate(run)["weights"]["w"] == 3
     assert ampgrad.unreplicate(({"w": w, "b": w}, {"mean": logits}, state))[0]["w"] == 3
 
 
