@@ -102,6 +102,33 @@ def test_flaxs_nnx_optimizer(fault):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "fault"), [(nnx.Optimizer, "overflow"), (ampgrad.Optimizer, "padding")]
+)
+def test_a_split_nnx_model(kind, fault, has_state):
+    @nnx.jit
+    def step(model, optimizer, rows, factor, weight):
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+        def loss_fn(params, rest):
+            model = nnx.merge(graph, params, rest, copy=True)
+            loss = model(rows, factor)
+            return loss, nnx.state(model, nnx.Not(nnx.Param) if has_state else nnx.BatchStat)
+
+        settings = {"has_state": has_state, "has_aux": not has_state}
+        (_, new), grads = ampgrad.value_and_grad(loss_fn, optimizer, **settings)(params, rest)
+        nnx.update(model, new)
+        optimizer.update(model, grads, weight=weight)
+
+    model = Stacked()
+    optimizer = kind(model, optimizer_for(fault), wrt=nnx.Param)
+    for batch in batches(fault):
+        step(model, optimizer, **batch)
+    assert_close(model.norms.mean[0], expected_mean())
+
+
+@pytest.mark.exhaustive
 def test_one_replicas_overflow_keeps_the_statistics_of_all():
     model, mesh = Stacked(), make_mesh()
     optimizer = ampgrad.Optimizer(
@@ -131,6 +158,10 @@ def test_old_values_that_are_gone_are_asked_for():
     skipping = ampgrad.mixed_precision(SGD)
     with pytest.raises(ValueError, match=r"'norms/mean'.*updating_model_state"):
         trace(step, skipping)
+    for tx in optax.apply_if_finite(SGD, 9), ampgrad.local_sgd(SGD, AXIS, 2):
+        model = Stacked()
+        with pytest.raises(ValueError, match="old value is gone"):
+            ampgrad.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.state(model, nnx.Param))
     trace(looked_after, skipping)
     trace(step, skipping, use_running_average=True)
     trace(step, ampgrad.master_weights(SGD))
@@ -293,6 +324,25 @@ def test_an_fp8_layer_that_saw_no_batch_keeps_its_scales(kind):
         lambda v, rows: DENSE.apply(v, rows).mean(), state, microbatches=2, weight=lambda _: 0
     )(state.params, ROWS[0])
     assert_same_bits(state.apply_gradients(grads=grads).params[FP8], state.params[FP8])
+
+
+@pytest.mark.exhaustive
+def test_flaxs_train_state_gets_no_unchecked_fp8_histories():
+    def step(state, rows):
+        grads = jax.grad(lambda v: DENSE.apply(v, rows).mean())(state.params)
+        return state.apply_gradients(grads=grads)
+
+    variables, tx = DENSE.init(jax.random.key(0), ROWS[0]), ampgrad.static_loss_scale(SGD, 1)
+    state = step(train_state.TrainState.create(apply_fn=None, params=variables, tx=tx), ROWS[0])
+    for call, rows in (jax.jit(step), ROWS[0]), (step, ROWS[0] * NAN):
+        with pytest.raises(ValueError, match=r"Use ampgrad\.TrainState"):
+            call(state, rows)
+
+
+def test_a_batch_that_optax_skips_stays_out():
+    tx = optax.apply_if_finite(SGD, 9)
+    for grad, kept in (INF, 1), (1.0, 2):
+        assert ampgrad.update_model_state(1.0, 2.0, tx.update(grad, tx.init(0.0))[1]) == kept
 
 
 @pytest.mark.exhaustive

@@ -1,15 +1,16 @@
 """What a forward pass computes beside the loss, and keeps only if its step counts."""
 
+import collections
 import contextlib
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from ampgrad._base import axes, dtypes, finite
-from ampgrad._base.models import loaded_nnx, nnx_objects
+from ampgrad._base.models import loaded_nnx, nnx_objects, nnx_states
 from ampgrad._base.notes import Notes
 from ampgrad._base.trees import Leaves, Tree
 
@@ -17,6 +18,7 @@ from ampgrad._base.trees import Leaves, Tree
 COLLECTION = re.compile("(batch|quant)_?stats?", re.IGNORECASE)
 
 _BEFORE = Notes()  # For an array of NNX statistics, what they were before the batch.
+_CHOSEN = Notes()
 _ITSELF = object()  # A note that held its own array would keep it alive.
 
 
@@ -51,15 +53,19 @@ def is_nnx_statistic(path: Any, variable: Any) -> bool:
 
 
 class Watched:
-    """The statistics of the NNX objects in some trees, which a forward pass changes in place."""
+    """NNX statistics, which a forward pass changes in place."""
 
-    def __init__(self, trees: Iterable[Tree]) -> None:
+    def __init__(self, variables: list[Any]) -> None:
+        self.variables = variables
+
+    @classmethod
+    def of_objects(cls, trees: Iterable[Tree]) -> Self:
         objects = []
         for tree in trees:
             with contextlib.suppress(ValueError):  # JAX cannot flatten a dict of mixed keys.
                 objects += nnx_objects(tree)
         nodes = loaded_nnx().iter_graph(objects) if objects else ()
-        self.variables = [node for path, node in nodes if is_nnx_statistic(path, node)]
+        return cls([node for path, node in nodes if is_nnx_statistic(path, node)])
 
     def read(self) -> list[Tree]:
         return [variable.get_value() for variable in self.variables]
@@ -71,6 +77,38 @@ class Watched:
                 variable.set_value(value)
         for now, was in zip(*map(jax.tree.leaves, (self.read(), before)), strict=True):
             _BEFORE.add(now, _ITSELF if was is now else was)
+
+
+def split_statistics(given: Iterable[Tree], result: Tree) -> tuple[Watched, list[Tree]]:
+    """Those that come back in an `nnx.State`, and their values in the one that was `given`."""
+    old, new = _in_nnx_states(given), _in_nnx_states([result])
+
+    def shapes(variables: list[Any]) -> Tree:
+        return [jax.tree.map(jnp.shape, variable.get_value()) for variable in variables]
+
+    paths = [x for x in new if len(old[x]) == 1 and shapes(old[x]) == shapes(new[x])]
+    return Watched([new[x][0] for x in paths]), [old[x][0].get_value() for x in paths]
+
+
+def _in_nnx_states(trees: Iterable[Tree]) -> dict[Any, list[Any]]:
+    found = collections.defaultdict(list)
+    for tree in trees if (nnx := loaded_nnx()) else ():
+        with contextlib.suppress(ValueError):  # JAX cannot flatten a dict of mixed keys.
+            for state in nnx_states(tree):
+                for path, node in nnx.to_flat_state(state):
+                    if is_nnx_statistic(path, node):
+                        found[path].append(node)
+    return found
+
+
+def mark_as_chosen(fp8: Leaves) -> None:
+    """These FP8 statistics are safe to assign."""
+    for statistic in fp8.values():
+        _CHOSEN.add(statistic, True)
+
+
+def are_chosen(fp8: Leaves) -> bool:
+    return all(map(_CHOSEN.get, fp8.values()))
 
 
 def before_the_batch(values: Tree) -> Tree:

@@ -116,6 +116,11 @@ def nnx_objects(tree: Tree) -> list[Any]:
     return list(filter(is_nnx_object, jax.tree.leaves(tree, is_leaf=_is_nnx)))
 
 
+def nnx_states(tree: Tree) -> list[Any]:
+    nodes = jax.tree.leaves(tree, is_leaf=_is_nnx)
+    return [node for node in nodes if _is_nnx(node) and not is_nnx_object(node)]
+
+
 def with_nnx_objects(tree: Tree, objects: list[Any]) -> Tree:
     """`tree`, with `objects` in the places of those that `nnx_objects` finds."""
     remaining = iter(objects)

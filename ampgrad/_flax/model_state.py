@@ -25,6 +25,7 @@ from ampgrad._state import (
     unboxed,
 )
 from ampgrad._step import last_weight
+from ampgrad._step.skipping import passed_optaxs_check
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -177,6 +178,7 @@ def _was_refused(opt_state: Any) -> jax.Array:
     report = combined(state, WORST)
     values = [unboxed(x.sums.value_sum) for x in _accumulators(state) if x.sums]
     is_refused = ~(finite.throughout(values) & report.get("finite", True))
+    is_refused |= (report.get("micro_step", 0) == 0) & jnp.logical_not(passed_optaxs_check(state))
     for guard in (x for x in all_states(state) if isinstance(x, SpikeState)):
         has_skipped = (unboxed(guard.spikes) > 0) & ~unboxed(guard.applied)
         is_refused |= has_skipped & (report.get("micro_step", 0) == 0)

@@ -10,8 +10,9 @@ from flax import nnx
 from ampgrad._api.transformation import apply_gradients
 from ampgrad._base import model_statistics
 from ampgrad._flax import model_state
-from ampgrad._state import LossScaleState, SpikeState, all_states
+from ampgrad._state import LocalSGDState, LossScaleState, SpikeState, all_states
 from ampgrad._step.plan import only_closes
+from ampgrad._step.skipping import passed_optaxs_check
 
 
 class Optimizer(nnx.Optimizer):
@@ -74,14 +75,21 @@ class Optimizer(nnx.Optimizer):
 @contextlib.contextmanager
 def _statistics_following(optimizer: Optimizer, model: Any, weight: Any) -> Iterator[None]:
     """Around a step, which comes after the forward pass has written the statistics."""
-    watched = model_statistics.Watched([] if model_state.IS_LOOKED_AFTER.get() else [model])
-    guards = (isinstance(x, LossScaleState | SpikeState) for x in all_states(optimizer.opt_state))
-    if weight is not None or any(guards):
+    watched = model_statistics.Watched.of_objects(
+        [] if model_state.IS_LOOKED_AFTER.get() else [model]
+    )
+    if weight is not None or _may_skip(optimizer.opt_state):
         _require_old_values(model, watched.variables)
     yield
     if new := watched.read():
         state = model_state.kept(model_statistics.before_the_batch(new), new, optimizer, weight)
         watched.write(state, state)
+
+
+def _may_skip(state: Any) -> bool:
+    guards = LossScaleState | SpikeState | LocalSGDState
+    has_guard = any(isinstance(x, guards) for x in all_states(state))
+    return has_guard or passed_optaxs_check(state) is not True
 
 
 def _require_old_values(model: Any, variables: list[Any]) -> None:

@@ -21,14 +21,14 @@ def keeping_statistics(
 ) -> Callable[..., Any]:
     """`differentiate`, which leaves the statistics as they were unless all that it made is finite.
 
-    They are those of NNX arguments, the state of `has_state`, Linen's `batch_stats` or an Equinox
-    `State` among the auxiliary outputs, and FP8 statistics.
+    They are those of NNX arguments, the state of `has_state`, Linen's `batch_stats` or a `State` of
+    NNX or Equinox among the auxiliary outputs, and FP8 statistics.
     """
 
     @functools.wraps(differentiate)
     def guarded(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         given = [*args, *kwargs.values()]
-        watched = model_statistics.Watched(given)
+        watched = model_statistics.Watched.of_objects(given)
         before = watched.read()
         result, grads = differentiate(
             *map(_spared, args), **{name: _spared(x) for name, x in kwargs.items()}
@@ -36,8 +36,9 @@ def keeping_statistics(
         grads = with_sound_fp8(grads, args[0] if args else None, holder)
         states = args[1:2] if has_state else _states_in(given, holder)
         old_state, new_state = _state_pair(states, result, has_aux, has_state)
+        returned, passed = model_statistics.split_statistics(given, result)
 
-        old, new = (before, old_state), (watched.read(), new_state)
+        old, new = (before, old_state, passed), (watched.read(), new_state, returned.read())
         if any(map(operator.is_not, *map(jax.tree.leaves, (old, new)))):
             loss = result[0] if has_aux or has_state else result
             rows = unreduced.as_rows(grads, unreduced.shardings_in(grads))
@@ -46,6 +47,7 @@ def keeping_statistics(
         if new_state is not None:
             result = _with_state(result, new[1], has_aux, has_state)
         watched.write(new[0], model_statistics.before_the_batch(before))
+        model_statistics.split_statistics(given, result)[0].write(new[2], passed)
         return result, grads
 
     return guarded
@@ -66,6 +68,7 @@ def with_sound_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
     if any(collections.intersection(name) for name in trees.places(optimizer_state(holder))):
         return grads
     new = model_statistics.kept_fp8(finite.throughout(grads), proposed, old)
+    model_statistics.mark_as_chosen(new)
     others = {name: x for name, x in trees.by_name(grads).items() if name not in proposed}
     if floats := [name for name, x in others.items() if dtypes.is_inexact(x) and x.size]:
         name = min(floats, key=lambda name: others[name].size)

@@ -21,7 +21,7 @@ from ampgrad._state import (
     is_detached,
     layer,
 )
-from ampgrad._step import callbacks
+from ampgrad._step import assigned, callbacks
 from ampgrad._step.stack import Stack
 
 
@@ -90,6 +90,8 @@ def make_plan(
             "ampgrad.apply_gradients, or that method of ampgrad.TrainState or ampgrad.Optimizer, "
             "and put no optax.chain or other transformation around the wrappers."
         )
+    if stack.scale or stack.spikes or stack.syncs:
+        assigned.refuse_unchecked()
     reduction = stack.window.reduction if stack.window else None
     has_batch = not only_closes(grads, extra_args)
     if not has_batch:

@@ -1,10 +1,13 @@
-"""Whether local SGD must itself skip a step whose gradients are not finite.
+"""Skips that are not a guard's: those of local SGD itself, and of `optax.apply_if_finite`.
 
-Otherwise one bad batch would cost a replica for good: no update repairs a NaN, and no sync reaches
-the moments or the params that stay local.
+Without the former, one bad batch would cost a replica for good: no update repairs a NaN, and no
+sync reaches the moments or the params that stay local.
 """
 
+from typing import Any
+
 import jax
+import optax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -12,12 +15,19 @@ from ampgrad._base import axes, dataflow, dtypes, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts.checks import SAFE_SCOPE, Update
 from ampgrad._parts.sync import what
-from ampgrad._state import LocalSGDState, LossScaleState, SpikeState, all_states
+from ampgrad._state import (
+    LocalSGDState,
+    LossScaleState,
+    SpikeState,
+    all_states,
+    unboxed,
+    without_wrappers,
+)
 from ampgrad._step.plan import Plan
 
 
 def is_needed(plan: Plan, update: Update, grads: Leaves, state: Tree) -> bool:
-    """For a stack with no loss scale. `state` is that of the optimizer, which `update` runs."""
+    """Whether local SGD must skip, with no loss scale. `state` is what `update` runs on."""
     stack = plan.stack
     if not stack.syncs or stack.spikes or _heals_everything(plan):
         return False
@@ -27,6 +37,12 @@ def is_needed(plan: Plan, update: Update, grads: Leaves, state: Tree) -> bool:
         return True
     names = stack.synced_and_model_axes
     return not (_looks_for_nan(jaxpr, len(grads), state) or _communicates(jaxpr, names))
+
+
+def passed_optaxs_check(state: Tree) -> Any:
+    """False if `apply_if_finite`, around the whole optimizer, has refused the last gradients."""
+    inner = without_wrappers(state)
+    return unboxed(inner.last_finite) if isinstance(inner, optax.ApplyIfFiniteState) else True
 
 
 def _heals_everything(plan: Plan) -> bool:

@@ -34,7 +34,7 @@ from ampgrad._parts.tracking import Closed
 from ampgrad._parts.window import Tally, Window
 from ampgrad._sharding import placement
 from ampgrad._state import AccumulateState
-from ampgrad._step import callbacks, sharded, syncing
+from ampgrad._step import callbacks, sharded, skipping, syncing
 from ampgrad._step.commit import Moved, commit, with_masters
 from ampgrad._step.optimize import GatedOptimizer, moved_by
 from ampgrad._step.plan import Batch, Plan
@@ -228,7 +228,8 @@ def _apply(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> tuple[Resul
         targets = moved_by(full_params, {n: x for n, x in updates.items() if n not in own})
         targets = masters.shortened(targets, params, kept, dither)
         rounded = masters.round_early(targets, params, kept) if plan.writes_params else {}
-        moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies), applies)
+        has_moved = applies & skipping.passed_optaxs_check(nested)
+        moved = Moved(targets, own, rounded, _next_statistics(plan, batch, applies), has_moved)
         for sync in reversed(syncs):
             moved, nested = syncing.synchronize(
                 plan, sync, batch, applies, verdict.is_sound, full_params, moved, nested

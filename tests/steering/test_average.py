@@ -133,3 +133,11 @@ def test_bad_use_is_explained():
     tx = ampgrad.average_params(SGD, 0.5)
     with pytest.raises(ValueError, match="needs the params"):
         tx.update(1.0, tx.init(0.0))
+
+
+def test_a_step_that_optax_skips_stays_out():
+    tx = ampgrad.average_params(optax.apply_if_finite(SGD, 9), lambda n: n / (n + 1))
+    step, param, state = jax.jit(functools.partial(ampgrad.apply_gradients, tx)), 0.0, tx.init(0.0)
+    for grad in [NAN] * 4 + [1.0] * 4:
+        param, state = step(grad, state, param)
+    assert ampgrad.averaged_params(state, param) == -2.5
