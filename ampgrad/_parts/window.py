@@ -388,7 +388,7 @@ def _marked(sums: WindowSums, weight: jax.Array | None) -> WindowSums:
     if weight is None:
         return sums
     total = sums.value_weight_sum
-    return sums._replace(value_weight_sum=jnp.where(weight == 0, -total, total))
+    return sums._replace(value_weight_sum=total * jnp.where(weight == 0, -1, 1).astype(total.dtype))
 
 
 def _unmarked(sums: WindowSums) -> WindowSums:
