@@ -159,6 +159,12 @@ def test_a_replica_whose_statistics_were_nan_is_left_out_and_healed():
     assert kept.tolist() == [3] * 4
 
 
+def test_the_mean_of_a_mask_stays_finite():
+    tx, mask = ampgrad.local_sgd(SGD, AXIS, 1), jnp.full(4, jnp.finfo(jnp.float32).min)
+    _, kept = launch(keep_mean(tx))(stacked(tx.init(0.0)), jnp.ones(4), mask, mask)
+    assert kept.tolist() == mask.tolist()
+
+
 def test_mistakes_are_named():
     state = ampgrad.local_sgd(SGD, AXIS, 2).init(0.0)
     with pytest.raises(ValueError, match="axis_name=None"):

@@ -13,6 +13,7 @@ from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
 from ampgrad._diagnostics.metrics import WORST, combined
+from ampgrad._parts.sync import constants
 from ampgrad._state import (
     AccumulateState,
     SpikeState,
@@ -204,4 +205,6 @@ def _accumulators(opt_state: Any) -> Iterator[AccumulateState]:
 
 def _averaged(state: Tree, names: axes.Axes) -> Tree:
     is_live = finite.throughout(jax.tree.map(finite.without_inf, state))
-    return collectives.live_mean(state, is_live, names)[0]
+    leaves = jax.tree.map(dtypes.widened, trees.by_name(state))
+    means, _ = collectives.live_mean(constants.shrunk(leaves, names), is_live, names)
+    return trees.replaced(state, constants.regrown(means, names))
