@@ -1,4 +1,4 @@
-"""What Optax and `jax.pmap` have put around the running call.
+"""What Optax, Flax and `jax.pmap` have put around the running call.
 
 A few slips outside a wrapper give wrong numbers, and neither its arguments nor their types show
 them. So this file alone reads the variables of the calling frames, and changes none. If a release
@@ -79,6 +79,12 @@ def pmap_axes() -> Any:
         if module.endswith(".pmap") and {"in_tree", "in_axes_flat"} <= (own := found()).keys():
             return own["in_tree"].unflatten(own["in_axes_flat"])
     return None
+
+
+def train_state_grads() -> Any:
+    """All that the enclosing method of Flax's `TrainState` was given as gradients, or `None`."""
+    own = (found for module, found in _frames() if module == "flax.training.train_state")
+    return next(own, dict)().get("grads")
 
 
 def _links(found: Variables) -> list[Link]:

@@ -11,14 +11,12 @@ from ampgrad._leaves import statistics_in
 
 
 def refuse_unchecked() -> None:
-    for module, variables in callers._frames():
-        if module == "flax.training.train_state":
-            proposed = statistics_in(variables().get("grads"))
-            if model_statistics.are_chosen(proposed):
-                return
-            if any(map(is_traced, jax.tree.leaves(proposed))) or not finite.throughout(proposed):
-                raise ValueError(
-                    "Flax's TrainState assigns FP8 statistics even if the step is skipped, and "
-                    "these have not been checked for an overflow. Use ampgrad.TrainState, or take "
-                    "the gradients with ampgrad.value_and_grad in the same compiled function."
-                )
+    proposed = statistics_in(callers.train_state_grads())
+    if model_statistics.are_chosen(proposed):
+        return
+    if any(map(is_traced, jax.tree.leaves(proposed))) or not finite.throughout(proposed):
+        raise ValueError(
+            "Flax's TrainState assigns FP8 statistics even if the step is skipped, and "
+            "these have not been checked for an overflow. Use ampgrad.TrainState, or take "
+            "the gradients with ampgrad.value_and_grad in the same compiled function."
+        )
