@@ -8,7 +8,7 @@ import jax
 from ampgrad._base.dataflow import nested
 from ampgrad._base.trees import Tree
 from ampgrad._gradients.cutting import INDEX, Cut, Pieces
-from ampgrad._gradients.lookups import refuse_cut_tables
+from ampgrad._gradients.lookups import LOOKUPS, refuse_cut_tables
 from ampgrad._gradients.streams import Keys, separate_streams
 from ampgrad._jaxpr.flow import Flow
 from ampgrad._jaxpr.primitives import DRAWS
@@ -26,7 +26,7 @@ def check_trip(
     args = arguments(pieces)
     closed, shapes = jax.make_jaxpr(trip, return_shape=True)(*args)
     used = {eqn.primitive.name for eqn in nested(closed.jaxpr.eqns)}
-    may_look_up = "gather" in used and len(cut.unnamed) > 1
+    may_look_up = used & LOOKUPS and len(cut.unnamed) > 1
     if cut.parts == 1 or not (may_look_up or used & DRAWS):
         return trip
     flow = Flow(program := flattened(closed))
