@@ -7,6 +7,9 @@ gradient of its own, or clip one to a fixed bound. Zeros fit any degree, and hav
 from fractions import Fraction
 from typing import TypeAlias
 
+import numpy as np
+
+from ampgrad._base.dataflow import nested_equations
 from ampgrad._jaxpr import primitives
 from ampgrad._jaxpr.primitives import names
 from ampgrad._jaxpr.steps import Step
@@ -21,8 +24,9 @@ _JOINS = ADDITIONS | names("""
 """)
 _POWERS = {"cbrt": Fraction(1, 3), "rsqrt": Fraction(-1, 2), "sqrt": Fraction(1, 2), "square": 2}
 _CURVED = (primitives.ELEMENTWISE_MATHS - {*_POWERS, "integer_pow", "rem"}) | names(
-    "bitcast_convert_type ceil erf floor logistic round tanh"
+    "bitcast_convert_type ceil cumlogsumexp cumprod erf floor logistic reduce_prod round tanh"
 )
+_OPAQUE = names("pure_callback while")
 _KEEP_ZEROS = (
     primitives.MOVEMENT
     | primitives.LINEAR_COLLECTIVES
@@ -34,9 +38,15 @@ _KEEP_ZEROS = (
 def find_required(step: Step, given: list[Degree]) -> Degree:
     """The degree that all floats among the operands must have, or `None` if any will do."""
     is_truncation = step.name == "convert_element_type" and not step.results[0].has_derivative
-    if step.name in _CURVED or is_truncation:
+    if step.name in _CURVED or is_truncation or (step.name in _OPAQUE and not _has_fp16(step)):
         return 0
     return find_common(given) if step.name in _JOINS | _TESTS else None
+
+
+def _has_fp16(step: Step) -> bool:
+    """Then it cannot do without the scale, and is taken for linear."""
+    within = (x.aval for eqn in nested_equations(step.params) for x in eqn.outvars)
+    return any(getattr(x, "dtype", None) == np.float16 for x in (*step.operands, *within))
 
 
 def find_common(given: list[Degree]) -> Degree:

@@ -20,6 +20,13 @@ RULES = {
     "rounds": lambda g, x: (g * 64).astype(int) / 64,
     "reverses": lambda g, x: -g,
 }
+WITHOUT_FP16 = {
+    "iterates": lambda g, x: jax.lax.while_loop(
+        lambda carry: carry[0] < 3, lambda carry: (carry[0] + 1, carry[1] / 2 + x), (0, g)
+    )[1],
+    "calls back": lambda g, x: jax.pure_callback(lambda g: g + 1, g, g, vmap_method="sequential"),
+    "multiplies": lambda g, x: jnp.cumprod(g, 1),
+}
 
 
 def with_rule(rule):
@@ -49,13 +56,14 @@ PLACES = {
     ("rule", "place", "dtype", "microbatches"),
     [
         *((rule, "plain", jnp.float16, None) for rule in RULES),
+        *((rule, "plain", jnp.float32, 2) for rule in WITHOUT_FP16),
         *(("adds", place, jnp.float32, 2) for place in PLACES),
         *(("clips", place, jnp.float16, 2) for place in PLACES),
         *(("normalises", place, jnp.float32, None) for place in PLACES),
     ],
 )
 def test_the_gradient_is_that_of_the_unscaled_loss(rule, place, dtype, microbatches):
-    identity = with_rule(RULES[rule])
+    identity = with_rule((RULES | WITHOUT_FP16)[rule])
 
     def loss(ws, x):
         y = PLACES[place](lambda x, w: jnp.tanh(identity(x @ w)), x, ws)
