@@ -55,7 +55,10 @@ def _meant(name: str, extra_args: dict[str, Any]) -> str | None:
     if name in OF_WRAPPERS or dtypes.dtype_of(extra_args[name]) is None:
         return None
     absent = sorted(OF_WRAPPERS - extra_args.keys())
-    close = difflib.get_close_matches(name.lower().rpartition("_")[2], absent, n=1, cutoff=0.75)
+    words = name.lower().strip("_")
+    close = difflib.get_close_matches(words.rpartition("_")[2], absent, n=1, cutoff=0.75)
+    # Unlike `weight_decay`, `sync_now` can mean nothing else.
+    close += [flag for flag in ("flush", "sync") if flag in absent and words.startswith(flag)]
     return close[0] if close else None
 
 

@@ -35,9 +35,9 @@ def scaled_by(name):
 @pytest.mark.parametrize(
     ("name", "meant"),
     [
-        *((name, "weight") for name in ("weights", "wieght", "Weight", "sample_weight")),
-        *((name, "flush") for name in ("flsuh", "do_flush")),
-        ("synch", "sync"),
+        *((name, "weight") for name in ("weights", "wieght", "Weight", "weight_", "sample_weight")),
+        *((name, "flush") for name in ("flsuh", "do_flush", "flush_window")),
+        *((name, "sync") for name in ("synch", "synchronize")),
         ("values", "value"),
     ],
 )
