@@ -43,8 +43,9 @@ def separate_streams(
     The inputs `own` differ between the parts. `whole` traces the same for the whole batch.
     """
     program, arrays = flow.program, flow.constants
-    declared = [x for x, array in arrays.items() if any(array is leaf for leaf in keys.shared)]
-    differing = flow.after([*own, *declared], lambda *_: True)
+    shared = {x for x, array in arrays.items() if any(array is leaf for leaf in keys.shared)}
+    # A shared step or seed says nothing about the key that it goes into.
+    differing = flow.after([*own, *filter(_is_key, shared)], lambda *_: True)
     draws = [*flow.named(DRAWS)]
     origins = {
         draw: flow.before(draw.operands[:1], lambda _, source, __: not source.is_float)
@@ -67,7 +68,7 @@ def separate_streams(
         x
         for x, array in arrays.items()
         if (_is_key(x) or is_traced(array)) and not any(array is leaf for leaf in keys.model)
-    }
+    } - shared
     for draw, found in origins.items():
         if folded.isdisjoint(found) and not outside.isdisjoint(found):
             raise ValueError(

@@ -35,7 +35,7 @@ ELEMENTWISE = (
 REDUCTIONS = names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 )
-DRAWS = names("random_bits random_gamma")
+DRAWS = names("random_bits random_gamma random_poisson")
 SCATTERED_SUMS = names("scatter-add scatter-sub")
 LINEAR_COLLECTIVES = names("""
     all_gather all_gather_invariant all_to_all ppermute psum psum_invariant reduce_scatter

@@ -4,12 +4,14 @@ Their key cannot simply be split, since it may also draw what must agree, such a
 """
 
 import collections
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
-from ampgrad._base import dtypes
+from ampgrad._base import dtypes, trees
 from ampgrad._base.dataflow import nested
 from ampgrad._base.trees import Tree
 from ampgrad._jaxpr.flow import Flow
@@ -21,27 +23,53 @@ Arguments: TypeAlias = dict[str, Tree]
 Mapper: TypeAlias = Callable[[Arguments, Arguments], Tree]
 
 _MAY_DIFFER = frozenset({"axis_index", "io_callback", "pure_callback"})
+_COUNTER = re.compile(r"(.*_)?(steps?|count(er)?|epoch|iter(ation)?|it|i|t)(_(idx|index|num\w*))?")
 
 
-def require_own_streams(run: Mapper, probe: Mapper, mapped: Arguments, shared: Arguments) -> None:
-    """`probe` is `run` without its effects on NNX objects, to be traced on more rows."""
-    if not (draws := _common_draws(run, mapped, shared)):
+def require_own_streams(
+    run: Mapper, probe: Mapper, mapped: Arguments, shared: Arguments, names: dict[str, str]
+) -> None:
+    """`probe` is `run` without its effects on NNX objects, to be traced on more rows.
+
+    `names` has those of the positional arguments.
+    """
+    counters = [_is_counter(x, leaf, names) for x, leaf in jax.tree.leaves_with_path(mapped)]
+    if not (draws := _common_draws(run, mapped, shared, counters)):
         return
-    for batch in _possible_batches(mapped):
+    batches, takes_more_rows = [*_possible_batches(mapped)], False
+    for _, batch in batches:
         try:
             longer = jax.tree.map(_twice_as_long, {name: mapped[name] for name in batch})
-            others = _common_draws(probe, mapped | longer, shared)
+            others = _common_draws(probe, mapped | longer, shared, counters)
         except Exception:  # These are not the batch, or the function is written for one size.
             continue
         if others != draws:
-            raise ValueError(
-                f"Random numbers of shape {next(iter(draws - others or draws))} are drawn for each "
-                "row, from a key that is no argument, so all replicas would get the same. Pass the "
-                "key as an argument. It is then split, unless you give it None in in_axes."
-            )
+            _refuse(next(iter(draws - others or draws)))
+        takes_more_rows = True
+    rows = {(length,) for length, _ in batches}
+    for shape in () if takes_more_rows else draws:
+        if shape[:1] in rows:
+            _refuse(shape)
 
 
-def _common_draws(fn: Mapper, mapped: Arguments, shared: Arguments) -> collections.Counter[Any]:
+def _refuse(shape: tuple[int, ...]) -> NoReturn:
+    raise ValueError(
+        f"Random numbers of shape {shape} are drawn for each row, from a key that is no argument, "
+        "so all replicas would get the same. Pass the key as an argument. It is then split, "
+        "unless you give it None in in_axes."
+    )
+
+
+def _is_counter(path: jax.tree_util.KeyPath, leaf: Any, names: dict[str, str]) -> bool:
+    """Only its name sets a step's number, which is the same on all replicas, apart from a seed."""
+    argument, *within = trees.leaf_name(path)
+    name = within[-1] if within else names.get(argument, argument)
+    return leaf.ndim == 1 and dtypes.is_of(leaf, jnp.integer) and bool(_COUNTER.fullmatch(name))
+
+
+def _common_draws(
+    fn: Mapper, mapped: Arguments, shared: Arguments, counters: list[bool]
+) -> collections.Counter[Any]:
     """The shapes of those that reach a result, and owe nothing to a replica or a declared key."""
     closed = jax.make_jaxpr(fn)(mapped, shared)
     if not any(eqn.primitive.name in DRAWS for eqn in nested(closed.jaxpr.eqns)):
@@ -51,19 +79,25 @@ def _common_draws(fn: Mapper, mapped: Arguments, shared: Arguments) -> collectio
     pairs = zip(inputs[count:], jax.tree.leaves(shared), strict=True)
     declared = [x for x, leaf in pairs if keys.may_be_raw(leaf) or dtypes.is_key(leaf)]
     varying = [x for step in flow.named(_MAY_DIFFER) for x in step.results]
-    own = flow.after([*inputs[:count], *declared, *varying], lambda *_: True)
+    given = [x for x, is_counter in zip(inputs, counters, strict=False) if not is_counter]
+    own = flow.after([*given, *declared, *varying], lambda *_: True)
     common = flow.before(flow.program.outputs, lambda *_: True) - own
-    return collections.Counter(x.shape for y in flow.named(DRAWS) for x in y.results if x in common)
+    drawn = {x for step in flow.named(DRAWS) for x in step.results if x in common}
+    # A loop over the rows draws the same shape from more keys.
+    split = {step.results[0] for step in flow.named(frozenset({"random_split"}))}
+    split &= flow.before(drawn, lambda *_: True)
+    found = drawn | split
+    return collections.Counter(x.shape for step in flow.steps for x in step.results if x in found)
 
 
-def _possible_batches(mapped: Arguments) -> Iterator[list[str]]:
-    """Arguments of one length. The first ones may be params that have it by chance."""
+def _possible_batches(mapped: Arguments) -> Iterator[tuple[int, list[str]]]:
+    """A length, and its arguments. The first ones may be params that have it by chance."""
     by_length = collections.defaultdict(list)
     for name, argument in mapped.items():
         lengths = {x.shape[1] for x in jax.tree.leaves(argument) if _has_rows(x)}
         if len(lengths) == 1:
             by_length[lengths.pop()].append(name)
-    return (group[start:] for group in by_length.values() for start in range(len(group)))
+    return ((n, group[start:]) for n, group in by_length.items() for start in range(len(group)))
 
 
 def _has_rows(leaf: Any) -> bool:

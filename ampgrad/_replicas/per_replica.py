@@ -1,6 +1,7 @@
 """Mapping a function over the replica axis."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,7 +48,7 @@ def per_replica(
 
     Raises:
         ValueError: `fn` draws numbers for its rows, such as a dropout mask, from a key that is no
-            argument and is the same on all replicas.
+            argument and is the same on all replicas. Folding the step's number in changes nothing.
 
     Examples:
         >>> import ampgrad, jax, jax.numpy as jnp
@@ -71,7 +72,8 @@ def per_replica(
     @jax.jit
     def all_replicas(mapped: Arguments, shared: Arguments) -> Tree:
         run = jax.jit(_mapper(fn, layout, crossing), inline=True)  # So `fn` is traced only once.
-        draws.require_own_streams(run, _mapper(fn, layout, Crossing()), mapped, shared)
+        probe = _mapper(fn, layout, Crossing())
+        draws.require_own_streams(run, probe, mapped, shared, _parameter_names(fn))
         return run(mapped, shared)
 
     @functools.wraps(fn)
@@ -127,6 +129,13 @@ def _sorted_arguments(
     for index, (axis, arg) in enumerate(zip(axes, args, strict=True)):
         (shared if axis is None else mapped)[str(index)] = arg
     return mapped, shared
+
+
+def _parameter_names(fn: Callable[..., Any]) -> dict[str, str]:
+    try:
+        return {str(index): name for index, name in enumerate(inspect.signature(fn).parameters)}
+    except (TypeError, ValueError):
+        return {}
 
 
 def _call(fn: Callable[..., Any], mapped: Arguments, shared: Arguments) -> Any:

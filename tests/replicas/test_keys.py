@@ -93,6 +93,33 @@ def test_one_mask_for_all_replicas_from_a_closure_is_refused(axis_type, make):
             call(make(0))
 
 
+KEY = jax.random.key(0)
+SAME_FOR_ALL = {
+    "step": lambda x, state, step: dropped(jax.random.fold_in(KEY, step), x),
+    "state": lambda x, state, step: dropped(jax.random.fold_in(KEY, state.step), x),
+    "one size": lambda x, *_: x * jax.random.bernoulli(KEY, 0.5, (8, 32)),
+    "row by row": lambda x, *_: jax.lax.map(
+        lambda pair: dropped(*pair), (jax.random.split(KEY, len(x)), x)
+    ),
+}
+
+
+@pytest.mark.parametrize("way", SAME_FOR_ALL)
+def test_other_ways_to_one_mask_for_all_are_refused(way):
+    mesh, state = make_mesh(), ampgrad.TrainState.create(apply_fn=None, params={}, tx=SGD)
+    counters = ampgrad.replicate((state, 0), mesh, AXIS)
+    with pytest.raises(ValueError, match="drawn for each row"):
+        ampgrad.per_replica(SAME_FOR_ALL[way], mesh, AXIS)(jnp.ones((4, 8, 32)), *counters)
+
+
+@pytest.mark.exhaustive
+def test_a_number_of_each_replicas_own_gives_a_stream():
+    step = ampgrad.per_replica(
+        lambda x, rank: dropped(jax.random.fold_in(KEY, rank), x), make_mesh(), AXIS
+    )
+    assert len(np.unique(step(jnp.ones((4, 8, 32)), jnp.arange(4)), axis=0)) == 4
+
+
 @pytest.mark.exhaustive
 def test_a_mask_from_a_seed_is_refused_in_an_nnx_model_with_microbatches():
     class Model(nnx.Linear):
