@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
+from ampgrad._base.notes import Notes
 from ampgrad._base.trees import Tree
 
 _USE_OURS = (
@@ -28,15 +30,20 @@ _STALE = (
 
 
 class Lifetime:
-    """A function holds one, to show whether it may be called again."""
+    """A function holds one, to show whether it may be called again, and where it was made."""
+
+    def __init__(self) -> None:
+        self._trace = get_opaque_trace_state()
+
+    def is_from_outside(self) -> bool:
+        """Whether a loop or a call has begun since."""
+        return self._trace != get_opaque_trace_state()
 
 
 class _Kind(enum.Enum):
     NOT_SCALED = enum.auto()  # The subject is a param, from which a backward pass ran in fp16.
     STILL_SCALED = enum.auto()  # The subject is the scale that `scale_loss` took.
-    FIXED = (
-        enum.auto()
-    )  # The subject is a `Lifetime`, whose function holds a scale that cannot move.
+    FIXED = enum.auto()  # The subject is the `Lifetime` of a function whose scale cannot move.
 
 
 class _Note(NamedTuple):
@@ -47,18 +54,37 @@ class _Note(NamedTuple):
     shapes: Any = None  # Of the gradients.
 
 
+class _Captured(NamedTuple):
+    """A trace has made gradients with a scale that it closes over."""
+
+    trace: Any
+    scale: Callable[[], Any]
+    shapes: Any
+
+
 class _Last(threading.local):
     note: _Note | None = None
+    captured: _Captured | None = None
 
     def subject(self, kind: _Kind) -> Any:
         return self.note.subject() if self.note and self.note.kind is kind else None
 
 
 _LAST = _Last()
+_UNSCALED = Notes()
 
 
 def forget() -> None:
-    _LAST.note = None
+    _LAST.note = _LAST.captured = None
+
+
+def mark_unscaled(grads: Tree) -> None:
+    for first in jax.tree.leaves(grads)[:1]:
+        _UNSCALED.add(first, True)
+
+
+def are_unscaled(grads: Tree) -> bool:
+    return any(map(_UNSCALED.get, jax.tree.leaves(grads)[:1]))
 
 
 def note_fp16_pass(args: Tree) -> None:
@@ -84,6 +110,16 @@ def note_scaled_loss(scale: Any, scaled: Any) -> None:
     _LAST.note = _Note(_Kind.STILL_SCALED, weakref.ref(scale), is_compiled_in) if is_array else None
 
 
+def refuse_scaled_loss(scale: Any) -> None:
+    """After a call of the loss that `value_and_grad` is about to scale."""
+    if _LAST.subject(_Kind.STILL_SCALED) is scale:
+        forget()
+        raise ValueError(
+            "The loss calls scale_loss, and ampgrad.value_and_grad would scale it again. Return "
+            "the loss as it is."
+        )
+
+
 def note_unscaled(scale: Any) -> None:
     note, was_scaled = _LAST.note, _LAST.subject(_Kind.STILL_SCALED) is not None
     forget()
@@ -96,6 +132,12 @@ def note_fixed_scale(lifetime: Lifetime, scale: Any, is_compiled_in: bool, grads
     _LAST.note = _Note(_Kind.FIXED, weakref.ref(lifetime), is_compiled_in, scale, _shapes(grads))
 
 
+def note_captured_scale(scale: Any, grads: Tree) -> None:
+    """The running trace has made `grads` through fp16, with a `scale` from outside it."""
+    if isinstance(scale, jax.Array):
+        _LAST.captured = _Captured(get_opaque_trace_state(), weakref.ref(scale), _shapes(grads))
+
+
 def require_scaled(scale: Any, is_dynamic: bool, grads: Tree, params: Tree) -> None:
     """`scale` is the array in the state that `grads` are to step."""
     for name, grad in trees.by_name(grads).items():
@@ -104,7 +146,7 @@ def require_scaled(scale: Any, is_dynamic: bool, grads: Tree, params: Tree) -> N
                 f"The gradient {'/'.join(name)!r} is float16, so it has missed the loss scale, "
                 f"and its small values have become 0. {_USE_OURS}"
             )
-    source = _LAST.subject(_Kind.NOT_SCALED)
+    source = None if are_unscaled(grads) else _LAST.subject(_Kind.NOT_SCALED)
     if source is not None and any(param is source for param in jax.tree.leaves(params)):
         raise ValueError(
             "The gradients came through autocast's float16 without the loss scale, so their small "
@@ -115,11 +157,23 @@ def require_scaled(scale: Any, is_dynamic: bool, grads: Tree, params: Tree) -> N
             "scale_loss has scaled the loss, but the gradients were not unscaled. Pass "
             "ampgrad.unscale(grads, opt_state)."
         )
-    note = _LAST.note if _LAST.subject(_Kind.FIXED) is not None else None
-    if is_dynamic and note and note.shapes == _shapes(grads):
-        has_moved = note.is_compiled_in if is_traced(scale) else jnp.any(scale != note.scale)
-        if not is_traced(has_moved) and has_moved:
-            raise ValueError(_STALE)
+    if is_dynamic and (_was_fixed(scale, grads) or _was_captured(scale, grads)):
+        raise ValueError(_STALE)
+
+
+def _was_fixed(scale: Any, grads: Tree) -> bool:
+    note = _LAST.note
+    if not note or _LAST.subject(_Kind.FIXED) is None or note.shapes != _shapes(grads):
+        return False
+    has_moved = note.is_compiled_in if is_traced(scale) else jnp.any(scale != note.scale)
+    return not is_traced(has_moved) and bool(has_moved)
+
+
+def _was_captured(scale: Any, grads: Tree) -> bool:
+    note = _LAST.captured
+    if not (note and is_traced(scale) and note.trace == get_opaque_trace_state()):
+        return False
+    return note.scale() is not scale and note.shapes == _shapes(grads)
 
 
 def _shapes(grads: Tree) -> list[Any]:

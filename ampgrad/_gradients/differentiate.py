@@ -12,7 +12,6 @@ import optax
 from ampgrad._base import arguments, axes, dtypes, finite, scale_slips, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.dataflow import nested
-from ampgrad._base.notes import Notes
 from ampgrad._base.trees import Tree
 from ampgrad._gradients import cutting
 from ampgrad._gradients.lone import call_once
@@ -20,14 +19,20 @@ from ampgrad._gradients.microbatches import Settings, mean_over
 from ampgrad._gradients.statistics import keeping_statistics, with_sound_fp8
 from ampgrad._leaves import statistics_in
 from ampgrad._sharding import unreduced
-from ampgrad._state import LossScaleState, StateOrHolder, required_states, unboxed
+from ampgrad._state import (
+    AccumulateState,
+    LossScaleState,
+    StateOrHolder,
+    all_states,
+    optimizer_state,
+    required_states,
+    unboxed,
+)
 from ampgrad._window.running import Together
 from ampgrad._window.terms import in_context
 
 Result = TypeVar("Result")
 Grads = TypeVar("Grads")
-
-_UNSCALED = Notes()
 
 
 def value_and_grad(
@@ -133,11 +138,13 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def loss_and_gradients(*args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
-        scale, terms = _current_scale(opt_state), {}
+        scale, stored, terms = _current_scale(opt_state), _stored(opt_state), {}
+        scale_slips.forget()
 
         def differentiate(scale: Any, /, *args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
             def scaled(*args: Any, **fun_kwargs: Any) -> tuple[jax.Array, Any]:
                 result = fun(*args, **fun_kwargs)
+                scale_slips.refuse_scaled_loss(stored)
                 # The loss leaves as it is: dividing the scaled one could round or overflow.
                 return _scaled(_loss_in(result, has_aux, has_state), scale), result
 
@@ -155,12 +162,19 @@ def value_and_grad(
             result, grads, jaxpr = mean_over(differentiate, scale, settings, args, fun_kwargs)
         else:
             result, grads, jaxpr = call_once(differentiate, scale, together, args, fun_kwargs)
-        grads, stored = unreduced.from_rows(_unscaled(grads, scale), terms), _stored(opt_state)
-        if is_traced(stored) or not _needs_scale(jaxpr, args):
-            scale_slips.forget()
-        else:
-            scale_slips.note_fixed_scale(lifetime, stored, is_traced(scale), grads)
-        return result, _noted_as_unscaled(grads)
+        grads = unreduced.from_rows(_unscaled(grads, scale), terms)
+        scale_slips.forget()
+        # A loop over the calls of one window may share a traced scale, which moves only at its end.
+        may_be_stale = not is_traced(stored) or (
+            lifetime.is_from_outside() and not _has_window(opt_state)
+        )
+        if may_be_stale and _needs_scale(jaxpr, args):
+            if not is_traced(stored):
+                scale_slips.note_fixed_scale(lifetime, stored, is_traced(scale), grads)
+            if is_traced(scale):
+                scale_slips.note_captured_scale(stored, grads)
+        scale_slips.mark_unscaled(grads)
+        return result, grads
 
     return keeping_statistics(loss_and_gradients, opt_state, has_aux, has_state)
 
@@ -206,17 +220,21 @@ def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
         >>> print(grads, grads.dtype)
         [0.5 nan] float32
     """
-    if any(map(_UNSCALED.get, jax.tree.leaves(grads)[:1])):
+    if scale_slips.are_unscaled(grads):
         raise ValueError(
             "These gradients are unscaled already, by ampgrad.value_and_grad or unscale. Pass them "
             "to the optimizer as they are."
         )
     scale_slips.note_unscaled(_stored(opt_state))
     terms = unreduced.shardings_in(grads)
-    unscaled = _unscaled(unreduced.as_rows(grads, terms), _current_scale(opt_state))
+    scale, stored = _current_scale(opt_state), _stored(opt_state)
+    if is_traced(scale) and not is_traced(stored) and _needs_scale(None, [grads]):
+        scale_slips.note_captured_scale(stored, grads)
+    unscaled = _unscaled(unreduced.as_rows(grads, terms), scale)
     params = getattr(opt_state, "params", None)
     grads = with_sound_fp8(unreduced.from_rows(unscaled, terms), params, opt_state)
-    return _noted_as_unscaled(grads)
+    scale_slips.mark_unscaled(grads)
+    return grads
 
 
 def _checked_together(together: Any, count: int) -> Together:
@@ -259,10 +277,9 @@ def _needs_scale(jaxpr: Any, args: Any) -> bool:
     return any(getattr(x, "dtype", None) == jnp.float16 for x in arrays)
 
 
-def _noted_as_unscaled(grads: Grads) -> Grads:
-    for first in jax.tree.leaves(grads)[:1]:
-        _UNSCALED.add(first, True)
-    return grads
+def _has_window(opt_state: Any) -> bool:
+    states = all_states(optimizer_state(opt_state))
+    return any(isinstance(x, AccumulateState) and x.sums for x in states)
 
 
 def _current_scale(opt_state: Any) -> jax.Array:

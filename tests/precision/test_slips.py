@@ -43,6 +43,22 @@ def test_a_table_is_not_cut_like_the_batch(classes, cause, way):
     assert in_parts(class_weighted, in_axes=(0, None))(1.0, LABELS, table) == (2.5, 2.5)
 
 
+LOOKUPS = {
+    "one-hot labels": (jnp.eye(8), lambda y, table: table[y.argmax(-1)]),
+    "float labels": (1.0 * LABELS, lambda y, table: table[y.astype(int)]),
+    "row by row": (LABELS, lambda y, table: jax.lax.map(lambda i: table[i], y)),
+    "pairs": (LABELS, lambda y, table: table[y, y]),
+    "schedule": (LABELS, lambda y, table: jnp.cumprod(table, 0)[y]),
+}
+
+
+@pytest.mark.parametrize("way", LOOKUPS)
+def test_a_table_as_long_as_the_batch_is_refused_however_it_is_read(way):
+    labels, look_up = LOOKUPS[way]
+    with pytest.raises(ValueError, match=r"args\[2\] would be cut .* args\[1\] indexes it"):
+        in_parts(lambda p, *batch: p * look_up(*batch).mean())(1.0, labels, jnp.ones((8, 8)))
+
+
 def test_arrays_with_entries_of_their_own_may_differ_in_length_and_index_each_other():
     nodes, edges = jnp.arange(4.0), jnp.array([0, 1, 1, 1, 0, 0])
     loss, _ = in_parts(class_weighted, in_axes=(0, 0))(1.0, edges, nodes)
@@ -52,6 +68,7 @@ def test_arrays_with_entries_of_their_own_may_differ_in_length_and_index_each_ot
 def test_rows_may_be_picked_from_and_sorted():
     def loss(p, scores, labels):
         picked = (p * scores)[jnp.arange(len(labels)), labels]
+        picked += scores[np.arange(len(labels)), labels]
         return picked.mean() + scores[jnp.argsort(labels)].mean()
 
     scores = jnp.asarray(normal(0, 8, 4))
@@ -90,6 +107,21 @@ def test_a_key_in_the_closure_gives_each_micro_batch_its_own_mask(kind, together
     assert_close(grad, masks.mean((0, 1)))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["folded", "seeded"])
+@pytest.mark.parametrize("sampler", [jax.random.bernoulli, jax.random.poisson])
+def test_a_shared_step_does_not_share_the_masks(kind, sampler):
+    key = jax.random.key(0)
+
+    def loss(p, rows, step):
+        mask = sampler(KEYS[kind](key, step), rows / 2)
+        return p * mask.mean(), mask
+
+    differentiate = jax.jit(in_parts(loss, 4, has_aux=True, in_axes=(0, None)))
+    (_, masks), _ = differentiate(1.0, jnp.ones((4, 64)), 7)
+    assert len(np.unique(masks, axis=0)) == 4
+
+
 def test_linen_dropout_from_the_closure_in_pieces():
     key = jax.random.key(0)
 
@@ -102,14 +134,16 @@ def test_linen_dropout_from_the_closure_in_pieces():
     assert_close(pull_back(rows)[0], masks.sum(0))
 
 
-@pytest.mark.parametrize("place", ["seed", "model", "in_axes"])
+@pytest.mark.parametrize("place", ["seed", "model", "in_axes", "shared seed"])
 @pytest.mark.parametrize("launch", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_a_fixed_projection_stays_the_same_for_all(place, launch):
     def loss(params, rows, key):
-        key = {"seed": jax.random.key(1), "model": params[1], "in_axes": key}[place]
+        key = jax.random.key(key) if place == "shared seed" else key
+        key = {"seed": jax.random.key(1), "model": params[1]}.get(place, key)
         return jnp.mean((rows @ jax.random.normal(key, (3, 5)) * params[0]) ** 2)
 
-    args = (2.0, jax.random.key(2)), normal(0, 8, 3), jax.random.key(3)
+    shared = jnp.int32(3) if place == "shared seed" else jax.random.key(3)
+    args = (2.0, jax.random.key(2)), normal(0, 8, 3), shared
     found, _ = launch(in_parts(loss, in_axes=(0, None), allow_int=True))(*args)
     assert_close(found, loss(*args))
 
@@ -150,6 +184,50 @@ def test_a_function_that_was_made_outside_the_step_is_refused(jitted):
     step = launched(lambda p, state: apply(grad_fn(p)[1], state, p), jitted == "step")
     with pytest.raises(ValueError, match=r"earlier opt_state.* inside the step"):
         step(*step(p, state))
+
+
+@pytest.mark.parametrize("way", ["ours", "by hand"])
+def test_a_step_that_reads_the_scale_from_its_closure_is_refused(way):
+    tx, p = ampgrad.mixed_precision(SGD), jnp.float16(0)
+    first = tx.init(p)
+
+    def step(p, state):
+        if way == "ours":
+            grad = ampgrad.value_and_grad(distance, first)(p)[1]
+        else:
+            scaled = jax.grad(lambda p: ampgrad.scale_loss(distance(p), first))(p)
+            grad = ampgrad.unscale(scaled, first)
+        return ampgrad.apply_gradients(tx, grad / 2, state, p)
+
+    with pytest.raises(ValueError, match="earlier opt_state"):
+        jax.jit(step)(p, first)
+
+
+def scanned(every):
+    """Two calls of a function that was made before their loop."""
+    tx, p = ampgrad.mixed_precision(optax.sgd(0.5), every=every, initial_scale=8), jnp.float16(0)
+
+    def run(p, state):
+        grad_fn = ampgrad.value_and_grad(distance, state)
+
+        def step(_, carry):
+            return ampgrad.apply_gradients(tx, grad_fn(carry[0])[1], carry[1], carry[0])
+
+        return jax.lax.fori_loop(0, 2, step, (p, state))[0]
+
+    return jax.jit(run)(p, tx.init(p))
+
+
+def test_a_compiled_loop_may_keep_the_scale_for_a_window_but_not_for_several_steps():
+    assert scanned(every=2) == 3
+    with pytest.raises(ValueError, match="earlier opt_state"):
+        scanned(every=1)
+
+
+@pytest.mark.parametrize("microbatches", [None, 2])
+def test_a_loss_is_not_scaled_twice(microbatches):
+    with pytest.raises(ValueError, match="scale it again"):
+        in_parts(lambda p, x: ampgrad.scale_loss(p * x.sum(), STATE), microbatches)(1.0, LABELS)
 
 
 @pytest.mark.parametrize("jitted", ["nothing", "gradient", "update", "each"])
@@ -195,6 +273,10 @@ MISSES = {
 RIGHT = {
     "ours": lambda w, state: ampgrad.value_and_grad(ampgrad.autocast(tiny, "float16"), state)(w)[1],
     "by hand": lambda w, state: by_hand(w, state, state),
+    "beside JAX's": lambda w, state: (
+        RIGHT["ours"](w, state),
+        MISSES["autocast's float16"](w, state),
+    )[0],
     "bf16": lambda w, state: jax.grad(ampgrad.autocast(tiny))(w),
 }
 
