@@ -117,8 +117,6 @@ def autocast(
     # The attributes of a module or of a compiled function would not describe the new function.
     @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
     def mixed(*args: Any, **kwargs: Any) -> Any:
-        if policy.dtype == jnp.float16:
-            scale_slips.note_fp16_pass(args[:1])
         crossing = Crossing()
         with crossing.opened():
             with _explaining_cudnn(policy.dtype.name):
@@ -126,6 +124,8 @@ def autocast(
             regions.require_scopes(closed.jaxpr, policy.fp32_scopes, modules)
             if closed.jaxpr.invars:
                 raise TypeError("An argument holds a ShapeDtypeStruct. Use jax.eval_shape.")
+            if policy.dtype == jnp.float16:
+                scale_slips.note_fp16_pass(closed.consts)
             survey = Survey(closed, policy, jax.tree.leaves((args, [*kwargs.values()])))
             interpreter = Interpreter(survey, {id(closed): survey.flow.program}, recomputes)
             return finish(interpreter.evaluate(closed, []))

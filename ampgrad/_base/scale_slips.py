@@ -41,7 +41,7 @@ class Lifetime:
 
 
 class _Kind(enum.Enum):
-    NOT_SCALED = enum.auto()  # The subject is a param, from which a backward pass ran in fp16.
+    NOT_SCALED = enum.auto()  # The subject is the ids of what was differentiated through fp16.
     STILL_SCALED = enum.auto()  # The subject is the scale that `scale_loss` took.
     FIXED = enum.auto()  # The subject is the `Lifetime` of a function whose scale cannot move.
 
@@ -87,19 +87,18 @@ def are_unscaled(grads: Tree) -> bool:
     return any(map(_UNSCALED.get, jax.tree.leaves(grads)[:1]))
 
 
-def note_fp16_pass(args: Tree) -> None:
-    """For a function of `args` that computes in fp16. It leaves a note only if differentiated."""
+def note_fp16_pass(arrays: Tree) -> None:
+    """For a function of `arrays` that computes in fp16. It leaves a note only if differentiated."""
 
     def rule(primals: Any, tangents: Any) -> tuple[None, None]:
-        for param, tangent in zip(primals, tangents, strict=True):
-            if isinstance(param, jax.Array) and isinstance(tangent, jax.Array):
-                _LAST.note = _Note(_Kind.NOT_SCALED, weakref.ref(param))
-                break
+        pairs = zip(primals, tangents, strict=True)
+        if refs := [weakref.ref(x[0]) for x in pairs if all(isinstance(y, jax.Array) for y in x)]:
+            _LAST.note = _Note(_Kind.NOT_SCALED, lambda: {id(ref()) for ref in refs})
         return None, None
 
     watch = jax.custom_jvp(lambda *_: None)
     watch.defjvp(rule, symbolic_zeros=True)
-    if floats := [x for x in jax.tree.leaves(args) if is_traced(x) and dtypes.is_inexact(x)]:
+    if floats := [x for x in jax.tree.leaves(arrays) if is_traced(x) and dtypes.is_inexact(x)]:
         watch(*floats)
 
 
@@ -146,8 +145,8 @@ def require_scaled(scale: Any, is_dynamic: bool, grads: Tree, params: Tree) -> N
                 f"The gradient {'/'.join(name)!r} is float16, so it has missed the loss scale, "
                 f"and its small values have become 0. {_USE_OURS}"
             )
-    source = None if are_unscaled(grads) else _LAST.subject(_Kind.NOT_SCALED)
-    if source is not None and any(param is source for param in jax.tree.leaves(params)):
+    sources = None if are_unscaled(grads) else _LAST.subject(_Kind.NOT_SCALED)
+    if sources and not sources.isdisjoint(map(id, jax.tree.leaves(params))):
         raise ValueError(
             "The gradients came through autocast's float16 without the loss scale, so their small "
             f"values have become 0. {_USE_OURS}"

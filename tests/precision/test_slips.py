@@ -298,6 +298,15 @@ def test_gradients_that_missed_the_scale_are_refused(cause, is_jitted):
 
 
 @pytest.mark.parametrize("is_jitted", [False, True])
+def test_so_are_those_of_params_that_autocast_closes_over(is_jitted):
+    def loss(w):
+        return ampgrad.autocast(lambda x: tiny(x @ w), jnp.float16)(2 * w)
+
+    with pytest.raises(ValueError, match="autocast's float16"):
+        step_with(lambda w, _: jax.grad(loss)(w), is_jitted)
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
 @pytest.mark.parametrize("way", RIGHT)
 def test_gradients_that_did_not_miss_it_step(way, is_jitted):
     assert_close(step_with(RIGHT[way], is_jitted), np.full((2, 2), 0.9), 1e-5)
