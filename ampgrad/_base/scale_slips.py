@@ -164,6 +164,8 @@ def _was_fixed(scale: Any, grads: Tree) -> bool:
     note = _LAST.note
     if not note or _LAST.subject(_Kind.FIXED) is None or note.shapes != _shapes(grads):
         return False
+    if not note.is_compiled_in:  # Each call of the function leaves a new one.
+        _LAST.note = None
     has_moved = note.is_compiled_in if is_traced(scale) else jnp.any(scale != note.scale)
     return not is_traced(has_moved) and bool(has_moved)
 

@@ -243,6 +243,18 @@ def test_a_function_that_is_made_anew_for_each_step_trains(jitted):
     assert (p, ampgrad.metrics(state)["skipped_steps"]) == (3, 1)
 
 
+def test_a_function_that_is_kept_but_not_called_again_does_no_harm():
+    tx, p = ampgrad.mixed_precision(optax.sgd(0.5), initial_scale=2**14), jnp.float16(0)
+    state = tx.init(p)
+    differentiate = jax.jit(lambda p, state: ampgrad.value_and_grad(distance, state)(p)[1])
+    grad, kept = differentiate(p, state), ampgrad.value_and_grad(distance, state)
+    assert kept(p)[0] == 9
+    for _ in range(2):
+        p, state = ampgrad.apply_gradients(tx, grad, state, p)
+        grad = differentiate(p, state)
+    assert p == 3
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [(jnp.bfloat16, "dynamic"), (jnp.float16, 8)])
 def test_a_scale_that_cannot_do_harm_may_be_kept(dtype, scale):
     tx, p = ampgrad.mixed_precision(optax.sgd(0.5), loss_scale=scale), dtype(0)
