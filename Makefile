@@ -15,7 +15,7 @@ demo: $(VENV)/.base
 	@$(BIN)/python -m ampgrad.demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not exhaustive" $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not slow and not exhaustive" $(ARGS)
 
 test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup $(ARGS)

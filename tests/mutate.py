@@ -79,7 +79,7 @@ def mutated(text, node, variant):
     return before + (new if isinstance(variant, ast.stmt) else f"({new})").encode() + after
 
 
-def first_failure(folder, tests, marks="not exhaustive"):
+def first_failure(folder, tests, marks="not slow and not exhaustive"):
     """The test that fails, or `None`."""
     command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", "-rfE", "-m", marks]
     command += [f"tests/{name}" for name in (*tests, *LAST)]

@@ -26,6 +26,7 @@ from benchmarks.report import Result
 from tests.support import make_mesh
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("benchmark", "size"),
     [
@@ -111,6 +112,7 @@ def test_a_race_counts_its_steps_and_a_last_sync():
     assert race.time(1000, setting | {"rate": 0.0}, 0) == math.inf
 
 
+@pytest.mark.slow
 def test_a_short_soak_ends_sound():
     assert not any(result.missed for result in soak.million_calls(1, calls=20_000))
 

@@ -80,6 +80,7 @@ def window_means(grads, window):
     return jax.tree.map(lambda g: g.reshape(-1, window, *g.shape[1:]).mean(1), grads)
 
 
+@pytest.mark.slow
 @every_wrapper
 @pytest.mark.parametrize("name", ["adafactor", "clip_chain"])  # test_optimizers.py has them all.
 @pytest.mark.quick_cases("mixed_precision", "steered", "compact_state", "measured")
@@ -91,6 +92,7 @@ def test_matches_the_plain_optimizer(wrap, window, name):
     assert_close(ampgrad.inner_state(wrapped.state), plain.state, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", INNERS.values(), ids=INNERS)
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.quick_cases("float16-clip_chain")
@@ -145,6 +147,7 @@ def test_fresh_state_shares_no_buffer(wrap, window):
     assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)
 
 
+@pytest.mark.slow
 @every_wrapper
 @pytest.mark.quick_cases("steered", "measured")
 def test_extra_arguments_reach_inner_or_are_ignored(wrap, window):
@@ -163,6 +166,7 @@ def test_works_in_chain_and_partition(wrap, window):
     assert_close(params["bias"], PARAMS["bias"] - 2 * GRADS["bias"].sum(0), 0, 1e-5)
 
 
+@pytest.mark.slow
 @every_wrapper
 @pytest.mark.quick_cases("steered", "compact_state", "measured")
 def test_each_kind_of_leaf_takes_its_step_and_keeps_its_dtype(wrap, window):
@@ -190,6 +194,7 @@ def test_each_kind_of_leaf_takes_its_step_and_keeps_its_dtype(wrap, window):
     assert_same_bits(result, jax.tree.map(lambda p: p / 2, trained) | fixed)
 
 
+@pytest.mark.slow
 @every_wrapper
 @pytest.mark.quick_cases("mixed_precision", "measured")
 def test_float64_keeps_its_precision(wrap, window):
@@ -270,6 +275,7 @@ def test_vmap_runs_independent_optimizers():
     assert result.metrics["loss_scale"][:, -1].tolist() == [8, 4, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("inner", ["clip_chain", "adafactor"])
 @pytest.mark.quick_cases("clip_chain-AxisType.Auto")

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 TESTS = """
 import pytest
 
@@ -30,6 +32,7 @@ def test_marked(x, fixture): ...
 """
 
 
+@pytest.mark.slow
 def test_the_cases_that_stay(tmp_path):
     (tmp_path / "test_it.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "not exhaustive"]

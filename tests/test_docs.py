@@ -119,6 +119,7 @@ def test_the_demo_accepts_the_flags_in_shell_examples():
         parse_flags(shlex.split(flags))
 
 
+@pytest.mark.slow
 def test_the_site_builds_in_strict_mode(tmp_path):
     """That checks every link and anchor. It builds a copy, because Zensical writes in place."""
     shutil.copy(ROOT / "zensical.toml", tmp_path)

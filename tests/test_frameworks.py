@@ -16,6 +16,7 @@ from tests.support import AXIS, SGD, assert_close, make_mesh, normal, recorder
 X = normal(0, 8, 3)
 
 
+@pytest.mark.slow
 def test_nnx_optimizer_as_it_is():
     model = nnx.Linear(3, 1, param_dtype=jnp.float16, rngs=nnx.Rngs(0))
     model.gain = nnx.Param(jnp.float32(1))  # A leaf with no master.
@@ -56,6 +57,7 @@ class Network(nnx.Module):
         return (self.expert(hidden) ** 2).mean(), hidden != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [nnx.jit, lambda step: step], ids=["nnx.jit", "bare"])
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.quick_cases("AxisType.Auto-nnx.jit")
@@ -118,6 +120,7 @@ def test_linen_train_state_ignores_extra_arguments_that_a_plain_optimizer_cannot
     assert state.apply_gradients(grads={"w": 1.0}, value=5.0).params == {"w": -1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state_type", [ampgrad.TrainState, train_state.TrainState])
 def test_linen_model_over_replicas(state_type):
     model, mesh = nn.Dense(1, param_dtype=jnp.float16), make_mesh()
@@ -158,6 +161,7 @@ def equinox_network(dtype):
     return EquinoxNetwork(mlp, eqx.nn.Dropout(inference=True), jnp.array([2, 0, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_param", [eqx.is_array, eqx.is_inexact_array])
 @pytest.mark.quick_cases("is_array")
 def test_equinox_model_over_replicas(is_param):
@@ -186,6 +190,7 @@ def test_equinox_model_over_replicas(is_param):
     assert_close(*eqx.filter((masters, expected), eqx.is_array), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_equinox_apply_updates_is_caught_when_it_widens_the_params():
     tx, model = ampgrad.master_weights(SGD), equinox_network(jnp.float16)
     grads = eqx.filter_grad(lambda m: m(X))(model)

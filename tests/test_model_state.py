@@ -109,6 +109,7 @@ def train_linen(tx, mesh):
         yield state.batch_stats["norm"]["mean"], mask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [train_nnx, train_linen])
 def test_under_local_sgd(train):
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 2)

@@ -151,6 +151,7 @@ def test_the_search_finds_them():
     assert {"adamw", "lbfgs", "muon", "schedule_free_adamw", *REFUSED} <= OPTIMIZERS.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize(
     ("index", "name"), list(enumerate(sorted(OPTIMIZERS.keys() - {*REFUSED, *ONE_CALL})))

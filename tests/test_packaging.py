@@ -72,12 +72,14 @@ def test_the_bounds_allow_only_what_works(python, name, version, works):
     assert all(version in bound for bound in bounds) == works
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend():
     broken_backend = os.environ | {"JAX_PLATFORMS": "no_such_platform"}
     code = "import ampgrad, ampgrad.demo.cli; print(ampgrad.mixed_precision.__name__)"
     assert check(sys.executable, "-c", code, cwd=ROOT, env=broken_backend) == "mixed_precision\n"
 
 
+@pytest.mark.slow
 def test_plain_jax_programs_load_no_other_library():
     code = """
 import sys, jax, jax.numpy as jnp, numpy, optax

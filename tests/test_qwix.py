@@ -169,6 +169,7 @@ class NnxNetwork(nnx.Module):
         return jnp.mean((self.head(nnx.gelu(self.hidden(x))) - x[:, :3]) ** 2)
 
 
+@pytest.mark.slow
 def test_nnx_statistics_advance_under_autocast_but_not_on_a_bad_batch():
     static = provider("int8", "hidden", act_static_scale=True)
     model = qwix.quantize_model(NnxNetwork(), static, BATCHES[0])

@@ -67,6 +67,7 @@ def nnx_step(method, microbatches=None):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("method", ["update", "apply_gradients"])
 @pytest.mark.parametrize("microbatches", [None, 2])
@@ -300,6 +301,7 @@ def by_unscale(state, rows):
     return ampgrad.unscale(grads, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [train_state.TrainState, ampgrad.TrainState], ids=["flax", "ours"])
 @pytest.mark.parametrize("differentiate", [by_value_and_grad, by_unscale])
 @pytest.mark.quick_cases("by_value_and_grad-flax")

@@ -105,6 +105,7 @@ def build_toy(size, attend, mesh):
     return Model(lambda key: jnp.zeros(4), loss, draw, 0, count_tokens, jnp.float32)
 
 
+@pytest.mark.slow
 def test_all_contenders_train_alike_and_one_may_run_out_of_memory(monkeypatch, capsys):
     setup = Setup(Case(build_toy, SIZES["tiny"]), attention.stand_in, jax.devices())
     compile_step, calls = setup.compile, iter(range(9))
@@ -125,6 +126,7 @@ def test_all_contenders_train_alike_and_one_may_run_out_of_memory(monkeypatch, c
     assert capsys.readouterr().out.count("out of memory") == 1
 
 
+@pytest.mark.slow
 def test_it_loads_with_only_jax_flax_and_optax():
     absent = "chex", "jmp", "qwix", "equinox", "notebooks", "matplotlib"
     code = f"import sys; sys.modules.update(dict.fromkeys({absent}))"

@@ -189,6 +189,7 @@ def rotary_by_outer_product():
 built = functools.cache(lambda build: build())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -224,6 +224,7 @@ def test_keeps_shardings(how):
     assert set(flops(mixed, W, X)) == {2}
 
 
+@pytest.mark.slow
 def test_explicit_meshes(dtype):
     def loss(w, x):
         hidden = jax.nn.gelu(x @ jax.reshard(w, P(None, "m")))

@@ -48,6 +48,7 @@ def test_moments_are_widened_sharded_and_copied():
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(plain))
 
 
+@pytest.mark.slow
 def test_an_nnx_optimizer_adopts_another():
     model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     grads = nnx.grad(lambda model: model(jnp.ones(2)).sum())(model)

@@ -217,6 +217,7 @@ def test_it_runs_under_jit():
     assert_same_bits(jax.jit(ampgrad.adopt)(fresh, used(fresh)), used(fresh))
 
 
+@pytest.mark.slow
 def test_local_sgd_goes_on_as_diloco_from_where_its_params_are():
     before = run_replicas(ampgrad.local_sgd(SGD, AXIS, 1), [0.0, 0.0], [[1.0], [3.0]])
     tx = ampgrad.diloco(SGD, AXIS, 1)

@@ -56,6 +56,7 @@ def test_a_data_parallel_window_ends_as_it_would_have(save, average):
         assert_close(masters[0], ampgrad.master_params(whole[1], whole[0])[0], 1e-5, 1e-5)
 
 
+@pytest.mark.slow
 def test_local_sgd_replicas_are_copied_or_averaged_with_their_neighbours(save):
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(optax.adam(0.1), every=2), AXIS, 4)
     grads = GRADS[:, :3].copy()
@@ -75,6 +76,7 @@ def test_local_sgd_replicas_are_copied_or_averaged_with_their_neighbours(save):
     assert (report["micro_step"].tolist(), report["windows"].tolist()) == ([1, 1], [1, 1])
 
 
+@pytest.mark.slow
 def test_a_lost_replica_is_left_out_but_an_overflow_still_drops_its_window(save):
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 4)
     params = {"w": jnp.array([[NAN, 9], [1, 2], [3, 4], [5, 6]]), "mask": jnp.full(4, -INF)}
@@ -115,6 +117,7 @@ def test_a_stacked_accumulator_keeps_its_total(save):
     assert_close(params, -(GRADS[:, 0, :4].sum(0) + GRADS[:2, 1, :4].sum(0)) / 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("storage", "atol"), [("remainder", 1e-7), ("kahan", 2e-5)])
 @pytest.mark.quick_cases("kahan")
 def test_lean_masters_are_averaged_whole(save, storage, atol):
@@ -163,6 +166,7 @@ def test_keys_of_either_kind_grow_into_streams_unless_all_take_one_step(save, ma
     assert [len(np.unique(x)) for x in draws] == [4, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [None, pytest.param(SGD, marks=pytest.mark.exhaustive)])
 def test_experts_are_dealt_out_and_never_averaged(save, outer):
     mask = {"experts": False, "stacked": False, "w": True}

@@ -27,6 +27,7 @@ ADAM = optax.adam(0.1)
 PARAMS = {"w": jnp.ones((4, 2), jnp.bfloat16), "b": jnp.ones(())}
 
 
+@pytest.mark.slow
 def test_resuming_between_syncs_and_in_mid_window_is_bit_exact(save):
     inner = ampgrad.mixed_precision(ADAM, every=2)
     tx = ampgrad.adaptive_local_sgd(inner, AXIS, 3, warmup_steps=2)
@@ -55,6 +56,7 @@ def test_a_python_boolean_in_a_replicated_state_reaches_every_replica(save, repl
     assert restored.sharding == target["is_first"].sharding
 
 
+@pytest.mark.slow
 def test_a_sharded_run_resumes_from_eval_shape_in_mid_window(save):
     mesh = make_mesh((2, 2), ("data", "model"), AxisType.Explicit)
     tx = ampgrad.mixed_precision(ADAM, every=2, axis_name="data", mesh=mesh)
@@ -70,6 +72,7 @@ def test_a_sharded_run_resumes_from_eval_shape_in_mid_window(save):
         ampgrad.restore(path, target)
 
 
+@pytest.mark.slow
 def test_nnx_state_keys_and_numbers_come_back_from_a_managers_step(tmp_path, monkeypatch):
     def tree(seed):
         model = nnx.Linear(2, 2, param_dtype=jnp.float16, rngs=nnx.Rngs(seed))

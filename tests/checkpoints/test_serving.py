@@ -67,6 +67,7 @@ def test_stochastic_masters_are_the_params_and_an_edit_wins(save):
         assert_close(served["params"], jax.tree.map(np.float32, state.params), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("explicit")
 def test_weights_take_the_dtype_and_sharding_of_the_target(save, axis_type):
@@ -81,6 +82,7 @@ def test_weights_take_the_dtype_and_sharding_of_the_target(save, axis_type):
         assert served["w"].sharding == sharding
 
 
+@pytest.mark.slow
 @EACH_KIND
 def test_replicas_give_the_mean_of_those_that_are_finite(save, only):
     def replica(shift):
@@ -210,6 +212,7 @@ def test_masters_are_found_in_another_item_of_the_step(tmp_path, inner):
         assert_close(ampgrad.restore(path, FP32, only="masters"), MASTERS, 0, 0)
 
 
+@pytest.mark.slow
 def test_the_anchor_is_dilocos_model(save):
     tx = ampgrad.local_sgd(ampgrad.master_weights(optax.sgd(1.0)), AXIS, 2, outer=optax.sgd(0.5))
     step = jax.jit(jax.vmap(functools.partial(ampgrad.apply_gradients, tx), axis_name=AXIS))

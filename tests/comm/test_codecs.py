@@ -85,6 +85,7 @@ def test_codecs_match_numpy(name, wrapper):
     assert ("residual" in result.state.options) == bool(feedback)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("bits", [8, 2])
 @pytest.mark.quick_cases("2-accumulate")
@@ -111,6 +112,7 @@ def test_with_error_feedback_awkward_leaves_arrive_in_the_end(bits, wrapper):
         assert all((x == x[0]).all() for x in jax.tree.leaves(result.state.options["anchor"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize(
     ("codec", "limit"),

@@ -57,6 +57,7 @@ def test_the_codes_match_numpy(size, kept, bits):
     assert_close(through(codec, blocks), np.stack([sparse(x, kept, bits) for x in blocks]), 1e-5)
 
 
+@pytest.mark.slow
 def test_zeros_and_extremes_survive_and_an_overflow_stays_one():
     codec, block = ampgrad.sparsify(1 / 4, block_size=16), normal(0, 16)
     scales = np.float32([0, 2.0**-100, 1, 2.0**120])[:, None]
@@ -66,6 +67,7 @@ def test_zeros_and_extremes_survive_and_an_overflow_stays_one():
         assert not np.isfinite(through(codec, block[None])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.quick_cases("per_replica")
 def test_sparse_loco_matches_numpy(launcher):
@@ -83,6 +85,7 @@ def test_sparse_loco_matches_numpy(launcher):
     assert_close(result.state.options["residual"], errors, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_can_be_sparse_too_and_all_of_them_arrive_in_the_end():
     codec = ampgrad.sparsify(1 / 4, error_feedback=True, block_size=8)
     grads = np.zeros((3, 40, 21), np.float32)
@@ -93,6 +96,7 @@ def test_gradients_can_be_sparse_too_and_all_of_them_arrive_in_the_end():
     assert_close(params[:, -1], np.tile(-grads[:, 0].mean(0), (3, 1)), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [2, 4])
 @pytest.mark.quick_cases("2")
 def test_positions_and_scales_count_as_bytes(replicas):
@@ -104,6 +108,7 @@ def test_positions_and_scales_count_as_bytes(replicas):
     assert ampgrad.sparsify(1 / 32).bits_per_value == 8 * 148 / 4096
 
 
+@pytest.mark.slow
 def test_muon_as_the_inner_optimizer_matches_plain_optax():
     muon = optax.contrib.muon(0.05)
     grads = {"w": normal(0, 2, 4, 6, 5), "b": normal(1, 2, 4, 5)}

@@ -249,6 +249,7 @@ def test_a_foreign_folder_is_left_alone(error_of, tmp_path, name, content, messa
     assert files(tmp_path) == {tmp_path / name: content.encode()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [4, 2])
 @pytest.mark.quick_cases("2")
 def test_a_folder_of_format_1_resumes(tmp_path, replicas):
@@ -272,6 +273,7 @@ def test_a_folder_of_format_1_resumes(tmp_path, replicas):
         assert_same_bits(restored, expected)
 
 
+@pytest.mark.slow
 def test_a_folder_from_before_the_log_resumes(tmp_path):
     chosen, model = settings.Settings("fp16", 2, "allreduce", 8, seed=0), LanguageModel(16, 0, 4)
     trainer = training.Trainer(chosen, model, corpus=None)
@@ -372,6 +374,7 @@ def test_a_terminal_gets_a_bar():
     assert "gradient 1.25  update 0.5  noise 700" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sync", "periods"), [("slowmo", [2, 2]), ("qsr", [2, 8])])
 def test_the_remaining_methods_sync_as_their_flags_say(sync, periods):
     tx = settings.make_optimizer(settings.Settings("fp32", window=1, sync=sync, period=2, seed=0))

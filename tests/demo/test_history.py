@@ -23,6 +23,7 @@ def logged_steps(folder, name="metrics.csv"):
         return [int(row["step"]) for row in csv.DictReader(file)]
 
 
+@pytest.mark.slow
 def test_the_numbers_are_those_of_plain_jax():
     model = LanguageModel(16, 0, 4)
     corpus = Corpus(bundled_text(), model.context)

@@ -23,6 +23,7 @@ def test_it_is_the_rms_distance_over_the_norm(launcher):
     assert_close(found, [drift(w, b), {"w": drift(w), "b": drift(b), "index": None}], 1e-5)
 
 
+@pytest.mark.slow
 def test_it_grows_between_syncs():
     grads = np.broadcast_to(np.float32([1, -1])[:, None], (2, 3))
     result = run_replicas(ampgrad.local_sgd(SGD, AXIS, 3), jnp.full(2, 4.0), grads)
@@ -39,6 +40,7 @@ def test_params_without_a_replica_axis_are_refused():
         ampgrad.replica_drift(at(PARAMS, 0))
 
 
+@pytest.mark.slow
 def test_equal_replicas_have_none_and_a_masks_constant_hides_none():
     assert ampgrad.replica_drift(stacked(normal(0, 1000), 3)) == 0
     assert ampgrad.replica_drift([jnp.array([3.0, 5.0]), jnp.full(2, jnp.finfo("f").min)]) == 0.25

@@ -30,6 +30,7 @@ def alone(address, tx, grads, params=START, **extra_args):
         return *run.finish(*now), run
 
 
+@pytest.mark.slow
 def test_a_run_shorter_than_its_period_returns_the_trained_model(tmp_path):
     params, state, run = alone(tmp_path, ampgrad.diloco(SGD, AXIS), [0.25] * 400)
     assert_close(params, -0.7 * 1.9 * 100)

@@ -52,6 +52,7 @@ def test_a_step_only_counts():
     assert not HALVES.is_due(PARAMS, state)
 
 
+@pytest.mark.slow
 def test_a_message_is_its_codes_and_a_small_header(trio):
     codes = (64 + 192) * 4.25 / 8
     assert codes < len(trio[0][2].message) < codes + 100
@@ -142,6 +143,7 @@ def test_what_needs_a_mesh_is_refused(tx):
         Halves(tx, PARAMS)
 
 
+@pytest.mark.slow
 def test_a_forced_sync_makes_every_fragment_due():
     tx = ampgrad.local_sgd(INNER, AXIS, 100, fragments=2)
     halves = Halves(tx, PARAMS)
@@ -229,6 +231,7 @@ def test_replicas_of_one_and_three_devices_count_as_four(axis_type):
     assert_same_bits(caught_up[0], after[0])
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("explicit")
 def test_a_sharded_replica_has_the_bits_of_a_whole_one(axis_type, trio):

@@ -31,6 +31,7 @@ TX = ampgrad.diloco(INNER, AXIS, 4, outer_momentum=0.5)
 DATA = at(batches(1, 12), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 8])
 @pytest.mark.quick_cases("2")
 def test_a_state_adopted_from_a_mesh_wins_over_a_fresh_one(tmp_path, steps):
@@ -51,6 +52,7 @@ def test_a_state_adopted_from_a_mesh_wins_over_a_fresh_one(tmp_path, steps):
         assert_same_bits(started.options["anchor"], state.options["anchor"])
 
 
+@pytest.mark.slow
 def test_a_fragment_in_flight_on_a_mesh_is_not_adopted_silently():
     tx = ampgrad.diloco(INNER, AXIS, 4, delay=2)
     _, state = at(on_mesh(tx, PARAMS, batches(2, 5)), 0)
@@ -58,6 +60,7 @@ def test_a_fragment_in_flight_on_a_mesh_is_not_adopted_silently():
         ampgrad.adopt(ampgrad.elastic.Halves(tx, PARAMS).init(PARAMS), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved_at", [4, 8])
 @pytest.mark.quick_cases("4")
 def test_a_checkpoint_within_a_delay_resumes_as_if_unbroken(tmp_path, saved_at):
@@ -74,6 +77,7 @@ def test_a_checkpoint_within_a_delay_resumes_as_if_unbroken(tmp_path, saved_at):
     assert_close(resumed[0], whole[0])
 
 
+@pytest.mark.slow
 def test_beginning_behind_the_run_is_warned_of(tmp_path, caplog):
     for warned in False, True:
         with join(tmp_path, TX, replica=7) as run:
@@ -81,6 +85,7 @@ def test_beginning_behind_the_run_is_warned_of(tmp_path, caplog):
         assert ("Replica 7 goes on from round 0, since nobody has" in caplog.text) == warned
 
 
+@pytest.mark.slow
 def test_a_replica_that_sleeps_through_the_end_does_not_train_on_alone(tmp_path):
     with join(tmp_path, TX, grace=0.2) as sleeper:
         asleep = sleeper.start()
@@ -147,6 +152,7 @@ def test_a_leap_leaves_the_schedule_inside_multi_steps_alone():
     assert (state.steps, optax.tree.get(state, "count")) == (40, 0)
 
 
+@pytest.mark.slow
 def test_a_float64_mean_keeps_its_bits():
     with jax.enable_x64():
         tx, start = ampgrad.local_sgd(optax.sgd(1.0), AXIS, 1), jnp.zeros((), jnp.float64)

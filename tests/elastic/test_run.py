@@ -71,6 +71,7 @@ def test_in_lockstep_the_numbers_are_those_of_a_mesh(address):
     assert (results[0][2].rounds, results[0][2].members) == (7, (0, 1, 2))
 
 
+@pytest.mark.slow
 def test_between_syncs_it_returns_what_it_was_given(tmp_path):
     tx = ampgrad.diloco(ampgrad.accumulate(INNER, 2), AXIS, 3)
     donating = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
@@ -94,6 +95,7 @@ def test_several_steps_between_two_calls_sync_on_time(tmp_path):
     assert rounds == [(2, 0), (4, 1), (6, 1), (8, 2)]
 
 
+@pytest.mark.slow
 def test_a_slow_replica_follows_the_clock_and_schedule_of_a_fast_one(tmp_path):
     rate = optax.linear_schedule(0.25, 0.1, 100)
     inner = optax.chain(optax.sgd(rate), optax.inject_hyperparams(optax.scale)(lambda _: 1.0))
@@ -106,6 +108,7 @@ def test_a_slow_replica_follows_the_clock_and_schedule_of_a_fast_one(tmp_path):
     assert counts == [150] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.quick_cases("etcd")
 def test_below_the_quorum_it_waits_and_a_newcomer_fetches_the_state(address, caplog):
     def leaves_early():
@@ -124,6 +127,7 @@ def test_below_the_quorum_it_waits_and_a_newcomer_fetches_the_state(address, cap
     assert results[0][2].members == (0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("missed", "fetches"), [(1, False), (12, True)])
 def test_a_stalled_replica_replays_a_round_or_fetches_the_state(tmp_path, caplog, missed, fetches):
     caplog.set_level(logging.INFO, "ampgrad.elastic")
@@ -157,6 +161,7 @@ def test_a_stalled_replica_replays_a_round_or_fetches_the_state(tmp_path, caplog
     assert "Replica 1 missed round" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_replica_with_other_bits_is_left_out_and_repaired(tmp_path, caplog):
     def faulty():
         with join(tmp_path, TX, min_replicas=3, replica=2) as run:
@@ -170,6 +175,7 @@ def test_a_replica_with_other_bits_is_left_out_and_repaired(tmp_path, caplog):
     assert "Replica 2 has another anchor" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_healed_replica_fetches_sound_moments(tmp_path):
     tx = ampgrad.diloco(optax.adam(0.1), AXIS, 4, heal=True)
 
@@ -187,6 +193,7 @@ def test_a_healed_replica_fetches_sound_moments(tmp_path):
     assert ampgrad.metrics(results[1][1])["healed"] == 1
 
 
+@pytest.mark.slow
 def test_when_all_have_died_the_newest_checkpoint_goes_on(tmp_path):
     def until_death(number):
         with join(tmp_path, TX, min_replicas=2, lockstep=True) as run:
@@ -202,6 +209,7 @@ def test_when_all_have_died_the_newest_checkpoint_goes_on(tmp_path):
     assert_same_bits(results[0][0], new[0])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_not_overwritten_by_a_replica_that_began_afresh(tmp_path):
     saved = replica(tmp_path / "first", 0, 400, min_replicas=1)()[:2]
     has_started = threading.Event()
@@ -220,6 +228,7 @@ def test_a_checkpoint_is_not_overwritten_by_a_replica_that_began_afresh(tmp_path
     assert_one_model(side_by_side(fresh, returns))
 
 
+@pytest.mark.slow
 def test_a_straggler_ends_with_the_model_of_those_who_finished(tmp_path, caplog):
     def stalls(run):
         if run.steps == 5:
@@ -262,6 +271,7 @@ def test_a_damaged_store_says_how_to_go_on(tmp_path):
             replica(tmp_path, 0, 4, min_replicas=1)()
 
 
+@pytest.mark.slow
 def test_a_replica_may_be_several_devices(tmp_path):
     def on_three_devices():
         mesh = make_mesh((3,))
@@ -313,6 +323,7 @@ def test_another_model_or_setting_is_refused_with_the_difference(tmp_path, diffe
         join(tmp_path, *OTHERS[difference])
 
 
+@pytest.mark.slow
 def test_it_listens_on_loopback_in_a_private_folder(tmp_path):
     records = []
 

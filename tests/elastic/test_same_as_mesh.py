@@ -52,6 +52,7 @@ def assert_same_as_mesh(tx, params=PARAMS, data=None, tolerance=2e-5, **settings
     return history, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.quick_cases("schedules", "weighted")
 def test_each_option(name):
@@ -82,6 +83,7 @@ def test_lean_state_rounds_as_on_a_mesh():
     assert np.mean(np.abs(history["w"] - expected["w"]) < 1e-5) > 0.99
 
 
+@pytest.mark.slow
 def test_masters_and_leaves_of_every_kind():
     tx = ampgrad.diloco(ampgrad.master_weights(INNER), AXIS, 2, codec="bf16")
     params = {"w": PARAMS["w"].astype(jnp.bfloat16), "z": 1j * PARAMS["b"], "e": jnp.zeros((0, 2))}
@@ -90,6 +92,7 @@ def test_masters_and_leaves_of_every_kind():
     assert_same_as_mesh(tx, params, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [1e4, NAN])
 def test_a_wild_or_broken_replica_is_left_out(fault):
     data = batches(4, 8)
@@ -103,6 +106,7 @@ def test_a_wild_or_broken_replica_is_left_out(fault):
             ampgrad.check_health(at(state, 1))
 
 
+@pytest.mark.slow
 def test_a_broken_replica_is_healed():
     data = batches(4, 8)
     data["goal"]["w"][1, 2] = NAN
@@ -112,6 +116,7 @@ def test_a_broken_replica_is_healed():
     assert ampgrad.metrics(state)["healed"].tolist() == [0, 1, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_frozen_leaf_keeps_its_bits():
     inner = optax.partition({"on": INNER, "off": optax.set_to_zero()}, {"w": "on", "b": "off"})
     outer = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0))

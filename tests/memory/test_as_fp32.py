@@ -22,6 +22,7 @@ def moved(tx, shape, gradient, steps):
     return -np.asarray(jax.jit(lambda x: trained(tx, x, gradient, steps)[0])(jnp.zeros(shape)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bits", "shape", "tokens"),
     [
@@ -43,6 +44,7 @@ def test_a_frequent_token_does_not_starve_its_neighbours(bits, shape, tokens):
         assert distances[part].mean() == pytest.approx(1, rel=0.03 if bits == 8 else 0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner",
     [
@@ -87,6 +89,7 @@ def test_only_first_moments_may_fall_to_zero():
         assert [bool((x == 0).any()) for x in moments] == falls, index
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, pytest.param(4, marks=exhaustive)])
 def test_a_huge_gradient_leaves_the_params_finite(bits):
     def gradient(step):
@@ -98,6 +101,7 @@ def test_a_huge_gradient_leaves_the_params_finite(bits):
     assert distances[6 if bits == 8 else 128 :][:122].mean() == pytest.approx(10, rel=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner",
     [

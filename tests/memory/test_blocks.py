@@ -70,6 +70,7 @@ def test_a_fault_spoils_no_other_block_and_an_inf_no_other_value(bits):
     assert kept[2, 0] >= 2.0**127
 
 
+@pytest.mark.slow
 @ALL_BITS
 @pytest.mark.quick_cases("8")
 def test_a_slow_decay_does_not_stall_beside_a_value_that_holds(bits):

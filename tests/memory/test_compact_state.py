@@ -78,6 +78,7 @@ def test_adamw_holds_seven_bytes_and_five(bits, storage, held):
     assert 2 + 2 + state / sum(x.size for x in params) < held
 
 
+@pytest.mark.slow
 def test_any_nesting_skips_alike_and_repeats_its_bits_after_a_resume():
     inside = ampgrad.mixed_precision(ampgrad.compact_state(ADAMW), every=2)
     outside = ampgrad.compact_state(ampgrad.mixed_precision(ADAMW, every=2))
@@ -91,6 +92,7 @@ def test_any_nesting_skips_alike_and_repeats_its_bits_after_a_resume():
     assert optax.tree.get(resumed.state, "count") == 2
 
 
+@pytest.mark.slow
 def test_alone_it_gives_fp16_params_fp32_moments_with_or_without_jit():
     tx, params = ampgrad.compact_state(optax.adam(0.25)), jnp.ones((32, 128), jnp.float16)
     for step in tx.update, jax.jit(tx.update):
@@ -142,6 +144,7 @@ def test_scales_keep_their_params_annotation():
     )
 
 
+@pytest.mark.slow
 def test_sync_state_averages_values_and_leaves_replicas_equal():
     def trained(inner):
         tx = ampgrad.local_sgd(
@@ -159,6 +162,7 @@ def test_sync_state_averages_values_and_leaves_replicas_equal():
     assert distance(compact[0].trace, exact[0].trace) < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["restore", "adopt"])
 def test_a_state_moves_from_fp32_to_eight_bits_and_back(by, tmp_path):
     def moved(state, tx, name):
@@ -184,6 +188,7 @@ def test_a_state_moves_from_fp32_to_eight_bits_and_back(by, tmp_path):
     assert optax.tree.get(after.state, "count") == 2
 
 
+@pytest.mark.slow
 def test_replicas_merge_by_their_values(tmp_path):
     tx = ampgrad.local_sgd(ampgrad.compact_state(optax.sgd(0.1, 0.9)), AXIS, 4)
     grads = jax.tree.map(lambda x: np.stack([x, 5 * x]), gradients(1))

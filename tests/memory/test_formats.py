@@ -74,6 +74,7 @@ def assert_migrated(name, runs):
                 assert (np.abs(found[bits][field][leaf] - x) <= limit).all(), (bits, field, leaf)
 
 
+@pytest.mark.slow
 @FORMATS
 def test_restore_migrates(name):
     assert_migrated(name, ampgrad.restore(FOLDER / name / "orbax", jax.eval_shape(fresh)))

@@ -67,6 +67,7 @@ def mixed(inner, **settings):
     return lambda **more: ampgrad.mixed_precision(inner, axis_name=AXIS, **settings, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.quick_cases("per_replica_explicit", "shard_map")
 def test_every_launcher_keeps_a_quarter_and_skips_together(launcher):
@@ -79,6 +80,7 @@ def test_every_launcher_keeps_a_quarter_and_skips_together(launcher):
     assert shapes == {"rows": (4, 4, 6), "columns": (4, 3, 2), "odd": (4, 3)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner",
     [
@@ -96,6 +98,7 @@ def test_an_optimizer_that_reads_whole_leaves_still_does(inner):
     assert_close(*(ampgrad.master_params(*run[::-1]) for run in (split, whole)), atol=1e-5)
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.quick_cases("apply_gradients")
 def test_the_other_wrappers_see_the_whole_gradient(direct):
@@ -121,10 +124,12 @@ def test_without_masters_the_updates_are_not_rounded():
     assert_close(updates, 1e-4, atol=0)
 
 
+@pytest.mark.slow
 def test_a_codec_still_compresses():
     assert_same_run(*both_ways(mixed(CLIPPED, codec=ampgrad.quantize(8)), gradients(calls=2)))
 
 
+@pytest.mark.slow
 def test_local_sgd_runs_between_groups_that_each_split_their_state():
     mesh, names = make_mesh((2, 2), ("data", "group")), ("data", "group")
 
@@ -139,6 +144,7 @@ def test_local_sgd_runs_between_groups_that_each_split_their_state():
     assert_close(*(ampgrad.anchor_params(*run[::-1]) for run in (split, whole)))
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.parametrize("bits", [None, 4])
 def test_a_window_sends_one_scatter_and_one_16_bit_gather(bits, direct):
@@ -201,6 +207,7 @@ def test_shares_follow_another_order_of_two_data_axes(tmp_path):
     assert_same_bits(ampgrad.restore(path, target), target)
 
 
+@pytest.mark.slow
 def test_groups_that_differ_are_not_spliced_into_one_state(tmp_path):
     tx = ampgrad.accumulate(optax.trace(0.5), 1, axis_name="data", shard_state=True)
     tx, names = ampgrad.local_sgd(tx, "group", 4), ("group", "data")
@@ -218,6 +225,7 @@ def test_groups_that_differ_are_not_spliced_into_one_state(tmp_path):
     assert_close(resized(1, 2), 2)
 
 
+@pytest.mark.slow
 def test_adopt_splits_and_joins():
     (_, split), (_, whole) = both_ways(mixed(CLIPPED, every=2), gradients())
     for old, new in (split, whole), (whole, split):
@@ -246,6 +254,7 @@ def test_an_nnx_optimizer_is_split_and_joined():
     assert_close(split, whole)
 
 
+@pytest.mark.slow
 def test_mistakes_are_named():
     tx, grads = mixed(CLIPPED)(shard_state=True), at(gradients(), slice(None), 0)
     with pytest.raises(ValueError, match="state_shardings"):

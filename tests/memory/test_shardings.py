@@ -88,6 +88,7 @@ def test_narrow_and_odd_rows_are_cut_where_their_shards_are(axis_type):
     assert_same_bits(jax.device_get(ampgrad.inner_state(state)[0].trace), exact)
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @IN_BOTH_WAYS
 @pytest.mark.quick_cases("update-auto")
@@ -109,6 +110,7 @@ def test_only_the_params_are_gathered(axis_type, platform):
     assert sum(op.size for op in collectives(step) if op.size > 16) == optax.tree.size(params)
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @IN_BOTH_WAYS
 @pytest.mark.quick_cases("apply_gradients-explicit")

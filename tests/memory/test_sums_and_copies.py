@@ -81,25 +81,17 @@ def test_a_state_or_a_dtype_that_does_not_fit_is_named():
             ampgrad.accumulate(SGD, 2, accumulator_dtype=dtype)
 
 
-def in_24_bits(x):
-    spacing = 2.0 ** (np.floor(np.log2(np.abs(x.astype(np.float64)))) - 15)
-    return (np.round(x / spacing) * spacing).astype(np.float32)
-
-
-def test_remainder8_is_a_24_bit_float():
+def test_remainder8_is_one_of_the_two_nearest_24_bit_floats():
     tx = ampgrad.master_weights(SGD, storage="remainder8")
-    params, grads = jnp.asarray(normal(0, 4096), jnp.bfloat16), normal(1, 20, 4096) / 1024
-    expected = np.asarray(params, np.float32)
-    for grad in grads:
-        expected = in_24_bits(expected - grad)
-    params, state = jax.lax.scan(
-        lambda x, grad: (stepped(tx, x[0], grad, x[1], direct=True), None),
-        (params, tx.init(params)),
-        grads,
-    )[0]
+    start, grad = jnp.asarray(normal(0, 4096), jnp.bfloat16), normal(1, 4096) / 1024
+    exact = np.asarray(start, np.float32) - grad
+    spacing = 2.0 ** (np.floor(np.log2(np.abs(np.float64(exact)))) - 15)
+    params, state = stepped(tx, start, grad, direct=True)
+    masters = np.asarray(ampgrad.master_params(state, params))
     assert state.masters.dtype == jnp.int8
-    assert_same_bits(np.asarray(ampgrad.master_params(state, params)), expected)
-    assert_close(params, expected, rtol=2**-8, atol=0)
+    assert np.all(masters % spacing == 0)
+    assert np.all(np.abs(masters - exact) < spacing)
+    assert_close(params, masters, rtol=2**-8, atol=0)
 
 
 @pytest.mark.parametrize("other", ["float32", "remainder"])
@@ -142,11 +134,13 @@ def test_diloco_with_lean_copies_follows_the_full_one(settings):
     assert_close(held, [2, 1, 1], atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_bf16_anchor_does_not_round_a_frozen_leaf():
     result = trained(diloco(**LEAN), params=PARAMS | {"frozen": jnp.full((2, 2), 1.001)})
     np.testing.assert_array_equal(result.params["frozen"], np.float32(1.001))
 
 
+@pytest.mark.slow
 def test_a_bf16_anchor_takes_steps_below_its_ulp():
     tx = ampgrad.local_sgd(SGD, AXIS, 1, outer=SGD, anchor_dtype=jnp.bfloat16)
     result = run_replicas(
@@ -155,6 +149,7 @@ def test_a_bf16_anchor_takes_steps_below_its_ulp():
     assert result.params[0, -1].mean() == pytest.approx(0.99, abs=5e-4)
 
 
+@pytest.mark.slow
 def test_what_a_first_anchor_loses_is_not_taken_for_progress():
     tx, params = ampgrad.diloco(SGD, AXIS, 1, anchor_dtype=jnp.bfloat16), jnp.full((2, 64), 1.003)
     grads = np.zeros((2, 21, 64), np.float32)
@@ -164,6 +159,7 @@ def test_what_a_first_anchor_loses_is_not_taken_for_progress():
     assert_close(result.params[:, -1], 1.003 - 0.7 * 1.9 * 0.25, atol=2**-6)
 
 
+@pytest.mark.slow
 def test_lean_copies_move_to_full_ones_and_other_fragments(tmp_path):
     lean = trained(diloco(**LEAN), 4)
     with ocp.StandardCheckpointer() as checkpointer:

@@ -88,6 +88,7 @@ def test_linen_scalars_are_not_split(mesh, box):
     assert jax.tree.structure(state) == jax.tree.structure(abstract)
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("explicit")
 def test_nnx_scalars_are_not_split(axis_type):
@@ -117,6 +118,7 @@ def test_linen_annotations_follow_the_replica_axis(mesh):
     assert_close(pair[0]["kernel"].value, -GRADIENT)
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("auto")
 def test_nnx_annotations_follow_the_replica_axis(axis_type):
@@ -269,6 +271,7 @@ LEAVE_GAPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEAVE_GAPS)
 @pytest.mark.parametrize("kind", [nnx.Optimizer, ampgrad.Optimizer], ids=["flax", "ours"])
 @pytest.mark.quick_cases("flax-masters", "ours-diloco")

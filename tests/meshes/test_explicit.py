@@ -28,6 +28,7 @@ def mesh():
         yield mesh
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.parametrize(
     ("every", "storage"), [(1, "float32"), (2, "float32"), (1, "remainder"), (2, "kahan")]
@@ -77,6 +78,7 @@ def window_step(tx, direct, **settings):
     return jax.jit(step)
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.parametrize("average", [True, False])
 def test_unreduced_gradients_are_reduced_once_per_window(mesh, average, direct):
@@ -111,6 +113,7 @@ def test_a_window_without_the_mesh_says_that_it_reduces_on_every_call(mesh):
     assert_close(plain(carry[0]), sgd_on(ROWS, (1, 1)))
 
 
+@pytest.mark.slow
 def test_an_anchor_may_be_sharded_apart_too(mesh):
     tx = ampgrad.diloco(optax.sgd(1.0), "data", 1, codec=ampgrad.quantize(8))
     params, state = ampgrad.replicate((jnp.zeros(128), tx.init(jnp.zeros(128))), mesh, "data")

@@ -112,6 +112,7 @@ def test_bundled_leaves_keep_their_values_shapes_and_dtypes():
     assert_close(result.params, stacked(tuple(grad.mean(0) for grad in grads)))
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.quick_cases("all_reduce-auto")

@@ -101,6 +101,7 @@ def test_each_device_holds_only_its_row_of_a_stacked_accumulator(how, axis_type)
     assert sums.sharding.shard_shape(sums.shape) == (1, 8, 6)
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("layout", ["fsdp", "tensor_parallel"])
 @pytest.mark.quick_cases("fsdp-auto")
@@ -113,6 +114,7 @@ def test_the_optimizer_gathers_nothing_and_keeps_every_sharding(layout, axis_typ
     assert {(op.opcode, op.size <= 2) for op in collectives(step)} == {("all-reduce", True)}
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @ON_EVERY_LAYOUT
 @pytest.mark.parametrize("deferred", [False, True])
@@ -153,6 +155,7 @@ def test_stacked_gradients_take_a_weight_each(every, average):
     assert_close(params, {"w": [-2.8 if average else -28] * np.ones(2), "index": 1})
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 def test_local_sgd_between_groups_that_each_defer_their_all_reduce(axis_type):
     mesh = make_mesh((2, 2), (AXIS, "data"), axis_type)
@@ -168,6 +171,7 @@ def test_local_sgd_between_groups_that_each_defer_their_all_reduce(axis_type):
     assert_all_gated(collectives(step.lower(*state, grads).compile()))
 
 
+@pytest.mark.slow
 def test_an_nnx_optimizer_takes_stacked_gradients():
     mesh, model = make_mesh(), nnx.Linear(8, 1, rngs=nnx.Rngs(0))
     tx = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS, mesh=mesh)

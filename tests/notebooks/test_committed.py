@@ -57,6 +57,7 @@ def test_a_rerun_takes_the_size_and_shows_warnings_without_keeping_them(tmp_path
     assert "careful" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_failed_rerun_leaves_the_file_alone(tmp_path):
     path = written(tmp_path / "broken.ipynb", "print(1)", "1 / 0")
     before = path.read_bytes()

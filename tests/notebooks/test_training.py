@@ -20,6 +20,7 @@ def local_sgd(setting):
     return ampgrad.local_sgd(optax.sgd(setting["rate"]), devices.AXIS, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_mesh", [True, False], ids=["a device each", "one device"])
 @pytest.mark.quick_cases("a device each")
 def test_a_run_is_the_plain_loop(on_mesh, monkeypatch):

@@ -145,6 +145,7 @@ def test_bad_input(settings, error, message):
         ampgrad.cast_params({"a_mask": -np.inf * ONES, "head": 1e5 * ONES}, **settings)
 
 
+@pytest.mark.slow
 def test_trains_under_autocast_with_masters_for_the_16_bit_leaves():
     def loss(params):
         logits, _ = LinenModel().apply(VARIABLES | {"params": params}, X, mutable="batch_stats")

@@ -49,6 +49,7 @@ def test_it_hides_no_overflow(bad):
     assert jnp.isnan(clipped(jnp.array([bad, 1.0]))[0])
 
 
+@pytest.mark.slow
 def test_its_derivative_at_zero_is_finite():
     assert jax.grad(lambda grads: clipped(grads).sum())(jnp.zeros(2)).tolist() == [1, 1]
 

@@ -91,6 +91,7 @@ def test_a_gradient_of_3_stays_3_outside_jit(rule, branches):
     assert ampgrad.value_and_grad(loss, ampgrad.mixed_precision(SGD).init(p))(p)[1] == 3
 
 
+@pytest.mark.slow
 def test_a_balance_term_beside_a_quantized_backward_pass():
     def quantized(g, x):
         step = 2 ** (jnp.ceil(jnp.log2(jnp.abs(g).max())) - 6)

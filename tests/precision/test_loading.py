@@ -87,6 +87,7 @@ def test_none_leaves_a_subtree_as_it_is():
     assert_same_bits(masters(*result), {"base": doubled, "head": FULL})
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("way", ["eager", "abstract", "jit"])
 @pytest.mark.quick_cases("eager-auto", "abstract-explicit")
@@ -119,6 +120,7 @@ def test_offloaded_masters_stay_offloaded():
 DILOCO = ampgrad.local_sgd(TX, AXIS, 2, outer=optax.sgd(0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False])
 def test_local_sgd_does_not_take_the_jump_for_progress(whole):
     def step(params, state=None):

@@ -147,6 +147,7 @@ def test_fp8_statistics_take_the_maximum_and_are_not_unscaled():
     assert grads == {"w": 2.5, "amax_history": 5}
 
 
+@pytest.mark.slow
 def test_it_can_be_differentiated_and_mapped():
     def norm(differentiate):
         return jax.vmap(jax.grad(lambda w: (differentiate(w, X)[1] ** 2).sum()))(X[:2])
@@ -177,6 +178,7 @@ def values(*objects):
     return [jax.random.key_data(x) if x.dtype == jax.random.key(0).dtype else x for x in leaves]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [nnx.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_nnx_state_passes_from_one_micro_batch_to_the_next(wrap):
     plain, plain_rngs, model, rngs = Network(), nnx.Rngs(1), Network(), nnx.Rngs(1)
@@ -214,6 +216,7 @@ def test_linen_state_is_carried_and_a_weightless_micro_batch_leaves_it(has_aux):
     assert not has_aux or rest[1].shape == (4, 4)
 
 
+@pytest.mark.slow
 def test_equinox():
     def loss(model, x):
         return jnp.mean(jax.vmap(model)(x) ** 2)
@@ -276,6 +279,7 @@ def test_with_every_and_replicas_it_is_one_large_batch(launcher):
     assert_close(carry[0], stacked(W - jax.grad(masked)(W, X, MASK), 2), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_with_local_sgd():
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD), AXIS, 1)
     batch = X.reshape(2, 8, 3), MASK.reshape(2, 8)
@@ -394,6 +398,7 @@ def test_a_micro_batch_that_the_devices_cannot_share_is_named():
         in_pieces(squares, 8)(W, jax.device_put(X, jax.P(AXIS)))
 
 
+@pytest.mark.slow
 def test_a_window_leaks_no_tracer():
     def step(w, rows, state):
         loss = lambda w, rows: jnp.tanh(rows @ w).mean()  # noqa: E731

@@ -50,6 +50,7 @@ def test_extra_bytes_per_param(storage, size):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 1000 == size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [SGD, optax.adamw(1e-2)], ids=["sgd", "adamw"])
 @pytest.mark.quick_cases("adamw")
 def test_a_remainder_gives_the_bits_of_fp32_storage(inner):
@@ -110,6 +111,7 @@ def test_stochastic_rounding_is_unbiased(dtype, start, ulp, share):
         assert sums.var() == pytest.approx(variance, rel=0.08)
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_is_seeded_resumable_and_independent_between_leaves():
     params, grads = (jnp.ones(200, BF16),) * 2, (np.full((6, 200), 1e-3, np.float32),) * 2
     tx, other = (ampgrad.mixed_precision(SGD, storage="stochastic", seed=seed) for seed in (1, 2))
@@ -132,6 +134,7 @@ def after_a_sync(storage, dtype):
     return result.params[:, -1], ampgrad.master_params(result.state, result.params[:, -1])
 
 
+@pytest.mark.slow
 @on_every_storage
 @pytest.mark.quick_cases("kahan-bfloat16", "stochastic-float16")
 def test_replicas_agree_after_a_sync_and_follow_fp32_storage(storage, dtype):
@@ -170,6 +173,7 @@ def test_a_param_saturates_and_nan_shows(storage, dtype):
     np.testing.assert_array_equal(params.astype(float), [largest, -largest, NAN])
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("storage", LEAN)
 @pytest.mark.quick_cases("stochastic-auto", "kahan-explicit")

@@ -113,6 +113,7 @@ def test_the_norm_covers_all_shards():
     assert_close(result.params[:, -1].ravel(), -expected(GRADS).sum(0), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_local_replicas_keep_their_own_statistics_through_a_checkpoint(tmp_path):
     grads = np.stack([GRADS, 3 * GRADS])
     result = run_replicas(ampgrad.local_sgd(CLIPPED_SGD, AXIS, 4), jnp.zeros((2, 6)), grads)

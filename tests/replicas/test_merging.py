@@ -69,6 +69,7 @@ def test_leaves_may_be_on_different_devices():
 DATA_PARALLEL = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS, initial_scale=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean", [False, True])
 @pytest.mark.parametrize(("second", "expected"), [(12.0, -(3 * 12 + 2 * 6) / 6), (INF, 0)])
 def test_an_open_window_survives_the_round_trip(mean, second, expected):

@@ -41,6 +41,7 @@ def test_repeated_calls_are_traced_once():
     assert (len(traces), layer.bias[...].tolist()) == (1, [[7]] * 4)
 
 
+@pytest.mark.slow
 def test_each_replica_may_itself_be_sharded(axis_type):
     mesh = make_mesh((2, 2), (AXIS, "model"), axis_type)
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2), AXIS, 1)

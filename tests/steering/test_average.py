@@ -105,6 +105,7 @@ def test_without_masters_it_follows_the_rounded_params():
     assert result.params[-1] == ampgrad.averaged_params(result.state) == 1
 
 
+@pytest.mark.slow
 def test_does_not_change_the_training():
     tx = ampgrad.mixed_precision(optax.adam(0.1), every=2)
     params, grads = jnp.ones(3, jnp.float16), normal(1, 4, 3)
@@ -112,6 +113,7 @@ def test_does_not_change_the_training():
     assert_same_bits(averaging.params, run(tx, params, grads).params)
 
 
+@pytest.mark.slow
 def test_loads_into_an_nnx_model():
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     optimizer = ampgrad.Optimizer(model, ampgrad.average_params(SGD, 0.75), wrt=nnx.Param)

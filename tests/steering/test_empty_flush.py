@@ -34,6 +34,7 @@ def trained_state(params, state):
     return params, state.inner_state, ampgrad.metrics(state)
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 def test_equals_a_flush_with_the_last_micro_batch(direct, platform):
     tx = ampgrad.mixed_precision(ampgrad.average_params(INNER, 0.5), every=4, track=TRACK)

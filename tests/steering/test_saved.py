@@ -45,6 +45,7 @@ def test_an_average_is_not_dropped_in_silence():
     ampgrad.adopt(new.init(0.0), state, discard="average")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [2, 8])
 @pytest.mark.quick_cases("2")
 def test_a_run_resumes_on_another_number_of_replicas(replicas, tmp_path):

@@ -48,6 +48,7 @@ def expected_figures():
     return dict(zip(ALL, np.array(found).T, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["shard_map", "pmap"])
 def test_figures_cover_the_window_on_all_replicas(launcher):
     tx = ampgrad.mixed_precision(CLIPPED, every=2, axis_name=AXIS, track=ALL)
@@ -59,6 +60,7 @@ def test_figures_cover_the_window_on_all_replicas(launcher):
         assert_close(metrics[name], np.stack([held_in_mid_window] * 2), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_stacked_gradients_under_plain_jit(platform):
     mesh = make_mesh((2,))
     tx = ampgrad.mixed_precision(CLIPPED, every=2, axis_name=AXIS, mesh=mesh, track=ALL)

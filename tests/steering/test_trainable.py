@@ -78,6 +78,7 @@ def test_the_gradients_of_frozen_leaves_are_not_computed():
     assert matmuls(MASK) * 5 == matmuls(None) * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["update", "apply_gradients"])
 @pytest.mark.quick_cases("apply_gradients")
 def test_an_nnx_model_with_a_mask_by_path(method):

@@ -53,6 +53,7 @@ def test_any_transformation_is_updated_and_then_applied(tx):
     assert_same_bits(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 2])
 @pytest.mark.parametrize("grad_dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("make", [direct, make_step])
@@ -86,6 +87,7 @@ def test_a_param_that_collapses_is_exactly_its_rounded_master(storage):
     assert_same_bits((new, ampgrad.master_params(state, new)), ((-small).astype(new.dtype), -small))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.quick_cases("cpu-float32-shard_map", "accelerator-bfloat16-per_replica_explicit")
@@ -99,6 +101,7 @@ def test_replicas_are_exactly_equal_after_a_sync(launcher, dtype, platform):
     assert_same_bits((masters, new), (stacked(masters[0]), stacked(masters[0].astype(dtype))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("settings", [{}, {"outer": SGD}], ids=["plain", "anchored"])
 def test_a_lost_replica_gets_the_mean(dtype, settings):
@@ -178,6 +181,7 @@ def test_leaves_without_a_gradient_come_back_untouched():
     assert_close(new["w"], 0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_nnx_optimizer_steps_like_flaxs_own_and_has_its_state():
     tx = ampgrad.mixed_precision(optax.chain(recorder("value"), ADAMW), every=2, initial_scale=4)
 
@@ -210,6 +214,7 @@ def test_in_mid_window_only_the_sums_are_touched(dtype):
     assert outside == [("fusion", ("f32", 128**2))] * 3
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("accelerator-explicit")
 def test_sharded_params_keep_their_sharding_and_are_not_gathered(axis_type, platform):

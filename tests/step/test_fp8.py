@@ -102,6 +102,7 @@ def test_stacked_gradients_take_the_maximum():
     assert statistic(state[0]) == 6
 
 
+@pytest.mark.slow
 def test_local_sgd_takes_the_maximum_at_a_sync_with_no_outer_step():
     tx = ampgrad.diloco(ampgrad.mixed_precision(SGD), AXIS, 2, codec=ampgrad.quantize(2))
     grads = tree(jnp.ones((4, 2)).at[1, 1].set(INF), PROPOSED)
@@ -165,6 +166,7 @@ def nnx_steps(mesh):
         yield loss, nnx.to_pure_dict(nnx.state(model, trained))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [linen_steps, nnx_steps])
 @pytest.mark.quick_cases("linen_steps")
 def test_a_real_fp8_model_trains(steps):

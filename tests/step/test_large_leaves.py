@@ -40,6 +40,7 @@ def outcome(tx, size, fault, dtype):
     return counters, jax.tree.map(kinds, (numbers, result.params[..., :2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STACKS)
 @pytest.mark.quick_cases("window", "result", "diloco")
 def test_the_size_of_a_leaf_does_not_change_what_a_fault_does(name):

@@ -56,6 +56,7 @@ def train(tx):
     return jax.vmap(lambda rows: one_replica(tx, rows), axis_name=AXIS)(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", STACKS.values(), ids=STACKS)
 def test_the_step_needs_no_implicit_promotion(tx):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -63,6 +64,7 @@ def test_the_step_needs_no_implicit_promotion(tx):
     assert params["half"].dtype == jnp.float32
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     """On a small stack, since the checker searches the heap after every trace."""
     tx = ampgrad.mixed_precision(optax.scale(-1.0), every=2)
@@ -79,6 +81,7 @@ def test_a_key_in_the_state_is_not_reused(platform):
     assert ampgrad.metrics(state)["applied"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", STACKS.values(), ids=STACKS)
 @pytest.mark.quick_cases("adaptive")
 def test_no_operation_makes_a_nan_or_an_inf(tx):
@@ -89,6 +92,7 @@ def test_no_operation_makes_a_nan_or_an_inf(tx):
     assert params["single"][0] < 1
 
 
+@pytest.mark.slow
 def test_a_window_of_padding_makes_no_nan():
     with jax.disable_jit(), jax.debug_nans(True):
         _, state = stepped(WINDOW, 1.0, 0.0, weight=0, value=0.0, flush=True)

@@ -53,6 +53,7 @@ def program_and_state(order):
     return step.lower(PARAMS, state, GRADS[:, 0], weight=WEIGHTS[:, 0]).as_text(), state
 
 
+@pytest.mark.slow
 def test_the_stack_matches_numpy():
     masters, momentum = PARAMS.astype(np.float64), np.zeros((2, 5))
     for window in range(6):

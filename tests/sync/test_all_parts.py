@@ -38,6 +38,7 @@ def everything(**settings):
     )
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("explicit")
 def test_all_parts_together_on_sharded_replicas(axis_type):
@@ -82,6 +83,7 @@ def test_all_parts_together_in_an_nnx_optimizer():
     assert_close(anchors, optax.tree.get(expected.state, "anchor"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.quick_cases("cuda")
 def test_all_parts_together_export(platform):

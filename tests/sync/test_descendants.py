@@ -48,6 +48,7 @@ def streaming_diloco(period, fragments=1, delay=0, mix=0.0, rate=0.7, momentum=0
     return np.stack(history, 1), anchor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -69,6 +70,7 @@ def test_diloco_and_its_streaming_form(settings):
     assert np.flatnonzero(result.metrics["synced"][0]).tolist() == [4, 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS[1:])
 @pytest.mark.quick_cases("shard_map")
 def test_every_launcher_streams_alike(launcher):
@@ -92,6 +94,7 @@ def test_each_fragment_has_its_own_outer_state():
     assert found == [(4, (4, 2, 3)), (3, (4, 2, 3))]
 
 
+@pytest.mark.slow
 def test_optax_tree_get_finds_only_the_inner_optimizers_fields():
     tx = ampgrad.local_sgd(optax.adam(0.1), AXIS, 4, outer=optax.adam(0.1))
     assert optax.tree.get(train(tx).state, "count").tolist() == [STEPS] * 4
@@ -146,6 +149,7 @@ def test_the_moments_of_local_params_stay_local():
     )
 
 
+@pytest.mark.slow
 def test_the_quadratic_rule_is_read_at_the_start_of_each_period():
     rate = optax.warmup_cosine_decay_schedule(0.0, 0.1, 10, 100)
     rule = ampgrad.quadratic_sync_rule(rate, 0.12, min_period=2, warmup_steps=10, total_steps=100)
@@ -161,6 +165,7 @@ def test_the_quadratic_rule_is_read_at_the_start_of_each_period():
 STREAMING = {"fragments": 2, "delay": 3, "mix": 0.5}
 
 
+@pytest.mark.slow
 def test_a_forced_sync_closes_the_window_and_leaves_all_replicas_on_the_anchor():
     tx = ampgrad.diloco(ampgrad.accumulate(SGD, 2), AXIS, 4, **STREAMING)
     result = train(tx, GRADS[:, :11], sync=stacked(np.arange(11) == 10))
@@ -175,6 +180,7 @@ def test_warm_up_syncs_everything_at_once():
     assert_close(result.params[:, :3], streaming_diloco(1)[0][:, :3], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_adaptive_period_may_fall_below_the_fragments_and_the_delay():
     tx = ampgrad.adaptive_local_sgd(SGD, AXIS, 4, rule="adacomm", fragments=4, delay=2)
     result = train(tx, value=stacked(100.0 ** -np.arange(STEPS, dtype=np.float32)))
@@ -188,6 +194,7 @@ def test_a_forced_sync_keeps_the_steps_since_a_sending():
     assert run_replicas(tx, jnp.zeros(2), jnp.ones((2, 6)), sync=last).params[0, -1] == -6
 
 
+@pytest.mark.slow
 def test_weights_loaded_after_init_become_the_anchor():
     tx = ampgrad.diloco(ampgrad.mixed_precision(SGD), AXIS, 2)
     state, sevens = stacked(tx.init(jnp.float16(1))), jnp.full(4, 7, jnp.float16)
@@ -195,6 +202,7 @@ def test_weights_loaded_after_init_become_the_anchor():
     assert run_replicas(tx, sevens, jnp.zeros((4, 4)), state).params.tolist() == [[7] * 4] * 4
 
 
+@pytest.mark.slow
 def test_replicas_that_start_apart_are_averaged_or_reported():
     params, zeros = [[1.0], [3.0]], jnp.zeros((2, 4, 1))
     result = run_replicas(ampgrad.diloco(SGD, AXIS, 2), params, zeros)
@@ -206,12 +214,14 @@ def test_replicas_that_start_apart_are_averaged_or_reported():
         )
 
 
+@pytest.mark.slow
 def test_differences_that_sum_to_zero_are_seen_also_beside_a_dead_replica():
     params = [[1.0, -1.0], [3.0, -3.0], [NAN, 0.0]]
     result = run_replicas(ampgrad.diloco(SGD, AXIS, 1), params, jnp.zeros((3, 1, 2)))
     assert result.params[:2, 0].tolist() == [[2, -2]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(8)], ids=["plain", "quantized"])
 @pytest.mark.quick_cases("quantized")
 def test_a_non_finite_replica_poisons_nothing(codec):
@@ -227,6 +237,7 @@ def test_a_non_finite_replica_poisons_nothing(codec):
     assert result.metrics["live_replicas"][:, -1].tolist() == [3] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(4)], ids=["plain", "quantized"])
 def test_with_no_live_replica_the_anchor_and_outer_state_stand_still(codec):
     tx, grads = ampgrad.diloco(unguarded(SGD), AXIS, 2, codec=codec), GRADS.copy()
@@ -234,6 +245,7 @@ def test_with_no_live_replica_the_anchor_and_outer_state_stand_still(codec):
     assert_same_bits(train(tx, grads).state.options, train(tx, grads[:, :2]).state.options)
 
 
+@pytest.mark.slow
 def test_frozen_integer_and_local_leaves_are_left_alone():
     mask = {"w": True, "frozen": True, "index": True, "expert": False}
     tx = ampgrad.diloco(SGD, AXIS, 2, mask=mask, fragments=2, codec=ampgrad.quantize(8))
@@ -294,6 +306,7 @@ def test_settings_that_do_not_fit_the_params_or_state_are_named():
         train(ampgrad.diloco(SGD, AXIS, 4), state=plain.state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "settings"),
     [

@@ -49,6 +49,7 @@ def trained(tx, params, grads, direct=True, launcher="vmap", **extra_args):
     return run_replicas(tx, params, grads, None, launcher, direct, **extra_args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.quick_cases("outer")
 def test_an_infinite_constant_syncs_as_if_it_were_zero(name):

@@ -22,26 +22,31 @@ def ending(tx, weights, dtype=jnp.float32):
     return result.params[0, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"delay": 1}, {"codec": ampgrad.quantize(8)}])
 def test_momentum_alone_does_not_move_the_model(settings):
     tx = ampgrad.diloco(INNER, AXIS, 2, **settings)
     assert_close(ending(tx, [1, 1, 0]), np.full(2, -2.66))
 
 
+@pytest.mark.slow
 def test_what_mixing_has_left_is_plainly_averaged():
     tx = ampgrad.diloco(INNER, AXIS, 2, mix=0.5)
     assert_close(ending(tx, [1, 1, 0]), np.full(2, (-2 - 2.66) / 2))
 
 
+@pytest.mark.slow
 def test_nor_after_more_padding():
     assert_close(ending(ampgrad.diloco(INNER, AXIS, 2), [1, 1, 0, 0]), np.full(2, -2.66))
 
 
+@pytest.mark.slow
 def test_nor_where_params_cannot_hold_the_anchor():
     tx = ampgrad.diloco(ampgrad.accumulate(SGD, 1), AXIS, 2)
     assert (ending(tx, [1, 1, 0], jnp.bfloat16) == jnp.bfloat16(-2.66)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", [None, "remainder8", "kahan", "stochastic"])
 @pytest.mark.quick_cases("None")
 def test_nor_there_after_more_padding(storage):
@@ -67,11 +72,13 @@ def test_any_progress_takes_its_outer_step(weights, delta):
     assert_close(ending(ampgrad.diloco(INNER, AXIS, 2), weights), np.full(2, nesterov(2, delta)))
 
 
+@pytest.mark.slow
 def test_only_the_fragment_that_has_trained_since_it_was_sent_steps():
     tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2)
     assert_close(ending(tx, [1, 1, 0]), np.array([nesterov(1, 1), nesterov(2)]))
 
 
+@pytest.mark.slow
 def test_a_fragment_that_has_just_left_takes_no_second_step():
     tx = ampgrad.diloco(INNER, AXIS, 2, fragments=2, delay=1)
     assert_close(ending(tx, [1, 0]), np.full(2, nesterov(1)))
@@ -91,10 +98,12 @@ def forced_after_a_sync(params):
     return run_replicas(tx, params, ones, state, "vmap", weight=0 * ones, sync=ones)
 
 
+@pytest.mark.slow
 def test_an_edit_since_the_sync_is_kept():
     assert_close(forced_after_a_sync([7.0, 7.0]).params[0], 7)
 
 
+@pytest.mark.slow
 def test_a_lost_replica_is_still_noticed():
     result = forced_after_a_sync([nesterov(1), NAN])
     assert_close(result.params[0], nesterov(1))

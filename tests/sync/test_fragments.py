@@ -43,6 +43,7 @@ def test_fragments_hold_each_value_once_and_contiguous_ones_are_even(shapes, cou
     assert is_strided or max(sizes) <= 1.25 * sum(map(math.prod, shapes)) / count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["vmap", "per_replica_explicit"])
 @pytest.mark.quick_cases("per_replica_explicit")
 def test_strided_fragments_take_layers_and_rows_in_turn(launcher):
@@ -63,6 +64,7 @@ def test_strided_fragments_take_layers_and_rows_in_turn(launcher):
     assert_close(at(result.params, slice(None), -1), jax.tree.map(expected, turns, grads))
 
 
+@pytest.mark.slow
 def test_outer_momentum_moves_between_the_patterns():
     def start(pattern):
         tx = ampgrad.diloco(SGD, AXIS, 2, fragments=2, fragment_pattern=pattern)
@@ -77,6 +79,7 @@ def test_outer_momentum_moves_between_the_patterns():
     assert_close(np.stack([even[0], odd[0]], 1).ravel(), grads[:, 0].mean(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["stacked_layers", "few_stacked_layers"])
 @pytest.mark.quick_cases("few_stacked_layers")
 def test_the_largest_exchange_in_the_compiled_program(model):

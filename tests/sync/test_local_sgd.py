@@ -59,12 +59,14 @@ def test_a_schedule_receives_completed_steps_skipped_ones_included():
     assert result.metrics["period"][0, :4].tolist() == [1, 1, 4, 4]
 
 
+@pytest.mark.slow
 def test_resuming_with_a_shorter_period_syncs_at_once():
     saved = run_replicas(ampgrad.local_sgd(SGD, AXIS, 8), jnp.zeros(2), jnp.ones((2, 5))).state
     resumed = run_replicas(ampgrad.local_sgd(SGD, AXIS, 3), jnp.zeros(2), jnp.ones((2, 4)), saved)
     assert sync_steps(resumed) == [1, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("with_masters", [True, False])
 def test_16_bit_replicas_are_identical_after_a_sync(dtype, with_masters):
@@ -156,6 +158,7 @@ def test_one_all_reduce_per_sync_and_nothing_for_masked_params():
     assert sorted(op.results for op in found) == [[("f32", 100 + 200 + 1)], [("u32", 4 * 3)]]
 
 
+@pytest.mark.slow
 def test_a_mask_entry_called_value_covers_only_itself():
     attention = collections.namedtuple("attention", "query value")
     for mask in attention(True, False), attention(False, True):
@@ -164,6 +167,7 @@ def test_a_mask_entry_called_value_covers_only_itself():
         assert tuple(leaf[0, 0] == leaf[1, 0] for leaf in result.params) == mask
 
 
+@pytest.mark.slow
 def test_one_sharded_replica_can_skip_an_optimizer_that_communicates():
     mesh = make_mesh((2, 2), (AXIS, "model"))
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(optax.flatten(optax.adam(0.25))), AXIS, 2)

@@ -48,6 +48,7 @@ def quickest(cost, drift, last):
     return periods[np.argmin((1 + cost / periods) * (1 + 6 * drift * np.sqrt(periods / last)))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cost", "noise"), [(0.01, 0.02), (1, 1e-5), (3, 0.02), (100, 0.02)])
 @pytest.mark.quick_cases("100-0.02", "0.01-0.02")
 def test_each_period_is_the_quickest_for_the_drift_of_the_last(cost, noise):
@@ -61,6 +62,7 @@ def test_each_period_is_the_quickest_for_the_drift_of_the_last(cost, noise):
         assert metrics["period"][end] == pytest.approx(best, rel=0.03, abs=1)
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.quick_cases("apply_gradients")
 def test_the_drift_is_that_of_the_params_and_the_syncs_are_plain_ones(direct):
@@ -73,6 +75,7 @@ def test_the_drift_is_that_of_the_params_and_the_syncs_are_plain_ones(direct):
     assert shares.std() < 0.2
 
 
+@pytest.mark.slow
 def test_a_broken_replica_does_not_count_and_all_agree():
     grads = 0.02 * normal(1, 4, 40, 256)
     grads[2, 1] = NAN
@@ -81,6 +84,7 @@ def test_a_broken_replica_does_not_count_and_all_agree():
     assert 0.015 < metrics["drift"][0, 3] < 0.06
 
 
+@pytest.mark.slow
 def test_the_bounds_and_the_warm_up_hold():
     tx = rule(3, sync_cost=100, warmup_steps=2, max_period=16)
     assert np.flatnonzero(walked(tx, 22).metrics["synced"][0]).tolist() == [0, 1, 4, 20]
@@ -109,6 +113,7 @@ def taking(seconds, clock):
     return optax.GradientTransformation(lambda _: (), update)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fragments", [1, 2])
 @pytest.mark.quick_cases("2")
 def test_the_clock_tells_syncs_from_steps(clock, fragments):
@@ -128,6 +133,7 @@ def test_the_clock_tells_syncs_from_steps(clock, fragments):
     assert (report["sync_cost"], report["period"]) == (costs[-1], 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.quick_cases("per_replica")
 def test_the_real_clock_gives_all_replicas_one_period(launcher):
@@ -136,6 +142,7 @@ def test_the_real_clock_gives_all_replicas_one_period(launcher):
     assert (metrics["period"] == metrics["period"][0]).all()
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("explicit")
 def test_the_clock_is_read_in_sharded_replicas(axis_type):
@@ -149,6 +156,7 @@ def test_the_clock_is_read_in_sharded_replicas(axis_type):
     assert (ampgrad.metrics(state)["sync_cost"] > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard_state", [False, True])
 @pytest.mark.quick_cases("True")
 def test_the_members_of_a_data_parallel_replica_read_one_clock(shard_state):
@@ -163,6 +171,7 @@ def test_the_members_of_a_data_parallel_replica_read_one_clock(shard_state):
     assert len(set(ampgrad.metrics(state)["sync_cost"].tolist()) - {0}) == 1
 
 
+@pytest.mark.slow
 def test_a_given_cost_needs_no_host_and_few_bytes():
     params = jnp.ones(4096)
     plain, own = (
@@ -175,6 +184,7 @@ def test_a_given_cost_needs_no_host_and_few_bytes():
     assert 0 < sent[1] - sent[0] < 128
 
 
+@pytest.mark.slow
 def test_a_run_moves_to_the_rule_and_mistakes_are_named():
     state = walked(ampgrad.local_sgd(SGD, AXIS, 2), 4).state
     tx = rule(3, sync_cost=1)

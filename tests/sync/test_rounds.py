@@ -45,6 +45,7 @@ def eagerly(changes, shares):
     return anchors, momentum, mean - own
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.parametrize("weighted", [False, True])
 def test_eager_updates_follow_the_paper(weighted, direct):
@@ -57,6 +58,7 @@ def test_eager_updates_follow_the_paper(weighted, direct):
     assert np.ptp(expected) > 0.01
 
 
+@pytest.mark.slow
 def test_a_forced_sync_delivers_what_is_late_and_leaves_one_model():
     sync = np.tile(np.arange(6 * PERIOD) == 6 * PERIOD - 1, (4, 1))
     result = run_replicas(diloco(eager=True), PARAMS, GRADS, direct=True, sync=sync)
@@ -66,6 +68,7 @@ def test_a_forced_sync_delivers_what_is_late_and_leaves_one_model():
     assert not np.any(result.state.options["late"]["w"])
 
 
+@pytest.mark.slow
 def test_what_is_late_takes_an_outer_step_also_when_no_step_comes_with_the_sync():
     tx = diloco(eager=True)
     finish = launch(lambda p, s: stepped(tx, p, None, s, direct=True, sync=True), 4, "vmap")
@@ -83,6 +86,7 @@ def test_loaded_weights_get_no_late_changes():
     assert_close(state.inner_state.options["late"], 0)
 
 
+@pytest.mark.slow
 def test_eager_replicas_outlive_a_broken_one_and_stay_together():
     grads = jax.tree.map(np.copy, GRADS)
     grads["w"][2, 5], grads["w"][:, 2 * PERIOD :] = NAN, 0
@@ -141,6 +145,7 @@ def assert_same_path(*runs):
     assert_close(*(ampgrad.inner_state(state)[0] for _, state, *_ in runs), atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.quick_cases("across rounds", "streaming", "eager")
 def test_rounds_give_the_numbers_of_single_steps_and_take_over_from_them(name):
@@ -162,6 +167,7 @@ def test_rounds_hold_windows_masters_and_frozen_leaves_under_any_launcher(launch
     assert rounds[2]["w"].shape == GRADS["w"].shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx", [diloco(eager=True), diloco(delay=2), ampgrad.local_sgd(SGD, AXIS, PERIOD)]
 )
@@ -175,6 +181,7 @@ def test_a_forced_sync_ends_both_alike(tx):
     assert_close(*(launch(finish, 4, "vmap")(*run) for run in runs), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_round_heals():
     grads = jax.tree.map(np.copy, GRADS)
     grads["b"][1, 5] = NAN
@@ -184,6 +191,7 @@ def test_a_round_heals():
     assert ampgrad.metrics(state)["healed"].tolist() == [0, 1, 0, 0]
 
 
+@pytest.mark.slow
 def test_rounds_agree_on_idle_and_unknown_leaves_on_healing_and_on_the_average():
     tx = ampgrad.average_params(diloco(delay=2, mix=0.5, heal=True), 0.8)
     grads = jax.tree.map(np.copy, GRADS) | {"late": None}
@@ -194,6 +202,7 @@ def test_rounds_agree_on_idle_and_unknown_leaves_on_healing_and_on_the_average()
     assert_close(*(ampgrad.averaged_params(run[1]) for run in runs), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_round_does_not_hide_that_every_replica_is_broken():
     grads = jax.tree.map(lambda x: NAN * x, calls(0, 2 * PERIOD))
     for inner in SGD, unguarded(SGD):

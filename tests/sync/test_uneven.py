@@ -53,6 +53,7 @@ def test_each_replica_counts_by_its_tokens(outer, direct):
     assert_close(last(result), np.tile(expected, (4, 1)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_only_applied_windows_count_and_without_weights_each_as_one():
     tx = local(3, ampgrad.mixed_precision(SGD, every=2), weighted=True)
     grads = np.ones((2, 6, 1), np.float32) * np.float32([1, 4])[:, None, None]
@@ -62,6 +63,7 @@ def test_only_applied_windows_count_and_without_weights_each_as_one():
     assert_close(last(trained(tx, grads, ZEROS[:2, :1], weight=weight)), -(6 * 3 + 6 * 4) / 12)
 
 
+@pytest.mark.slow
 def test_each_fragment_weighs_the_steps_since_its_own_sync():
     weight = np.abs(normal(1, 4, 6)) + 0.1
     result = trained(local(2, weighted=True, fragments=2), weight=weight)
@@ -73,6 +75,7 @@ def test_each_fragment_weighs_the_steps_since_its_own_sync():
     assert_close(last(result), params, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(4)])
 def test_with_no_weight_at_all_the_anchor_stands_still(codec):
     tx = ampgrad.diloco(ampgrad.accumulate(SGD, 1), AXIS, 2, weighted=True, codec=codec)
@@ -83,12 +86,14 @@ def test_with_no_weight_at_all_the_anchor_stands_still(codec):
     assert (second.metrics["live_replicas"] == 4).all()
 
 
+@pytest.mark.slow
 def test_weights_go_through_a_codec():
     tx = local(3, weighted=True, codec=ampgrad.quantize(8))
     expected = -np.average(GRADS.sum(1), 0, [100, 100, 100, 1])
     assert_close(last(trained(tx, weight=TOKENS))[0], expected, atol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("factor", [30, 1e20])
 @pytest.mark.quick_cases("30-pmap", "1e+20-vmap")
@@ -109,6 +114,7 @@ def test_the_limit_is_a_multiple_of_the_median(largest, live):
     ampgrad.check_health(result.state)
 
 
+@pytest.mark.slow
 def test_replicas_that_stand_still_outvote_nobody_and_a_lone_wild_one_is_still_caught():
     grads = np.zeros((4, 5, 1), np.float32)
     grads[0, :, 0] = 1, 1, 20, 20, 20
@@ -122,6 +128,7 @@ def test_a_replica_that_starts_wild_is_left_out():
     assert_close(result.params[..., 0], [[2, 1]] * 4)
 
 
+@pytest.mark.slow
 def test_a_rejected_change_enters_neither_the_residual_nor_the_moments():
     settings = {"codec": ampgrad.quantize(4), "sync_state": {"trace": 1}, "reject_outliers": 3}
     grads = GRADS[:, :2].copy()
@@ -150,6 +157,7 @@ def test_a_broken_replica_gets_the_params_and_a_sound_ones_moments(launcher):
     assert not np.array_equal(*at(ampgrad.inner_state(result.state)[0].mu, slice(1, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [NAN, INF, 1e20])
 @pytest.mark.parametrize("storage", ["float32", "remainder", "remainder8", "kahan", "stochastic"])
 @pytest.mark.quick_cases("float32-nan", "remainder8-1e+20")
@@ -170,6 +178,7 @@ def test_masters_the_loss_scale_and_the_average_are_healed_too(storage, value):
     assert report["skipped_steps"].tolist() == [0, 2, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_streaming_replica_is_healed_whole_at_the_first_fragment():
     tx = ampgrad.diloco(SGD, AXIS, 4, fragments=2, delay=1, mix=0.5, heal=True)
     grads = GRADS.copy()
@@ -179,6 +188,7 @@ def test_a_streaming_replica_is_healed_whole_at_the_first_fragment():
     assert result.metrics["healed"][:, -1].tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_moments_that_overflowed_are_replaced():
     grads = GRADS[:, :2].copy()
     grads[2, 0] = 1e30  # Adam's step is then 0 for ever.
@@ -187,6 +197,7 @@ def test_moments_that_overflowed_are_replaced():
     assert result.metrics["healed"][:, -1].tolist() == [0, 0, 1, 0]
 
 
+@pytest.mark.slow
 def test_if_all_break_all_return_to_the_anchor():
     grads = GRADS.copy()
     grads[:, 2] = NAN
@@ -204,6 +215,7 @@ def test_a_replica_that_starts_broken_is_healed():
     assert_close(last(result), np.tile(expected, (4, 1)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_frozen_inf_survives_and_a_local_nan_is_reported():
     params = stacked({"w": np.zeros(8), "mask": jnp.full(2, -INF, jnp.bfloat16), "own": 0.0})
     tx = local(
@@ -221,6 +233,7 @@ def test_a_frozen_inf_survives_and_a_local_nan_is_reported():
         ampgrad.check_health(result.state)
 
 
+@pytest.mark.slow
 def test_the_moments_of_a_local_param_are_not_another_replicas():
     tx = local(1, unguarded(optax.sgd(1.0, 0.5)), heal=True, mask={"w": True, "expert": False})
     grads = {"w": np.float32([[1], [NAN]]), "expert": np.float32([[100], [-1]])}
@@ -228,6 +241,7 @@ def test_the_moments_of_a_local_param_are_not_another_replicas():
     assert_close(optax.tree.get(result.state, "trace"), {"w": 1, "expert": np.float32([100, -1])})
 
 
+@pytest.mark.slow
 def test_a_rejected_replica_gets_the_others_fp8_statistics():
     params = stacked({"w": 0.0, "x_amax_history": jnp.ones(2), "x_scale": jnp.ones(1)})
     sizes = np.float32([1, 2, 1, 1e15])
@@ -236,6 +250,7 @@ def test_a_rejected_replica_gets_the_others_fp8_statistics():
     assert_close((result["x_amax_history"], result["x_scale"]), (2, 2))
 
 
+@pytest.mark.slow
 def test_a_healed_replica_forgets_what_its_windows_codec_missed():
     inner = ampgrad.accumulate(SGD, 1, axis_name="data", codec=ampgrad.quantize(4))
     tx, params = local(1, inner, heal=True, reject_outliers=3), jnp.zeros((4, 1, 8))
@@ -247,6 +262,7 @@ def test_a_healed_replica_forgets_what_its_windows_codec_missed():
     assert ampgrad.metrics(state)["healed"][:, 0].tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["restore", "adopt"])
 @pytest.mark.quick_cases("adopt")
 def test_steps_from_before_weights_were_switched_on_still_count(by, tmp_path):
@@ -263,6 +279,7 @@ def test_steps_from_before_weights_were_switched_on_still_count(by, tmp_path):
     assert_close(finish(last(before), state)[0][0], -GRADS[:, :2].sum(1).mean(0), atol=1e-5)
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("explicit")
 def test_sharded_replicas_vote_and_heal(axis_type):
@@ -281,6 +298,7 @@ def test_sharded_replicas_vote_and_heal(axis_type):
     assert_close(params, 0.8, atol=0.01)
 
 
+@pytest.mark.slow
 def test_groups_that_split_their_state_heal_together():
     mesh = make_mesh((2, 2), ("group", "data"))
     inner = ampgrad.mixed_precision(ADAM, axis_name="data", shard_state=True)

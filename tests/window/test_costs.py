@@ -106,6 +106,7 @@ def test_auto_takes_what_fits_in_the_memory_of_the_plain_loop(layers, width, row
     )
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.parametrize("together", [4, 2, 1])
 def test_under_fsdp_a_group_gathers_and_reduces_each_weight_once(axis_type, together):

@@ -38,6 +38,7 @@ class Linen(nn.Module):
         return table.attend(nn.remat(Block)()(stack()(table(tokens), None)[0])[0])
 
 
+@pytest.mark.slow
 @SIZES
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16, jnp.float16])
 @pytest.mark.quick_cases("bfloat16-4")
@@ -71,6 +72,7 @@ class Nnx(nnx.Module):
         return by_labels(self.table.attend(x), batch["labels"]).mean()
 
 
+@pytest.mark.slow
 @SIZES
 @pytest.mark.parametrize("trained", [nnx.Param, nnx.LoRAParam])
 @pytest.mark.quick_cases("Param-2")
@@ -120,6 +122,7 @@ class Normalised(nn.Module):
         return jnp.tanh(nn.BatchNorm(False, momentum=0.5)(nn.Dense(3)(x))), None
 
 
+@pytest.mark.slow
 @SIZES
 def test_batch_statistics_in_scanned_layers(together):
     axes, x = {"params": 0, "batch_stats": 0}, normal(0, 16, 3)
@@ -197,6 +200,7 @@ def test_side_effects_happen_once_for_each_micro_batch():
     assert "side effect" in notes
 
 
+@pytest.mark.slow
 def test_a_second_derivative_keeps_the_rules_of_custom_functions():
     model, params = Model(("quantised",)), make_params()
 
@@ -208,6 +212,7 @@ def test_a_second_derivative_keeps_the_rules_of_custom_functions():
     assert_near(penalty(ours), penalty(jax.value_and_grad(model, has_aux=True)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [2, 1])
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.quick_cases("per_replica-2", "vmap-1")
@@ -244,6 +249,7 @@ def test_replicas_with_token_weights_every_and_local_sgd(launcher, together):
     assert any("chunks" in line for line in windows[0].lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [2, 1])
 @pytest.mark.parametrize("loss", ["labels", "shifted and flat", "perplexity"])
 @pytest.mark.parametrize("shape", [(4, 1), (2, 2), (1, 4)], ids=str)

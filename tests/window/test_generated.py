@@ -44,6 +44,7 @@ def compare(model, together, weights=None, rows=2, length=7):
     return notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.quick_cases("0")
 def test_a_generated_model_gives_the_numbers_of_the_plain_loop(seed):
@@ -65,6 +66,7 @@ def test_a_generated_model_gives_the_numbers_of_the_plain_loop(seed):
     jax.clear_caches()  # A long search would run out of memory mappings for its programs.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "stack"),
     [(tuple(models.LAYERS)[index::10], stack) for index, stack in enumerate(models.STACKS)],
@@ -75,6 +77,7 @@ def test_every_layer_and_stack_with_nan_at_weight_0(layers, stack, together):
     compare(Model(layers, stack, "tied"), together, [3, 0, 1, 10])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", models.CHUNKED_LOSSES)
 @pytest.mark.parametrize("head", models.HEADS)
 def test_usual_losses_run_in_chunks(head, loss):
@@ -93,6 +96,7 @@ def test_a_loss_that_couples_its_rows_keeps_them_whole(loss, together):
     assert "chunks" not in notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["own", "table first"])
 def test_logits_run_in_chunks_without_micro_batches(head):
     model, args = Model(head=head), (make_params(), make_batch(2, 7), KEY)

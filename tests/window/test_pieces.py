@@ -73,6 +73,7 @@ def test_each_piece_has_its_own_key_in_both_passes():
     assert_near(ours(1.0), ((noise**2).sum() / 2, (noise**2).sum()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_nnx_dropout_advances_from_piece_to_piece(dtype):
     @nnx.jit
@@ -92,6 +93,7 @@ def test_nnx_dropout_advances_from_piece_to_piece(dtype):
     assert ours.layers[1].rngs.count[...] == plain.layers[1].rngs.count[...] == 8
 
 
+@pytest.mark.slow
 def test_equinox_with_autocast():
     def fn(model, rows):
         return jax.vmap(model)(rows)

@@ -98,6 +98,7 @@ def test_linen_embed_with_cast_params_and_autocast(wrap, dtype):
     assert wrap(differentiate)(params, tokens)[1]["params"]["embedding"][0, 0] == 1
 
 
+@pytest.mark.slow
 def test_outside_jit_a_loss_may_branch_on_its_values():
     def loss(w, tokens):
         return looked_up(w, tokens) * (2 if w.sum() > 0 and tokens.max() == 0 else 3)
@@ -150,6 +151,7 @@ def test_fp16_matmuls_add_up_past_its_range(platform):
     assert_close(grad, np.full((2, 2), 10_000))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 @DTYPES
 @pytest.mark.parametrize("together", [4, 2, 1])
