@@ -3,7 +3,7 @@
     python -m tests.mutate --count 40 --seed 0
 
 It works on a copy of the repository, and exits with 1 if the tests pass with any mutant. The
-exhaustive cases run only for a mutant that the others miss.
+slow and exhaustive ones run only for a mutant that the others miss.
 """
 
 import argparse
@@ -111,7 +111,7 @@ def main():
             (folder / path).write_bytes(text)
             tests = OF_SYNCS if "sync" in path.parts else OF_OTHERS
             failure = first_failure(folder, tests)
-            if not failure and (failure := first_failure(folder, tests, "exhaustive")):
+            if not failure and (failure := first_failure(folder, tests, "slow or exhaustive")):
                 failure += ", which only `make test-all` runs"
             shutil.copy(ROOT / path, folder / path)
             survivors += failure is None
