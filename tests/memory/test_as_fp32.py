@@ -71,11 +71,11 @@ def test_only_first_moments_may_fall_to_zero():
 
     optimizers = [
         (optax.chain(ampgrad.clip_by_global_norm(1.0), optax.adamw(0.1)), [True, False]),
-        (optax.inject_hyperparams(optax.amsgrad)(0.1), [True, False, False]),
+        (optax.inject_hyperparams(optax.adam)(0.1), [True, False]),
         (optax.yogi(0.1), [True, False]),
         (optax.adabelief(0.1), [True, False]),
         (optax.adamax(0.1), [True, False]),
-        (optax.lion(0.1), [True]),
+        (optax.sgd(0.1, 0.9), [True]),
         (optax.rmsprop(0.1), [False]),
         (optax.adagrad(0.1, 0), [False]),
         (squares(lambda g, v: v + 0.1 * g * g), [False]),

@@ -131,7 +131,7 @@ def test_diloco_with_lean_copies_follows_the_full_one(settings):
     assert np.linalg.norm(ours["w"] - exact["w"]) < 0.12 * np.linalg.norm(exact["w"] - PARAMS["w"])
     parts = ampgrad.memory_report(diloco(**settings, **LEAN), at(PARAMS, 0)).parts
     held = [parts[x] / 64 / 256 for x in ("anchor", "outer optimizer", "error feedback")]
-    assert_close(held, [2, 1, 1], atol=0.05)
+    assert_close(held, [2, 1 + 2 / 32, 1 + 2 / 32], atol=0.002)  # Blocks leave room for 8 shards.
 
 
 @pytest.mark.slow
