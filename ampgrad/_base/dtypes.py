@@ -17,7 +17,7 @@ def dtype_of(leaf: Any) -> Any:
     return None
 
 
-def is_of(leaf: Any, kind: type) -> bool:
+def is_of(leaf: Any, kind: Any) -> bool:
     dtype = dtype_of(leaf)
     return dtype is not None and jnp.issubdtype(dtype, kind)
 

@@ -187,15 +187,16 @@ def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
 
 def _advance(carry: _Carry, new: _Outcome, weight: jax.Array | None) -> _Carry:
     """A micro-batch of weight 0 only advances the random streams."""
-    kept, proposed = (new.state, new.changed), statistics_in(new.grads)
+    state, changed, proposed = new.state, new.changed, statistics_in(new.grads)
     if weight is not None:
-        kept = model_statistics.kept(weight != 0, kept, (carry.state, carry.changed))
+        before = carry.state, carry.changed
+        state, changed = model_statistics.kept(weight != 0, (state, changed), before)
         proposed = {name: jnp.where(weight != 0, x, 0) for name, x in proposed.items()}
     maxima = {  # As over the calls of a window.
         name: jnp.maximum(carry.statistics[name], dtypes.widened(x)) for name, x in proposed.items()
     }
     loss = terms.add(carry.loss, new.loss if weight is None else terms.weigh(new.loss, weight))
-    return _Carry(loss, maxima, *kept)
+    return _Carry(loss, maxima, state, changed)
 
 
 def _round(
