@@ -257,6 +257,7 @@ def test_no_silent_promotion():
         assert jax.eval_shape(launch(step), *args)["bias"].dtype == jnp.float32
 
 
+@pytest.mark.slow
 def test_resumes_from_flax_serialization_in_mid_window():
     tx = ampgrad.mixed_precision(INNERS["adamw"], every=3)
     params = {"matrix": PARAMS["matrix"].astype(jnp.bfloat16), "bias": PARAMS["bias"]}
@@ -307,6 +308,7 @@ def test_fresh_state_is_placed_as_a_step_leaves_it():
         assert before.sharding.is_equivalent_to(after.sharding, before.ndim)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", ["clip_chain", "adafactor"])
 def test_a_step_on_an_explicit_mesh_needs_no_mesh_context(inner):
     mesh = make_mesh(axis_type=jax.sharding.AxisType.Explicit)

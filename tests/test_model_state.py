@@ -137,6 +137,7 @@ def test_without_local_sgd_each_window_averages(launcher):
         assert (kept.tolist(), kept.dtype) == (expected, jnp.bfloat16)
 
 
+@pytest.mark.slow
 def test_statistics_travel_only_inside_a_gate():
     tx = ampgrad.local_sgd(SGD, AXIS, 4)
     args = stacked((tx.init(0.0), 0.0, [jnp.ones(50)] * 2, [jnp.ones(50)] * 2))

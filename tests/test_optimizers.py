@@ -185,6 +185,7 @@ def test_lookahead_works_around_a_loss_scale():
     assert stepped(tx, params, NAN, state)[0] == (0.5, 0.5)
 
 
+@pytest.mark.slow
 def test_a_line_search_on_one_calls_gradient_is_refused():
     tx, grad = ampgrad.accumulate(optax.lbfgs(), 2), jnp.ones(())
     with pytest.raises(ValueError, match="that of the whole window"):
@@ -197,6 +198,7 @@ def test_a_function_that_knows_one_call_is_refused_in_a_window(name):
         wrapped_run(name, direct=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ONE_CALL, "lbfgs", "backtracking"])
 @pytest.mark.parametrize("launcher", ["per_replica", "pmap", "vmap", "shard_map"])
 @pytest.mark.quick_cases("per_replica-backtracking")

@@ -82,6 +82,7 @@ def train(loss_fn, params, batches):
 
 
 # Any rounding can move a value to the next code, and int8 puts each row's extreme on a tie.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "mode", "tolerance"),
     [

@@ -53,6 +53,7 @@ def test_paddle_main_gradient_trace(trace, case):
         _, state = tx.update(jnp.array(grad, dtype), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, jax.disable_jit])
 def test_an_overflow_drops_its_window_and_backs_off_once(mode):
     with mode():
@@ -201,6 +202,7 @@ def test_one_replicas_overflow_skips_the_window_on_all(launcher):
     assert result.metrics["loss_scale"][:, -1].tolist() == [2**14] * 4
 
 
+@pytest.mark.slow
 def test_one_fp32_all_reduce_per_window():
     tx = ampgrad.mixed_precision(optax.adam(0.1), every=4, axis_name=AXIS)
     params = [jnp.ones(100, jnp.bfloat16), jnp.ones((20, 10), jnp.float16), jnp.ones(50)]

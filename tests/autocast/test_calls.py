@@ -105,6 +105,7 @@ def test_a_symbolic_batch_size():
     assert_near(exported.call(W, X), run(jax.value_and_grad(loss), W, X), jnp.dtype("bfloat16"))
 
 
+@pytest.mark.slow
 def test_an_equinox_module_with_functions_among_its_leaves():
     model = eqx.nn.MLP(16, 4, 16, 1, jax.nn.gelu, key=jax.random.key(0))
 

@@ -207,6 +207,7 @@ def test_model(build, dtype):
     built(build).check(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_exports_for_accelerators(platform, dtype):
     case = built(linen_transformer)
@@ -219,6 +220,7 @@ def test_exports_for_accelerators(platform, dtype):
     assert sum("f32>" in line for line in matmuls) == (dtype == jnp.float16)
 
 
+@pytest.mark.slow
 def test_trains_with_mixed_precision_as_in_fp32(dtype):
     x, teacher = normal(0, 40, 32, 8), normal(1, 8, 4)
     params = [normal(2, 8, 16, scale=0.3), normal(3, 16, 4, scale=0.3)]

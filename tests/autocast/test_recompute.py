@@ -44,6 +44,7 @@ def test_a_large_input_is_not_kept_to_spare_a_small_result():
     assert saved(ampgrad.autocast(fn), W, X) == []
 
 
+@pytest.mark.slow
 def test_layers_that_differ_in_one_detail_do_not_share_code(dtype):
     def with_slope(slope):
         function = jax.custom_jvp(jnp.sin)

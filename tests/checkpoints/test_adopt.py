@@ -36,6 +36,7 @@ def test_an_adopted_run_goes_on_as_the_plain_one(save, plain, wrapped, with_targ
     assert_close(rest.params, at(run(plain, PARAMS, GRADS).params, slice(3, 6)))
 
 
+@pytest.mark.slow
 def test_moments_are_widened_sharded_and_copied():
     params = jnp.ones(4, jnp.bfloat16)
     _, plain = INNER.update(params / 2, INNER.init(params), params)

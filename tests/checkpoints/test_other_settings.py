@@ -60,6 +60,7 @@ def test_an_open_window_goes_on_to_its_new_length():
     assert run(new, 0.0, [1.0, 2.0], state).params.tolist() == [0, -4]
 
 
+@pytest.mark.slow
 def test_outer_momentum_goes_on():
     tx, grads = ampgrad.diloco(SGD, AXIS, 1), jnp.ones((2, 1))
     first = run_replicas(tx, jnp.zeros(2), grads, launcher="vmap")
@@ -112,6 +113,7 @@ def test_replicas_keep_their_own_state_and_place():
         ampgrad.adopt(tx.init(HALF), old)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("storage", "rtol"), [("remainder", 2e-7), ("kahan", 2e-5)])
 def test_masters_move_between_storages(storage, rtol):
     wide, lean = (ampgrad.master_weights(SGD, storage=name) for name in ("float32", storage))

@@ -105,6 +105,7 @@ def test_new_replicas_get_new_streams_and_shared_keys_stay_shared(save):
     assert (restored["step"], restored["unreplicated"]) == (7, 1)
 
 
+@pytest.mark.slow
 def test_a_stacked_accumulator_keeps_its_total(save):
     four, two = (
         ampgrad.accumulate(SGD, 2, axis_name=AXIS, mesh=make_mesh((size,))) for size in (4, 2)

@@ -134,6 +134,7 @@ def test_a_run_that_gains_a_window_keeps_its_master_and_scale(save):
         assert_close(ampgrad.master_params(result.state, result.params[-1]), 0.999 - 0.003)
 
 
+@pytest.mark.slow
 def test_state_is_left_behind_only_if_it_holds_nothing(save):
     def fresh(every=1, **settings):
         inner = ampgrad.accumulate(ADAM, every)

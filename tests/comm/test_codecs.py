@@ -67,6 +67,7 @@ CODECS = {  # Each with its NumPy form, and the share of the residual that it fe
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("name", CODECS)
 def test_codecs_match_numpy(name, wrapper):
@@ -135,6 +136,7 @@ def test_bytes_in_the_compiled_program(codec, limit, wrapper):
     assert shares[1] <= 1.02 * shares[0]  # Padding, of up to a block per replica.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.quick_cases("per_replica")
 def test_an_overflow_passes_through_the_codec_and_leaves_the_residuals(launcher):
@@ -160,6 +162,7 @@ def test_a_compressed_gradient_is_typed_as_equal_on_all_replicas():
     assert jax.jit(update)(jnp.array([1.0, 2, 3, 6])).tolist() == [-3]
 
 
+@pytest.mark.slow
 @ON_BOTH_MESHES
 @pytest.mark.quick_cases("auto")
 def test_plain_jit_compresses_its_deferred_reduction(axis_type):
@@ -207,6 +210,7 @@ def test_codes_may_be_narrower_than_a_byte(dtype):
     assert updates.tolist() == [-2 * sign] * 2
 
 
+@pytest.mark.slow
 def test_under_vmap_the_replicas_may_share_all_their_inputs():
     tx, ones = ampgrad.local_sgd(SGD, AXIS, 1, codec=ampgrad.quantize(2)), jnp.ones(3)
     update = jax.vmap(lambda: tx.update(ones, tx.init(ones), ones)[0], axis_size=2, axis_name=AXIS)

@@ -137,6 +137,7 @@ def test_the_plot_has_the_numbers_that_exist_and_a_gap_for_an_overflow():
     np.testing.assert_equal(drawn, expected)
 
 
+@pytest.mark.slow
 def test_a_run_of_one_overflow_can_be_drawn(tmp_path):
     history = History(tmp_path, 0, pytest.fail)
     history.extend([Numbers(1, np.nan, np.inf, 0.0, 0.0, 2.0**18, 1, None)])

@@ -157,6 +157,7 @@ def test_a_forced_sync_makes_every_fragment_due():
         assert not halves.is_due(params, state)
 
 
+@pytest.mark.slow
 def test_a_newcomer_takes_the_anchor_and_moments_but_keeps_what_is_local():
     tx = ampgrad.diloco(optax.adam(0.1), AXIS, 2, mask={"b": False, "w": True})
     halves = Halves(tx, PARAMS)

@@ -59,6 +59,7 @@ def address(request, tmp_path):
     return request.getfixturevalue("etcd").address if request.param == "etcd" else tmp_path / "run"
 
 
+@pytest.mark.slow
 @pytest.mark.quick_cases("folder")
 def test_in_lockstep_the_numbers_are_those_of_a_mesh(address):
     tx = ampgrad.diloco(INNER, AXIS, 4, fragments=2, delay=3, mix=0.5, weighted=True)
@@ -340,6 +341,7 @@ def test_it_listens_on_loopback_in_a_private_folder(tmp_path):
     assert not list((tmp_path / "run" / "members").iterdir())
 
 
+@pytest.mark.slow
 def test_wrong_calls_name_their_fix(tmp_path):
     wrong = {
         "etcd://host:port/name": {"address": "gs://bucket/run"},

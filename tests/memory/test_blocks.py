@@ -106,6 +106,7 @@ def test_x64_changes_no_code():
     assert_same_bits(wide, remembered(x, 4))
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_bits():
     x = normal(0, 8, 1024)
     assert_same_bits(remembered(x, 8, seed=1), remembered(x, 8, seed=1))

@@ -111,6 +111,7 @@ def test_alone_it_takes_abstract_params_and_integer_leaves():
     assert_close(params["w"], 0.25, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_leaf_without_a_gradient_keeps_its_codes():
     tx = ampgrad.mixed_precision(ampgrad.compact_state(ADAMW))
     step = jax.jit(lambda *args: stepped(tx, *args, direct=True))

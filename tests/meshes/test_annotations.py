@@ -76,6 +76,7 @@ def nnx_specs(objects):
     return specs_by_shape(nnx.state(objects), nnx.get_partition_spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("box", [nn.Partitioned, nn.LogicallyPartitioned])
 def test_linen_scalars_are_not_split(mesh, box):
     params = linen_params(dtype=jnp.bfloat16, box=box)
@@ -107,6 +108,7 @@ def test_an_optimizer_that_maps_over_its_scalars_and_the_params_still_can(mesh):
     assert jax.tree.structure(stepped) == jax.tree.structure((params, state))
 
 
+@pytest.mark.slow
 def test_linen_annotations_follow_the_replica_axis(mesh):
     tx, params = ampgrad.local_sgd(optax.sgd(1.0, momentum=0.5), AXIS, 1), linen_params()
     single = params, tx.init(params)
@@ -204,6 +206,7 @@ DILOCO = ampgrad.diloco(SGD, AXIS, 1)
 OUTER_STEP = -0.7 * 1.9 * GRADIENT  # Nesterov's first.
 
 
+@pytest.mark.slow
 def test_linen_outer_momentum_is_split(mesh):
     params = linen_params()
     abstract = jax.eval_shape(DILOCO.init, params)

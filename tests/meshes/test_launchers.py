@@ -56,6 +56,7 @@ def expected(method):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("launcher", [*LAUNCHERS, "shard_map_explicit"])
 def test_every_launcher_matches_numpy(launcher, method):
@@ -82,6 +83,7 @@ def test_other_launchers_keep_the_exchange_inside_the_gate(launcher, method):
     assert 120 < exchange.size <= 123
 
 
+@pytest.mark.slow
 def test_pmap_takes_what_replicate_and_split_batch_return():
     tx, mesh = METHODS["all_reduce"], make_mesh()
     params, state = ampgrad.replicate((0.0, tx.init(0.0)), mesh, AXIS)
@@ -105,6 +107,7 @@ def test_one_exchange_however_many_leaves(method):
     assert (large, bundle // 10) == (2**17, 52)
 
 
+@pytest.mark.slow
 def test_bundled_leaves_keep_their_values_shapes_and_dtypes():
     tx = ampgrad.accumulate(optax.identity(), 1, axis_name=AXIS)
     grads = normal(0, 4, 1, 2, 3), normal(1, 4, 1), normal(2, 4, 1, 0), 1j * normal(3, 4, 1, 2)
@@ -138,6 +141,7 @@ def test_replicas_of_a_sharded_model_exchange_only_their_own_shard(method, axis_
     assert 24 < exchange.size <= 27
 
 
+@pytest.mark.slow
 def test_hierarchical_syncs_each_use_only_their_own_axes():
     axes = "slow", "fast"
     mesh = make_mesh((2, 2), axes, AxisType.Explicit)

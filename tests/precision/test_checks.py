@@ -115,6 +115,7 @@ def test_checking_the_result_lets_what_was_infinite_stay_so():
     assert result.params.tolist() == [[0, -INF]]
 
 
+@pytest.mark.slow
 def test_shards_skip_a_broken_result_together_and_replicas_still_sync():
     inner = optax.normalize_by_update_norm(-1.0, eps=0)
     split = ampgrad.mixed_precision(inner, check="result", model_axis_name=AXIS)
@@ -142,6 +143,7 @@ def test_fast_math_does_not_fold_the_check_away(inner, honours_infs):
     assert [is_applied(params.at[7].set(x)) for x in (1, INF, NAN)] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_checking_the_result_covers_the_outer_step():
     inner = ampgrad.mixed_precision(SGD, check="result")
     tx = ampgrad.local_sgd(inner, AXIS, 1, outer=optax.adam(1.0))

@@ -160,6 +160,7 @@ def test_a_static_scale_follows_its_setting_after_a_restore():
     assert result.metrics["loss_scale"].tolist() == [64, 64]
 
 
+@pytest.mark.slow
 def test_model_shards_skip_together():
     tx = ampgrad.mixed_precision(SGD, every=2, model_axis_name="model", initial_scale=8)
     params = jnp.zeros(4, jnp.float16)

@@ -64,6 +64,7 @@ def test_no_weight_at_all_gives_zeros():
     assert_close(in_pieces(masked, weight=tokens)(W, X, 0 * MASK), (0, np.zeros(3)), 0, 0)
 
 
+@pytest.mark.slow
 def test_16_bit_gradients_are_scaled_and_summed_in_fp32():
     def loss(p, x):
         return (p.astype(jnp.float32) * x).sum()
@@ -200,6 +201,7 @@ def test_the_loop_carries_only_the_sums_and_what_changes(cast):
     assert [var.aval.shape for var in loop.outvars].count((3, 8)) == 1  # The kernel's sum.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_aux", [False, True])
 def test_linen_state_is_carried_and_a_weightless_micro_batch_leaves_it(has_aux):
     norm = nn.BatchNorm(use_running_average=False, momentum=0.5)
@@ -226,6 +228,7 @@ def test_equinox():
     assert_close(actual, eqx.filter_value_and_grad(loss)(model, X))
 
 
+@pytest.mark.slow
 def test_equinox_state_is_carried():
     def loss(norm, state, x):
         y, state = jax.vmap(norm, (0, None), (0, None), axis_name="rows")(x, state)
@@ -269,6 +272,7 @@ def training_step(tx):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.quick_cases("per_replica", "vmap")
 def test_with_every_and_replicas_it_is_one_large_batch(launcher):

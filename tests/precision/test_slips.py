@@ -65,6 +65,7 @@ def test_arrays_with_entries_of_their_own_may_differ_in_length_and_index_each_ot
     assert_close(loss, np.mean([0, 1, 1, 3, 2, 2]))
 
 
+@pytest.mark.slow
 def test_rows_may_be_picked_from_and_sorted():
     def loss(p, scores, labels):
         picked = (p * scores)[jnp.arange(len(labels)), labels]
@@ -122,6 +123,7 @@ def test_a_shared_step_does_not_share_the_masks(kind, sampler):
     assert len(np.unique(masks, axis=0)) == 4
 
 
+@pytest.mark.slow
 def test_linen_dropout_from_the_closure_in_pieces():
     key = jax.random.key(0)
 

@@ -147,6 +147,7 @@ def test_replicas_agree_after_a_sync_and_follow_fp32_storage(storage, dtype):
     assert_close(full, after_a_sync("float32", dtype)[1], tolerance, tolerance)
 
 
+@pytest.mark.slow
 @on_every_storage
 @pytest.mark.quick_cases("kahan-float16", "remainder-bfloat16", "stochastic-bfloat16")
 def test_an_edit_wins_and_a_skip_changes_nothing(storage, dtype):

@@ -91,6 +91,7 @@ def test_fp16_gradients_keep_their_dtype():
     assert_close(results, expected(grads), rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_its_derivative_matches_a_finite_difference():
     grads, direction = GRADS[:12], normal(1, 12, 6)
     derivative = jax.jit(jax.grad(lambda grads: clipped(grads)[1].sum()))(grads)

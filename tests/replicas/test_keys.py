@@ -17,6 +17,7 @@ def streams(keys):
     return len(set(np.asarray(jax.vmap(jax.random.bits)(keys)).tolist()))
 
 
+@pytest.mark.slow
 @EACH_KIND
 @pytest.mark.quick_cases("explicit-PRNGKey")
 def test_a_key_is_split_wherever_it_lies(axis_type, make):

@@ -112,6 +112,7 @@ def test_a_copy_of_the_params_under_the_same_names_keeps_its_own_mean():
     assert (ampgrad.master_params(state, params)["w"], average["w"]) == (1 + OFFSETS.mean(), 3)
 
 
+@pytest.mark.slow
 def test_masters_are_found_in_an_nnx_optimizer():
     model = nnx.Dict(w=nnx.Param(jnp.bfloat16(1)))
     optimizer = nnx.Optimizer(model, ampgrad.master_weights(SGD), wrt=nnx.Param)
@@ -140,6 +141,7 @@ def in_mid_period(tx, params):
     return step(*stacked((params, tx.init(params))), grads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (3,)])
 @pytest.mark.quick_cases("shape0")
 def test_the_default_is_the_mean_whatever_else_is_not_finite(shape):

@@ -108,6 +108,7 @@ def test_reduces_over_replicas(launcher):
     assert result.tolist() == [-5, -5]
 
 
+@pytest.mark.slow
 def test_reduces_stacked_gradients():
     tx = ampgrad.mixed_precision(SGD, every=4, axis_name=AXIS, mesh=make_mesh((2,)))
     step = jax.jit(functools.partial(stepped, tx, direct=True))

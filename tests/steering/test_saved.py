@@ -12,6 +12,7 @@ from tests.support import AXIS, SGD, assert_close, run, run_replicas, stacked
 TRACK = "grad_norm", "noise_scale"
 
 
+@pytest.mark.slow
 def test_a_plain_run_gains_every_option_in_mid_window():
     old = ampgrad.mixed_precision(optax.sgd(1.0, 0.5), every=2)
     inner = ampgrad.average_params(ampgrad.skip_spikes(optax.sgd(1.0, 0.5)), 0.5)

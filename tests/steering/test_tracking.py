@@ -125,6 +125,7 @@ def test_tracking_does_not_change_the_training(direct):
     assert_same_bits(trained(track=ALL), trained())
 
 
+@pytest.mark.slow
 def test_tracking_adds_no_collective():
     def count(track):
         tx = ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS, track=track)

@@ -40,6 +40,7 @@ def test_frozen_leaves_take_no_state():
     assert sizes[0] == sizes[1] < 220
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.parametrize("frozen", [None, {"w": jnp.full(1000, NAN)}], ids=["none", "nan"])
 def test_trains_as_if_the_frozen_leaves_were_not_there(direct, frozen):
@@ -54,6 +55,7 @@ def test_trains_as_if_the_frozen_leaves_were_not_there(direct, frozen):
     assert_close(ampgrad.master_params(state, params)["base"]["w"][2:], 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_name", [None, AXIS])
 def test_frozen_leaves_never_travel(axis_name):
     tx = ampgrad.mixed_precision(SGD, every=2, axis_name=axis_name, trainable=MASK)

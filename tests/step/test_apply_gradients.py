@@ -145,6 +145,7 @@ def test_an_equinox_model_goes_in_whole(tx):
     assert_same_bits(new.layers[1].bias, old_bias - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [ampgrad.mixed_precision, lambda tx: tx], ids=["ours", "plain"])
 def test_the_optimizer_sees_no_function_or_setting_of_an_equinox_model(wrap):
     model = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0)), eqx.nn.Dropout()

@@ -84,6 +84,7 @@ def test_masters_keep_a_derivative_in_full_precision():
     assert slope == pytest.approx(0.999**100, rel=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "launcher"),
     [

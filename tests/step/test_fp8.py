@@ -91,6 +91,7 @@ def test_data_parallel_replicas_take_the_maximum_past_a_codec(launcher):
     assert statistic(result.params).tolist() == [[9, 7 + 1 / 1024]] * 4
 
 
+@pytest.mark.slow
 def test_stacked_gradients_take_the_maximum():
     tx, params = (
         ampgrad.mixed_precision(SGD, every=2, axis_name=AXIS, mesh=make_mesh()),

@@ -89,6 +89,7 @@ def test_per_example_gradients_are_refused_with_a_recipe_that_works():
     assert stepped(tx, params, per_example[1], state)[0] == -0.125
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.parametrize(("method", "expected"), [("local_sgd", -2), ("diloco", -2.66)])
 def test_a_leaf_that_rests_in_the_syncing_call_is_synced(method, expected, direct):
@@ -117,6 +118,7 @@ def test_a_codec_keeps_the_residual_of_a_leaf_without_a_gradient():
     assert_close(at(result.params, 0, 0), {"trained": 0, "frozen": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_initialised", "every", "direct"),
     [(True, 1, False), (True, 2, True), (False, 1, True), (False, 2, False)],
@@ -134,6 +136,7 @@ def test_a_leaf_that_never_trained_keeps_its_bits_in_a_sync(outer, is_initialise
     assert_same_bits(trained, stacked(params | {"w": jnp.float32(-2)}, 3))
 
 
+@pytest.mark.slow
 def test_a_resting_leaf_that_starts_apart_gets_a_common_anchor():
     tx, params = ampgrad.diloco(SGD, AXIS, 1), {"trained": [0.0, 0.0], "frozen": [1.0, 3.0]}
     result = run_replicas(tx, params, {"trained": [[1.0]] * 2, "frozen": None}, launcher="vmap")

@@ -26,6 +26,7 @@ def test_each_wrapper_contributes_its_keys(tx, keys):
     assert not report.get("synced")
 
 
+@pytest.mark.slow
 def test_flags_describe_the_last_call():
     tx = ampgrad.local_sgd(ampgrad.mixed_precision(SGD, every=2, initial_scale=8), AXIS, 2)
     grads = [[1.0, 1.0, INF, 1.0, 1.0, 1.0, 1.0, 1.0]] * 2
@@ -81,6 +82,7 @@ def test_an_overflow_in_either_branch_shows(faulty):
     assert ampgrad.update_model_state(1.0, 2.0, state) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [{"a": "a", "b": "b"}, {"a": "b", "b": "a"}])
 def test_of_two_branches_the_one_that_is_behind_is_reported(labels):
     branches = {

@@ -58,6 +58,7 @@ def test_params_that_would_share_their_outer_momentum_are_refused():
 RULE = ampgrad.quadratic_sync_rule(optax.linear_schedule(0.1, 0.0, 20), 0.2, total_steps=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "period",
     [RULE, lambda step: RULE(step), jax.jit(RULE), lambda step: jnp.minimum(RULE(step), 100)],

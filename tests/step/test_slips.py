@@ -203,6 +203,7 @@ def test_inject_hyperparams_does_not_take_over_a_wrappers_schedule():
     optax.inject_hyperparams(ampgrad.accumulate, "every")(SGD, lambda n: n + 1).init(0.0)
 
 
+@pytest.mark.slow
 def test_an_open_window_survives_being_saved_from_pmap_with_no_replica_axis():
     tx = ampgrad.accumulate(optax.chain(optax.add_decayed_weights(1), SGD), 2, axis_name=AXIS)
 

@@ -75,6 +75,7 @@ def test_a_replica_with_a_non_finite_loss_is_left_out():
     assert periods([[NAN, 0, 0, 1], [4, 0, 0, INF]])[-1] == 2
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_windows_mean_and_an_empty_window_has_none():
     losses, weight = [[3, 5, 9, 9], [4, 4, 0, 2]], [[1, 1, 0, 0], [1, 1, 1, 1]]
     assert periods(losses, 2, ampgrad.accumulate(SGD, 2), weight=weight) == [2, 2, 2, 1]

@@ -88,6 +88,7 @@ def test_an_outer_sgd_of_rate_one_is_plain_averaging(settings, fragments, mix):
     assert ("anchor" in result.state.options) == bool(settings)
 
 
+@pytest.mark.slow
 def test_each_fragment_has_its_own_outer_state():
     result = train(ampgrad.local_sgd(SGD, AXIS, 4, outer=optax.adam(0.1), fragments=2))
     found = [(x["outer.0.count"][0], x["outer.0.mu"].shape) for x in result.state.options["outer"]]
@@ -107,6 +108,7 @@ def test_the_outer_optimizer_sees_the_params_names_and_the_anchor():
     assert_close(at(result.params, 0, 0), {"a": -0.5, "b": 0})
 
 
+@pytest.mark.slow
 def test_slowmo_follows_the_inner_rate():
     rate = optax.linear_schedule(1.0, 0.0, 11)
     tx = ampgrad.slowmo(optax.sgd(rate), AXIS, 3, learning_rate=rate, outer_learning_rate=0.8)
@@ -121,6 +123,7 @@ def test_slowmo_follows_the_inner_rate():
     assert_close(train(tx).params[0, 11], anchor - 0.8 * delta, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fragments", [1, 2])
 def test_des_loc_averages_each_moment_at_its_own_period(fragments):
     adam = ampgrad.mixed_precision(optax.adam(0.1, 0.5, 0.75))
@@ -175,6 +178,7 @@ def test_a_forced_sync_closes_the_window_and_leaves_all_replicas_on_the_anchor()
     assert not optax.tree.get(result.state, "wait").any()
 
 
+@pytest.mark.slow
 def test_warm_up_syncs_everything_at_once():
     result = train(ampgrad.diloco(SGD, AXIS, 4, warmup_steps=3, **STREAMING))
     assert_close(result.params[:, :3], streaming_diloco(1)[0][:, :3], atol=1e-5)
@@ -189,6 +193,7 @@ def test_an_adaptive_period_may_fall_below_the_fragments_and_the_delay():
     assert_close(result.params[:, 4:], stacked(expected), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_forced_sync_keeps_the_steps_since_a_sending():
     tx, last = ampgrad.local_sgd(SGD, AXIS, 4, delay=3), stacked(np.arange(6) == 5, 2)
     assert run_replicas(tx, jnp.zeros(2), jnp.ones((2, 6)), sync=last).params[0, -1] == -6

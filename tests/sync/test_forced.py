@@ -84,6 +84,7 @@ def test_a_fragment_that_has_just_left_takes_no_second_step():
     assert_close(ending(tx, [1, 0]), np.full(2, nesterov(1)))
 
 
+@pytest.mark.slow
 def test_progress_counts_beside_a_huge_value():
     tx, params = ampgrad.diloco(INNER, AXIS, 8), stacked(np.float32([0, -1e9]), 2)
     weight = np.float32([[1, 0]] * 2)

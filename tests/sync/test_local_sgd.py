@@ -80,6 +80,7 @@ def test_16_bit_replicas_are_identical_after_a_sync(dtype, with_masters):
         assert (masters == masters[0]).all()
 
 
+@pytest.mark.slow
 def test_fp32_replicas_end_a_sync_within_one_ulp_of_the_step():
     params = normal(0, 4, 50_000)
     result = run_replicas(ampgrad.local_sgd(SGD, AXIS, 1), params, jnp.zeros((4, 1, 50_000)))
@@ -136,6 +137,7 @@ def test_the_plain_form_keeps_no_copy_of_the_params():
     assert max(leaf.size for leaf in jax.tree.leaves(state)) == 1
 
 
+@pytest.mark.slow
 def test_nested_wrappers_over_two_axes_are_hierarchical():
     tx = ampgrad.local_sgd(ampgrad.local_sgd(SGD, "fast", 1), ("slow", "fast"), 2)
     tx = ampgrad.master_weights(tx)
@@ -148,6 +150,7 @@ def test_nested_wrappers_over_two_axes_are_hierarchical():
         assert params.tolist() == expected
 
 
+@pytest.mark.slow
 def test_one_all_reduce_per_sync_and_nothing_for_masked_params():
     inner = ampgrad.mixed_precision(optax.adam(0.1))
     tx = ampgrad.local_sgd(inner, AXIS, 4, mask=[True, True, False])

@@ -211,6 +211,7 @@ def test_a_round_does_not_hide_that_every_replica_is_broken():
             ampgrad.check_health(in_rounds(tx, PARAMS, grads, 2)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", [0, 2])
 @pytest.mark.quick_cases("0")
 def test_a_sync_on_a_skipped_step_enters_the_average_and_the_metrics(delay):

@@ -119,6 +119,7 @@ def test_pytorch_periodic(trace, case):
     assert_matches(trace, case, *replay(tx, trace, case, (config["workers"],)))
 
 
+@pytest.mark.slow
 @trace_cases("local_sgd_torch", lambda case: case["config"]["averager"] == "hierarchical")
 def test_pytorch_hierarchical(trace, case):
     config, axes = case["config"], ("slow", "fast")

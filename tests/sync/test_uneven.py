@@ -45,6 +45,7 @@ def last(result):
     return at(result.params, slice(None), -1)
 
 
+@pytest.mark.slow
 @IN_BOTH_WAYS
 @pytest.mark.parametrize("outer", [None, SGD], ids=["plain", "anchored"])
 def test_each_replica_counts_by_its_tokens(outer, direct):
@@ -106,6 +107,7 @@ def test_a_wild_replica_is_left_out(factor, launcher):
     np.testing.assert_array_equal(result.metrics["live_replicas"][0], [4, 3, 3, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("largest", "live"), [(7.4, 4), (7.6, 3)])
 def test_the_limit_is_a_multiple_of_the_median(largest, live):
     grads = np.float32([1, 2, 3, largest]).reshape(4, 1, 1)
@@ -122,6 +124,7 @@ def test_replicas_that_stand_still_outvote_nobody_and_a_lone_wild_one_is_still_c
     assert_close(result.params[0, :, 0], [-0.25, -0.5, -0.5, -0.5, -5.5])
 
 
+@pytest.mark.slow
 def test_a_replica_that_starts_wild_is_left_out():
     params = np.float32([[3], [3], [3], [1e10]])
     result = trained(local(1, reject_outliers=3), np.ones((4, 2, 1), np.float32), params)
@@ -142,6 +145,7 @@ def spoiled(result, value, replica=1):
     return jnp.asarray(last(result)).at[replica].set(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.quick_cases("per_replica", "shard_map")
 def test_a_broken_replica_gets_the_params_and_a_sound_ones_moments(launcher):
@@ -207,6 +211,7 @@ def test_if_all_break_all_return_to_the_anchor():
     assert (result.params[:, 5] != result.params[:, 3]).all()
 
 
+@pytest.mark.slow
 def test_a_replica_that_starts_broken_is_healed():
     params = ZEROS.copy()
     params[0] = NAN

@@ -85,6 +85,7 @@ def test_nnx_with_dropout_counters_batch_statistics_and_lora(trained, together):
     assert_near(*(nnx.state(model, (nnx.BatchStat, nnx.RngCount)) for model in (ours, plain)))
 
 
+@pytest.mark.slow
 @SIZES
 def test_equinox(together):
     def loss(model, batch):
@@ -143,6 +144,7 @@ def test_batch_statistics_in_scanned_layers(together):
     assert_near((actual, grads), (stats, jax.tree.map(lambda *x: sum(x) / 4, *expected)), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [2, 1])
 def test_one_replicas_weight_of_0_hides_nothing_from_the_others(together):
     def loss(w, x, _):

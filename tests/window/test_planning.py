@@ -35,6 +35,7 @@ def peak(**settings):
     return peak_bytes(make_step(**settings).lower(*ARGS).compile())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 1, 12])
 def test_it_takes_the_fewest_passes_that_fit_and_prints_their_peak(count, capsys):
     needed = peak(microbatches=count, together=1)
