@@ -203,6 +203,10 @@ def outermost_states(tree: Tree) -> list[Any]:
     return list(filter(is_wrapper_state, jax.tree.leaves(tree, is_leaf=is_wrapper_state)))
 
 
+def has_window_sums(tree: Tree) -> bool:
+    return any(isinstance(x, AccumulateState) and x.sums for x in all_states(tree))
+
+
 def all_states(tree: Tree) -> Iterator[Any]:
     """Every wrapper's state in `tree`, each before those inside it."""
     for state in outermost_states(tree):

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from ampgrad._base import arguments, axes, dtypes, finite, gate, model_statistics, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
-from ampgrad._comm import collectives
 from ampgrad._diagnostics.metrics import WORST, combined
 from ampgrad._parts.sync import constants
 from ampgrad._state import (
@@ -206,5 +205,4 @@ def _accumulators(opt_state: Any) -> Iterator[AccumulateState]:
 def _averaged(state: Tree, names: axes.Axes) -> Tree:
     is_live = finite.throughout(jax.tree.map(finite.without_inf, state))
     leaves = jax.tree.map(dtypes.widened, trees.by_name(state))
-    means, _ = collectives.live_mean(constants.shrunk(leaves, names), is_live, names)
-    return trees.replaced(state, constants.regrown(means, names))
+    return trees.replaced(state, constants.mean(leaves, is_live, names))

@@ -20,10 +20,9 @@ from ampgrad._gradients.statistics import keeping_statistics, with_sound_fp8
 from ampgrad._leaves import statistics_in
 from ampgrad._sharding import unreduced
 from ampgrad._state import (
-    AccumulateState,
     LossScaleState,
     StateOrHolder,
-    all_states,
+    has_window_sums,
     optimizer_state,
     required_states,
     unboxed,
@@ -166,7 +165,7 @@ def value_and_grad(
         scale_slips.forget()
         # A loop over the calls of one window may share a traced scale, which moves only at its end.
         may_be_stale = not is_traced(stored) or (
-            lifetime.is_from_outside() and not _has_window(opt_state)
+            lifetime.is_from_outside() and not has_window_sums(optimizer_state(opt_state))
         )
         if may_be_stale and _needs_scale(jaxpr, args):
             if not is_traced(stored):
@@ -225,9 +224,8 @@ def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
             "These gradients are unscaled already, by ampgrad.value_and_grad or unscale. Pass them "
             "to the optimizer as they are."
         )
-    scale_slips.note_unscaled(_stored(opt_state))
-    terms = unreduced.shardings_in(grads)
-    scale, stored = _current_scale(opt_state), _stored(opt_state)
+    scale_slips.note_unscaled(stored := _stored(opt_state))
+    terms, scale = unreduced.shardings_in(grads), _current_scale(opt_state)
     if is_traced(scale) and not is_traced(stored) and _needs_scale(None, [grads]):
         scale_slips.note_captured_scale(stored, grads)
     unscaled = _unscaled(unreduced.as_rows(grads, terms), scale)
@@ -275,11 +273,6 @@ def _needs_scale(jaxpr: Any, args: Any) -> bool:
     made = (x.aval for eqn in nested(jaxpr.eqns) for x in eqn.outvars) if jaxpr else ()
     arrays = itertools.chain(jax.tree.leaves(args[:1]), made)
     return any(getattr(x, "dtype", None) == jnp.float16 for x in arrays)
-
-
-def _has_window(opt_state: Any) -> bool:
-    states = all_states(optimizer_state(opt_state))
-    return any(isinstance(x, AccumulateState) and x.sums for x in states)
 
 
 def _current_scale(opt_state: Any) -> jax.Array:

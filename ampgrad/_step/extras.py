@@ -10,7 +10,7 @@ import optax
 from ampgrad._base import dataflow, dtypes
 from ampgrad._base.trees import Tree
 from ampgrad._parts.optimizer import OF_WRAPPERS
-from ampgrad._state import AccumulateState, all_states
+from ampgrad._state import has_window_sums
 
 Result = TypeVar("Result")
 Call = Callable[[dict[str, Any]], Any]
@@ -41,7 +41,7 @@ def call_checked(
 def refuse_for_multi_steps(state: Tree, extra_args: dict[str, Any]) -> None:
     """Optax's own accumulation takes any argument, and knows neither of these."""
     given = [name for name in ("weight", "flush") if extra_args.get(name) is not None]
-    if not given or any(isinstance(x, AccumulateState) and x.sums for x in all_states(state)):
+    if not given or has_window_sums(state):
         return
     if any(map(_is_multi_steps, jax.tree.leaves(state, is_leaf=_is_multi_steps))):
         raise ValueError(

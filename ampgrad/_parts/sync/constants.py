@@ -61,6 +61,12 @@ def _survey(index: int, x: jax.Array) -> jax.Array:
     return jnp.stack([figure.sum(dtype=jnp.uint32) for figure in figures])
 
 
+def mean(leaves: Leaves, is_live: jax.Array, names: axes.Axes) -> Leaves:
+    """That of the live replicas, which a mask of `finfo.min` does not overflow."""
+    means, _ = collectives.live_mean(shrunk(leaves, names), is_live, names)
+    return regrown(means, names)
+
+
 def shrunk(leaves: Leaves, names: axes.Axes) -> Leaves:
     """By a power of two, so that the replicas' sum of a mask of `finfo.min` stays finite."""
     return {name: x / _headroom(names) for name, x in leaves.items()}

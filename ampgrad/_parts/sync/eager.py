@@ -49,8 +49,7 @@ def reunited(is_forced: Any, held: Tree, names: axes.Axes) -> Tree:
 
     def averaged(floats: Leaves) -> Leaves:
         is_live = collectives.all_finite(jax.tree.map(finite.without_inf, held[0]))
-        means, _ = collectives.live_mean(constants.shrunk(floats, names), is_live, names)
-        return constants.regrown(means, names)
+        return constants.mean(floats, is_live, names)
 
     floats = {name: x for name, x in trees.by_name(held).items() if dtypes.is_inexact(x)}
     return trees.replaced(held, gate.branch(is_forced, averaged, floats))
