@@ -20,9 +20,8 @@ from ampgrad._sharding import layout
 from ampgrad._state import CompactState
 
 Stored = tuple[Any, ...]  # An array, or its codes and their scales.
-Step = Callable[
-    [Tree, Tree], tuple[Tree, Tree]
-]  # From gradients and a tree, a result and the next.
+# From gradients and a tree, a result and the next tree.
+Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
 _SEED, _SCALES, _CODED = CompactState._fields
 # The fewest bits for some of Optax's states, by how their types' names begin: not all are exported.
@@ -162,7 +161,7 @@ def stepped(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
     tree, is_eager = unpack(state), not is_traced(state.rounding_seed)
     step = step if is_eager else jax.jit(step)  # Traced once.
     jaxpr = dataflow.jaxpr_of(step, grads, tree)
-    signed = signed_leaves(step, grads, tree)
+    signed = _signed_in(jaxpr, grads, tree)
     if jaxpr:
         _refuse_differences(jaxpr, state, grads)
     equations = dataflow.nested(jaxpr.eqns if jaxpr else [])
@@ -186,11 +185,15 @@ def stepped(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
 
 def signed_leaves(step: Step, grads: Tree, tree: Tree) -> set[Name]:
     """Those of `tree` that can be negative. Any other may be a second moment."""
-    jaxpr = dataflow.jaxpr_of(lambda *args: step(*args)[1], grads, tree)
+    return _signed_in(dataflow.jaxpr_of(step, grads, tree), grads, tree)
+
+
+def _signed_in(jaxpr: Jaxpr | None, grads: Tree, tree: Tree) -> set[Name]:
+    """`jaxpr` is that of a `Step`, so its last results are the next tree's leaves."""
     if jaxpr is None:
         return set()
-    follows = signs.following(jaxpr, len(jax.tree.leaves(grads)))
-    return set(itertools.compress(trees.by_name(tree), follows))
+    names, follows = trees.by_name(tree), signs.following(jaxpr, len(jax.tree.leaves(grads)))
+    return set(itertools.compress(names, follows[len(follows) - len(names) :]))
 
 
 def _refuse_differences(jaxpr: Jaxpr, state: CompactState, grads: Tree) -> None:

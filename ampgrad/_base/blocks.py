@@ -163,9 +163,8 @@ def _summaries(x: jax.Array, form: Format) -> jax.Array:
     flags = jnp.where(magnitudes == 0, 0, flags)  # -0.0 needs no sign.
 
     def joined(magnitudes: jax.Array, flags: jax.Array) -> jax.Array:
-        if (
-            form.bits == 8
-        ):  # The last bit that stays stands for those that go, so it still rounds up.
+        # The last bit that stays stands for those that go, so it still rounds up.
+        if form.bits == 8:
             magnitudes = (magnitudes | ((magnitudes & mask) + mask)) & ~np.uint32(mask)
         return magnitudes | flags
 
