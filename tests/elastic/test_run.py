@@ -128,8 +128,10 @@ def test_below_the_quorum_it_waits_and_a_newcomer_fetches_the_state(address, cap
     assert results[0][2].members == (0, 2)
 
 
+# A stalled replica still collects 9 rounds, and its peer keeps at most 8 more. So 24 are too many
+# to replay, however the two are timed.
 @pytest.mark.slow
-@pytest.mark.parametrize(("missed", "fetches"), [(1, False), (12, True)])
+@pytest.mark.parametrize(("missed", "fetches"), [(1, False), (24, True)])
 def test_a_stalled_replica_replays_a_round_or_fetches_the_state(tmp_path, caplog, missed, fetches):
     caplog.set_level(logging.INFO, "ampgrad.elastic")
     may_wake, is_back, stalled_at = threading.Event(), threading.Event(), []
