@@ -1,5 +1,6 @@
 """A peer that stops in the middle of a large message must hold up nobody else."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -47,23 +48,40 @@ def until(is_done):
         time.sleep(0.0002)
 
 
+@contextlib.contextmanager
+def stopped_in_a_message(tmp_path):
+    """Two peers, and a process that has stopped before its message reached the first.
+
+    The process stops when it begins to receive. Now and then it has sent everything by then,
+    and the set-up starts again.
+    """
+    for attempt in range(10):
+        folder = tmp_path / str(attempt)
+        first, second = Peer(folder, 1), Peer(folder, 2)
+        command = [sys.executable, "-m", "tests.elastic.test_depot", str(folder)]
+        with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as third:
+            try:
+                until(lambda: first.look(3) or os.waitid(os.P_PID, third.pid, STOPPED))  # noqa: B023
+                # What the sockets already hold still arrives.
+                if not any(time.sleep(0.02) or first.look(3) for _ in range(10)):
+                    yield first, second, third
+                    return
+            finally:
+                third.kill()
+                first.roster.close()
+                second.roster.close()
+    pytest.fail("The process never stopped in the middle of its message.")
+
+
 @pytest.mark.exhaustive
 def test_a_stopped_peer_blocks_no_other_transfer(tmp_path, monkeypatch):
     monkeypatch.setattr(_transfer, "_SMALLEST_CHUNK", CHUNK)
-    first, second = Peer(tmp_path, 1), Peer(tmp_path, 2)
-    command = [sys.executable, "-m", "tests.elastic.test_depot", str(tmp_path)]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as third:
-        try:
-            until(lambda: first.look(3) or os.waitid(os.P_PID, third.pid, STOPPED))
-            assert not first.look(3)
-            until(lambda: [first.look(2, 3), second.look(1)][1] and (0, 2) in first.depot.held)
-            assert np.array_equal(first.depot.held[0, 2].arrays(VALUES), VALUES)
-            third.send_signal(signal.SIGCONT)
-            until(lambda: first.look(3))
-        finally:
-            third.kill()
-            first.roster.close()
-            second.roster.close()
+    with stopped_in_a_message(tmp_path) as (first, second, third):
+        until(lambda: [first.look(2, 3), second.look(1)][1] and (0, 2) in first.depot.held)
+        assert np.array_equal(first.depot.held[0, 2].arrays(VALUES), VALUES)
+        assert not first.look(3)
+        third.send_signal(signal.SIGCONT)
+        until(lambda: first.look(3))
 
 
 if __name__ == "__main__":
