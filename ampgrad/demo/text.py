@@ -1,5 +1,6 @@
 """Reading a user's text file, and making any text safe to print."""
 
+import math
 import unicodedata
 from pathlib import Path
 
@@ -10,9 +11,9 @@ from ampgrad.demo import DemoError
 MIN_BYTES = 1_000
 MAX_BYTES = 50_000_000
 
-# Code pages cannot be told apart for sure, and a wrong guess would train on the wrong text.
+# The encodings that a file's bytes prove: UTF-16 and UTF-32 count only with a byte-order mark.
+# Any other would be a guess, and a wrong guess would train on the wrong text.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
-_UNMARKED = ["utf_16_le", "utf_16_be"]  # Each space and line end in these has a zero byte.
 _DIRECTION_OVERRIDES = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
@@ -26,7 +27,7 @@ def bundled_text() -> str:
 
 
 def read_text(path: Path) -> str:
-    """Decodes UTF-8, UTF-16 or UTF-32, and returns the same text however it was saved."""
+    """Returns a file's text, the same whatever its line ends, marks and form of accents."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -35,7 +36,7 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise DemoError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB. Pass a part of it.")
 
-    text = _decoded(raw, path).replace("\ufeff", "").removesuffix("\x1a")
+    text = _decode(raw, path).replace("\ufeff", "").removesuffix("\x1a")
     text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
     if not text.strip():
         raise DemoError(f"{path} is empty. Pass at least {MIN_BYTES:,} bytes of text.")
@@ -44,25 +45,20 @@ def read_text(path: Path) -> str:
     return text
 
 
-def _decoded(raw: bytes, path: Path) -> str:
-    # By default the library samples too little, and takes markup and source code for noise.
-    found = charset_normalizer.from_bytes(
-        raw,
-        steps=1,
-        chunk_size=4096,
-        threshold=0.5,
-        cp_isolation=_ENCODINGS + (_UNMARKED if b"\0" in raw else []),
-        preemptive_behaviour=False,
-    ).best()
-    try:
-        text = raw.decode(found.encoding if found else "utf-8")
-    except UnicodeDecodeError as error:
+def _decode(raw: bytes, path: Path) -> str:
+    """Decodes a file's bytes, or raises if they are in none of the accepted encodings."""
+    # Without a threshold, valid text is never refused for looking like noise, as markup does.
+    match = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    if match is None:
         raise DemoError(
-            f"{path} is not valid UTF-8 at byte {error.start}, and not valid UTF-16 or UTF-32 "
-            "text either. Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise DemoError(f"{path} holds NUL characters, so it is not text. Save it as UTF-8.")
+            f"{path} is not text in UTF-8, nor in UTF-16 or UTF-32 with a byte-order mark. It may "
+            "be in a code page such as Windows-1252, cut off, or binary. Save it as UTF-8."
+        )
+    if "\0" in (text := str(match)):
+        raise DemoError(
+            f"{path} holds NUL characters, so it is not text in UTF-8. It may be binary, or UTF-16 "
+            "without a byte-order mark. Save it as UTF-8."
+        )
     return text
 
 

@@ -17,8 +17,6 @@ CLEAN = "Größe, 大小 and размер 🙂\nsecond line\n" * 40
         pytest.param(CLEAN.encode("utf-8-sig"), id="utf-8 with a mark"),
         pytest.param(CLEAN.encode("utf-16"), id="utf-16"),
         pytest.param(codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"), id="utf-16 big-endian"),
-        pytest.param(CLEAN.encode("utf-16-le"), id="utf-16 without a mark"),
-        pytest.param(CLEAN.encode("utf-16-be"), id="utf-16 big-endian without a mark"),
         pytest.param(CLEAN.encode("utf-32"), id="utf-32"),
         pytest.param(CLEAN.replace("\n", "\r\n").encode("utf-16"), id="Windows"),
         pytest.param(CLEAN.replace("\n", "\r").encode(), id="classic Mac"),
@@ -37,6 +35,7 @@ def test_saved_forms_read_like_clean_text(tmp_path, raw):
         pytest.param("\x1b[31mred\x1b[0m ok\n" * 100, id="colour codes"),
         pytest.param("GIF89a is a format.\n" * 100, id="a magic number"),
         pytest.param('<meta charset="iso-8859-1">café\n' * 100, id="a wrong declaration"),
+        pytest.param("<{[|]}>#$%^&*~\x07" * 100, id="symbols"),
         pytest.param("a" * 250_000 + "é", id="a late accent"),
     ],
 )
@@ -45,13 +44,22 @@ def test_utf8_is_never_taken_for_something_else(tmp_path, content):
     assert text.read_text(tmp_path / "text") == content
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("columns", [20, 40, 200])
-def test_japanese_reads_in_utf16_without_a_mark(tmp_path, encoding, columns):
-    prose = "今日は朝から雨が降っていて、駅まで歩くのが大変でした。" * 40
-    content = "\n".join(prose[start : start + columns] for start in range(0, len(prose), columns))
-    (tmp_path / "text").write_bytes(content.encode(encoding))
-    assert text.read_text(tmp_path / "text") == content
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        ("café ", "cp1252"),
+        ("Größe und Maß\n", "mac-roman"),
+        ("Размер шага\n", "cp1251"),
+        ("今日は朝から雨が降っていた。", "shift-jis"),
+        ("今日は朝から雨が降っていた。", "utf-16-le"),
+        ("plain words\n", "utf-16-le"),
+        ("plain words\n", "utf-16-be"),
+    ],
+)
+def test_an_encoding_that_would_be_a_guess_is_refused(tmp_path, content, encoding):
+    (tmp_path / "text").write_bytes((content * 300).encode(encoding))
+    with pytest.raises(DemoError, match=r"not text in UTF-8.* Save it as UTF-8"):
+        text.read_text(tmp_path / "text")
 
 
 @pytest.mark.parametrize(
@@ -60,10 +68,10 @@ def test_japanese_reads_in_utf16_without_a_mark(tmp_path, encoding, columns):
         pytest.param(b"", "empty", id="empty"),
         pytest.param(codecs.BOM_UTF8 + b" \r\n" * 1000, "empty", id="blank"),
         pytest.param(b"a" * 999, "too short: 999 bytes", id="short"),
-        pytest.param("café ".encode("cp1252") * 300, "not valid UTF-8 at byte 3", id="cp1252"),
-        pytest.param(CLEAN.encode("utf-16")[:-1], "not valid UTF-16", id="cut off"),
-        pytest.param(bytes(2000), "not text", id="zeros"),
-        pytest.param(np.random.default_rng(0).bytes(5000), "not valid", id="binary"),
+        pytest.param(b"a" * 11_000_000 + b"\xe9 b", "code page", id="a late byte of cp1252"),
+        pytest.param(CLEAN.encode("utf-16")[:-1], "cut off", id="cut off"),
+        pytest.param(bytes(2000), "NUL characters", id="zeros"),
+        pytest.param(np.random.default_rng(0).bytes(5000), "binary", id="binary"),
     ],
 )
 def test_unusable_text_is_refused(tmp_path, raw, message):
