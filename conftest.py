@@ -7,6 +7,8 @@ from unittest import mock
 
 import jax
 
+pytest_plugins = ["tests.run_once", "tests.without_nnx"]
+
 jax.config.update("jax_num_cpu_devices", 4)
 
 # Compiled programs are kept between tests, workers and runs. Subprocesses, such as the demo, use
