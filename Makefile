@@ -11,7 +11,7 @@ ON_DEVICE := .venv-$(DEVICE)
 
 .PHONY: demo test test-all mutants lint bench accelerators device notebooks docs
 
-demo: $(VENV)/.base
+demo: $(VENV)/.plot
 	@$(BIN)/python -m ampgrad.demo $(ARGS)
 
 test: $(VENV)/.dev
@@ -54,7 +54,7 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/python -m pip install -q -e . $(if $(JAX),'jax==$(JAX)')
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.docs $(VENV)/.notebooks: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.notebooks $(VENV)/.plot: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install -q -e '.[$*]'
 	@touch $@
 

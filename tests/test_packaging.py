@@ -72,6 +72,12 @@ def test_the_bounds_allow_only_what_works(python, name, version, works):
     assert all(version in bound for bound in bounds) == works
 
 
+def test_matplotlib_is_only_an_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "matplotlib" not in {Requirement(x).name for x in project["dependencies"]}
+    assert [Requirement(x).name for x in project["optional-dependencies"]["plot"]] == ["matplotlib"]
+
+
 @pytest.mark.slow
 def test_importing_starts_no_backend():
     broken_backend = os.environ | {"JAX_PLATFORMS": "no_such_platform"}

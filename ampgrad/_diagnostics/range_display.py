@@ -52,5 +52,5 @@ def _new_axes() -> Any:
     try:
         from matplotlib import pyplot
     except ImportError:
-        raise ImportError("plot needs Matplotlib. Run pip install matplotlib.") from None
+        raise ImportError("plot needs Matplotlib: pip install 'ampgrad[plot]'.") from None
     return pyplot.subplots(figsize=(8, 3.5), layout="constrained")[1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import importlib.util
 import itertools
 import os
 import time
@@ -48,11 +49,15 @@ class History:
             self._stamp = _stamp(log)
 
     def draw(self, title: str) -> Path | None:
-        """Returns the plot's path, if there is one."""
-        if self._folder and self._steps:
-            with self._guarded():
-                plot.figure(self._steps, title).savefig(self._folder / PLOT)
-                return self._folder / PLOT
+        """Saves the plot of all steps and returns its path, or `None` if none was made."""
+        if not (self._folder and self._steps):
+            return None
+        if not importlib.util.find_spec("matplotlib"):
+            self._warn("Skipped the plot, which needs Matplotlib: pip install 'ampgrad[plot]'.")
+            return None
+        with self._guarded():
+            plot.figure(self._steps, title).savefig(self._folder / PLOT)
+            return self._folder / PLOT
         return None
 
     def _read(self, folder: Path, completed: int) -> list[Numbers]:

@@ -1,6 +1,7 @@
 """The demo's numbers, their log and their plot."""
 
 import csv
+import sys
 
 import jax
 import numpy as np
@@ -142,3 +143,13 @@ def test_a_run_of_one_overflow_can_be_drawn(tmp_path):
     history = History(tmp_path, 0, pytest.fail)
     history.extend([Numbers(1, np.nan, np.inf, 0.0, 0.0, 2.0**18, 1, None)])
     assert history.draw("A run").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_matplotlib_the_log_is_kept_and_the_plot_is_skipped(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    warnings = []
+    history = History(tmp_path, 0, warnings.append)
+    history.extend(STEPS)
+    assert history.draw("A run") is None
+    assert [path.name for path in tmp_path.iterdir()] == ["metrics.csv"]
+    assert warnings == ["Skipped the plot, which needs Matplotlib: pip install 'ampgrad[plot]'."]
