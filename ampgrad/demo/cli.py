@@ -15,33 +15,34 @@ from rich.console import Console
 from ampgrad.demo import DemoError, cluster, display, elastic_fleet, elastic_replica
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.flags import parse_flags
-from ampgrad.demo.history import History, new_folder
+from ampgrad.demo.history import History, name_new_folder
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import RunFolder, open_run_folder
 from ampgrad.demo.settings import Settings
-from ampgrad.demo.text import bundled_text, printable, read_text
+from ampgrad.demo.text import bundled_text, make_printable, read_text
 from ampgrad.demo.training import State, Trainer
 
 _STEPS_PER_WAIT = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the demo with these flags, and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may not speak UTF-8.
         sys.stdout.reconfigure(errors="replace")
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what we report in one line.
-    errors = display.plain_console(stderr=True)
+    errors = display.make_console(stderr=True)
     try:
         flags = parse_flags(argv)
         if flags.elastic and not flags.join:
             argv = sys.argv[1:] if argv is None else argv
-            elastic_fleet.supervise(flags, argv, display.plain_console())
+            elastic_fleet.supervise(flags, argv, display.make_console())
             return 0
         if not flags.join:
             cluster.join(always=flags.cluster)
         errors.quiet = jax.process_index() > 0
-        _run(flags, display.plain_console(), errors)
+        _run(flags, display.make_console(), errors)
     except DemoError as error:
-        errors.print(f"error: {printable(str(error))}")
+        errors.print(f"error: {make_printable(str(error))}")
         return 2
     except KeyboardInterrupt as interrupt:
         errors.print(str(interrupt) or "Interrupted.")
@@ -50,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace, console: Console, errors: Console) -> None:
+    """Builds the trainer, resumes it if there is a checkpoint, trains, and prints the result."""
     model = LanguageModel()
     settings = Settings(**{name: getattr(flags, name) for name in Settings._fields})
     with cluster.failing_together():
@@ -70,15 +72,15 @@ def _run(flags: argparse.Namespace, console: Console, errors: Console) -> None:
             console.print(f"Resumed at step {completed}")
         loss_before = trainer.held_out_loss(initial)
         history = History(
-            (path or new_folder()) if jax.process_index() == 0 else None,
+            (path or name_new_folder()) if jax.process_index() == 0 else None,
             completed,
-            warn=lambda message: errors.print(f"warning: {printable(message)}"),
+            warn=lambda message: errors.print(f"warning: {make_printable(message)}"),
         )
         try:
             if completed < flags.steps:
                 state = _train(flags, console, trainer, folder, history, state, completed)
         finally:  # The plot of a run that failed shows how it did.
-            plot = history.draw(display.plot_title(trainer))
+            plot = history.draw(display.format_title(trainer))
     display.show_result(console, trainer, state, loss_before, plot)
 
 
@@ -91,9 +93,10 @@ def _train(
     state: State,
     completed: int,
 ) -> State:
+    """Trains from step `completed` to the last, logging and saving, and returns the state."""
     with (
-        _deferred_interrupt() as stop,
-        display.progress_bar(console, completed, flags.steps) as show,
+        _defer_interrupt() as stop,
+        display.show_progress(console, completed, flags.steps) as show,
     ):
         pending = []
         for step in range(completed + 1, flags.steps + 1):
@@ -120,8 +123,11 @@ def _train(
 
 
 @contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C lets started steps end, since their state is donated. The second stops."""
+def _defer_interrupt() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C into an event, which it yields. The second interrupts at once.
+
+    Steps that have started must end first, since their state is donated.
+    """
     requested = threading.Event()
 
     def request(*_: object) -> None:

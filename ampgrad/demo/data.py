@@ -17,14 +17,18 @@ class Corpus:
         self._offsets = np.arange(context + 1)
 
     def batch(self, rows: int, *, seed: int, index: int) -> np.ndarray:
-        """Depends on its arguments alone, so a resumed run needs no loader state."""
+        """Returns `rows` random rows of the training text.
+
+        They depend on the arguments alone, so a resumed run needs no loader state.
+        """
         last = len(self._training) - len(self._offsets)
         starts = np.random.default_rng([seed, index]).integers(last, size=rows, endpoint=True)
-        return self._rows(self._training, starts)
+        return self._cut_rows(self._training, starts)
 
     def held_out(self, rows: int) -> np.ndarray:
+        """Returns `rows` evenly spaced rows of the held-out text."""
         last = len(self._held_out) - len(self._offsets)
-        return self._rows(self._held_out, np.linspace(0, last, rows).astype(int))
+        return self._cut_rows(self._held_out, np.linspace(0, last, rows).astype(int))
 
-    def _rows(self, tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def _cut_rows(self, tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
         return tokens[starts[:, None] + self._offsets].astype(np.int32)

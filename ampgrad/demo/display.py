@@ -9,22 +9,22 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 import ampgrad
-from ampgrad.demo.text import printable
+from ampgrad.demo.text import make_printable
 from ampgrad.demo.training import Numbers, State, Trainer
 
 _LINES_PER_LOG = 10
 
 
-def plain_console(*, stderr: bool = False) -> Console:
-    """File names and samples may hold anything, so none of it is read as markup."""
+def make_console(*, stderr: bool = False) -> Console:
+    """Returns a console that reads no markup, since file names and samples may hold anything."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def _values_per_replica(state: State) -> int:
+def _count_params(state: State) -> int:
     return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(state["params"]))
 
 
-def plot_title(trainer: Trainer) -> str:
+def format_title(trainer: Trainer) -> str:
     settings = trainer.settings
     precision = settings.precision + " autocast" * settings.autocast
     return f"ampgrad demo: {precision}, window {settings.window}, sync {settings.sync}"
@@ -32,7 +32,7 @@ def plot_title(trainer: Trainer) -> str:
 
 def show_start(console: Console, trainer: Trainer, state: State, source: str) -> None:
     settings = trainer.settings
-    console.print(f"Text: {printable(source)}, {trainer.corpus.size:,} bytes")
+    console.print(f"Text: {make_printable(source)}, {trainer.corpus.size:,} bytes")
     params = (
         f"fp32 params with {settings.precision} autocast"
         if settings.autocast
@@ -40,19 +40,22 @@ def show_start(console: Console, trainer: Trainer, state: State, source: str) ->
     )
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     console.print(
-        f"Model: {_values_per_replica(state):,} {params} on {trainer.mesh.size} "
+        f"Model: {_count_params(state):,} {params} on {trainer.mesh.size} "
         f"{jax.default_backend()} devices{processes}; window {settings.window}, "
         f"sync {settings.sync}"
     )
     held = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(state))
-    console.print(f"Params and state: {held / _values_per_replica(state):.1f} bytes per param")
+    console.print(f"Params and state: {held / _count_params(state):.1f} bytes per param")
 
 
 @contextlib.contextmanager
-def progress_bar(
+def show_progress(
     console: Console, completed: int, total: int
 ) -> Iterator[Callable[[Numbers], None]]:
-    """Yields a function to call for each step. A log file gets a few lines in place of a bar."""
+    """Shows a progress bar, and yields a function to call with each step's numbers.
+
+    A log file gets a few lines in place of the bar.
+    """
     columns = BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}")
     with Progress(
         *columns, TimeRemainingColumn(), console=console, disable=not console.is_interactive
@@ -79,25 +82,26 @@ def show_result(
 ) -> None:
     loss_after = trainer.held_out_loss(state)
     console.print(f"Held-out loss: {loss_before:.3f} before, {loss_after:.3f} after (nats/byte)")
-    console.print(f"Communication saved: {_communication_saved(trainer, state)}")
+    console.print(f"Communication saved: {_describe_savings(trainer, state)}")
     if trainer.settings.heal:
-        healed = trainer.on_host(ampgrad.metrics(state["opt_state"]))["healed"]
+        healed = trainer.fetch(ampgrad.metrics(state["opt_state"]))["healed"]
         console.print(f"Times healed, by replica: {', '.join(map(str, healed))}")
     if plot:
-        console.print(f"Plot: {printable(str(plot))}")
+        console.print(f"Plot: {make_printable(str(plot))}")
     console.print("Sample:", style="bold")
-    console.print(printable(trainer.sample(state), keep="\n\t"))
+    console.print(make_printable(trainer.sample(state), keep="\n\t"))
 
 
-def _communication_saved(trainer: Trainer, state: State) -> str:
+def _describe_savings(trainer: Trainer, state: State) -> str:
+    """Says how much less the run sent than an fp32 all-reduce of each micro-batch would have."""
     if trainer.mesh.size == 1:
         return "none to save, with one device"
-    counters = trainer.on_host(ampgrad.metrics(state["opt_state"]))
+    counters = trainer.fetch(ampgrad.metrics(state["opt_state"]))
     windows = int(counters["windows"][0])
     exchanges = int(counters["syncs"][0]) if "syncs" in counters else windows
     micro_batches = windows * trainer.settings.window
     sizes = [leaf.size // len(leaf) for leaf in jax.tree.leaves(state["params"])]
-    each = trainer.settings.exchange_bytes(sizes, trainer.mesh.size)
+    each = trainer.settings.count_exchange_bytes(sizes, trainer.mesh.size)
     # Each of Adam's two moments is as large as the params, and is not compressed.
     moments = 2 * (exchanges // syncs) if (syncs := trainer.settings.sync_moments) else 0
     saved = 1 - (exchanges * each / (4 * sum(sizes)) + moments) / micro_batches

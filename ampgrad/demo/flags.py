@@ -18,11 +18,15 @@ _ONLY_ON_A_MESH = "cluster", "eager", "sync_moments", "shard_state", "break_at"
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `DemoError`, and does not print and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise DemoError(f"{message}. See --help.")
 
 
-def _integer_from(minimum: int, maximum: int = _LARGEST) -> Callable[[str], int]:
+def _make_integer_parser(minimum: int, maximum: int = _LARGEST) -> Callable[[str], int]:
+    """Returns an argparse type for whole numbers from `minimum` to `maximum`."""
+
     def parse(text: str) -> int:
         if not (text.isdecimal() and len(text) <= 10 and minimum <= int(text) <= maximum):
             raise argparse.ArgumentTypeError(
@@ -33,7 +37,8 @@ def _integer_from(minimum: int, maximum: int = _LARGEST) -> Callable[[str], int]
     return parse
 
 
-def _path(text: str) -> Path:
+def _parse_path(text: str) -> Path:
+    """Returns a local path, and refuses an empty one or a URL."""
     if not text:  # An unset shell variable would otherwise mean the current folder.
         raise argparse.ArgumentTypeError("the path is empty")
     if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text):  # Path would make gs://a the folder gs:/a.
@@ -44,17 +49,18 @@ def _path(text: str) -> Path:
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Returns the flags with their defaults filled in, or raises if they do not go together."""
     parser = _Parser(
         prog="python -m ampgrad.demo",
         description="Train a small transformer with mixed precision, accumulation and local SGD.",
         allow_abbrev=False,
     )
 
-    def count(flag: str, default: int, meaning: str, minimum: int = 1) -> None:
+    def add_count(flag: str, default: int, meaning: str, minimum: int = 1) -> None:
         limit = f", up to {_LIMITS[flag]}" if flag in _LIMITS else ""
         parser.add_argument(
             flag,
-            type=_integer_from(minimum, _LIMITS.get(flag, _LARGEST)),
+            type=_make_integer_parser(minimum, _LIMITS.get(flag, _LARGEST)),
             default=default,
             metavar="N",
             help=f"{meaning}{limit} (default: {default})",
@@ -62,7 +68,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
     parser.add_argument(
         "--text",
-        type=_path,
+        type=_parse_path,
         metavar="FILE",
         help=f"UTF-8 or UTF-16 text, from {MIN_BYTES:,} bytes to {MAX_BYTES // 10**6} MB "
         "(default: Python's language reference)",
@@ -96,7 +102,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         action="store_true",
         help="split the optimizer's state over the replicas of --sync allreduce",
     )
-    count("--window", 4, "micro-batches per step")
+    add_count("--window", 4, "micro-batches per step")
     parser.add_argument(
         "--sync",
         choices=SYNC_METHODS,
@@ -104,13 +110,15 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         "is fixed; DiLoCo, SlowMo, SparseLoCo, the quadratic sync rule, or an all-reduce per step "
         "(default: adaptive; with --elastic, diloco)",
     )
-    count("--period", 8, "steps between syncs; the first of them if the period changes")
+    add_count("--period", 8, "steps between syncs; the first of them if the period changes")
     parser.add_argument(
         "--codec", choices=CODECS, default="none", help="compresses each exchange (default: none)"
     )
-    count("--fragments", 1, "shares of the params that sync in turn")
-    count("--delay", 0, "steps from sending a fragment until it is mixed in", minimum=0)
-    count("--sync-moments", 0, "syncs between averages of Adam's moments; 0 is never", minimum=0)
+    add_count("--fragments", 1, "shares of the params that sync in turn")
+    add_count("--delay", 0, "steps from sending a fragment until it is mixed in", minimum=0)
+    add_count(
+        "--sync-moments", 0, "syncs between averages of Adam's moments; 0 is never", minimum=0
+    )
     for flag, meaning in (
         ("--strided", "deal the layers out to the fragments in turn"),
         ("--eager", "take in the other replicas' changes a period late"),
@@ -118,19 +126,26 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--heal", "restore a replica that is left out of a sync"),
     ):
         parser.add_argument(flag, action="store_true", help=meaning)
-    count("--reject-outliers", 0, "leave out a change over N times the median; 0 is off", minimum=0)
-    count("--break-at", 0, "turn the last replica to NaN before this step; 0 is never", minimum=0)
+    add_count(
+        "--reject-outliers", 0, "leave out a change over N times the median; 0 is off", minimum=0
+    )
+    add_count(
+        "--break-at", 0, "turn the last replica to NaN before this step; 0 is never", minimum=0
+    )
     parser.add_argument(
         "--steps",
-        type=_integer_from(1),
+        type=_make_integer_parser(1),
         metavar="N",
         help="steps in all, those in a checkpoint included (default: 500; with --elastic, 2000)",
     )
-    count("--seed", 0, "seed of the weights, batches and sample", minimum=0)
+    add_count("--seed", 0, "seed of the weights, batches and sample", minimum=0)
     parser.add_argument(
-        "--checkpoint", type=_path, metavar="DIR", help="save the run here, and resume it from here"
+        "--checkpoint",
+        type=_parse_path,
+        metavar="DIR",
+        help="save the run here, and resume it from here",
     )
-    count("--save-every", 25, "steps between checkpoints")
+    add_count("--save-every", 25, "steps between checkpoints")
     parser.add_argument(
         "--cluster",
         action="store_true",
@@ -150,7 +165,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="N",
         help="that --elastic starts, up to 10 (default: 3)",
     )
-    count("--min-replicas", 2, "the quorum of an elastic run")
+    add_count("--min-replicas", 2, "the quorum of an elastic run")
     parser.add_argument(
         "--join",
         metavar="ADDRESS",
@@ -158,7 +173,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument(
         "--replica",
-        type=_integer_from(0),
+        type=_make_integer_parser(0),
         default=os.getpid(),
         metavar="N",
         help="with --join, this one's number, which chooses its batches (default: its process id)",
@@ -173,11 +188,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     flags.elastic |= flags.join is not None
     flags.sync = flags.sync or ("diloco" if flags.elastic else "adaptive")
     flags.steps = flags.steps or (2000 if flags.elastic else 500)
-    _require_fit(flags, parser)
+    _require_compatible(flags, parser)
     return flags
 
 
-def _require_fit(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+def _require_compatible(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """Raises if a flag is only for elastic runs, or only for the others, and this is not one."""
     if flags.join == "":
         parser.error("argument --join: the address is empty")
     for name in _ONLY_ON_A_MESH if flags.elastic else _ONLY_ELASTIC:

@@ -16,37 +16,41 @@ LOG, PLOT = "metrics.csv", "plot.png"
 _HEADER = ",".join(Numbers._fields) + "\n"
 
 
-def new_folder() -> Path:
-    """For a run without --checkpoint. Runs that start in the same second get one each."""
+def name_new_folder() -> Path:
+    """Returns a folder for a run without --checkpoint, unique by its time and its process."""
     return Path("build", "demo", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
 
 
 class History:
-    """A log that cannot be written is no reason to stop training. It is tried again later."""
+    """Keeps the numbers of a run's steps, and writes them to the log in its folder.
+
+    A log that cannot be written is no reason to stop training. It is tried again later.
+    """
 
     def __init__(self, folder: Path | None, completed: int, warn: Callable[[str], None]) -> None:
-        """It keeps nothing without a `folder`, and writes nothing before it gets a step."""
+        """Reads the first `completed` steps from the log. Without a `folder` it keeps nothing."""
         self._folder, self._name, self._warn = folder, LOG, warn
         self._stamp: tuple[int, int] | None = None  # Of the log, if this run left it complete.
         self._has_warned = False
         self._steps = self._read(folder, completed) if folder else []
 
     def extend(self, steps: Sequence[Numbers]) -> None:
+        """Adds `steps` to the log, which is written anew unless it is as this run left it."""
         if not (folder := self._folder):
             return
         self._steps += steps
         log, stamp, self._stamp = folder / self._name, self._stamp, None
-        with self._guarded():
-            if log.exists() and _stamp(log) == stamp:
+        with self._warn_on_failure():
+            if log.exists() and _read_stamp(log) == stamp:
                 with log.open("a", encoding="utf-8") as file:
-                    file.writelines(map(_line, steps))
+                    file.writelines(map(_format_line, steps))
             else:  # It has steps past the checkpoint, or lacks some, or has been saved since.
                 self._read(folder, steps[0].step - 1)
                 log, draft = folder / self._name, folder / "metrics.draft"
                 folder.mkdir(parents=True, exist_ok=True)
-                draft.write_text(_HEADER + "".join(map(_line, self._steps)), "utf-8")
+                draft.write_text(_HEADER + "".join(map(_format_line, self._steps)), "utf-8")
                 draft.replace(log)
-            self._stamp = _stamp(log)
+            self._stamp = _read_stamp(log)
 
     def draw(self, title: str) -> Path | None:
         """Saves the plot of all steps and returns its path, or `None` if none was made."""
@@ -55,13 +59,17 @@ class History:
         if not importlib.util.find_spec("matplotlib"):
             self._warn("Skipped the plot, which needs Matplotlib: pip install 'ampgrad[plot]'.")
             return None
-        with self._guarded():
-            plot.figure(self._steps, title).savefig(self._folder / PLOT)
+        with self._warn_on_failure():
+            plot.draw_figure(self._steps, title).savefig(self._folder / PLOT)
             return self._folder / PLOT
         return None
 
     def _read(self, folder: Path, completed: int) -> list[Numbers]:
-        """A log that holds anything but the demo's numbers is never written over."""
+        """Returns the first `completed` steps of the log.
+
+        A log that holds anything but the demo's numbers is never written over. The run moves on to
+        the next numbered name.
+        """
         for number in itertools.count(2):
             log = folder / self._name
             try:
@@ -72,7 +80,8 @@ class History:
         return []
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _warn_on_failure(self) -> Iterator[None]:
+        """Turns the first `OSError` of a run into a warning, and ignores later ones."""
         try:
             yield
         except OSError as error:
@@ -82,7 +91,7 @@ class History:
 
 
 def read_log(path: Path, completed: int) -> list[Numbers]:
-    """The first `completed` steps. Raises if the columns or their numbers are not the demo's."""
+    """Returns the first `completed` steps of a log, or raises if it is not in the form written."""
     lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(" ,;\t")]
     if not lines:
         return []
@@ -101,10 +110,11 @@ def read_log(path: Path, completed: int) -> list[Numbers]:
     return sorted(steps, key=lambda numbers: numbers.step)
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _read_stamp(path: Path) -> tuple[int, int]:
+    """Returns a file's size and time of change, which show whether someone has saved it since."""
     return path.stat().st_size, path.stat().st_mtime_ns
 
 
-def _line(numbers: Numbers) -> str:
-    """Ten digits hold any counter, any loss scale and any fp32 number."""
+def _format_line(numbers: Numbers) -> str:
+    """Returns a step's line of the log. Ten digits hold any counter, loss scale or fp32 number."""
     return ",".join("" if x is None else f"{x:.10g}" for x in numbers) + "\n"

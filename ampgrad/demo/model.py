@@ -25,11 +25,12 @@ class Block(nnx.Module):
         self.mlp_out = nnx.Linear(4 * width, width, use_bias=False, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.attention_out(_causal_attention(self.attention_in(self.attention_norm(x))))
+        x += self.attention_out(_attend(self.attention_in(self.attention_norm(x))))
         return x + self.mlp_out(nnx.relu(self.mlp_in(self.mlp_norm(x))))
 
 
-def _causal_attention(projected: jax.Array) -> jax.Array:
+def _attend(projected: jax.Array) -> jax.Array:
+    """Applies causal attention to the joined queries, keys and values, with its softmax in fp32."""
     rows, length, _ = projected.shape
     queries, keys, values = jnp.unstack(projected.reshape(rows, length, 3, -1, HEAD_WIDTH), axis=2)
     scores = jnp.einsum("bqhd,bkhd->bhqk", queries * HEAD_WIDTH**-0.5, keys).astype(jnp.float32)
@@ -67,14 +68,14 @@ class LanguageModel:
 
     def init(self, seed: int, dtype: Any = jnp.float32) -> Params:
         # The default generator takes seconds to compile on the CPU.
-        module = self._module(jax.random.key(seed, impl="rbg"))
+        module = self._build_module(jax.random.key(seed, impl="rbg"))
         return jax.tree.map(lambda x: x.astype(dtype), nnx.to_pure_dict(nnx.state(module)))
 
     def logits(self, params: Params, tokens: jax.Array) -> jax.Array:
         return nnx.merge(self._graph, params)(tokens)
 
     def loss(self, params: Params, rows: jax.Array) -> jax.Array:
-        """The mean cross-entropy of each next byte, in nats."""
+        """Returns the mean cross-entropy of each next byte, in nats."""
         logits = self.logits(params, rows[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
 
@@ -87,9 +88,9 @@ class LanguageModel:
 
         return jax.lax.scan(extend, prompt, jax.random.split(jax.random.key(seed), length))[1]
 
-    def _module(self, key: jax.Array) -> Transformer:
+    def _build_module(self, key: jax.Array) -> Transformer:
         return Transformer(self.width, self.layers, self.context, nnx.Rngs(key))
 
     @functools.cached_property
     def _graph(self) -> Any:
-        return nnx.graphdef(nnx.eval_shape(lambda: self._module(jax.random.key(0))))
+        return nnx.graphdef(nnx.eval_shape(lambda: self._build_module(jax.random.key(0))))

@@ -23,7 +23,8 @@ _COUNTS = "skipped_steps", "period"
 _COLUMNS = 3
 
 
-def figure(steps: Sequence[Numbers], title: str) -> "Figure":
+def draw_figure(steps: Sequence[Numbers], title: str) -> "Figure":
+    """Returns a Matplotlib figure of `steps`."""
     # The import takes a second, which --help is spared. Without pyplot, no display is needed.
     from matplotlib import ticker
     from matplotlib.figure import Figure

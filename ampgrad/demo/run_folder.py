@@ -22,11 +22,13 @@ _ELSEWHERE = "Pass --checkpoint a new folder."
 
 
 class RunFolder:
+    """The checkpoints of an open run folder."""
+
     def __init__(self, path: Path, manager: ocp.CheckpointManager) -> None:
         self._path, self._manager = path, manager
 
     def restore(self, initial: Any) -> tuple[Any, int]:
-        """The last saved state, on today's devices, and its step; or `initial` and 0."""
+        """Returns the last saved state, placed like `initial`, and its step; or `initial` and 0."""
         step = self._manager.latest_step()
         if step is None:
             return initial, 0
@@ -39,7 +41,10 @@ class RunFolder:
             ) from error
 
     def save(self, state: Any, step: int) -> None:
-        """Orbax writes to a temporary folder and renames it, so a kill loses only this save."""
+        """Saves `state` as this step's checkpoint.
+
+        Orbax writes to a temporary folder and renames it, so a kill loses only this save.
+        """
         try:
             self._manager.save(step, args=ocp.args.StandardSave(state))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -51,31 +56,35 @@ class RunFolder:
 
 @contextlib.contextmanager
 def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]:
-    """Writes nothing unless the folder is new, or holds a run with the same `settings`."""
+    """Creates or opens a run's folder, and locks it for the block.
+
+    It raises, and writes nothing, unless the folder is new or holds a run with the same `settings`.
+    """
     with contextlib.ExitStack() as stack:
-        with cluster.failing_together(), _explained(path):
+        with cluster.failing_together(), _explain_errors(path):
             if jax.process_index() == 0:
                 made = [folder for folder in (path, *path.parents) if not folder.exists()]
                 path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(_locked(path))
+                stack.enter_context(_lock(path))
                 if not (path / RECORD).exists():
                     _require_empty(path)  # First, or a user's own plot.png would be undone.
-                    stack.enter_context(_undone_on_failure(path, made))
-                    _start(path, settings)
-        with cluster.failing_together(), _explained(path):
+                    stack.enter_context(_undo_on_failure(path, made))
+                    _write_record(path, settings)
+        with cluster.failing_together(), _explain_errors(path):
             if not (path / RECORD).exists():
                 raise DemoError(f"{path} is not shared. Pass a folder that all processes see.")
             _require_same(path, settings)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
         )
-        with _explained(path):
+        with _explain_errors(path):
             manager = stack.enter_context(ocp.CheckpointManager(path.resolve(), options=options))
         yield RunFolder(path, manager)
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explain_errors(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into a `DemoError` that names the folder."""
     try:
         yield
     except OSError as error:
@@ -83,8 +92,11 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """A second run would delete the first one's saves. The lock ends with its process."""
+def _lock(path: Path) -> Iterator[None]:
+    """Locks the folder, or raises if another run holds it: that one's saves would be deleted.
+
+    The lock ends with its process, and leaves no file behind.
+    """
     if sys.platform == "win32":
         yield
         return
@@ -102,8 +114,11 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _undone_on_failure(path: Path, made: list[Path]) -> Iterator[None]:
-    """A record with no checkpoint would only refuse the corrected flags."""
+def _undo_on_failure(path: Path, made: list[Path]) -> Iterator[None]:
+    """Removes a new run's files, and the folders `made` for it, if it fails before its first save.
+
+    A record with no checkpoint would only refuse the corrected flags.
+    """
     try:
         yield
     except BaseException:
@@ -122,13 +137,15 @@ def _require_empty(path: Path) -> None:
         raise DemoError(f"{path} holds other files, and no {RECORD}. {_ELSEWHERE}")
 
 
-def _start(path: Path, settings: dict[str, Any]) -> None:
+def _write_record(path: Path, settings: dict[str, Any]) -> None:
+    """Writes `run.json`, through a draft, so that a kill cannot leave half of it."""
     draft = path / _DRAFT
     draft.write_text(json.dumps({"format": FORMAT, "settings": settings}, indent=2) + "\n")
     draft.replace(path / RECORD)
 
 
 def _require_same(path: Path, settings: dict[str, Any]) -> None:
+    """Raises unless the folder's record has a known format and these `settings`."""
     try:
         record = json.loads((path / RECORD).read_bytes())
         version, saved = record["format"], Settings._field_defaults | dict(record["settings"])

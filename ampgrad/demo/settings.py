@@ -33,7 +33,10 @@ _OF_LOCAL_SGD = (
 
 
 class Settings(NamedTuple):
-    """A new field needs a default that describes the run folders made without it."""
+    """The flags that decide a run's numbers, which its folder records.
+
+    A new field needs a default that describes the run folders made without it.
+    """
 
     precision: str
     window: int
@@ -65,9 +68,12 @@ class Settings(NamedTuple):
     def anchor_is_model(self) -> bool:
         return self.elastic or self.sync in ("diloco", "slowmo", "sparse")
 
-    def exchange_bytes(self, sizes: Sequence[int], replicas: int) -> float:
-        """For leaves of these sizes, as the bytes of an all-reduce that sends as much."""
-        codec = ampgrad.sparsify(_DENSITY) if self.sync == "sparse" else _codec(self)
+    def count_exchange_bytes(self, sizes: Sequence[int], replicas: int) -> float:
+        """Returns the size of one exchange of leaves of these `sizes`.
+
+        An all-gather counts as the bytes of an all-reduce that would send as much.
+        """
+        codec = ampgrad.sparsify(_DENSITY) if self.sync == "sparse" else _make_codec(self)
         if not isinstance(codec, ampgrad.Codec):
             return sum(sizes) * CODECS[self.codec] / 8
         padded = sum(size + -size % codec.block_size for size in sizes)
@@ -75,8 +81,11 @@ class Settings(NamedTuple):
 
 
 @contextlib.contextmanager
-def refusals_explained() -> Iterator[None]:
-    """The library refuses some settings at once, and others only when it sees the params."""
+def explain_refusals() -> Iterator[None]:
+    """Turns the library's `ValueError` for a bad setting into a `DemoError` of one line.
+
+    It refuses some settings at once, and others only when it sees the params.
+    """
     try:
         yield
     except ValueError as error:
@@ -84,6 +93,7 @@ def refusals_explained() -> Iterator[None]:
 
 
 def make_loss(settings: Settings, loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `loss`, under autocast if the settings ask for it."""
     if not settings.autocast:
         return loss
     if settings.precision == "fp32":
@@ -94,28 +104,30 @@ def make_loss(settings: Settings, loss: Callable[..., Any]) -> Callable[..., Any
 def make_optimizer(
     settings: Settings, track: Sequence[str] = ()
 ) -> optax.GradientTransformationExtraArgs:
+    """Returns AdamW in the wrappers that the settings describe, with the metrics in `track`."""
     # The first scale is too high on purpose, to show it backing off.
     options: Any = {"initial_scale": 2**19} if settings.precision == "fp16" else {"loss_scale": 1}
-    options |= {"storage": _storage(settings), "seed": settings.seed, "track": track}
+    options |= {"storage": _choose_storage(settings), "seed": settings.seed, "track": track}
     if settings.sync == "allreduce":
         _refuse_local_flags(settings)
-        options |= {"axis_name": AXIS, "codec": _codec(settings)}
+        options |= {"axis_name": AXIS, "codec": _make_codec(settings)}
         options |= {"shard_state": settings.shard_state}
     elif settings.shard_state:
         raise DemoError("--shard-state needs --sync allreduce, since local replicas differ.")
-    adamw = optax.adamw(_decaying_rate if settings.sync == "qsr" else _RATE, b2=0.95)
+    adamw = optax.adamw(_decay_rate if settings.sync == "qsr" else _RATE, b2=0.95)
     inner = optax.chain(optax.clip_by_global_norm(1.0), adamw)
     if settings.state_bits < 32:
         inner = ampgrad.compact_state(inner, settings.state_bits, seed=settings.seed)
-    with refusals_explained():
+    with explain_refusals():
         tx = ampgrad.mixed_precision(inner, **options)
-        return tx if settings.sync == "allreduce" else _local_sgd(tx, settings)
+        return tx if settings.sync == "allreduce" else _wrap_in_local_sgd(tx, settings)
 
 
-def _local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformationExtraArgs:
+def _wrap_in_local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformationExtraArgs:
+    """Wraps `tx` in the form of local SGD that --sync names."""
     period, moments = settings.period, settings.sync_moments
     parts: Any = {
-        "codec": _codec(settings),
+        "codec": _make_codec(settings),
         "fragments": settings.fragments,
         "delay": settings.delay,
         "mix": 0.5 if settings.delay else 0.0,
@@ -142,17 +154,21 @@ def _local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformationExtra
     if settings.sync == "slowmo":
         return ampgrad.slowmo(tx, AXIS, period, outer_momentum=0.3, **parts)
     if settings.sync == "qsr":
-        rule = ampgrad.quadratic_sync_rule(_decaying_rate, _RATE * period**0.5, min_period=period)
+        rule = ampgrad.quadratic_sync_rule(_decay_rate, _RATE * period**0.5, min_period=period)
         return ampgrad.local_sgd(tx, AXIS, rule, **parts)
     return ampgrad.local_sgd(tx, AXIS, period, **parts)
 
 
-def _decaying_rate(step: Any) -> jax.Array:
-    """It does not depend on --steps, so that a finished run can be extended."""
+def _decay_rate(step: Any) -> jax.Array:
+    """Returns the learning rate at `step`.
+
+    It ignores --steps, so a finished run can be extended.
+    """
     return _RATE * jax.lax.rsqrt(1 + step / 450)
 
 
-def _storage(settings: Settings) -> str:
+def _choose_storage(settings: Settings) -> str:
+    """Returns the masters' storage, or raises if it does not suit the params' dtype."""
     if settings.storage != "float32" and settings.param_dtype == jnp.float32:
         raise DemoError("--storage needs 16-bit params. Pass --precision bf16, without --autocast.")
     if settings.storage.startswith("remainder") and settings.precision != "bf16":
@@ -162,7 +178,7 @@ def _storage(settings: Settings) -> str:
     return settings.storage
 
 
-def _codec(settings: Settings) -> ampgrad.Codec | str | None:
+def _make_codec(settings: Settings) -> ampgrad.Codec | str | None:
     if settings.codec.startswith("int"):
         return ampgrad.quantize(CODECS[settings.codec])
     return None if settings.codec == "none" else settings.codec

@@ -18,7 +18,7 @@ _DIRECTION_OVERRIDES = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", 
 
 
 def bundled_text() -> str:
-    """Python's language reference, which ships with the interpreter."""
+    """Returns Python's language reference, which ships with the interpreter."""
     try:
         from pydoc_data.topics import topics
     except ImportError:
@@ -62,7 +62,7 @@ def _decode(raw: bytes, path: Path) -> str:
     return text
 
 
-def printable(text: str, keep: str = "") -> str:
+def make_printable(text: str, keep: str = "") -> str:
     """Replaces whatever a terminal would obey rather than show, except the characters in `keep`."""
 
     def is_control(char: str) -> bool:

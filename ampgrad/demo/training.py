@@ -16,9 +16,9 @@ from ampgrad.demo.settings import (
     AXIS,
     DTYPES,
     Settings,
+    explain_refusals,
     make_loss,
     make_optimizer,
-    refusals_explained,
 )
 
 ROWS_PER_REPLICA = 8
@@ -47,7 +47,7 @@ def make_step(
     window: int,
     accumulator_dtype: Any = "float32",
 ) -> Callable[[State, jax.Array], tuple[State, jax.Array]]:
-    """One replica's step, on the rows of a whole window. The benchmarks compile it too."""
+    """Returns one replica's step, on the rows of a whole window. The benchmarks compile it too."""
 
     def step(state: State, rows: jax.Array) -> tuple[State, jax.Array]:
         params, opt_state = state["params"], state["opt_state"]
@@ -60,15 +60,18 @@ def make_step(
     return step
 
 
-def _last_broken(replicas: jax.Array) -> jax.Array:
+def _break_last(replicas: jax.Array) -> jax.Array:
+    """Returns a replicated array with the last replica's values set to NaN, for --break-at."""
     return jax.jit(lambda x: x.at[-1].set(np.nan), out_shardings=replicas.sharding)(replicas)
 
 
 class Trainer:
+    """Compiles and runs the steps of one run, on a mesh of all devices."""
+
     def __init__(
         self, settings: Settings, model: LanguageModel, corpus: Corpus, stream: int = 0
     ) -> None:
-        """Trainers with another `stream` see other batches."""
+        """Builds the optimizer and the step. Trainers with another `stream` see other batches."""
         self.settings, self.model, self.corpus, self._stream = settings, model, corpus, stream
         self.mesh = cluster.replica_mesh(AXIS)
         track = ["value", "grad_norm", "update_norm"]
@@ -80,15 +83,17 @@ class Trainer:
         loss_fn = make_loss(settings, model.loss)
         step = make_step(self.tx, loss_fn, settings.window, DTYPES[settings.accumulator])
 
-        def reporting(state: State, rows: jax.Array) -> tuple[State, Report]:
+        def step_and_report(state: State, rows: jax.Array) -> tuple[State, Report]:
             state, _ = step(state, rows)
             # Taken outside the step, the metrics would be deleted with the donated state.
             return state, ampgrad.metrics(state["opt_state"])
 
-        self._step = jax.jit(ampgrad.per_replica(reporting, self.mesh, AXIS), donate_argnums=0)
+        self._step = jax.jit(
+            ampgrad.per_replica(step_and_report, self.mesh, AXIS), donate_argnums=0
+        )
         everywhere = jax.NamedSharding(self.mesh, jax.P())  # So that every process can read it.
         self._gathered = jax.jit(lambda tree: tree, out_shardings=everywhere)
-        self._mean_masters = jax.jit(self._shared_params, out_shardings=everywhere)
+        self._mean_masters = jax.jit(self._merge_params, out_shardings=everywhere)
         self._held_out_loss = jax.jit(model.loss)
 
     def initial_params(self) -> Params:
@@ -100,20 +105,20 @@ class Trainer:
             params = self.initial_params()
             return {"params": params, "opt_state": self.tx.init(params)}
 
-        with refusals_explained():
+        with explain_refusals():
             state = init()
         return ampgrad.replicate(state, self.mesh, AXIS)
 
     def step(self, state: State, completed: int) -> tuple[State, Report]:
         """Starts one window, and does not wait for it. It consumes `state`."""
-        rows = ampgrad.split_batch(self._window_rows(completed), self.mesh, AXIS)
+        rows = ampgrad.split_batch(self._draw_rows(completed), self.mesh, AXIS)
         if completed + 1 == self.settings.break_at:
-            state = state | {"params": jax.tree.map(_last_broken, state["params"])}
-        with refusals_explained():  # The first call traces.
+            state = state | {"params": jax.tree.map(_break_last, state["params"])}
+        with explain_refusals():  # The first call traces.
             return self._step(state, rows)
 
     def read(self, reports: Sequence[Report], last_step: int) -> list[Numbers]:
-        """Waits for the steps that made `reports`."""
+        """Waits for the steps that made `reports`, and returns their numbers."""
         jax.block_until_ready(reports)
         bytes_per_call = self.settings.window * ROWS_PER_REPLICA * self.model.context
         return [
@@ -131,7 +136,7 @@ class Trainer:
                 skipped_steps=int(each["skipped_steps"].max()),
                 period=int(each["period"].max()) if "period" in each else None,
             )
-            for step, each in enumerate(map(self.on_host, reports), last_step - len(reports) + 1)
+            for step, each in enumerate(map(self.fetch, reports), last_step - len(reports) + 1)
         ]
 
     def check_health(self, state: State) -> None:
@@ -140,21 +145,22 @@ class Trainer:
         except RuntimeError as error:
             raise DemoError(str(error)) from None
 
-    def on_host(self, report: Report) -> dict[str, np.ndarray]:
+    def fetch(self, report: Report) -> dict[str, np.ndarray]:
+        """Returns every replica's metrics as NumPy arrays, in each process."""
         return jax.device_get(self._gathered(report))
 
     def held_out_loss(self, state: State) -> float:
         rows = self.corpus.held_out(HELD_OUT_ROWS)
-        return float(self._held_out_loss(self._averaged(state), rows))
+        return float(self._held_out_loss(self._fetch_model(state), rows))
 
     def sample(self, state: State, length: int = 240) -> str:
         prompt = self.corpus.held_out(1)[0, :-1]
         sample = functools.partial(self.model.sample, seed=self.settings.seed, length=length)
-        tokens = jax.jit(sample)(self._averaged(state), prompt)
+        tokens = jax.jit(sample)(self._fetch_model(state), prompt)
         return bytes(tokens.tolist()).decode(errors="replace")
 
-    def _window_rows(self, completed: int) -> np.ndarray:
-        """Each replica gets its share of every micro-batch, in their order."""
+    def _draw_rows(self, completed: int) -> np.ndarray:
+        """Returns the next window's rows: each replica's rows of every micro-batch, in turn."""
         window, replicas, length = self.settings.window, self.mesh.size, self.model.context + 1
         rows = np.empty((replicas, window, ROWS_PER_REPLICA, length), np.int32)
         for offset in range(window):
@@ -166,18 +172,22 @@ class Trainer:
             rows[:, offset] = batch.reshape(replicas, ROWS_PER_REPLICA, length)
         return rows.reshape(-1, length)
 
-    def _averaged(self, state: State) -> Params:
+    def _fetch_model(self, state: State) -> Params:
+        """Returns the params to evaluate, on the host."""
         return jax.device_get(self._mean_masters(state))
 
-    def _shared_params(self, state: State) -> Params:
-        """In fp32: the anchor, where that is the model, or else the replicas' mean."""
+    def _merge_params(self, state: State) -> Params:
+        """Returns the model in fp32: the anchor, where that is the model, or the replicas' mean."""
         if self.settings.anchor_is_model and not self.settings.elastic:
-            state = ampgrad.per_replica(self._synced, self.mesh, AXIS)(state)
+            state = ampgrad.per_replica(self._sync, self.mesh, AXIS)(state)
         read = ampgrad.anchor_params if self.settings.anchor_is_model else ampgrad.master_params
         return ampgrad.unreplicate(read(state["opt_state"], state["params"]))
 
-    def _synced(self, state: State) -> State:
-        """The anchor lacks the steps since the last sync. A resumed run never sees this one."""
+    def _sync(self, state: State) -> State:
+        """Returns `state` after a sync, so that the anchor holds the steps since the last one.
+
+        It is only for evaluation: training goes on from the state before.
+        """
         params, opt_state = ampgrad.apply_gradients(
             self.tx, None, state["opt_state"], state["params"], sync=True
         )

@@ -367,7 +367,7 @@ def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precis
 
 def test_a_terminal_gets_a_bar():
     console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=80)
-    with display.progress_bar(console, 0, 10) as show:
+    with display.show_progress(console, 0, 10) as show:
         show(training.Numbers(5, 2.5, 1.25, 0.5, 700.0, 2.0**19, 0, 8))
     shown = console.file.getvalue()
     assert re.search("━.*5/10.*loss 2.500  scale 524288  skips 0  period 8", shown)

@@ -127,7 +127,7 @@ def test_a_log_that_cannot_be_written_warns_once_and_catches_up(tmp_path):
 
 def test_the_plot_has_the_numbers_that_exist_and_a_gap_for_an_overflow():
     overflow = STEPS[0]._replace(grad_norm=np.nan, update_norm=0.0)
-    axes = plot.figure([overflow, *STEPS[1:3]], "A run").axes
+    axes = plot.draw_figure([overflow, *STEPS[1:3]], "A run").axes
     drawn = {ax.get_title().split()[0]: ax.lines[0].get_ydata() for ax in axes[:4]}
     expected = {
         "Training": [1, 1 / 2, 1 / 3],

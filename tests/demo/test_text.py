@@ -88,7 +88,7 @@ def test_the_size_limit(tmp_path):
 
 
 def test_control_codes_are_not_printed():
-    assert text.printable("a\x1b[2J\x9b\r\u202e\né", keep="\n") == "a�[2J���\né"
+    assert text.make_printable("a\x1b[2J\x9b\r\u202e\né", keep="\n") == "a�[2J���\né"
 
 
 def test_the_shortest_text_gives_rows_and_held_out_bytes_are_never_trained_on():
