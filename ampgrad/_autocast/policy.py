@@ -19,7 +19,7 @@ from ampgrad._jaxpr.primitives import (
     MATMULS,
     MOVEMENT,
     SELECTION,
-    names,
+    parse_names,
 )
 
 # The default members of the class that follows its inputs. Only arithmetic rounds.
@@ -28,11 +28,11 @@ FOLLOWING = (
     | COMPARISONS
     | MOVEMENT
     | SELECTION
-    | names("all_to_all name ppermute reshard sharding_constraint top_k")
+    | parse_names("all_to_all name ppermute reshard sharding_constraint top_k")
 )
 
 # They leave the range of 16 bits or lose its digits, so they are widened if traced in 16 bits.
-_SENSITIVE = names("""
+_SENSITIVE = parse_names("""
     cosh cumlogsumexp cumprod cumsum exp exp2 expm1 integer_pow lgamma log log1p log2 pow
     psum psum_invariant reduce_prod reduce_scatter reduce_sum reduce_window_sum rsqrt scatter-add
     scatter-sub sinh sqrt square tan
@@ -42,13 +42,13 @@ TAKE_ANY_FLOAT = (
     FOLLOWING
     | _SENSITIVE
     | ELEMENTWISE_MATHS
-    | names("ceil cummax cummin digamma floor iota pvary round scatter sort tile")
+    | parse_names("ceil cummax cummin digamma floor iota pvary round scatter sort tile")
 )
 
-HAVE_BODIES = names("""
+HAVE_BODIES = parse_names("""
     closed_call cond custom_jvp_call custom_vjp_call jit remat2 scan shard_map while
 """)
-_HAVE_NO_16_BIT_FORM = names("""
+_HAVE_NO_16_BIT_FORM = parse_names("""
     bitcast_convert_type cholesky complex convert_element_type custom_linear_solve eig eigh fft
     hessenberg householder_product lu qr random_gamma rng_uniform schur svd triangular_solve
     tridiagonal tridiagonal_solve get swap
@@ -57,41 +57,47 @@ _HAVE_NO_16_BIT_FORM = names("""
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """A primitive in neither `half` nor `following` runs as traced."""
+    """Which primitives run in `dtype` (`half`), and which only if their operands are in it.
+
+    A primitive in neither `half` nor `following` runs as traced.
+    """
 
     dtype: np.dtype
     half: frozenset[str]
     following: frozenset[str]
-    moved: frozenset[str]  # Classed by the user.
+    reclassed: frozenset[str]  # Classed by the user.
     fp32_scopes: tuple[str, ...]
 
     @functools.cached_property
     def sensitive(self) -> frozenset[str]:
-        return (_SENSITIVE | self.moved) - self.half - self.following
+        """The primitives that run in fp32 even if they were traced in 16 bits."""
+        return (_SENSITIVE | self.reclassed) - self.half - self.following
 
     @classmethod
-    def checked(
+    def from_arguments(
         cls, dtype: Any, *, half_ops: Any, follow_ops: Any, fp32_ops: Any, fp32_scopes: Any
     ) -> "Policy":
+        """Checks the arguments of `autocast`, and returns the policy that they describe."""
         given = {"half_ops": half_ops, "follow_ops": follow_ops, "fp32_ops": fp32_ops}
-        classes = {argument: _primitive_names(argument, ops) for argument, ops in given.items()}
+        classes = {argument: _parse_primitives(argument, ops) for argument, ops in given.items()}
         for first, second in itertools.combinations(classes, 2):
             if shared := classes[first] & classes[second]:
                 raise ValueError(
                     f"{min(shared)!r} is in both {first}={given[first]!r} and "
                     f"{second}={given[second]!r}. Put each primitive in one class."
                 )
-        moved = frozenset().union(*classes.values())
+        reclassed = frozenset().union(*classes.values())
         return cls(
-            dtype=_compute_dtype(dtype),
-            half=(MATMULS - moved) | classes["half_ops"],
-            following=(FOLLOWING - moved) | classes["follow_ops"],
-            moved=moved,
-            fp32_scopes=_scope_names(fp32_scopes),
+            dtype=_parse_dtype(dtype),
+            half=(MATMULS - reclassed) | classes["half_ops"],
+            following=(FOLLOWING - reclassed) | classes["follow_ops"],
+            reclassed=reclassed,
+            fp32_scopes=_parse_scopes(fp32_scopes),
         )
 
 
-def _compute_dtype(dtype: Any) -> np.dtype:
+def _parse_dtype(dtype: Any) -> np.dtype:
+    """Returns `dtype` as a NumPy dtype, or raises if autocast cannot compute in it."""
     fix = "Pass jnp.bfloat16 or jnp.float16, or else jnp.float32 or None to change nothing."
     try:
         checked = jnp.dtype(jnp.float32 if dtype is None else dtype)
@@ -102,7 +108,8 @@ def _compute_dtype(dtype: Any) -> np.dtype:
     return checked
 
 
-def _entries(argument: str, value: Any, kinds: tuple[type, ...], fix: str) -> tuple[Any, ...]:
+def _parse_entries(argument: str, value: Any, kinds: tuple[type, ...], fix: str) -> tuple[Any, ...]:
+    """Returns one entry or a collection as a tuple, or raises if one is not of these `kinds`."""
     is_collection = isinstance(value, Iterable) and not isinstance(value, str)
     entries = tuple(value) if is_collection else (value,)
     for entry in entries:
@@ -111,22 +118,24 @@ def _entries(argument: str, value: Any, kinds: tuple[type, ...], fix: str) -> tu
     return entries
 
 
-def _scope_names(value: Any) -> tuple[str, ...]:
+def _parse_scopes(value: Any) -> tuple[str, ...]:
+    """Returns `fp32_scopes` as a tuple, or raises if a name in it is empty."""
     fix = "Pass names or paths of scopes, such as ['head', 'block0/attention']."
-    scopes = _entries("fp32_scopes", value, (str,), fix)
+    scopes = _parse_entries("fp32_scopes", value, (str,), fix)
     if not all(all(scope.split("/")) for scope in scopes):
         raise ValueError(f"fp32_scopes={value!r} holds an empty name. {fix}")
     return scopes
 
 
-def _primitive_names(argument: str, value: Any) -> frozenset[str]:
+def _parse_primitives(argument: str, value: Any) -> frozenset[str]:
+    """Returns the names in an `_ops` argument, or raises if one cannot be in that class."""
     fix = "Pass primitives, or their names as jax.make_jaxpr prints them, such as ['tanh']."
     found = set()
-    for entry in _entries(argument, value, (str, Primitive), fix):
+    for entry in _parse_entries(argument, value, (str, Primitive), fix):
         name = entry if isinstance(entry, str) else entry.name
         problem = f"{argument}={value!r} holds {name!r}, which"
-        if isinstance(entry, str) and name not in _known_names():
-            close = difflib.get_close_matches(name, _known_names(), n=1)
+        if isinstance(entry, str) and name not in _list_known_primitives():
+            close = difflib.get_close_matches(name, _list_known_primitives(), n=1)
             guess = f" Did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"{problem} is not the name of a JAX primitive.{guess} {fix}")
         if name in HAVE_BODIES:
@@ -141,8 +150,9 @@ def _primitive_names(argument: str, value: Any) -> frozenset[str]:
 
 
 @functools.cache
-def _known_names() -> frozenset[str]:
+def _list_known_primitives() -> frozenset[str]:
+    """Returns the names of the primitives that JAX exports, or that autocast has a rule for."""
     exported = itertools.chain(vars(lax).values(), vars(primitives).values())
     public = {entry.name for entry in exported if isinstance(entry, Primitive)}
-    collectives = names("all_gather_invariant psum_invariant pvary reduce_scatter")
+    collectives = parse_names("all_gather_invariant psum_invariant pvary reduce_scatter")
     return MATMULS | FOLLOWING | HAVE_BODIES | _HAVE_NO_16_BIT_FORM | collectives | public

@@ -57,26 +57,30 @@ def keep_fp32(fn: Function | None = None, /) -> Function | Region:
         180000.0
     """
     if fn is None:
-        return in_scope(MARK)
+        return open_scope(MARK)
     if not callable(fn):
         raise TypeError(f"fn={fn!r} is not callable. Pass a function, or nothing for a `with`.")
-    return in_scope(MARK)(fn)
+    return open_scope(MARK)(fn)
 
 
 @contextlib.contextmanager
-def in_scope(name: str) -> Iterator[None]:
+def open_scope(name: str) -> Iterator[None]:
+    """Opens a named scope, as a context manager or as a decorator."""
     with jax.named_scope(name):
         yield
 
 
-def path_of(names: NameStack) -> Path:
-    """The named scopes, without the transformations between them."""
+def read_path(names: NameStack) -> Path:
+    """Returns the named scopes in a name stack, without the transformations between them."""
     scopes = (entry.name for entry in names.stack if isinstance(entry, _Scope))
     return tuple(part for scope in scopes for part in scope.split("/"))
 
 
 def is_within(path: Path, scope: str) -> bool:
-    """Linen calls a module's other methods `name.method`, and those belong to `name` too."""
+    """Whether `path` passes through `scope`, which is one name or several joined by `/`.
+
+    Linen calls a module's other methods `name.method`, and those belong to `name` too.
+    """
     wanted = scope.split("/")
     return any(
         all(
@@ -88,8 +92,11 @@ def is_within(path: Path, scope: str) -> bool:
 
 
 def require_scopes(jaxpr: Any, scopes: Sequence[str], module_names: Collection[str]) -> None:
-    """A misspelt scope would otherwise leave its region in 16 bits without a word."""
-    paths = set(_paths(jaxpr, ())) if scopes else set()
+    """Raises unless some operation of `jaxpr` lies in each of `scopes`.
+
+    A misspelt scope would otherwise leave its region in 16 bits without a word.
+    """
+    paths = set(_walk_paths(jaxpr, ())) if scopes else set()
     for scope in scopes:
         if any(is_within(path, scope) for path in paths):
             continue
@@ -108,9 +115,10 @@ def require_scopes(jaxpr: Any, scopes: Sequence[str], module_names: Collection[s
         )
 
 
-def _paths(jaxpr: Any, outer: Path) -> Iterator[Path]:
+def _walk_paths(jaxpr: Any, outer: Path) -> Iterator[Path]:
+    """Yields the path of each equation, at any depth."""
     for eqn in jaxpr.eqns:
-        path = outer + path_of(eqn.source_info.name_stack)
+        path = outer + read_path(eqn.source_info.name_stack)
         yield path
         for body in jaxprs_in_params(eqn.params):
-            yield from _paths(body, path)
+            yield from _walk_paths(body, path)

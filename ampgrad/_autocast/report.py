@@ -16,7 +16,7 @@ from ampgrad._autocast.policy import HAVE_BODIES
 from ampgrad._autocast.tracing import trace
 from ampgrad._base.models import Crossing
 from ampgrad._base.tables import table
-from ampgrad._jaxpr.steps import Value
+from ampgrad._jaxpr.ops import Value
 
 
 class Matmul(NamedTuple):
@@ -142,18 +142,18 @@ def autocast_report(
 
     operations: dict[str, dict[str, int]] = {}
     matmuls = []
-    for eqn, path, runs in _leaf_equations(jaxpr, (), 1):
-        name, operands = eqn.primitive.name, [Value.typed(var.aval) for var in eqn.invars]
+    for eqn, path, runs in _walk_leaves(jaxpr, (), 1):
+        name, operands = eqn.primitive.name, [Value.from_aval(var.aval) for var in eqn.invars]
         is_matmul = flops.is_matmul(name)
         floats = [operand.dtype for operand in operands if operand.is_float]
         if not floats and not (is_matmul and all(x.is_quantized for x in operands[:2])):
             continue
-        widest = flops.multiplied_in(eqn) if is_matmul else max(floats, key=lambda x: x.itemsize)
+        widest = flops.find_dtype(eqn) if is_matmul else max(floats, key=lambda x: x.itemsize)
         dtype = jnp.dtype(widest).name
         by_dtype = operations.setdefault(name, {})
         by_dtype[dtype] = by_dtype.get(dtype, 0) + runs
         if is_matmul:
-            reason = "" if _is_narrow(dtype) else _reason(eqn, path)
+            reason = "" if _is_narrow(dtype) else _explain_precision(eqn, path)
             scope = "/".join(part for part in path if part not in (regions.MARK, regions.LOSS_MARK))
             matmuls.append(Matmul(scope, name, dtype, runs * flops.count(eqn), reason))
     return AutocastReport(operations, tuple(matmuls))
@@ -163,12 +163,13 @@ def _is_narrow(dtype: str) -> bool:
     return jnp.dtype(dtype).itemsize <= 2
 
 
-def _leaf_equations(
+def _walk_leaves(
     jaxpr: Any, outer: regions.Path, runs: int
 ) -> Iterator[tuple[JaxprEqn, regions.Path, int]]:
+    """Yields each equation that is not a call, with its scopes and how often it runs."""
     for eqn in jaxpr.eqns:
         name, params = eqn.primitive.name, eqn.params
-        path = outer + regions.path_of(eqn.source_info.name_stack)
+        path = outer + regions.read_path(eqn.source_info.name_stack)
         bodies = list(jaxprs_in_params(params))
         if not bodies or name.startswith(("reduce", "scatter", "select_and")):  # Not calls.
             yield eqn, path, runs
@@ -181,17 +182,18 @@ def _leaf_equations(
         if name not in HAVE_BODIES:
             path += (f"{name}()",)
         for body in bodies:
-            yield from _leaf_equations(body, path, runs * repeats)
+            yield from _walk_leaves(body, path, runs * repeats)
 
 
-def _reason(eqn: JaxprEqn, path: regions.Path) -> str:
+def _explain_precision(eqn: JaxprEqn, path: regions.Path) -> str:
+    """Returns why a matmul is not in 16 bits, or an empty string if that is not known."""
     if regions.LOSS_MARK in path:
         return "pick, sum or distance"
     if regions.MARK in path:
         return "kept in fp32"
     if calls := [part for part in path if part.endswith("()")]:
         return f"inside {calls[0][:-2]}"
-    if is_sum_of_products(eqn.primitive.name, eqn.params, flops.shapes(eqn.invars)):
+    if is_sum_of_products(eqn.primitive.name, eqn.params, flops.list_shapes(eqn.invars)):
         return "inner or outer product"
     if has_explicit_precision(eqn.params):
         return "explicit precision"

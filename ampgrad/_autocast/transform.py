@@ -107,7 +107,7 @@ def autocast(
     """
     if not callable(fn) or isinstance(fn, type(jnp.float16)):
         raise TypeError(f"fn={fn!r} is not a function. Call autocast(fn, dtype).")
-    policy = Policy.checked(
+    policy = Policy.from_arguments(
         dtype, half_ops=half_ops, follow_ops=follow_ops, fp32_ops=fp32_ops, fp32_scopes=fp32_scopes
     )
     recomputes = arguments.boolean("recompute", recompute)
@@ -119,7 +119,7 @@ def autocast(
     def mixed(*args: Any, **kwargs: Any) -> Any:
         crossing = Crossing()
         with crossing.opened():
-            with _explaining_cudnn(policy.dtype.name):
+            with _explain_cudnn_errors(policy.dtype.name):
                 closed, finish, modules = trace(fn, args, kwargs, crossing, policy.fp32_scopes)
             regions.require_scopes(closed.jaxpr, policy.fp32_scopes, modules)
             if closed.jaxpr.invars:
@@ -134,7 +134,8 @@ def autocast(
 
 
 @contextlib.contextmanager
-def _explaining_cudnn(dtype: str) -> Iterator[None]:
+def _explain_cudnn_errors(dtype: str) -> Iterator[None]:
+    """Adds the fix to the error with which cuDNN attention refuses fp32."""
     try:
         yield
     except (NotImplementedError, ValueError) as error:

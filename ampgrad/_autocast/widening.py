@@ -1,7 +1,7 @@
 """Moves sensitive operations on values that were traced in 16 bits to fp32.
 
 The result is a program as if those operations had been written for fp32. A value is rounded to its
-traced dtype only where a step, or the output, needs it so.
+traced dtype only where an op, or the output, needs it so.
 """
 
 import collections
@@ -16,96 +16,102 @@ import numpy as np
 from jax import lax
 
 from ampgrad._autocast import recompute
-from ampgrad._autocast.matmuls import is_layer, names_an_algorithm
+from ampgrad._autocast.matmuls import has_algorithm, is_layer
 from ampgrad._autocast.policy import FOLLOWING, HAVE_BODIES, TAKE_ANY_FLOAT, Policy
 from ampgrad._autocast.sums import FEW_TERMS
 from ampgrad._autocast.survey import Survey
-from ampgrad._base.dataflow import nested_equations
 from ampgrad._jaxpr import control_flow
+from ampgrad._jaxpr.ops import FP32, HALF, Op, Program, Value, make_cast
 from ampgrad._jaxpr.primitives import ARITHMETIC, LINEAR_COLLECTIVES, MATMULS, SCATTERED_SUMS
-from ampgrad._jaxpr.steps import FP32, HALF, Program, Step, Value, cast
 
 
-def widened(
+def widen_program(
     program: Program,
     survey: Survey,
-    kept: Collection[Step],
+    kept: Collection[Op],
     wide_inputs: Collection[Value],
     wide_outputs: Sequence[bool],
 ) -> Program:
-    """`kept` are the steps of fp32 regions. The `wide_` ends come and go in fp32."""
+    """Returns `program` with its sensitive 16-bit ops in fp32, and the casts that this takes.
+
+    `kept` are the ops of fp32 regions. `wide_inputs` arrive in fp32, and the outputs that
+    `wide_outputs` flags may leave so.
+    """
     given = [*program.inputs, *program.outputs]
-    if not (any(x.is_half for x in given) or any(map(_has_half, program.steps))):
+    if not (any(x.is_half for x in given) or any(map(_has_half, program.ops))):
         return program
     policy = survey.policy
-    sensitive = {step for step in program.steps if _is_sensitive(step, policy, step in kept)}
-    sensitive -= _collectives_of_casts(program.steps, kept)
-    sensitive |= _long_chains(program, policy)
-    chosen = sensitive | _feeders(program, sensitive, policy)
-    chosen |= _loss_steps(program, sensitive, survey)
-    followers = _followers(program.steps, chosen, survey)
-    needless = _needless_roundings(program.steps, sensitive, kept)
+    sensitive = {op for op in program.ops if _is_sensitive(op, policy, op in kept)}
+    sensitive -= _find_cast_collectives(program.ops, kept)
+    sensitive |= _find_long_chains(program, policy)
+    chosen = sensitive | _find_feeders(program, sensitive, policy)
+    chosen |= _find_loss_ops(program, sensitive, survey)
+    followers = _find_followers(program.ops, chosen, survey)
+    needless = _find_needless_roundings(program.ops, sensitive, kept)
 
-    steps: list[Step] = []
+    ops: list[Op] = []
     # The fp32 twin of each value that has one, those whose twin was never rounded, and those among
     # them that so far have nothing else.
-    twins = {x: _twin(x) for x in wide_inputs}
+    twins = {x: _make_twin(x) for x in wide_inputs}
     exact, only_wide = set(twins), set(twins)
     inputs = [twins.get(x, x) for x in program.inputs]
 
-    def wide(value: Value, user: Step) -> Value:
+    def widen(value: Value, user: Op) -> Value:
+        """Returns `value` in fp32, and casts it if that is its first such use."""
         if value.is_half and value not in twins:
-            twins[value] = _twin(value)
+            twins[value] = _make_twin(value)
             if value.literal is None:
-                steps.append(cast(value, twins[value], user))
+                ops.append(make_cast(value, twins[value], user))
         return twins.get(value, value)
 
-    def rounded(value: Value, user: Step) -> Value:
+    def round_back(value: Value, user: Op) -> Value:
+        """Returns `value` in its traced dtype, and casts it if so far it exists only in fp32."""
         if value in only_wide:
             only_wide.remove(value)
-            steps.append(cast(twins[value], value, user))
+            ops.append(make_cast(twins[value], value, user))
         return value
 
-    def made_wide(results: list[Value], among: Collection[Value]) -> list[Value]:
-        made = {x: _twin(x) for x in among if x.is_half}
+    def widen_results(results: list[Value], among: Collection[Value]) -> list[Value]:
+        """Returns `results`, with an fp32 twin for each 16-bit one that is in `among`."""
+        made = {x: _make_twin(x) for x in among if x.is_half}
         twins.update(made)
         exact.update(made)
         only_wide.update(made)
         return [made.get(x, x) for x in results]
 
-    for step in program.steps:
-        follows = step in followers and not exact.isdisjoint(step.operands)
-        if follows or step in needless or (step in chosen and _has_half(step)):
-            step.operands = [wide(x, step) for x in step.operands]
-            step.results = made_wide(step.results, step.results)
-            step.params, step.is_widened = _for_fp32(step), True
-        elif step.name in control_flow.RULES:
-            takes, gives = _wide_ends(step, survey)
-            pairs = zip(step.operands, takes, strict=True)
-            step.operands = [wide(x, step) if is_wide else rounded(x, step) for x, is_wide in pairs]
-            step.results = made_wide(step.results, gives)
+    for op in program.ops:
+        follows = op in followers and not exact.isdisjoint(op.operands)
+        if follows or op in needless or (op in chosen and _has_half(op)):
+            op.operands = [widen(x, op) for x in op.operands]
+            op.results = widen_results(op.results, op.results)
+            op.params, op.is_widened = _widen_params(op), True
+        elif op.name in control_flow.RULES:
+            takes, gives = _choose_wide_ends(op, survey)
+            pairs = zip(op.operands, takes, strict=True)
+            op.operands = [widen(x, op) if is_wide else round_back(x, op) for x, is_wide in pairs]
+            op.results = widen_results(op.results, gives)
         else:
-            step.operands = [rounded(x, step) for x in step.operands]
-        steps.append(step)
+            op.operands = [round_back(x, op) for x in op.operands]
+        ops.append(op)
 
-    # The interpreter casts those that have no twin, and inputs that no step has rounded.
+    # The interpreter casts those that have no twin, and inputs that no op has rounded.
     outputs = [
-        twins.get(x, x) if is_wide or (x in only_wide and not steps) else x
+        twins.get(x, x) if is_wide or (x in only_wide and not ops) else x
         for x, is_wide in zip(program.outputs, wide_outputs, strict=True)
     ]
-    outputs = [rounded(x, steps[-1]) if x in only_wide else x for x in outputs]
-    return Program(inputs, program.constants, steps, outputs)
+    outputs = [round_back(x, ops[-1]) if x in only_wide else x for x in outputs]
+    return Program(inputs, program.constants, ops, outputs)
 
 
-def _wide_ends(call: Step, survey: Survey) -> tuple[list[bool], list[Value]]:
-    """Whether a call takes each operand in fp32, and the results that it gives so."""
+def _choose_wide_ends(call: Op, survey: Survey) -> tuple[list[bool], list[Value]]:
+    """Returns whether a call takes each operand in fp32, and the results that it gives in fp32."""
     takes = [x in survey.unrounded for x in call.operands]
     gives = [x in survey.unrounded for x in call.results]
-    carries = control_flow.carries(call)
+    carries = control_flow.locate_carries(call)
     first = len(takes) - len(carries) if call.name == "while" else carries.start
     takes[first : first + len(carries)] = gives[: len(carries)]
     if call.name == "shard_map" and not call.params["check_vma"]:
-        # No step shows the sum over the devices that share an operand.
+        # No op shows the sum over the devices that share an operand.
         axes = call.params["newly_manual_axes"]
         for index, spec in enumerate(call.params["in_specs"]):
             is_shared = not axes <= set(jax.tree.leaves(tuple(spec)))
@@ -113,176 +119,178 @@ def _wide_ends(call: Step, survey: Survey) -> tuple[list[bool], list[Value]]:
     return takes, [*itertools.compress(call.results, gives)]
 
 
-def _has_half(step: Step) -> bool:
-    return any(x.is_half for x in (*step.operands, *step.results))
+def _has_half(op: Op) -> bool:
+    return any(x.is_half for x in (*op.operands, *op.results))
 
 
-def _twin(value: Value) -> Value:
-    twin = Value.typed(value.aval.update(dtype=FP32, weak_type=False))
+def _make_twin(value: Value) -> Value:
+    """Returns a new fp32 value that stands for a 16-bit one, with its literal if it has one."""
+    twin = value.make_fp32_twin()
     if value.literal is not None:
         twin.literal = np.asarray(value.literal).astype(FP32)
         twin.fill = None if twin.literal.ndim else float(twin.literal)
     return twin
 
 
-def _for_fp32(step: Step) -> dict[str, Any]:
+def _widen_params(op: Op) -> dict[str, Any]:
+    """Returns the op's params, with fp32 in place of each 16-bit dtype."""
     changed: dict[str, Any] = {
         name: FP32
         for name in ("dtype", "new_dtype", "preferred_element_type")
-        if step.params.get(name) is not None and step.params[name] in HALF
+        if op.params.get(name) is not None and op.params[name] in HALF
     }
-    if step.name in SCATTERED_SUMS:
-        zero, combine = FP32.type(0), lax.add if step.name == "scatter-add" else lax.sub
+    if op.name in SCATTERED_SUMS:
+        zero, combine = FP32.type(0), lax.add if op.name == "scatter-add" else lax.sub
         changed["update_jaxpr"] = jax.make_jaxpr(combine)(zero, zero).jaxpr
-    return step.params | changed
+    return op.params | changed
 
 
-def _can_widen(step: Step, policy: Policy) -> bool:
-    """Outside a region."""
-    if step.name == "convert_element_type":
-        return step.results[0].is_fp32
-    if step.name == "custom_jvp_call":
-        return recompute.is_cheap(step)
-    return step.name in TAKE_ANY_FLOAT and step.name not in policy.half
+def _can_widen(op: Op, policy: Policy) -> bool:
+    """Whether an op that was traced in 16 bits can take fp32 operands, and the policy lets it."""
+    if op.name == "convert_element_type":
+        return op.results[0].is_fp32
+    if op.name == "custom_jvp_call":
+        return recompute.is_cheap(op)
+    return op.name in TAKE_ANY_FLOAT and op.name not in policy.half
 
 
-def _is_sensitive(step: Step, policy: Policy, is_kept: bool) -> bool:
-    if step.name in MATMULS:
-        return (is_kept or not is_layer(step)) and not names_an_algorithm(step.params)
-    if is_kept and step.name in HAVE_BODIES:
+def _is_sensitive(op: Op, policy: Policy, is_kept: bool) -> bool:
+    """Whether an op must run in fp32: 16 bits would spoil it, or it lies in an fp32 region."""
+    if op.name in MATMULS:
+        return (is_kept or not is_layer(op)) and not has_algorithm(op.params)
+    if is_kept and op.name in HAVE_BODIES:
         return True
-    if not _can_widen(step, policy):
+    if not _can_widen(op, policy):
         return False
     if is_kept:
         return True
-    if step.name == "custom_jvp_call":
-        inner = {eqn.primitive.name for eqn in nested_equations(step.params)}
-        return not inner.isdisjoint(policy.sensitive)
-    is_square = step.name == "mul" and step.operands[0] is step.operands[1]
-    return is_square or step.name in policy.sensitive
+    if op.name == "custom_jvp_call":
+        return not op.inner_primitives.isdisjoint(policy.sensitive)
+    is_square = op.name == "mul" and op.operands[0] is op.operands[1]
+    return is_square or op.name in policy.sensitive
 
 
-def _collectives_of_casts(steps: Sequence[Step], kept: Collection[Step]) -> set[Step]:
-    """Whoever casts an array just before it is sent asks for a 16-bit message."""
+def _find_cast_collectives(ops: Sequence[Op], kept: Collection[Op]) -> set[Op]:
+    """Returns the collectives whose operands were just cast down from fp32.
+
+    Whoever casts an array just before it is sent asks for a 16-bit message.
+    """
     casts = {
-        step.results[0]
-        for step in steps
-        if step.name == "convert_element_type" and step.operands[0].is_fp32
+        op.results[0] for op in ops if op.name == "convert_element_type" and op.operands[0].is_fp32
     }
-    sums = {x for step in steps if step.name == "reduce_sum" for x in step.results}
-    casts -= {x for step in steps if not sums.isdisjoint(step.operands) for x in step.results}
-    collectives = (step for step in steps if step.name in LINEAR_COLLECTIVES and step not in kept)
-    return {step for step in collectives if casts.issuperset(step.operands)}
+    sums = {x for op in ops if op.name == "reduce_sum" for x in op.results}
+    casts -= {x for op in ops if not sums.isdisjoint(op.operands) for x in op.results}
+    collectives = (op for op in ops if op.name in LINEAR_COLLECTIVES and op not in kept)
+    return {op for op in collectives if casts.issuperset(op.operands)}
 
 
-def _long_chains(program: Program, policy: Policy) -> set[Step]:
-    """The additions of a Python loop's sum. A value with other uses, as a residual is, ends one."""
-    uses = collections.Counter(x for step in program.steps for x in step.operands)
-    chains: dict[Value, list[Step]] = {}
-    for step in program.steps:
-        if step.name in ("add", "add_any", "sub") and step.name not in policy.moved:
-            parts = [chains.pop(x) for x in step.operands if x in chains and uses[x] == 1]
-            chain = chains[step.results[0]] = parts.pop(0) if parts else []
-            chain += [*itertools.chain(*parts), step]
-    return {step for chain in chains.values() if len(chain) >= FEW_TERMS for step in chain}
+def _find_long_chains(program: Program, policy: Policy) -> set[Op]:
+    """Returns the additions that form a long sum, as a Python loop writes one.
+
+    A value with other uses ends a chain, so a residual stream is none.
+    """
+    uses = collections.Counter(x for op in program.ops for x in op.operands)
+    chains: dict[Value, list[Op]] = {}
+    for op in program.ops:
+        if op.name in ("add", "add_any", "sub") and op.name not in policy.reclassed:
+            parts = [chains.pop(x) for x in op.operands if x in chains and uses[x] == 1]
+            chain = chains[op.results[0]] = parts.pop(0) if parts else []
+            chain += [*itertools.chain(*parts), op]
+    return {op for chain in chains.values() if len(chain) >= FEW_TERMS for op in chain}
 
 
-def _feeders(program: Program, sensitive: set[Step], policy: Policy) -> set[Step]:
-    """Arithmetic that only leads to a sensitive step, as in `sum(x * y)`, and masks for it.
+def _find_feeders(program: Program, sensitive: set[Op], policy: Policy) -> set[Op]:
+    """Returns the arithmetic and the masks that only lead to a sensitive op, as in `sum(x * y)`.
 
     A value with other uses is left alone, or a whole residual stream would move to fp32.
     """
     leading, others, feeders = set(), set(program.outputs), set()
-    for step in reversed(program.steps):
-        results = step.results
-        leads = (
-            step.name in FOLLOWING and leading.issuperset(results) and others.isdisjoint(results)
-        )
-        (leading if leads or step in sensitive else others).update(step.operands)
+    for op in reversed(program.ops):
+        results = op.results
+        leads = op.name in FOLLOWING and leading.issuperset(results) and others.isdisjoint(results)
+        (leading if leads or op in sensitive else others).update(op.operands)
         if (
             leads
-            and step.name not in policy.moved
-            and (step.name in ARITHMETIC or _overflows(step))
+            and op.name not in policy.reclassed
+            and (op.name in ARITHMETIC or _is_overflowing_cast(op))
         ):
-            feeders.add(step)
+            feeders.add(op)
     return feeders
 
 
-def _overflows(step: Step) -> bool:
-    """Whether it casts a number such as -1e9 to fp16."""
-    if step.name != "convert_element_type" or not step.results[0].is_half:
+def _is_overflowing_cast(op: Op) -> bool:
+    """Whether an op casts a constant to a dtype that cannot hold it, such as -1e9 to fp16."""
+    if op.name != "convert_element_type" or not op.results[0].is_half:
         return False
-    return float(jnp.finfo(step.results[0].dtype).max) < abs(step.operands[0].fill or 0) < math.inf
+    return float(jnp.finfo(op.results[0].dtype).max) < abs(op.operands[0].fill or 0) < math.inf
 
 
-def _loss_steps(program: Program, sensitive: set[Step], survey: Survey) -> set[Step]:
-    """After the last layer, all that leads to fp32.
+def _find_loss_ops(program: Program, sensitive: set[Op], survey: Survey) -> set[Op]:
+    """Returns the 16-bit ops after the last layer that lead to an fp32 value.
 
     That includes picks, so that the logits' gradient is complete before it is rounded.
     """
     policy, leading, found = survey.policy, set(), set()
-    for step in reversed(program.steps):
-        if step in sensitive:
-            leading.update(step.operands)
-        elif not _has_half(step) or step.name in policy.moved or step.name in LINEAR_COLLECTIVES:
+    for op in reversed(program.ops):
+        if op in sensitive:
+            leading.update(op.operands)
+        elif not _has_half(op) or op.name in policy.reclassed or op.name in LINEAR_COLLECTIVES:
             continue
-        elif any(x in leading or x.is_fp32 for x in step.results) or (
-            step.name in ARITHMETIC and step.results[0] in survey.unrounded
+        elif any(x in leading or x.is_fp32 for x in op.results) or (
+            op.name in ARITHMETIC and op.results[0] in survey.unrounded
         ):
-            if step.name == "convert_element_type":  # The user may mean to round.
-                can_widen = step.results[0].is_fp32 or (
-                    step.operands[0] not in survey.learned and not step.operands[0].is_quantized
+            if op.name == "convert_element_type":  # The user may mean to round.
+                can_widen = op.results[0].is_fp32 or (
+                    op.operands[0] not in survey.learned and not op.operands[0].is_quantized
                 )
-            elif step.name == "custom_jvp_call":
-                can_widen = MATMULS.isdisjoint(
-                    x.primitive.name for x in nested_equations(step.params)
-                )
+            elif op.name == "custom_jvp_call":
+                can_widen = MATMULS.isdisjoint(op.inner_primitives)
             else:
-                can_widen = _can_widen(step, policy)
-            if can_widen and all(map(survey.is_last, step.results)):
-                leading.update(step.operands)
-                found.add(step)
+                can_widen = _can_widen(op, policy)
+            if can_widen and all(map(survey.is_last, op.results)):
+                leading.update(op.operands)
+                found.add(op)
     return found
 
 
-def _followers(steps: Sequence[Step], chosen: set[Step], survey: Survey) -> set[Step]:
-    """Steps that run in fp32 if an operand does.
+def _find_followers(ops: Sequence[Op], chosen: set[Op], survey: Survey) -> set[Op]:
+    """Returns the ops that run in fp32 if one of their operands does.
 
-    One that only moves or selects values does so on the way to more arithmetic, but not on the
-    way to a matmul: that would widen a whole cache for the sake of one new entry.
+    One that only moves or selects values does so on the way to more arithmetic, but not on the way
+    to a matmul: that would widen a whole cache for the sake of one new entry.
     """
     computed_on, followers = set(), set()
-    for step in reversed(steps):
-        if step not in chosen and not _can_widen(step, survey.policy):
+    for op in reversed(ops):
+        if op not in chosen and not _can_widen(op, survey.policy):
             continue
-        only_moves = step.name in FOLLOWING - ARITHMETIC and any(x.is_half for x in step.results)
-        is_wanted = any(x in computed_on or x in survey.unrounded for x in step.results)
-        if step in chosen or not only_moves or is_wanted:
-            followers.add(step)
-            computed_on.update(step.operands)
+        only_moves = op.name in FOLLOWING - ARITHMETIC and any(x.is_half for x in op.results)
+        is_wanted = any(x in computed_on or x in survey.unrounded for x in op.results)
+        if op in chosen or not only_moves or is_wanted:
+            followers.add(op)
+            computed_on.update(op.operands)
     return followers
 
 
-def _needless_roundings(
-    steps: Sequence[Step], sensitive: set[Step], kept: Collection[Step]
-) -> set[Step]:
-    """`jnp.sum` and its like cast 16-bit values up, and their result down again.
+def _find_needless_roundings(
+    ops: Sequence[Op], sensitive: set[Op], kept: Collection[Op]
+) -> set[Op]:
+    """Returns the casts to 16 bits that only undo a cast up, as at the end of `jnp.sum`.
 
     Any other cast to 16 bits may be meant to round, and stays.
     """
     from_half, computed, needless = set(), set(), set()
-    for step in steps:
-        if step.name == "convert_element_type" and step.results[0].is_half:
-            (source,) = step.operands
+    for op in ops:
+        if op.name == "convert_element_type" and op.results[0].is_half:
+            (source,) = op.operands
             is_given = not source.is_float or source.fill is not None
-            if source in computed or (is_given and step in kept):
-                needless.add(step)
+            if source in computed or (is_given and op in kept):
+                needless.add(op)
             continue
-        ours = [x for x in step.operands if x.is_half or x in from_half]
-        others = [x for x in step.operands if x.is_float and x not in ours and x.size > 1]
-        if ours and not others and step.name in TAKE_ANY_FLOAT:
-            results = [x for x in step.results if x.is_fp32]
+        ours = [x for x in op.operands if x.is_half or x in from_half]
+        others = [x for x in op.operands if x.is_float and x not in ours and x.size > 1]
+        if ours and not others and op.name in TAKE_ANY_FLOAT:
+            results = [x for x in op.results if x.is_fp32]
             from_half.update(results)
-            if step in sensitive or not computed.isdisjoint(ours):
+            if op in sensitive or not computed.isdisjoint(ours):
                 computed.update(results)
     return needless

@@ -4,15 +4,18 @@ No lambda, chain or `jit` can hide that, as they hide a type or a name.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
+Marks = frozenset[Hashable]  # What is known of where a value comes from.
+Rule = Callable[[JaxprEqn, list[Marks]], list[Marks]]  # From the operands' marks to the results'.
+
 
 def jaxpr_of(fn: Callable[..., Any], *args: Any) -> Jaxpr | None:
-    """`None` for a function that needs concrete values, and so runs only outside `jit`."""
+    """Returns the jaxpr of `fn(*args)`, or `None` if `fn` needs concrete values."""
     try:
         return jax.make_jaxpr(fn)(*args).jaxpr
     except TypeError:
@@ -20,43 +23,65 @@ def jaxpr_of(fn: Callable[..., Any], *args: Any) -> Jaxpr | None:
 
 
 def needed(jaxpr: Jaxpr, results: Iterable[bool]) -> list[bool]:
-    """Which arguments the chosen `results` depend on."""
-    found = _chosen(jaxpr.outvars, results)
+    """Returns a flag for each argument: whether one of the chosen `results` depends on it."""
+    found = _collect_ids(jaxpr.outvars, results)
     for eqn in reversed(jaxpr.eqns):
-        wanted = _among(eqn.outvars, found)
+        wanted = _flag_members(eqn.outvars, found)
         if any(wanted):
-            inputs = needed(body, wanted) if (body := _body(eqn)) else itertools.repeat(True)
-            found |= _chosen(eqn.invars, inputs)
-    return _among(jaxpr.invars, found)
+            inputs = (
+                needed(body, wanted) if (body := _find_jit_body(eqn)) else itertools.repeat(True)
+            )
+            found |= _collect_ids(eqn.invars, inputs)
+    return _flag_members(jaxpr.invars, found)
+
+
+def propagate(jaxpr: Jaxpr, arguments: Iterable[Marks], rule: Rule) -> list[Marks]:
+    """Carries the marks of `arguments` forward through `jaxpr`, and returns those of its results.
+
+    `rule` is asked only about the equations that have a marked operand.
+    """
+    known = dict(zip(map(id, jaxpr.invars), arguments, strict=False))
+    for eqn in jaxpr.eqns:
+        if any(operands := [known.get(id(x), Marks()) for x in eqn.invars]):
+            known.update(zip(map(id, eqn.outvars), rule(eqn, operands), strict=True))
+    return [known.get(id(x), Marks()) for x in jaxpr.outvars]
 
 
 def following(
     jaxpr: Jaxpr, arguments: Iterable[bool], *, outside: str
 ) -> tuple[list[JaxprEqn], list[bool]]:
-    """What depends on the chosen `arguments`: equations `outside` a scope, and which results."""
-    equations, found = [], _chosen(jaxpr.invars, arguments)
-    for eqn in jaxpr.eqns:
-        given = _among(eqn.invars, found)
-        if any(given):
-            if body := _body(eqn):
-                within, outputs = following(body, given, outside=outside)
-            else:
-                within, outputs = list(nested([eqn], outside=outside)), itertools.repeat(True)
-            equations += [] if is_in_scope(eqn, outside) else within
-            found |= _chosen(eqn.outvars, outputs)
-    return equations, _among(jaxpr.outvars, found)
+    """Finds what depends on the chosen `arguments`.
+
+    Returns those equations that lie outside the named scope `outside`, and a flag for each result.
+    """
+    equations = []
+
+    def rule(eqn: JaxprEqn, operands: list[Marks]) -> list[Marks]:
+        if body := _find_jit_body(eqn):
+            within, outputs = following(body, map(bool, operands), outside=outside)
+        else:
+            within, outputs = list(nested([eqn], outside=outside)), [True] * len(eqn.outvars)
+        equations.extend([] if is_in_scope(eqn, outside) else within)
+        return mark(outputs)
+
+    return equations, list(map(bool, propagate(jaxpr, mark(arguments), rule)))
+
+
+def mark(flags: Iterable[bool]) -> list[Marks]:
+    """Returns one and the same mark for each true flag, and none for the others."""
+    return [Marks([True] if flag else []) for flag in flags]
 
 
 def nested(equations: Iterable[JaxprEqn], *, outside: str = "") -> Iterator[JaxprEqn]:
-    """Each equation and those within it, leaving out the named scope `outside`."""
+    """Yields each equation and those within it, but none in the named scope `outside`."""
     for eqn in equations:
         if not (outside and is_in_scope(eqn, outside)):
             yield eqn
-            yield from nested_equations(eqn.params, outside=outside)
+            yield from walk_bodies(eqn.params, outside=outside)
 
 
-def nested_equations(params: dict[str, Any], *, outside: str = "") -> Iterator[JaxprEqn]:
-    """Those within the equation that has these `params`."""
+def walk_bodies(params: dict[str, Any], *, outside: str = "") -> Iterator[JaxprEqn]:
+    """Yields the equations in the bodies of the equation that has these `params`, at any depth."""
     for body in jaxprs_in_params(params):
         yield from nested(body.eqns, outside=outside)
 
@@ -65,14 +90,17 @@ def is_in_scope(eqn: JaxprEqn, scope: str) -> bool:
     return any(entry.name == scope for entry in eqn.source_info.name_stack.stack)
 
 
-def _body(eqn: JaxprEqn) -> Jaxpr | None:
-    """That of a plain call. In a loop or a branch, everything is taken to depend on everything."""
+def _find_jit_body(eqn: JaxprEqn) -> Jaxpr | None:
+    """Returns the body of a `jit`, and `None` for any other equation.
+
+    In a loop or a branch, every result is taken to depend on every operand.
+    """
     return next(jaxprs_in_params(eqn.params)) if eqn.primitive is primitives.jit_p else None
 
 
-def _chosen(variables: Iterable[Any], flags: Iterable[bool]) -> set[int]:
+def _collect_ids(variables: Iterable[Any], flags: Iterable[bool]) -> set[int]:
     return set(map(id, itertools.compress(variables, flags)))
 
 
-def _among(variables: Iterable[Any], found: set[int]) -> list[bool]:
+def _flag_members(variables: Iterable[Any], found: set[int]) -> list[bool]:
     return [id(variable) in found for variable in variables]

@@ -27,9 +27,9 @@ class Objects:
         changed: Leaves,
         prepare: Callable[[Any], Any] = lambda leaf: leaf,
     ) -> tuple[Any, Leaves]:
-        """`fn` of `tree`, on copies of the objects that have `changed` so, and the next changes.
+        """Calls `fn` on `tree`, with copies of its objects that hold the `changed` leaves.
 
-        `prepare` is applied to each leaf first.
+        `prepare` is applied to each leaf first. Returns the result, and all changes so far.
         """
         before = jax.tree.map(prepare, trees.replaced(self._packed, changed))
         tree = jax.tree.map(prepare, tree, is_leaf=models.is_nnx_object)
@@ -40,6 +40,7 @@ class Objects:
         return result, changed | _find_changes(before, after)
 
     def write_back(self, changed: Leaves) -> None:
+        """Writes the `changed` leaves into the user's own objects."""
         assert self._structure
         self._crossing.unpack(self._structure.unflatten((self._leaves | changed).values()))
 
@@ -50,9 +51,11 @@ class Objects:
         inputs: Any,
         varying: frozenset[Any] = frozenset(),
     ) -> tuple[Tree, Leaves, Any]:
-        """The first state and changes, typed as they will leave the loop, and the types of a trip.
+        """Traces `trip` until the types of what a loop over it carries stop changing.
 
-        `trip(state, changed, inputs)` returns a tuple that starts with the next two.
+        `trip(state, changed, inputs)` returns a tuple that starts with the next state and changes.
+        This returns the first state and changes, in the types with which they will leave the loop,
+        and the types of a trip's results.
         """
 
         def widen_to(x: Any, like: Any) -> jax.Array:
@@ -74,12 +77,13 @@ class Objects:
 
 
 def trace_types(fn: Callable[..., Any], *args: Any) -> Tree:
-    """As `jax.eval_shape`, but with all that `jax.typeof` shows."""
+    """Returns the types of `fn(*args)`, with all that `jax.typeof` shows and not just shapes."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     return jax.tree.unflatten(jax.tree.structure(shapes), traced.out_avals)
 
 
 def _find_changes(before: Tree, after: Tree) -> Leaves:
+    """Returns the leaves of `after` that are new objects, or raises if a name came or went."""
     old, new = trees.by_name(before), trees.by_name(after)
     if differing := sorted(old.keys() ^ new.keys()):
         raise ValueError(

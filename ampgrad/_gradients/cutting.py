@@ -21,6 +21,8 @@ INDEX = -1  # Of one more piece, which numbers the micro-batches.
 
 
 class Cut(NamedTuple):
+    """The arguments of a call, cut into `parts` micro-batches."""
+
     parts: int
     pieces: Pieces  # With the micro-batches first.
     whole: Pieces  # The leaves as they were given.
@@ -32,10 +34,12 @@ class Cut(NamedTuple):
 
     @property
     def first(self) -> Pieces:
+        """The pieces of the first micro-batch."""
         return {index: lax.index_in_dim(x, 0, keepdims=False) for index, x in self.pieces.items()}
 
 
 def check_in_axes(in_axes: Any) -> None:
+    """Raises unless each entry of `in_axes` is an integer or `None`."""
     for axis in jax.tree.leaves(in_axes):
         if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
             raise TypeError(
@@ -45,7 +49,10 @@ def check_in_axes(in_axes: Any) -> None:
 
 
 def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int, first: int) -> Cut:
-    """`args` start at position `first` of the call. Only arrays are cut; the rest is shared."""
+    """Cuts the arrays among the arguments into `count` parts, along their `in_axes`.
+
+    `args` start at position `first` of the user's call. What is not an array is shared.
+    """
     is_per_argument = isinstance(in_axes, tuple | list)
     if is_per_argument and len(in_axes) != len(args):
         raise ValueError(
@@ -60,13 +67,13 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
     pieces, positions, rows, shared = {}, set(), 0, []
     alike: dict[Any, dict[int, tuple[str, int]]] = collections.defaultdict(dict)
     for index, ((path, leaf), (place, axis)) in enumerate(
-        zip(entries, _axes(specs, given), strict=True)
+        zip(entries, _assign_axes(specs, given), strict=True)
     ):
         if axis is None:
             shared += jax.tree.leaves(leaf)
         elif isinstance(leaf, jax.Array | np.ndarray):
             label = labels[path[0].idx] + jax.tree_util.keystr(path[1:])
-            pieces[index] = _pieces(label, leaf, axis, count)
+            pieces[index] = _cut_leaf(label, leaf, axis, count)
             if leaf.ndim and not jax.export.is_symbolic_dim(leaf.shape[axis]):
                 rows = math.gcd(
                     rows, leaf.shape[axis] // layout.known_shards(leaf, axis % leaf.ndim)
@@ -86,22 +93,26 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
     for group in groups if count > 1 else ():
         _require_one_length({label: whole[i].shape[axis] for i, (label, axis) in group.items()})
 
-    def arguments(own: Pieces) -> Arguments:
+    def build_arguments(own: Pieces) -> Arguments:
         values = structure.unflatten(own.get(i, leaf) for i, (_, leaf) in enumerate(entries))
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
     pieces[INDEX] = jnp.arange(count)
     unnamed = {index: x for group in groups for index, x in group.items()}
-    return Cut(count, pieces, whole, arguments, positions, rows or count, unnamed, shared)
+    return Cut(count, pieces, whole, build_arguments, positions, rows or count, unnamed, shared)
 
 
 def _group_by_entry(alike: dict[Any, dict[int, Any]]) -> list[dict[int, Any]]:
-    """The leaves that share an entry of `in_axes`. Keywords, under `None`, join the first entry."""
+    """Returns the groups of several leaves that share one entry of `in_axes`.
+
+    Keywords, which `alike` has under `None`, join the first entry.
+    """
     keywords, groups = alike.pop(None, {}), [*alike.values()] or [{}]
     return [group for group in (groups[0] | keywords, *groups[1:]) if len(group) > 1]
 
 
 def _require_one_length(lengths: dict[str, int]) -> None:
+    """Raises unless the arrays with these labels have the same number of rows."""
     (label, length), *others = lengths.items()
     for other, other_length in others:
         if other_length != length:
@@ -112,8 +123,11 @@ def _require_one_length(lengths: dict[str, int]) -> None:
             )
 
 
-def _axes(specs: list[Any], given: list[Tree]) -> list[tuple[int, int | None]]:
-    """Each leaf's entry, by number, and axis. As for `jax.vmap`, an entry may cover a subtree."""
+def _assign_axes(specs: list[Any], given: list[Tree]) -> list[tuple[int, int | None]]:
+    """Returns for each leaf the number of its entry in `specs`, and that entry's axis.
+
+    As for `jax.vmap`, an entry may cover a subtree.
+    """
     entries, structure = jax.tree.flatten(specs, is_leaf=trees.is_none)
     try:
         subtrees = structure.flatten_up_to(given)
@@ -126,7 +140,8 @@ def _axes(specs: list[Any], given: list[Tree]) -> list[tuple[int, int | None]]:
     ]
 
 
-def _pieces(label: str, leaf: Any, axis: int, count: int) -> jax.Array:
+def _cut_leaf(label: str, leaf: Any, axis: int, count: int) -> jax.Array:
+    """Returns `leaf` as a stack of `count` equal pieces along `axis`. A single key is split."""
     if dtypes.is_key(leaf) and leaf.ndim == 0:
         return jax.random.split(leaf, count)
     if leaf.shape == (2,) and leaf.dtype == jnp.uint32 and count > 1:

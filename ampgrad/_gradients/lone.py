@@ -20,13 +20,16 @@ from ampgrad._window.schedule import Signature
 def call_once(
     differentiate: Callable[..., Any], scale: jax.Array, together: Together, args: Any, kwargs: Any
 ) -> tuple[Any, Tree, Any]:
-    """What `differentiate` returns, and its jaxpr, if any. It takes the loss scale first."""
+    """Runs `differentiate(scale, *args, **kwargs)`, through a trace that may be rewritten.
+
+    Returns its result, its gradients, and its jaxpr, which is `None` if it could not be traced.
+    """
     # Only what holds NNX objects goes through the trace, which would rebuild lists and sort dicts.
     given = [*args, *kwargs.values()]
-    holders = [index for index, x in enumerate(given) if _holds_objects(x)]
+    holders = [index for index, x in enumerate(given) if _has_objects(x)]
     signatures = []
 
-    def loss_and_gradients(scale: Any, *copies: Any) -> tuple[Any, Tree]:
+    def differentiate_copies(scale: Any, *copies: Any) -> tuple[Any, Tree]:
         own = [*(dict(enumerate(given)) | dict(zip(holders, copies, strict=True))).values()]
         keywords = dict(zip(kwargs, own[len(args) :], strict=True))
         result, grads = differentiate(scale, *own[: len(args)], **keywords)
@@ -52,7 +55,7 @@ def call_once(
             try:
                 with way:
                     call = trace_call(
-                        loss_and_gradients, inputs, {}, crossing, lambda x: x is scale
+                        differentiate_copies, inputs, {}, crossing, lambda x: x is scale
                     )
             except Exception:
                 if is_traced(scale):
@@ -63,7 +66,8 @@ def call_once(
     return *differentiate(scale, *args, **kwargs), None
 
 
-def _holds_objects(argument: Any) -> bool:
+def _has_objects(argument: Any) -> bool:
+    """Whether an argument holds NNX objects."""
     with contextlib.suppress(ValueError):  # JAX cannot flatten a dict with keys of several types.
         return bool(nnx_objects(argument))
     return False

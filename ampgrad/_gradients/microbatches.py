@@ -17,12 +17,14 @@ from ampgrad._gradients.trips import check_trip
 from ampgrad._leaves import statistics_in
 from ampgrad._parts.window import require_valid_weight
 from ampgrad._window import terms
-from ampgrad._window.editing import widen
+from ampgrad._window.editing import widen_type
 from ampgrad._window.running import Together, Window, run_window
 from ampgrad._window.schedule import Signature
 
 
 class Settings(NamedTuple):
+    """The arguments of `value_and_grad` that concern micro-batches."""
+
     microbatches: int
     weight: Callable[..., Any] | None
     in_axes: Any
@@ -34,7 +36,7 @@ class Settings(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """Of one micro-batch, or with a leading axis for all of them after the scale."""
+    """The inputs of one micro-batch, or of all: then `pieces` and `weight` have a leading axis."""
 
     scale: jax.Array
     pieces: cutting.Pieces
@@ -42,7 +44,7 @@ class _Inputs(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """Of one micro-batch."""
+    """What one micro-batch gives."""
 
     state: tuple[Tree, ...]  # The second argument's next value, with `has_state`.
     changed: Leaves  # The leaves of NNX objects that have changed.
@@ -63,9 +65,10 @@ class _Carry(NamedTuple):
 def mean_over(
     differentiate: Callable[..., Any], scale: jax.Array, settings: Settings, args: Any, kwargs: Any
 ) -> tuple[Any, Tree, Any]:
-    """The weighted mean of what `differentiate` returns, with the auxiliary outputs stacked.
+    """Runs `differentiate` on each micro-batch, and returns the weighted mean.
 
-    Its first argument is the loss scale. The jaxpr of one micro-batch is returned too.
+    It takes the loss scale first. This returns the result with its auxiliary outputs stacked, the
+    gradients, and the jaxpr of one micro-batch.
     """
     first = 2 if settings.has_state else 1
     if len(args) < first:
@@ -75,7 +78,7 @@ def mean_over(
         )
     cut = cutting.cut(args[first:], kwargs, settings.in_axes, settings.microbatches, first)
     _refuse_gradient_of_pieces(settings, cut.positions)
-    weights = _weights(settings, cut)
+    weights = _compute_weights(settings, cut)
     weighted_over = frozenset() if weights is None else axes.varying(weights)
 
     crossing, copies = models.Crossing(), models.Crossing()
@@ -83,7 +86,7 @@ def mean_over(
         objects = Objects(crossing, (args[0], cut.arguments({})))
 
         @jax.jit  # Traced for its types, and not again for the window.
-        def micro_batch(state: tuple[Tree, ...], changed: Leaves, inputs: _Inputs) -> _Outcome:
+        def run_micro_batch(state: tuple[Tree, ...], changed: Leaves, inputs: _Inputs) -> _Outcome:
             def call(given: Any) -> tuple[Any, Tree]:
                 params, (batch, keywords) = given
                 return differentiate(inputs.scale, params, *state, *batch, **keywords)
@@ -92,18 +95,23 @@ def mean_over(
             (result, grads), changed = objects.call(call, given, changed)
             # Times a replica's own weight, a gradient that JAX has summed would pass for local.
             axes.require_local(grads, weighted_over)
-            loss, new_state, aux = _taken_apart(settings, result, state)
+            loss, new_state, aux = _unpack_result(settings, result, state)
             return _Outcome(new_state, changed, loss, grads, copies.pack(aux))
 
         example = _Inputs(scale, cut.first, None if weights is None else weights[0])
         state, changed, types = objects.settle(
-            micro_batch, tuple(args[1:first]), example, weighted_over
+            run_micro_batch, tuple(args[1:first]), example, weighted_over
         )
         trip = check_trip(
-            micro_batch, lambda own: (state, changed, example._replace(pieces=own)), cut, args[0]
+            run_micro_batch,
+            lambda own: (state, changed, example._replace(pieces=own)),
+            cut,
+            args[0],
         )
         summed = types.loss, statistics_in(types.grads)
-        loss, statistics = jax.tree.map(lambda x: terms.zeros(widen(x), weighted_over), summed)
+        loss, statistics = jax.tree.map(
+            lambda x: terms.make_zeros(widen_type(x), weighted_over), summed
+        )
         start, inputs = (
             _Carry(loss, statistics, state, changed),
             _Inputs(scale, cut.pieces, weights),
@@ -135,7 +143,10 @@ def _sum_up(
     settings: Settings,
     rows: int,
 ) -> tuple[_Carry, Tree, Leaves, Any]:
-    """The last carry, the stacked `aux`, the weighted sums of the gradients, and the jaxpr."""
+    """Runs the window.
+
+    Returns the last carry, the stacked `aux`, the gradients' sums and the jaxpr.
+    """
     floats = (
         name for name, x in trees.by_name(types.grads).items() if x.dtype != jax.dtypes.float0
     )
@@ -160,8 +171,11 @@ def _sum_up(
     return total, aux, dict(zip(names, sums, strict=True)), jaxpr
 
 
-def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
-    """Over the largest, so that token counts do not carry a scaled gradient out of range."""
+def _compute_weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
+    """Returns each micro-batch's weight over the largest, or `None` if there are no weights.
+
+    Dividing keeps token counts from carrying a scaled gradient out of range.
+    """
     if (weight := settings.weight) is None:
         return None
 
@@ -186,7 +200,10 @@ def _weights(settings: Settings, cut: cutting.Cut) -> jax.Array | None:
 
 
 def _advance(carry: _Carry, new: _Outcome, weight: jax.Array | None) -> _Carry:
-    """A micro-batch of weight 0 only advances the random streams."""
+    """Returns the carry after one more micro-batch.
+
+    One of weight 0 only advances random streams.
+    """
     state, changed, proposed = new.state, new.changed, statistics_in(new.grads)
     if weight is not None:
         before = carry.state, carry.changed
@@ -202,21 +219,24 @@ def _advance(carry: _Carry, new: _Outcome, weight: jax.Array | None) -> _Carry:
 def _round(
     names: list[Name], old: list[Any], new: list[Any], loss: jax.Array, index: jax.Array
 ) -> list[Any]:
-    """Rounds the new sums at random. No counter tells calls apart, but their losses do."""
+    """Rounds the `new` sums at random to the dtypes of the `old`.
+
+    The loss goes into the seed, since no counter tells one call from the next.
+    """
     loss = lax.stop_gradient(loss).real.astype(jnp.float32)
     seed = noise.leaf_seed((), index) ^ dtypes.to_bits(loss).astype(jnp.uint32)
 
-    def seed_for(total: Any) -> jax.Array:
-        """A sum that is the same on all replicas must stay so."""
+    def choose_seed(total: Any) -> jax.Array:
+        """Returns a seed that varies over no more replicas than `total`, to keep sums equal."""
         shared_over = tuple(axes.varying(seed) - axes.varying(total))
         return lax.pmax(seed, shared_over) if shared_over else seed
 
     entries = zip(old, new, names, strict=True)
-    return [noise.stored_like(before, x, name, seed_for(x)) for before, x, name in entries]
+    return [noise.stored_like(before, x, name, choose_seed(x)) for before, x, name in entries]
 
 
-def _taken_apart(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tree, Tree]:
-    """The loss, the next state in a tuple, and the auxiliary output."""
+def _unpack_result(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tree, Tree]:
+    """Returns the loss, the next state in a tuple, and the auxiliary output."""
     loss, rest = result if settings.has_aux or settings.has_state else (result, None)
     if not settings.has_state:
         return loss, (), rest
@@ -236,6 +256,7 @@ def _taken_apart(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tre
 
 
 def _refuse_gradient_of_pieces(settings: Settings, cut_positions: set[int]) -> None:
+    """Raises if `argnums` names an argument that differs between the micro-batches."""
     argnums = settings.argnums if isinstance(settings.argnums, tuple | list) else [settings.argnums]
     differentiated = {getattr(entry, "argnum", entry) for entry in argnums}  # As in nnx.DiffState.
     changing = cut_positions | ({1} if settings.has_state else set())

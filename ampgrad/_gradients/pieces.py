@@ -101,12 +101,15 @@ def in_pieces(
 
 
 def _tie(wide: dict[int, Any], leaf: Any) -> Any:
-    """A loop sums a gradient in the dtype of what it closes over, so that is an fp32 copy."""
+    """Returns `leaf`, with its gradient sent to its fp32 copy in `wide`, if it has one.
+
+    A loop sums a gradient in the dtype of what it closes over.
+    """
     return differentiated_as(lax.stop_gradient(leaf), wide[id(leaf)]) if id(leaf) in wide else leaf
 
 
 def _join(path: jax.tree_util.KeyPath, stack: jax.Array, whole: Any) -> jax.Array:
-    """The rows lie along the axis that is longer for the whole batch."""
+    """Joins the pieces' results into one like `whole`, along the axis that is longer there."""
     count, *shape = stack.shape
     for axis in range(len(shape)):
         if (*shape[:axis], count * shape[axis], *shape[axis + 1 :]) == whole.shape:

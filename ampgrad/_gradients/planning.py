@@ -14,6 +14,8 @@ _MOST_TOGETHER = 16
 
 
 class _Trial(NamedTuple):
+    """One compiled setting of the window."""
+
     microbatches: int
     together: int
     peak: float  # Bytes on each device.
@@ -77,7 +79,10 @@ def plan_window(
         return trials[-1].peak <= limit
 
     def fits(passes: int) -> bool:
-        """Logits without chunks shrink only with the micro-batch, so it tries small ones."""
+        """Whether the window fits in so many passes through the layers.
+
+        Logits without chunks shrink only with the micro-batch, so it tries small ones too.
+        """
         if attempt(passes):
             return True
         most = trials[-1].notes.rows // passes
@@ -101,7 +106,10 @@ def plan_window(
 
 
 def _search(passes: list[int], fits: Callable[[int], bool]) -> bool:
-    """Whether any fits. It doubles the passes until one does, and then tries those it skipped."""
+    """Tries numbers of `passes` to find the fewest that fit, and returns whether any does.
+
+    It doubles them until one fits, and then tries those that it skipped.
+    """
     skipped, last = [], 1
     for count in passes:
         if count < 2 * last and count != passes[-1]:
@@ -115,6 +123,7 @@ def _search(passes: list[int], fits: Callable[[int], bool]) -> bool:
 
 
 def _compile(make_step: Callable[..., Any], args: Any, microbatches: int, together: int) -> _Trial:
+    """Compiles the step for one setting, and returns its peak and its notes."""
     step = make_step(microbatches=microbatches, together=together)
     if not hasattr(step, "lower"):
         raise TypeError(f"make_step returned a {type(step).__name__}. Return jax.jit(step).")
@@ -150,7 +159,7 @@ def _print(trial: _Trial, limit: float) -> None:
 
 
 def _read_device_memory() -> int:
-    """CPU devices share the host's."""
+    """Returns the bytes that JAX may allocate on one device. CPU devices share the host's."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"]
     import psutil

@@ -15,8 +15,8 @@ from ampgrad._base import dtypes
 from ampgrad._base.arguments import is_traced
 from ampgrad._jaxpr.flow import Flow
 from ampgrad._jaxpr.loops import derive
+from ampgrad._jaxpr.ops import Op, Program, Value
 from ampgrad._jaxpr.primitives import DRAWS
-from ampgrad._jaxpr.steps import Program, Step, Value
 
 _FIX = (
     "Pass the key as an argument, after the params. It is then split, unless you give it None in "
@@ -38,17 +38,19 @@ def separate_streams(
     keys: Keys,
     whole: Callable[[], Flow | None],
 ) -> Program | None:
-    """The program with `index` folded into those keys, or `None` if there are none.
+    """Returns the program with `index` folded into each key that the parts must not share.
 
-    The inputs `own` differ between the parts. `whole` traces the same for the whole batch.
+    It returns `None` if there is no such key, and raises if one cannot be reached or its meaning is
+    in doubt. The inputs `own` differ between the parts. `whole` traces the same function for the
+    whole batch.
     """
     program, arrays = flow.program, flow.constants
     shared = {x for x, array in arrays.items() if any(array is leaf for leaf in keys.shared)}
     # A shared step or seed says nothing about the key that it goes into.
-    differing = flow.after([*own, *filter(_is_key, shared)], lambda *_: True)
-    draws = [*flow.named(DRAWS)]
+    differing = flow.follow_forward([*own, *filter(_may_be_key, shared)], lambda *_: True)
+    draws = [*flow.find_ops(DRAWS)]
     origins = {
-        draw: flow.before(draw.operands[:1], lambda _, source, __: not source.is_float)
+        draw: flow.follow_back(draw.operands[:1], lambda _, source, __: not source.is_float)
         for draw in draws
         if draw.operands[0] not in differing
     }
@@ -56,10 +58,10 @@ def separate_streams(
         return None
 
     # A key that a loop, a branch or a checkpoint makes or holds itself cannot be reached.
-    sources = {*filter(_is_key, arrays), *_find_seeded(flow.steps)}
-    reachable = {*program.constants, *_find_seeded(program.steps)}
+    sources = {*filter(_may_be_key, arrays), *_find_seeded(flow.ops)}
+    reachable = {*program.constants, *_find_seeded(program.ops)}
     folded: set[Value] = set()
-    for draw in filter(origins.__contains__, _follow_rows(draws, whole())):
+    for draw in filter(origins.__contains__, _find_row_draws(draws, whole())):
         found = origins[draw] & sources
         if not (found and found <= reachable):
             raise ValueError(f"{_describe(draw)} would be the same for each part. {_FIX}")
@@ -67,7 +69,7 @@ def separate_streams(
     outside = {
         x
         for x, array in arrays.items()
-        if (_is_key(x) or is_traced(array)) and not any(array is leaf for leaf in keys.model)
+        if (_may_be_key(x) or is_traced(array)) and not any(array is leaf for leaf in keys.model)
     } - shared
     for draw, found in origins.items():
         if folded.isdisjoint(found) and not outside.isdisjoint(found):
@@ -78,43 +80,48 @@ def separate_streams(
     return _fold(program, folded, index) if folded else None
 
 
-def _find_seeded(steps: list[Step]) -> list[Value]:
-    return [step.results[0] for step in steps if step.name == "random_seed"]
+def _find_seeded(ops: list[Op]) -> list[Value]:
+    """Returns the keys that `ops` make from a seed."""
+    return [op.results[0] for op in ops if op.name == "random_seed"]
 
 
-def _follow_rows(draws: list[Step], whole: Flow | None) -> list[Step]:
-    """Those of which the whole batch would draw more."""
+def _find_row_draws(draws: list[Op], whole: Flow | None) -> list[Op]:
+    """Returns the draws that grow with the rows: those that have another shape in `whole`."""
     if whole is None:
         return []
-    others = [*whole.named(DRAWS)]
+    others = [*whole.find_ops(DRAWS)]
     if len(others) != len(draws):  # A Python loop over the rows.
         return draws
     pairs = zip(draws, others, strict=True)
     return [x for x, y in pairs if x.results[0].shape != y.results[0].shape]
 
 
-def _is_key(value: Value) -> bool:
-    is_raw = value.dtype == jnp.uint32 and value.shape != ()
-    return is_raw or jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+def _may_be_key(value: Value) -> bool:
+    """Whether `value` is a key, or an array of uint32 as `jax.random.PRNGKey` makes."""
+    return value.is_key or (value.dtype == jnp.uint32 and value.shape != ())
 
 
-def _describe(draw: Step) -> str:
+def _describe(draw: Op) -> str:
     return f"Random numbers of shape {draw.results[0].shape}"
 
 
 def _fold(program: Program, keys: set[Value], index: Value) -> Program:
-    """At a key's source, so that a recomputed layer draws what it drew before."""
-    steps: list[Step] = []
+    """Returns `program` with `index` folded into each of `keys` before its first use.
+
+    All uses get the same new key, so a recomputed layer draws what it drew before.
+    """
+    ops: list[Op] = []
     new: dict[Value, Value] = {}
-    for step in program.steps:
-        for key in dict.fromkeys(x for x in step.operands if x in keys and x not in new):
-            steps.append(derive(jax.lax.copy_p, _fold_in, [key, index], key.aval, step))
-            new[key] = steps[-1].results[0]
-        steps.append(dataclasses.replace(step, operands=[new.get(x, x) for x in step.operands]))
-    return dataclasses.replace(program, steps=steps)
+    for op in program.ops:
+        for key in dict.fromkeys(x for x in op.operands if x in keys and x not in new):
+            ops.append(derive(jax.lax.copy_p, _fold_in, [key, index], key.aval, op))
+            new[key] = ops[-1].results[0]
+        ops.append(dataclasses.replace(op, operands=[new.get(x, x) for x in op.operands]))
+    return dataclasses.replace(program, ops=ops)
 
 
 def _fold_in(keys: jax.Array, index: jax.Array) -> jax.Array:
+    """Folds `index` into a key or into each of an array of keys, raw or typed."""
     if not dtypes.is_key(keys):
         return jax.random.key_data(_fold_in(jax.random.wrap_key_data(keys), index))
     return (

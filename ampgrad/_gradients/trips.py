@@ -11,16 +11,18 @@ from ampgrad._gradients.cutting import INDEX, Cut, Pieces
 from ampgrad._gradients.lookups import LOOKUPS, refuse_cut_tables
 from ampgrad._gradients.streams import Keys, separate_streams
 from ampgrad._jaxpr.flow import Flow
+from ampgrad._jaxpr.ops import flatten
 from ampgrad._jaxpr.primitives import DRAWS
-from ampgrad._jaxpr.steps import flattened
 
 
 def check_trip(
     trip: Callable[..., Any], arguments: Callable[[Pieces], Any], cut: Cut, params: Tree
 ) -> Callable[..., Any]:
-    """`trip`, with a stream of its own for each part. `arguments` gives its, for some pieces.
+    """Refuses a table that was cut like the batch, and gives each part its own random numbers.
 
-    It is jitted, so tracing it again costs nothing. Its results start with its next two arguments.
+    `trip` runs one part, and `arguments` makes its arguments from that part's pieces. Its results
+    start with the next values of its first two arguments. It is jitted, so tracing it again costs
+    nothing. Returns the function to run in its place.
     """
     pieces = cut.first
     args = arguments(pieces)
@@ -29,7 +31,7 @@ def check_trip(
     may_look_up = used & LOOKUPS and len(cut.unnamed) > 1
     if cut.parts == 1 or not (may_look_up or used & DRAWS):
         return trip
-    flow = Flow(program := flattened(closed))
+    flow = Flow(program := flatten(closed))
     inputs = dict(zip(map(id, jax.tree.leaves(args)), program.inputs, strict=True))
     if may_look_up:
         refuse_cut_tables(flow, {inputs[id(pieces[i])]: x for i, x in cut.unnamed.items()})
@@ -38,7 +40,7 @@ def check_trip(
 
     def trace_whole() -> Flow | None:
         try:
-            return Flow(flattened(jax.make_jaxpr(trip)(*arguments(pieces | cut.whole))))
+            return Flow(flatten(jax.make_jaxpr(trip)(*arguments(pieces | cut.whole))))
         except Exception:  # It may be written for one size.
             return None
 

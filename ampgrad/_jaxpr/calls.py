@@ -11,6 +11,8 @@ from ampgrad._base.models import Crossing, loaded_nnx, nnx_objects, watched
 
 
 class Call(NamedTuple):
+    """A traced call: its jaxpr, and the way back from that jaxpr's outputs to a result."""
+
     jaxpr: Any  # Its inputs are the leaves of the arguments that `is_input` chose.
     finish: Callable[[Sequence[Any]], Any]  # From the jaxpr's outputs to the call's result.
 
@@ -23,10 +25,11 @@ def trace_call(
     is_input: Callable[[Any], bool],
     prepare: Callable[[Any], Any] = lambda leaf: leaf,
 ) -> Call:
-    """Call it, and `finish`, within `crossing.opened()`.
+    """Traces `fn(*args, **kwargs)`, with the leaves that `is_input` picks as the jaxpr's inputs.
 
-    `fn` works on copies of the NNX objects, and `finish` writes their changes back. Within the
-    trace, `prepare` is applied to each leaf of the arguments.
+    Call it, and then `finish`, within `crossing.opened()`. `fn` works on copies of the NNX objects,
+    and `finish` writes their changes back. Within the trace, `prepare` is applied to each leaf of
+    the arguments.
     """
     given = args, list(kwargs.values())  # As a dict in a tree, the keywords would be sorted.
     inputs, input_tree = jax.tree.flatten(crossing.pack(given))
@@ -36,7 +39,7 @@ def trace_call(
 
     def call(*stand_ins: Any) -> list[Any]:
         nonlocal output_tree
-        leaves = _replaced(inputs, is_input, stand_ins)
+        leaves = _replace_chosen(inputs, is_input, stand_ins)
         args, values = crossing.unpack(input_tree.unflatten(map(prepare, leaves)), inside=True)
         objects = nnx_objects((args, values))
         watchers = list(map(watched, objects))
@@ -49,20 +52,26 @@ def trace_call(
 
     def finish(arrays: Sequence[Any]) -> Any:
         _require_writable(list(itertools.compress(nnx_objects(given), changed)))
-        leaves = _replaced(outputs, lambda leaf: leaf is None, arrays)
+        leaves = _replace_chosen(outputs, lambda leaf: leaf is None, arrays)
         return crossing.unpack(output_tree.unflatten(leaves))[1]
 
     call.__name__ = call.__qualname__ = getattr(fn, "__name__", "fn")  # For JAX's error messages.
     return Call(jax.make_jaxpr(call)(*filter(is_input, inputs)), finish)
 
 
-def _replaced(leaves: list[Any], chosen: Callable[[Any], bool], new: Sequence[Any]) -> list[Any]:
+def _replace_chosen(
+    leaves: list[Any], chosen: Callable[[Any], bool], new: Sequence[Any]
+) -> list[Any]:
+    """Returns `leaves`, with the items of `new` in place of the `chosen` ones, in order."""
     remaining = iter(new)
     return [next(remaining) if chosen(leaf) else leaf for leaf in leaves]
 
 
 def _require_writable(objects: list[Any]) -> None:
-    """Raises Flax's error for an object of an outer trace. Merging would empty the object first."""
+    """Raises Flax's own error if one of the NNX `objects` belongs to an outer trace.
+
+    Merging would raise it too, but only after it had emptied the object.
+    """
     nnx = loaded_nnx()
     for _, node in nnx.iter_graph(objects) if objects else ():
         if isinstance(node, nnx.Variable):

@@ -1,7 +1,8 @@
-"""Entering loops, branches, checkpoints and sharded calls.
+"""Reads the bodies of loops, branches, checkpoints and sharded calls, and runs new ones.
 
-A body takes the dtypes of its call's operands. A loop's are never narrowed, so its carry stays in
-fp32, and its constants are cast inside the body: their gradients then add up in fp32.
+A new body takes the dtypes of its call's operands. A loop's operands are never narrowed, so its
+carry stays in fp32, and its constants are cast inside the body: their gradients then add up in
+fp32.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from ampgrad._base.versions import is_closed, opened
-from ampgrad._jaxpr.steps import Step, Value
+from ampgrad._jaxpr.ops import Op, Value
 
 Evaluate: TypeAlias = Callable[..., list[Any]]  # From a body and its inputs to its outputs.
 
@@ -30,59 +31,64 @@ BODIES = {
 }
 
 
-def bodies(step: Step) -> list[tuple[Any, list[Value]]]:
-    """Each with the operands that it takes."""
-    params, operands = step.params, step.operands
-    if step.name == "cond":
+def list_bodies(op: Op) -> list[tuple[Any, list[Value]]]:
+    """Returns each jaxpr that a call runs, with those of the call's operands that it takes."""
+    params, operands = op.params, op.operands
+    if op.name == "cond":
         return [(branch, operands[1:]) for branch in params["branches"]]
-    if step.name == "while":
+    if op.name == "while":
         first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         tested = operands[:first] + operands[last:]
         return [(params["cond_jaxpr"], tested), (params["body_jaxpr"], operands[first:])]
-    return [(params[name], operands) for name in BODIES[step.name]]
+    return [(params[name], operands) for name in BODIES[op.name]]
 
 
-def carries(step: Step) -> range:
-    """Their positions among the inputs of a loop's body. They are its first results.
+def locate_carries(op: Op) -> range:
+    """Returns the positions of a loop's carries among its body's inputs; none for other ops.
 
-    JAX's versions name a scan's counts differently, but only a stack has an axis more outside.
+    The carries are also the loop's first results. JAX's versions name a scan's counts differently,
+    so they are found from the shapes: only a stack has one axis more outside the body than inside.
     """
-    if step.name == "while":
-        return range(step.params["body_nconsts"], len(step.operands) - step.params["cond_nconsts"])
-    if step.name != "scan":
+    if op.name == "while":
+        return range(op.params["body_nconsts"], len(op.operands) - op.params["cond_nconsts"])
+    if op.name != "scan":
         return range(0)
 
     def count_unstacked(outside: list[Value], inside: Sequence[Any]) -> int:
         pairs = zip(outside, inside, strict=True)
-        return sum(len(x.shape) == len(Value.typed(y.aval).shape) for x, y in pairs)
+        return sum(len(x.shape) == len(Value.from_aval(y.aval).shape) for x, y in pairs)
 
-    body = opened(step.params["jaxpr"])[0]
-    end = count_unstacked(step.operands, body.invars)
-    return range(end - count_unstacked(step.results, body.outvars), end)
+    body = opened(op.params["jaxpr"])[0]
+    end = count_unstacked(op.operands, body.invars)
+    return range(end - count_unstacked(op.results, body.outvars), end)
 
 
-def _with_new_bodies(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
-    """Binds the same primitive again, which keeps every other parameter, whatever it is called."""
+def _bind_with_new_bodies(evaluate: Evaluate, op: Op, arrays: list[Any]) -> Sequence[Any]:
+    """Runs a call, with each of its bodies replaced by what `evaluate` makes of it.
 
-    def rewritten(body: Any, operands: list[Value]) -> Any:
+    It binds the same primitive again, which keeps every other parameter, whatever its name.
+    """
+
+    def retrace(body: Any, operands: list[Value]) -> Any:
         avals = [
             var.aval.update(dtype=x.dtype, weak_type=False)
             if x.is_float and x.dtype != var.aval.dtype
             else var.aval
             for var, x in zip(opened(body)[0].invars, operands, strict=True)
         ]
-        closed = _without_constants(lambda *inputs: evaluate(body, inputs), avals)
+        closed = _trace_without_constants(lambda *inputs: evaluate(body, inputs), avals)
         return closed if is_closed(body) else closed.jaxpr
 
-    new: list[Any] = [rewritten(*entry) for entry in bodies(step)]
-    new = [tuple(new)] if step.name == "cond" else new
+    new: list[Any] = [retrace(*entry) for entry in list_bodies(op)]
+    new = [tuple(new)] if op.name == "cond" else new
     # A scan's derivative refers to its inputs, but copies those that are NumPy arrays.
     arrays = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arrays]
-    return step.bind(arrays, **dict(zip(BODIES[step.name], new, strict=True)))
+    return op.bind(arrays, **dict(zip(BODIES[op.name], new, strict=True)))
 
 
-def _shard_map(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[Any]:
-    params = step.params
+def _run_shard_map(evaluate: Evaluate, op: Op, arrays: list[Any]) -> Sequence[Any]:
+    """Runs a `shard_map` with its own mesh and specs, and its body through `evaluate`."""
+    params = op.params
     return jax.shard_map(
         lambda *blocks: tuple(evaluate(params["jaxpr"], blocks)),
         mesh=params["mesh"],
@@ -94,13 +100,16 @@ def _shard_map(evaluate: Evaluate, step: Step, arrays: list[Any]) -> Sequence[An
 
 
 RULES = {
-    **dict.fromkeys(("cond", "jit", "remat2", "scan", "while"), _with_new_bodies),
-    "shard_map": _shard_map,
+    **dict.fromkeys(("cond", "jit", "remat2", "scan", "while"), _bind_with_new_bodies),
+    "shard_map": _run_shard_map,
 }
 
 
-def _without_constants(fn: Callable[..., Any], avals: list[Any]) -> Any:
-    """A body may hold no constants, but inlining a `jit` brings in its own. Another hides them."""
+def _trace_without_constants(fn: Callable[..., Any], avals: list[Any]) -> Any:
+    """Traces `fn` to a jaxpr that holds no constants, as a primitive's body must be.
+
+    Inlining a `jit` brings in that one's constants. Wrapping the whole in a new `jit` hides them.
+    """
     closed = jax.make_jaxpr(fn)(*avals)
     if not closed.consts:
         return closed

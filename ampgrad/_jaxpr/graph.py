@@ -7,68 +7,73 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from ampgrad._base.arguments import is_traced
 from ampgrad._jaxpr.loops import Loop, is_barrier
-from ampgrad._jaxpr.steps import Program, Step, Value
+from ampgrad._jaxpr.ops import Op, Program, Value
 
-# Says which results of a step count as dependent, or leaves that to its operands with `None`.
-Overrule = Callable[[Step], Sequence[Value] | None]
+# Says which results of an op count as dependent, or leaves that to its operands with `None`.
+Overrule = Callable[[Op], Sequence[Value] | None]
 
 
 class Graph:
-    """Who makes and who uses each value, outside the bodies of loops. `None` is an output."""
+    """The op that makes each value and those that use it, outside the bodies of loops.
+
+    Among the users, `None` stands for an output of the program.
+    """
 
     def __init__(self, program: Program) -> None:
-        self.maker = {x: step for step in program.steps for x in step.results}
-        self.position = {step: index for index, step in enumerate(program.steps)}
-        self.users: dict[Value, list[Step | None]] = collections.defaultdict(list)
-        for step in program.steps:
-            for operand in step.operands:
-                self.users[operand].append(step)
+        self.maker = {x: op for op in program.ops for x in op.results}
+        self.position = {op: index for index, op in enumerate(program.ops)}
+        self.users: dict[Value, list[Op | None]] = collections.defaultdict(list)
+        for op in program.ops:
+            for operand in op.operands:
+                self.users[operand].append(op)
         for output in program.outputs:
             self.users[output].append(None)
 
-    def made_by(self, value: Value, *names: str) -> Step | None:
-        step = self.maker.get(value)
-        return step if step and step.name in names else None
+    def find_maker(self, value: Value, *names: str) -> Op | None:
+        """Returns the op that makes `value`, if its primitive is one of `names`."""
+        op = self.maker.get(value)
+        return op if op and op.name in names else None
 
-    def only_user(self, value: Value) -> Step | None:
+    def find_only_user(self, value: Value) -> Op | None:
+        """Returns the op that uses `value`, if there is no other use."""
         return self.users[value][0] if len(self.users[value]) == 1 else None
 
     def is_zero(self, value: Value) -> bool:
-        """Whether it is known to hold nothing but zeros."""
-        while step := self.made_by(value, "broadcast_in_dim", "convert_element_type", "pvary"):
-            value = step.operands[0]
+        """Whether `value` is known to hold nothing but zeros."""
+        while op := self.find_maker(value, "broadcast_in_dim", "convert_element_type", "pvary"):
+            value = op.operands[0]
         is_known = value.literal is not None and not value.shape and not is_traced(value.literal)
         return is_known and bool(value.literal == 0)
 
 
-def has_effects(step: Step) -> bool:
-    """Whether it prints, calls back or writes to a ref. To use a named axis is no effect."""
-    if isinstance(step, Loop):
-        return any(map(has_effects, step.body.steps))
-    is_own = step.origin.primitive is step.primitive
-    return is_own and any(type(x).__name__ != "NamedAxisEffect" for x in step.origin.effects)
+def has_effects(op: Op) -> bool:
+    """Whether an op prints, calls back or writes to a ref. Using a named axis does not count."""
+    if isinstance(op, Loop):
+        return any(map(has_effects, op.body.ops))
+    is_own = op.origin.primitive is op.primitive
+    return is_own and any(type(x).__name__ != "NamedAxisEffect" for x in op.origin.effects)
 
 
 def find_dependents(
     program: Program, sources: Iterable[Value], overrule: Overrule = lambda _: None
 ) -> set[Value]:
-    """`sources`, and all values that depend on them, in the bodies of loops too."""
+    """Returns `sources` and all values that depend on them, in the bodies of loops too."""
     found = set(sources)
-    for step in program.steps:
-        if (chosen := overrule(step)) is not None:
+    for op in program.ops:
+        if (chosen := overrule(op)) is not None:
             found.update(chosen)
-        elif isinstance(step, Loop):
-            inside = follow_loop(step, [x in found for x in step.operands], overrule)
-            found |= inside | {x for x, y in _outcomes(step) if not inside.isdisjoint(y)}
-        elif is_barrier(step):
-            found.update(y for x, y in zip(step.operands, step.results, strict=True) if x in found)
-        elif not found.isdisjoint(step.operands):
-            found.update(step.results)
+        elif isinstance(op, Loop):
+            inside = follow_loop(op, [x in found for x in op.operands], overrule)
+            found |= inside | {x for x, y in _pair_outputs(op) if not inside.isdisjoint(y)}
+        elif is_barrier(op):
+            found.update(y for x, y in zip(op.operands, op.results, strict=True) if x in found)
+        elif not found.isdisjoint(op.operands):
+            found.update(op.results)
     return found
 
 
 def follow_loop(loop: Loop, flags: Sequence[bool], overrule: Overrule) -> set[Value]:
-    """What depends on the flagged operands in the body, after any number of trips."""
+    """Returns the values in a loop's body that depend on the flagged operands, in any trip."""
     sources = set(itertools.compress(loop.body.inputs, flags))
     carried = loop.split(loop.body.inputs)[1]
     while True:
@@ -80,40 +85,40 @@ def follow_loop(loop: Loop, flags: Sequence[bool], overrule: Overrule) -> set[Va
 
 
 def find_needed(program: Program, outputs: Iterable[Value]) -> set[Value]:
-    """`outputs`, and all values that they or an effect depend on, in the bodies of loops too."""
+    """Returns `outputs` and all values that they or an effect depend on, in loops too."""
     found = set(outputs)
-    for step in reversed(program.steps):
-        if found.isdisjoint(step.results) and not has_effects(step):
+    for op in reversed(program.ops):
+        if found.isdisjoint(op.results) and not has_effects(op):
             continue
-        if isinstance(step, Loop):
-            inside = _needed_inside(step, found)
-            found |= inside | {x for x, y in _entries(step) if y in inside}
-        elif is_barrier(step):
-            found.update(x for x, y in zip(step.operands, step.results, strict=True) if y in found)
+        if isinstance(op, Loop):
+            inside = _find_needed_inside(op, found)
+            found |= inside | {x for x, y in _pair_inputs(op) if y in inside}
+        elif is_barrier(op):
+            found.update(x for x, y in zip(op.operands, op.results, strict=True) if y in found)
         else:
-            found.update(step.operands)
+            found.update(op.operands)
     return found
 
 
 def prune(program: Program) -> Program:
-    """A copy without the steps, and the parts of loops and barriers, that nothing needs."""
+    """Returns a copy without unused ops, and without unused operands of loops and barriers."""
     return _keep(program, find_needed(program, program.outputs))
 
 
-def sort(steps: Sequence[Step]) -> list[Step]:
-    """Keeps the order, except that a step which is needed earlier moves up."""
-    maker = {x: step for step in steps for x in step.results}
-    done: dict[Step, None] = {}
-    for first in steps:
+def sort(ops: Sequence[Op]) -> list[Op]:
+    """Orders ops so that each follows the makers of its operands, and otherwise as they came."""
+    maker = {x: op for op in ops for x in op.results}
+    done: dict[Op, None] = {}
+    for first in ops:
         path = {first: iter(first.operands)}
         while path:
-            step = next(reversed(path))
+            op = next(reversed(path))
             missing = next(
-                (maker[x] for x in path[step] if x in maker and maker[x] not in done), None
+                (maker[x] for x in path[op] if x in maker and maker[x] not in done), None
             )
             if missing is None:
-                done[step] = None
-                del path[step]
+                done[op] = None
+                del path[op]
             elif missing in path:
                 raise ValueError(f"a {missing.name} would depend on its own result")
             else:
@@ -121,57 +126,70 @@ def sort(steps: Sequence[Step]) -> list[Step]:
     return [*done]
 
 
-def find_inputs(steps: Sequence[Step], outputs: Sequence[Value] = ()) -> list[Value]:
-    """What `steps` use or give as `outputs`, and do not make, other than literals."""
-    made = {x for step in steps for x in step.results}
-    used = dict.fromkeys(itertools.chain(*(step.operands for step in steps), outputs))
+def find_reached(ops: Sequence[Op], sources: set[Op], *, backward: bool = False) -> set[Op]:
+    """Returns `sources` and those of `ops` that depend on them, or lead to them if `backward`."""
+    values, found = set(), set()
+    for op in reversed(ops) if backward else ops:
+        near, far = (op.results, op.operands) if backward else (op.operands, op.results)
+        if op in sources or not values.isdisjoint(near):
+            found.add(op)
+            values.update(far)
+    return found
+
+
+def find_inputs(ops: Sequence[Op], outputs: Sequence[Value] = ()) -> list[Value]:
+    """Returns the values that `ops` use or give as `outputs` but do not make, less literals."""
+    made = {x for op in ops for x in op.results}
+    used = dict.fromkeys(itertools.chain(*(op.operands for op in ops), outputs))
     return [x for x in used if x not in made and x.literal is None]
 
 
-def replace_steps(program: Program, old: Collection[Step], new: Sequence[Step]) -> Program:
-    """A copy with `new` at the place of the last step of `old`."""
-    last = max(index for index, step in enumerate(program.steps) if step in old)
-    before = (step for step in program.steps[:last] if step not in old)
-    return dataclasses.replace(program, steps=sort([*before, *new, *program.steps[last + 1 :]]))
+def replace_ops(program: Program, old: Collection[Op], new: Sequence[Op]) -> Program:
+    """Returns a copy of `program` without `old`, and with `new` where the last of those stood."""
+    last = max(index for index, op in enumerate(program.ops) if op in old)
+    before = (op for op in program.ops[:last] if op not in old)
+    return dataclasses.replace(program, ops=sort([*before, *new, *program.ops[last + 1 :]]))
 
 
-def find_outputs(steps: Collection[Step], graph: Graph) -> list[Value]:
-    """What `steps` make for the rest of the program."""
-    inside = set(steps)
-    return [x for step in steps for x in step.results if not inside.issuperset(graph.users[x])]
+def find_outputs(ops: Collection[Op], graph: Graph) -> list[Value]:
+    """Returns the values that `ops` make and the rest of the program uses."""
+    inside = set(ops)
+    return [x for op in ops for x in op.results if not inside.issuperset(graph.users[x])]
 
 
 def clone(program: Program) -> Program:
-    """A copy that shares no value with `program`, so that both can be part of one."""
+    """Returns a copy that shares no value with `program`, so that one program can hold both."""
     copies: dict[Value, Value] = {}
 
     def copy(values: Iterable[Value]) -> list[Value]:
         return [copies.get(x) or copies.setdefault(x, dataclasses.replace(x)) for x in values]
 
-    steps = [
-        dataclasses.replace(step, operands=copy(step.operands), results=copy(step.results))
-        for step in program.steps
+    ops = [
+        dataclasses.replace(op, operands=copy(op.operands), results=copy(op.results))
+        for op in program.ops
     ]
-    for step in steps:
-        if isinstance(step, Loop):
-            step.body = clone(step.body)
+    for op in ops:
+        if isinstance(op, Loop):
+            op.body = clone(op.body)
     constants = dict(zip(copy(program.constants), program.constants.values(), strict=True))
-    return Program(copy(program.inputs), constants, steps, copy(program.outputs))
+    return Program(copy(program.inputs), constants, ops, copy(program.outputs))
 
 
-def _entries(loop: Loop) -> Iterator[tuple[Value, Value]]:
+def _pair_inputs(loop: Loop) -> Iterator[tuple[Value, Value]]:
+    """Pairs each operand of a loop with the input of the body that receives it."""
     return zip(loop.operands, loop.body.inputs, strict=True)
 
 
-def _outcomes(loop: Loop) -> Iterator[tuple[Value, list[Value]]]:
-    """Each result, with the body's output for it, and for a carry its input too."""
+def _pair_outputs(loop: Loop) -> Iterator[tuple[Value, list[Value]]]:
+    """Pairs each result of a loop with its sources in the body: an output, and a carry's input."""
     carried = loop.split(loop.body.inputs)[1]
     for index, (result, output) in enumerate(zip(loop.results, loop.body.outputs, strict=True)):
         yield result, [output, *carried[index : index + 1]]
 
 
-def _needed_inside(loop: Loop, needed: Collection[Value]) -> set[Value]:
-    wanted = {y for x, sources in _outcomes(loop) if x in needed for y in sources}
+def _find_needed_inside(loop: Loop, needed: Collection[Value]) -> set[Value]:
+    """Returns the values in a loop's body that its `needed` results depend on, in any trip."""
+    wanted = {y for x, sources in _pair_outputs(loop) if x in needed for y in sources}
     while True:
         found = find_needed(loop.body, wanted)
         carried = loop.split(loop.body.inputs)[1]
@@ -182,26 +200,26 @@ def _needed_inside(loop: Loop, needed: Collection[Value]) -> set[Value]:
 
 
 def _keep(program: Program, needed: set[Value]) -> Program:
-    steps = []
-    for step in program.steps:
-        if needed.isdisjoint(step.results) and not has_effects(step):
+    """Returns a copy with only the ops that make a `needed` value or have an effect."""
+    ops = []
+    for op in program.ops:
+        if needed.isdisjoint(op.results) and not has_effects(op):
             continue
-        if isinstance(step, Loop):
-            step = _keep_in_loop(step, needed)
-        elif is_barrier(step):
-            flags = [x in needed for x in step.results]
-            operands, results = (
-                [*itertools.compress(x, flags)] for x in (step.operands, step.results)
-            )
-            step = dataclasses.replace(step, operands=operands, results=results)
+        if isinstance(op, Loop):
+            op = _keep_in_loop(op, needed)
+        elif is_barrier(op):
+            flags = [x in needed for x in op.results]
+            operands, results = ([*itertools.compress(x, flags)] for x in (op.operands, op.results))
+            op = dataclasses.replace(op, operands=operands, results=results)
         else:
-            step = dataclasses.replace(step, operands=[*step.operands])
-        steps.append(step)
+            op = dataclasses.replace(op, operands=[*op.operands])
+        ops.append(op)
     constants = {x: array for x, array in program.constants.items() if x in needed}
-    return Program([*program.inputs], constants, steps, [*program.outputs])
+    return Program([*program.inputs], constants, ops, [*program.outputs])
 
 
 def _keep_in_loop(loop: Loop, needed: set[Value]) -> Loop:
+    """Returns a copy of `loop` with only the `needed` operands, results and ops."""
     takes = [x in needed for x in loop.body.inputs]
     constants, carries, _ = loop.split(takes)
     gives = [*carries, *(x in needed for x in loop.results[loop.carries :])]

@@ -1,22 +1,23 @@
 """Kinds of primitive, by the names that `jax.make_jaxpr` prints."""
 
 
-def names(text: str) -> frozenset[str]:
+def parse_names(text: str) -> frozenset[str]:
+    """Returns the set of the words in `text`, which is shorter to write than a set of strings."""
     return frozenset(text.split())
 
 
-MATMULS = names("dot_general conv_general_dilated ragged_dot_general")
+MATMULS = parse_names("dot_general conv_general_dilated ragged_dot_general")
 
-ARITHMETIC = names("add add_any sub mul div tanh logistic erf")
-COMPARISONS = names("eq ne lt le gt ge eq_to lt_to le_to is_finite argmax argmin")
-MOVEMENT = names("""
+ARITHMETIC = parse_names("add add_any sub mul div tanh logistic erf")
+COMPARISONS = parse_names("eq ne lt le gt ge eq_to lt_to le_to is_finite argmax argmin")
+MOVEMENT = parse_names("""
     broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
     gather pad reshape rev slice split squeeze stack stop_gradient transpose unstack
 """)
-SELECTION = names("""
+SELECTION = parse_names("""
     abs clamp max min neg reduce_max reduce_min reduce_window_max reduce_window_min select_n sign
 """)
-ELEMENTWISE_MATHS = names("""
+ELEMENTWISE_MATHS = parse_names("""
     acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf_inv erfc exp exp2 expm1 integer_pow
     log log1p log2 one_minus_square pow rem rsqrt sin sinh sqrt square tan
 """)
@@ -24,20 +25,20 @@ ELEMENTWISE_MATHS = names("""
 ELEMENTWISE = (
     ARITHMETIC
     | ELEMENTWISE_MATHS
-    | (COMPARISONS - names("argmax argmin"))
-    | names("""
+    | (COMPARISONS - parse_names("argmax argmin"))
+    | parse_names("""
         abs and bitcast_convert_type ceil clamp convert_element_type copy digamma floor lgamma max
         min name neg nextafter not or pvary reduce_precision reshard round select_n
         sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign
         stop_gradient xor
     """)
 )
-REDUCTIONS = names(
+REDUCTIONS = parse_names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 )
-DRAWS = names("random_bits random_gamma random_poisson")
-SCATTERED_SUMS = names("scatter-add scatter-sub")
-LINEAR_COLLECTIVES = names("""
+DRAWS = parse_names("random_bits random_gamma random_poisson")
+SCATTERED_SUMS = parse_names("scatter-add scatter-sub")
+LINEAR_COLLECTIVES = parse_names("""
     all_gather all_gather_invariant all_to_all ppermute psum psum_invariant reduce_scatter
 """)
-COLLECTIVES = LINEAR_COLLECTIVES | names("pmax pmin")
+COLLECTIVES = LINEAR_COLLECTIVES | parse_names("pmax pmin")

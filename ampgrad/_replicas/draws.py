@@ -15,8 +15,8 @@ from ampgrad._base import dtypes, trees
 from ampgrad._base.dataflow import nested
 from ampgrad._base.trees import Tree
 from ampgrad._jaxpr.flow import Flow
+from ampgrad._jaxpr.ops import flatten
 from ampgrad._jaxpr.primitives import DRAWS
-from ampgrad._jaxpr.steps import flattened
 from ampgrad._replicas import keys
 
 Arguments: TypeAlias = dict[str, Tree]
@@ -74,20 +74,20 @@ def _common_draws(
     closed = jax.make_jaxpr(fn)(mapped, shared)
     if not any(eqn.primitive.name in DRAWS for eqn in nested(closed.jaxpr.eqns)):
         return collections.Counter()
-    flow, count = Flow(flattened(closed)), len(jax.tree.leaves(mapped))
+    flow, count = Flow(flatten(closed)), len(jax.tree.leaves(mapped))
     inputs = flow.program.inputs
     pairs = zip(inputs[count:], jax.tree.leaves(shared), strict=True)
     declared = [x for x, leaf in pairs if keys.may_be_raw(leaf) or dtypes.is_key(leaf)]
-    varying = [x for step in flow.named(_MAY_DIFFER) for x in step.results]
+    varying = [x for op in flow.find_ops(_MAY_DIFFER) for x in op.results]
     given = [x for x, is_counter in zip(inputs, counters, strict=False) if not is_counter]
-    own = flow.after([*given, *declared, *varying], lambda *_: True)
-    common = flow.before(flow.program.outputs, lambda *_: True) - own
-    drawn = {x for step in flow.named(DRAWS) for x in step.results if x in common}
+    own = flow.follow_forward([*given, *declared, *varying], lambda *_: True)
+    common = flow.follow_back(flow.program.outputs, lambda *_: True) - own
+    drawn = {x for op in flow.find_ops(DRAWS) for x in op.results if x in common}
     # A loop over the rows draws the same shape from more keys.
-    split = {step.results[0] for step in flow.named(frozenset({"random_split"}))}
-    split &= flow.before(drawn, lambda *_: True)
+    split = {op.results[0] for op in flow.find_ops(frozenset({"random_split"}))}
+    split &= flow.follow_back(drawn, lambda *_: True)
     found = drawn | split
-    return collections.Counter(x.shape for step in flow.steps for x in step.results if x in found)
+    return collections.Counter(x.shape for op in flow.ops for x in op.results if x in found)
 
 
 def _possible_batches(mapped: Arguments) -> Iterator[tuple[int, list[str]]]:

@@ -4,11 +4,11 @@
 happened. In the order in which they apply:
 
 - `widening` mends the sums that JAX would make in 16 bits.
-- `heads` finds the logits, and `regions` the steps around them, once `labels` has restated some.
+- `heads` finds the logits, and `regions` the ops around them, once `labels` has restated some.
   `rows` proves that their rows are independent, `chunks` runs a few rows at a time, and `devices`
   keeps that from communicating.
 - `sums` makes each term of a gradient add straight into the window's sum, wherever `linear` allows
-  it. `editing` inserts its steps, and `terms` holds their arithmetic.
+  it. `editing` inserts its ops, and `terms` holds their arithmetic.
 - `state` takes what passes between micro-batches out of the way, so that `groups` can run several
   at once. `memory` estimates how many.
 """

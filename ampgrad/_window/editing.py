@@ -1,4 +1,4 @@
-"""Adds the steps that sums need to a program, or to the body of one of its loops."""
+"""Adds the ops that sums need to a program, or to the body of one of its loops."""
 
 import collections
 import dataclasses
@@ -15,13 +15,13 @@ from jax import lax
 from ampgrad._base import axes, dtypes
 from ampgrad._jaxpr.graph import Graph, sort
 from ampgrad._jaxpr.loops import Loop, derive
-from ampgrad._jaxpr.steps import FP32, Program, Step, Value
+from ampgrad._jaxpr.ops import FP32, Op, Program, Value
 from ampgrad._sharding.layout import explicit_sharding
 from ampgrad._window import terms
 from ampgrad._window.groups import Across
 
 
-class Part(NamedTuple):
+class Subarray(NamedTuple):
     """Where `value` lies in a larger array, which may have one axis more."""
 
     value: Value
@@ -30,7 +30,11 @@ class Part(NamedTuple):
 
 
 class Editor:
-    """A new step goes behind the step that makes the value `at`, and takes its names."""
+    """Inserts new ops into a program, or into the body of a loop of the `outer` editor.
+
+    A method that adds an op returns its result. The op goes behind the one that makes the value
+    `at`, and takes its scopes. `weight` is the micro-batch's, if it has one.
+    """
 
     def __init__(
         self, program: Program, weight: Value | None, outer: tuple["Editor", Loop] | None
@@ -38,38 +42,41 @@ class Editor:
         self.program, self.graph, self.outer = program, Graph(program), outer
         self.ready: dict[Value, int] = {}  # For new values.
         self._outermost_weight = weight
-        self._added: dict[Step | None, list[Step]] = collections.defaultdict(list)
+        self._added: dict[Op | None, list[Op]] = collections.defaultdict(list)
         self._masked: dict[Value, Value] = {}
         self._scaled: dict[Value, Value] = {}
 
     def finish(self, kept: Collection[Value]) -> None:
-        """`kept` is what the loss, the state, `aux` or another replica may depend on.
+        """Puts the new ops into the program.
 
-        All else reads a masked array in place of the original, so that only one is stored.
+        `kept` is what the loss, the state, `aux` or another replica may depend on. All else reads a
+        masked array in place of the original, so that only one of the two is stored.
         """
-        steps = self._added[None]
-        for step in self.program.steps:
-            if not any(x in kept for x in step.results):
-                step.operands = [self._masked.get(x, x) for x in step.operands]
-            steps += [step, *self._added[step]]
-        self.program.steps = sort(steps)
+        ops = self._added[None]
+        for op in self.program.ops:
+            if not any(x in kept for x in op.results):
+                op.operands = [self._masked.get(x, x) for x in op.operands]
+            ops += [op, *self._added[op]]
+        self.program.ops = sort(ops)
 
-    def ready_at(self, value: Value) -> int:
-        """The position of the last of the program's own steps that `value` may depend on."""
+    def find_position(self, value: Value) -> int:
+        """Returns the position of the last of the program's own ops that `value` may depend on."""
         maker = self.graph.maker.get(value)
         return self.graph.position[maker] if maker else self.ready.get(value, -1)
 
-    def zeros(self, like: Value) -> Value:
-        weight, aval = self._outermost_weight, widen(like.aval)
+    def make_zeros(self, like: Value) -> Value:
+        """Makes an empty sum for values such as `like`."""
+        weight, aval = self._outermost_weight, widen_type(like.aval)
         varying = frozenset() if weight is None else weight.aval.mat.varying
         return self.derive(
-            lax.broadcast_in_dim_p, lambda: terms.zeros(aval, varying), [], aval, like
+            lax.broadcast_in_dim_p, lambda: terms.make_zeros(aval, varying), [], aval, like
         )
 
-    def plus(self, total: Value | None, term: Value, at: Value) -> Value:
+    def add_up(self, total: Value | None, term: Value, at: Value) -> Value:
+        """Makes `total + term` in at least fp32. A `total` of `None` is zero."""
         if total is None:
             return term
-        return self.derive(lax.add_p, terms.add, [total, term], widen(total.aval), at)
+        return self.derive(lax.add_p, terms.add, [total, term], widen_type(total.aval), at)
 
     def cast(self, value: Value, dtype: Any, at: Value) -> Value:
         if value.dtype == dtype:
@@ -78,7 +85,7 @@ class Editor:
         return self.derive(lax.convert_element_type_p, lambda x: x.astype(dtype), [value], aval, at)
 
     def transpose(self, value: Value, order: Sequence[int], at: Value) -> Value:
-        aval = transposed(value.aval, order)
+        aval = transpose_type(value.aval, order)
         return self.derive(lax.transpose_p, lambda x: lax.transpose(x, order), [value], aval, at)
 
     def reshape(self, value: Value, like: Value, at: Value) -> Value:
@@ -86,55 +93,72 @@ class Editor:
         reshape = functools.partial(lax.reshape, new_sizes=like.shape, out_sharding=sharding)
         return self.derive(lax.reshape_p, reshape, [value], aval, at)
 
-    def apply(self, step: Step, operands: list[Value], dtype: Any) -> Value:
-        """A linear `step` on sums, in their `dtype`."""
-        (at,) = step.results
+    def apply(self, op: Op, operands: list[Value], dtype: Any) -> Value:
+        """Applies a linear op to `operands`, which are sums, in `dtype`."""
+        (at,) = op.results
         operands = [self.cast(x, dtype, at) if x.is_half else x for x in operands]
-        wanted = {"preferred_element_type": dtype} if step.name == "dot_general" else {}
+        wanted = {"preferred_element_type": dtype} if op.name == "dot_general" else {}
 
         def run(*arrays: Any) -> Any:
-            if step.name == "pvary":  # The weights may have done that.
-                return axes.vary(arrays[0], step.params["axes"])
-            return step.bind(arrays, **wanted)[0]
+            if op.name == "pvary":  # The weights may have done that.
+                return axes.vary(arrays[0], op.params["axes"])
+            return op.bind(arrays, **wanted)[0]
 
-        return self.derive(step.primitive, run, operands, at.aval.update(dtype=dtype), at)
+        return self.derive(op.primitive, run, operands, at.aval.update(dtype=dtype), at)
 
-    def read_part(self, total: Value, part: Part, at: Value) -> Value:
-        shape = [*part.value.shape]
-        new_axes = () if part.new_axis is None else (part.new_axis,)
+    def read_subarray(self, total: Value, subarray: Subarray, at: Value) -> Value:
+        """Reads `subarray` from `total`."""
+        shape = [*subarray.value.shape]
+        new_axes = () if subarray.new_axis is None else (subarray.new_axis,)
         for axis in new_axes:
             shape.insert(axis, 1)
 
         def read(total: Any, *indices: Any) -> Any:
             block = lax.dynamic_slice(
-                total, _start(part, indices), shape, allow_negative_indices=False
+                total, _fill_start(subarray, indices), shape, allow_negative_indices=False
             )
             return lax.squeeze(block, new_axes)
 
-        operands, aval = [total, *_indices(part)], part.value.aval.update(dtype=total.dtype)
+        operands, aval = (
+            [total, *_list_indices(subarray)],
+            subarray.value.aval.update(dtype=total.dtype),
+        )
         return self.derive(lax.dynamic_slice_p, read, operands, aval, at)
 
-    def write_part(self, total: Value, new: Value, part: Part, at: Value) -> Value:
+    def write_subarray(self, total: Value, new: Value, subarray: Subarray, at: Value) -> Value:
+        """Makes a copy of `total` with `new` in place of `subarray`."""
+
         def write(total: Any, new: Any, *indices: Any) -> Any:
-            block = new if part.new_axis is None else jnp.expand_dims(new, part.new_axis)
-            start = _start(part, indices)
+            block = new if subarray.new_axis is None else jnp.expand_dims(new, subarray.new_axis)
+            start = _fill_start(subarray, indices)
             return lax.dynamic_update_slice(
                 dtypes.widened(total), block, start, allow_negative_indices=False
             )
 
-        operands = [total, self.cast(new, widen(total.aval).dtype, at), *_indices(part)]
-        return self.derive(lax.dynamic_update_slice_p, write, operands, widen(total.aval), at)
+        operands = [
+            total,
+            self.cast(new, widen_type(total.aval).dtype, at),
+            *_list_indices(subarray),
+        ]
+        return self.derive(lax.dynamic_update_slice_p, write, operands, widen_type(total.aval), at)
 
     def weigh(self, value: Value, at: Value) -> Value:
+        """Makes `value` times the micro-batch's weight, if it has one."""
         if self._outermost_weight is None:
             return value
-        return self.derive(lax.mul_p, terms.weigh, [value, self._weight], widen(value.aval), at)
+        return self.derive(
+            lax.mul_p, terms.weigh, [value, self._weight], widen_type(value.aval), at
+        )
 
-    def weigh_factors(self, step: Step) -> list[Value]:
-        """The smaller factor of a product takes the weight, and the other is only masked."""
+    def weigh_factors(self, op: Op) -> list[Value]:
+        """Returns the two factors of a product, changed so that it carries the weight.
+
+        The smaller is multiplied by the weight. The larger is only set to zero where the weight is
+        zero, since it may hold NaN there.
+        """
         if self._outermost_weight is None:
-            return step.operands
-        factors = [*step.operands]
+            return op.operands
+        factors = [*op.operands]
         small = int(factors[1].size < factors[0].size)
         lesser, greater = factors[small], factors[1 - small]
         if lesser not in self._scaled:
@@ -155,9 +179,10 @@ class Editor:
         aval: Any,
         at: Value,
     ) -> Value:
-        return self._add(derive(primitive, fn, operands, aval, self._step_of(at)), at)
+        """Adds an op that runs `fn` on one micro-batch's `operands`, with a result like `aval`."""
+        return self._add(derive(primitive, fn, operands, aval, self._find_neighbour(at)), at)
 
-    def across(
+    def derive_across(
         self,
         primitive: Any,
         fn: Callable[..., Any],
@@ -166,20 +191,22 @@ class Editor:
         at: Value,
         totals: int = 0,
     ) -> Value:
-        step = derive(primitive, fn, operands, aval, self._step_of(at))
-        fields = (getattr(step, field.name) for field in dataclasses.fields(step))
+        """Adds an op whose `fn` sums over the group, as `Across` describes."""
+        op = derive(primitive, fn, operands, aval, self._find_neighbour(at))
+        fields = (getattr(op, field.name) for field in dataclasses.fields(op))
         return self._add(Across(*fields, totals=totals), at)
 
     @functools.cached_property
     def trip(self) -> Value:
         """The index of the slices that the loop around this body is at.
 
-        XLA has a matmul add into a slice only if it can work out the index, so it is a count.
+        It is counted in a carry, since XLA has a matmul add into a slice only if it can work out
+        the index.
         """
         assert self.outer
         editor, loop = self.outer
         aval, last = jax.core.ShapedArray((), jnp.int32), loop.params["length"] - 1
-        at, count = next(x for x in loop.results if x in editor.graph.maker), Value.typed(aval)
+        at, count = next(x for x in loop.results if x in editor.graph.maker), Value.from_aval(aval)
         start = editor.derive(lax.iota_p, lambda: jnp.int32(0), [], aval, at)
         loop.add_carry(start, count, self.derive(lax.add_p, lambda i: i + 1, [count], aval, count))
         if loop.params["reverse"]:
@@ -188,38 +215,44 @@ class Editor:
 
     @functools.cached_property
     def _weight(self) -> Value:
+        """The micro-batch's weight here. It is passed into each loop on first use."""
         if self.outer is None:
             assert self._outermost_weight
             return self._outermost_weight
         editor, loop = self.outer
         return loop.add_constant(editor._weight)
 
-    def _step_of(self, at: Value) -> Step:
-        return self.graph.maker.get(at) or (self.outer[1] if self.outer else self.program.steps[0])
+    def _find_neighbour(self, at: Value) -> Op:
+        """Returns the op whose scopes a new op at `at` takes."""
+        return self.graph.maker.get(at) or (self.outer[1] if self.outer else self.program.ops[0])
 
-    def _add(self, step: Step, at: Value) -> Value:
-        self._added[self.graph.maker.get(at)].append(step)
-        self.ready[step.results[0]] = max(map(self.ready_at, step.operands), default=-1)
-        return step.results[0]
-
-
-def widen(aval: Any) -> Any:
-    """The type of a sum of such values."""
-    return aval.update(dtype=FP32 if Value.typed(aval).is_half else aval.dtype, weak_type=False)
+    def _add(self, op: Op, at: Value) -> Value:
+        self._added[self.graph.maker.get(at)].append(op)
+        self.ready[op.results[0]] = max(map(self.find_position, op.operands), default=-1)
+        return op.results[0]
 
 
-def transposed(aval: Any, order: Sequence[int]) -> Any:
+def widen_type(aval: Any) -> Any:
+    """Returns the type of a sum of values of the type `aval`: at least fp32."""
+    return aval.update(dtype=FP32 if Value.from_aval(aval).is_half else aval.dtype, weak_type=False)
+
+
+def transpose_type(aval: Any, order: Sequence[int]) -> Any:
+    """Returns `aval` with its shape and its sharding transposed by `order`."""
     spec = jax.P(*(aval.sharding.spec[axis] for axis in order))
     shape = tuple(aval.shape[axis] for axis in order)
     return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))
 
 
-def _indices(part: Part) -> list[Value]:
-    return [x for x in part.start if isinstance(x, Value)]
+def _list_indices(subarray: Subarray) -> list[Value]:
+    """Returns those of a subarray's start indices that the program computes."""
+    return [x for x in subarray.start if isinstance(x, Value)]
 
 
-def _start(part: Part, indices: Sequence[Any]) -> list[Any]:
+def _fill_start(subarray: Subarray, indices: Sequence[Any]) -> list[Any]:
+    """Returns a subarray's start, with the arrays `indices` in place of the computed ones."""
     remaining = iter(indices)
     return [
-        jnp.asarray(next(remaining) if isinstance(x, Value) else x, jnp.int32) for x in part.start
+        jnp.asarray(next(remaining) if isinstance(x, Value) else x, jnp.int32)
+        for x in subarray.start
     ]

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 from ampgrad._jaxpr.graph import Graph
 from ampgrad._jaxpr.loops import Loop, is_barrier
-from ampgrad._jaxpr.primitives import ELEMENTWISE, MOVEMENT, REDUCTIONS, names
-from ampgrad._jaxpr.steps import Program, Step, Value
+from ampgrad._jaxpr.ops import Op, Program, Value
+from ampgrad._jaxpr.primitives import ELEMENTWISE, MOVEMENT, REDUCTIONS, parse_names
 from ampgrad._sharding import layout
 from ampgrad._window.devices import count_hidden_shards, is_on_cpu
 from ampgrad._window.groups import Across, InTurn, find_stacked
@@ -21,20 +21,21 @@ Bytes = Callable[[Value, bool], float]  # Of a value, and whether it is within a
 # Factors on a group's activations, for the copies that the compiler makes. The CPU's fuses less,
 # and orders the work for its threads.
 _MARGIN, _MARGIN_ON_CPU = 1.15, 3.0
-_FUSED = ELEMENTWISE | MOVEMENT | names("iota tile")
+_FUSED = ELEMENTWISE | MOVEMENT | parse_names("iota tile")
 _READ_FUSED = _FUSED | REDUCTIONS
-_VIEWS = names(
+_VIEWS = parse_names(
     "copy name pvary reshape reshard sharding_constraint squeeze stop_gradient transpose"
 )
-_IN_PLACE = names("dynamic_update_slice scatter scatter-add")
+_IN_PLACE = parse_names("dynamic_update_slice scatter scatter-add")
 
 
 def estimate_peaks(
     program: Program, own: Sequence[Value], gradients: Sequence[Value], group: int, sum_bytes: int
 ) -> list[float]:
-    """Bytes on one device, for each way in which an Auto mesh may shard the model.
+    """Returns the peak bytes on one device, for each way in which an Auto mesh may shard a model.
 
-    The inputs in `own` are a micro-batch's, and the window's sums have `sum_bytes` for each param.
+    The inputs in `own` are a micro-batch's, `group` micro-batches run together, and the window's
+    sums take `sum_bytes` for each param.
     """
     stacked = find_stacked(program, own)
     shapes = {tuple(sorted(x.shape)) for x in gradients}
@@ -44,6 +45,7 @@ def estimate_peaks(
     is_upcast = on_cpu and group > 1  # It may compute in fp32, and the plain loop gets no credit.
 
     def measure(weights: int, activations: int, value: Value, in_turn: bool) -> float:
+        """Returns the bytes of `value`, if weights and activations have so many hidden shards."""
         if value.dtype is None:
             return 0
         itemsize = 4 if is_upcast and value.is_half else value.dtype.itemsize
@@ -63,34 +65,34 @@ def estimate_peaks(
 
 
 def _estimate_peak(program: Program, size: Bytes, in_turn: bool) -> float:
-    """Beyond its inputs."""
+    """Returns the most bytes that are alive at once in `program`, without its inputs."""
     graph = Graph(program)
     holds: dict[Value, frozenset[Value]] = collections.defaultdict(frozenset)  # Stored values.
     first: dict[Value, int] = {}
     last: dict[Value, float] = {}
-    within = [0.0] * len(program.steps)
-    for index, step in enumerate(program.steps):
-        used = frozenset().union(*(holds[x] for x in step.operands))
+    within = [0.0] * len(program.ops)
+    for index, op in enumerate(program.ops):
+        used = frozenset().union(*(holds[x] for x in op.operands))
         last.update(dict.fromkeys(used, index))
-        for position, result in enumerate(step.results):
-            if reused := _find_reused(step, position, graph):
+        for position, result in enumerate(op.results):
+            if reused := _find_reused(op, position, graph):
                 holds[result] = holds[reused]
-            elif _is_fused(step, result, graph) and (
+            elif _is_fused(op, result, graph) and (
                 len(graph.users[result]) == 1
                 or sum(size(x, in_turn) for x in used) <= size(result, in_turn)
             ):
                 holds[result] = used
             else:
                 holds[result], first[result], last[result] = frozenset([result]), index, index
-        if isinstance(step, Loop):
-            within[index] = _estimate_peak(step.body, size, in_turn or isinstance(step, InTurn))
+        if isinstance(op, Loop):
+            within[index] = _estimate_peak(op.body, size, in_turn or isinstance(op, InTurn))
     for output in program.outputs:
         last.update(dict.fromkeys(holds[output], math.inf))
 
-    changes = [0.0] * (len(program.steps) + 1)
+    changes = [0.0] * (len(program.ops) + 1)
     for value, start in first.items():
         changes[start] += size(value, in_turn)
-        changes[int(min(last[value] + 1, len(program.steps)))] -= size(value, in_turn)
+        changes[int(min(last[value] + 1, len(program.ops)))] -= size(value, in_turn)
     alive, peak = 0.0, 0.0
     for change, extra in zip(changes, within, strict=False):
         alive += change
@@ -98,37 +100,37 @@ def _estimate_peak(program: Program, size: Bytes, in_turn: bool) -> float:
     return peak
 
 
-def _find_reused(step: Step, position: int, graph: Graph) -> Value | None:
-    """The operand in whose memory a result lies."""
-    if is_barrier(step):
-        return step.operands[position]
-    if isinstance(step, Loop):
-        return step.operands[step.constants + position] if position < step.carries else None
-    if isinstance(step, Across) and not step.totals:  # It adds into the total that follows.
-        user = graph.only_user(step.results[0])
+def _find_reused(op: Op, position: int, graph: Graph) -> Value | None:
+    """Returns the operand whose memory the result at `position` reuses, if there is one."""
+    if is_barrier(op):
+        return op.operands[position]
+    if isinstance(op, Loop):
+        return op.operands[op.constants + position] if position < op.carries else None
+    if isinstance(op, Across) and not op.totals:  # It adds into the total that follows.
+        user = graph.find_only_user(op.results[0])
         return (
             user.operands[0]
-            if user and _is_total(user) and user.operands[1] is step.results[0]
+            if user and _is_total(user) and user.operands[1] is op.results[0]
             else None
         )
-    is_part = step.name == "dynamic_slice" and step.rule
-    return (
-        step.operands[0] if step.name in _VIEWS | _IN_PLACE or _is_total(step) or is_part else None
-    )
+    is_part = op.name == "dynamic_slice" and op.rule
+    return op.operands[0] if op.name in _VIEWS | _IN_PLACE or _is_total(op) or is_part else None
 
 
-def _is_total(step: Step) -> bool:
-    return step.name == "add" and step.rule is not None
+def _is_total(op: Op) -> bool:
+    """Whether an op is one of the additions to a running total that `sums` inserted."""
+    return op.name == "add" and op.rule is not None
 
 
-def _is_fused(step: Step, result: Value, graph: Graph) -> bool:
-    """Whether all its users can compute it on the way."""
-    if step.name not in _FUSED:
+def _is_fused(op: Op, result: Value, graph: Graph) -> bool:
+    """Whether `result` is never stored, because all its users can compute it on the way."""
+    if op.name not in _FUSED:
         return False
     return all(user and _can_fuse(user, graph) for user in graph.users[result])
 
 
-def _can_fuse(user: Step, graph: Graph) -> bool:
+def _can_fuse(user: Op, graph: Graph) -> bool:
+    """Whether `user` can compute an elementwise operand as it reads it."""
     if user.name in _VIEWS:
         return _is_fused(user, user.results[0], graph)
     return user.name in _READ_FUSED and user.name not in _IN_PLACE

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 @dataclasses.dataclass
 class Notes:
+    """What happened to one window: `lines` to print, and the facts that `plan_window` acts on."""
+
     count: int = 1  # Of micro-batches.
     rows: int = 1  # The most micro-batches that the batch can be cut into.
     lines: list[str] = dataclasses.field(default_factory=list)
@@ -32,9 +34,10 @@ def collect() -> Iterator[list[Notes]]:
 
 
 def publish(notes: Notes) -> None:
+    """Hands `notes` to the innermost `collect`, if there is one."""
     if (windows := _LISTENER.get()) is not None:
         windows.append(notes)
 
 
 class CannotRewrite(Exception):
-    """Its message is the reason, as a clause."""
+    """A rewrite does not apply to this program. The message is the reason, as a clause."""

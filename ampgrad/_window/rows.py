@@ -1,27 +1,27 @@
-"""Proves that steps treat the rows of an array apart, by following one axis through them."""
+"""Proves that ops treat the rows of an array apart, by following one axis through them."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ampgrad._jaxpr.graph import Graph
-from ampgrad._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, names
-from ampgrad._jaxpr.steps import Step, Value
+from ampgrad._jaxpr.ops import Op, Value
+from ampgrad._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, parse_names
 
-# An axis of each operand and each result of a step, such that the step maps over them together.
+# An axis of each operand and each result of an op, such that the op maps over them together.
 # If the results have none, it reduces over them.
 _Link = Sequence[int | None]
 
 _ALONG_ONE_AXIS = {
-    **dict.fromkeys(names("cumlogsumexp cummax cummin cumprod cumsum split top_k"), "axis"),
-    **dict.fromkeys(names("concatenate sort"), "dimension"),
+    **dict.fromkeys(parse_names("cumlogsumexp cummax cummin cumprod cumsum split top_k"), "axis"),
+    **dict.fromkeys(parse_names("concatenate sort"), "dimension"),
 }
 HAVE_RULES = (
     ELEMENTWISE
     | REDUCTIONS
     | _ALONG_ONE_AXIS.keys()
-    | names("broadcast_in_dim dot_general gather iota pad reshape scatter scatter-add slice")
-    | names("squeeze transpose")
+    | parse_names("broadcast_in_dim dot_general gather iota pad reshape scatter scatter-add slice")
+    | parse_names("squeeze transpose")
 )
 
 
@@ -40,13 +40,13 @@ class Rows(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def split(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """`shape`, with three axes in place of `axis`."""
+    def split_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns `shape` with three axes in place of `axis`: `outer`, the rows, and the rest."""
         inner = shape[self.axis] // (self.outer * self.length)
         return *shape[: self.axis], self.outer, self.length, inner, *shape[self.axis + 1 :]
 
     def resize(self, shape: Sequence[int], count: int) -> tuple[int, ...]:
-        """That of the array if it held `count` rows."""
+        """Returns the shape that the array would have with `count` rows."""
         return tuple(
             n // self.length * count if axis == self.axis else n for axis, n in enumerate(shape)
         )
@@ -55,49 +55,55 @@ class Rows(NamedTuple):
 Places = list[Rows | None]  # For each operand and then each result. `None` is used whole.
 
 
-def follow_rows(
-    steps: Collection[Step], graph: Graph, source: Value, rows: Rows
-) -> dict[Step, Places]:
-    """Those of `steps` that treat the rows of `source` apart, or sum over them."""
-    found: dict[Step, Places] = {}
+def follow_rows(ops: Collection[Op], graph: Graph, source: Value, rows: Rows) -> dict[Op, Places]:
+    """Follows the `rows` of `source` through `ops`, forward and back.
+
+    It returns the places of the rows for each op that treats them apart, or sums over them.
+    """
+    found: dict[Op, Places] = {}
     pending, seen = [(source, rows)], {source}
     while pending:
         value, own = pending.pop()
-        for step in (graph.maker[value], *graph.users[value]):
-            if step is None or step not in steps or step in found:
+        for op in (graph.maker[value], *graph.users[value]):
+            if op is None or op not in ops or op in found:
                 continue
-            values = [*step.operands, *step.results]
-            places = _place(step, values.index(value), own)
+            values = [*op.operands, *op.results]
+            places = _place(op, values.index(value), own)
             if places and all(x is None or (x.start >= 0 and x.stop <= rows.stop) for x in places):
-                found[step] = places
+                found[op] = places
                 for other, place in zip(values, places, strict=True):
-                    if place and other not in seen and graph.maker.get(other) in steps:
+                    if place and other not in seen and graph.maker.get(other) in ops:
                         seen.add(other)
                         pending.append((other, place))
     return found
 
 
 def is_sum(places: Places) -> bool:
-    """Whether a step with these places sums over the rows."""
+    """Whether an op with these places sums over the rows."""
     return places[-1] is None
 
 
-def _place(step: Step, known: int, rows: Rows) -> Places | None:
-    if step.name not in HAVE_RULES:
+def _place(op: Op, known: int, rows: Rows) -> Places | None:
+    """Returns an op's places, given the `rows` of its operand or result number `known`.
+
+    It returns `None` if the op may mix the rows.
+    """
+    if op.name not in HAVE_RULES:
         return None
-    if step.name == "reshape":
-        return _through_reshape(step, known, rows)
-    link = next((x for x in _links(step) if x[known] == rows.axis), None)
-    if link is None or (link[-1] is None and step.name not in ("dot_general", "reduce_sum")):
+    if op.name == "reshape":
+        return _place_in_reshape(op, known, rows)
+    link = next((x for x in _list_links(op) if x[known] == rows.axis), None)
+    if link is None or (link[-1] is None and op.name not in ("dot_general", "reduce_sum")):
         return None
     places: Places = [None if axis is None else rows._replace(axis=axis) for axis in link]
-    return _through_ends(step, known, rows, places) if step.name in ("pad", "slice") else places
+    return _place_in_slice(op, known, rows, places) if op.name in ("pad", "slice") else places
 
 
-def _through_reshape(step: Step, known: int, rows: Rows) -> Places | None:
-    shapes = step.operands[0].shape, step.results[0].shape
+def _place_in_reshape(op: Op, known: int, rows: Rows) -> Places | None:
+    """Does `_place` for a reshape, which may merge the rows' axis with others or split it."""
+    shapes = op.operands[0].shape, op.results[0].shape
     outer, other = math.prod(shapes[known][: rows.axis]) * rows.outer, shapes[1 - known]
-    for axis, length in enumerate(other if step.params["dimensions"] is None else ()):
+    for axis, length in enumerate(other if op.params["dimensions"] is None else ()):
         own, rest = divmod(outer, math.prod(other[:axis]))
         if own and not rest and length % (own * rows.length) == 0:
             new = rows._replace(axis=axis, outer=own)
@@ -105,20 +111,23 @@ def _through_reshape(step: Step, known: int, rows: Rows) -> Places | None:
     return None
 
 
-def _through_ends(step: Step, known: int, rows: Rows, places: Places) -> Places | None:
-    """A slice drops rows at the ends, as of the last token, and its derivative pads them back."""
-    length, axis = step.operands[0].shape[rows.axis], rows.axis
-    if step.name == "pad":
-        before, after, gap = map(int, step.params["padding_config"][axis])
+def _place_in_slice(op: Op, known: int, rows: Rows, places: Places) -> Places | None:
+    """Does `_place` for a slice or a pad, which may drop or add rows at the ends.
+
+    A loss drops the last token so, and its derivative pads that row back.
+    """
+    length, axis = op.operands[0].shape[rows.axis], rows.axis
+    if op.name == "pad":
+        before, after, gap = map(int, op.params["padding_config"][axis])
     else:
         before, after = (
-            -step.params["start_indices"][axis],
-            step.params["limit_indices"][axis] - length,
+            -op.params["start_indices"][axis],
+            op.params["limit_indices"][axis] - length,
         )
-        gap = step.params["strides"][axis] - 1 if step.params["strides"] else 0
+        gap = op.params["strides"][axis] - 1 if op.params["strides"] else 0
     if not (before or after or gap):
         return places
-    if gap or [*step.operands, *step.results][known].shape[axis] != rows.length:
+    if gap or [*op.operands, *op.results][known].shape[axis] != rows.length:
         return None
     sign, other = (-1, 0) if known else (1, -1)
     new = places[other] = rows._replace(
@@ -127,16 +136,17 @@ def _through_ends(step: Step, known: int, rows: Rows, places: Places) -> Places 
     return places if new.length > 1 else None
 
 
-def _links(step: Step) -> Iterator[_Link]:
-    name, params, shape = step.name, step.params, step.results[0].shape
-    values = [*step.operands, *step.results]
+def _list_links(op: Op) -> Iterator[_Link]:
+    """Yields a `_Link` for each axis that an op maps or reduces over."""
+    name, params, shape = op.name, op.params, op.results[0].shape
+    values = [*op.operands, *op.results]
     if name == "dot_general":
-        yield from _matmul_links(step)
+        yield from _list_matmul_links(op)
     elif name == "gather":
-        yield from _indexing_links(values, params["dimension_numbers"])
+        yield from _list_indexing_links(values, params["dimension_numbers"])
     elif name in ("scatter", "scatter-add"):
-        for operand, indices, updates in _indexing_links(
-            step.operands, params["dimension_numbers"]
+        for operand, indices, updates in _list_indexing_links(
+            op.operands, params["dimension_numbers"]
         ):
             if operand is not None:
                 yield operand, indices, updates, operand
@@ -163,11 +173,12 @@ def _links(step: Step) -> Iterator[_Link]:
                 yield [axis if x.shape[axis : axis + 1] == (length,) else None for x in values]
 
 
-def _matmul_links(step: Step) -> Iterator[_Link]:
-    contracted, batch = step.params["dimension_numbers"]
+def _list_matmul_links(op: Op) -> Iterator[_Link]:
+    """Yields the links of a matmul's batch axes, free axes and contracted axes."""
+    contracted, batch = op.params["dimension_numbers"]
     lhs, rhs = (
         [axis for axis in range(len(x.shape)) if axis not in (*contracted[side], *batch[side])]
-        for side, x in enumerate(step.operands)
+        for side, x in enumerate(op.operands)
     )
     kept = [
         *zip(*batch, strict=True),
@@ -178,8 +189,13 @@ def _matmul_links(step: Step) -> Iterator[_Link]:
     yield from ((*pair, None) for pair in zip(*contracted, strict=True))
 
 
-def _indexing_links(values: Sequence[Value], numbers: Sequence[Sequence[int]]) -> Iterator[_Link]:
-    """The last of `values` is a gather's result, or a scatter's updates."""
+def _list_indexing_links(
+    values: Sequence[Value], numbers: Sequence[Sequence[int]]
+) -> Iterator[_Link]:
+    """Yields the links of a gather or a scatter.
+
+    `values` are the table, the indices, and the gather's result or the scatter's updates.
+    """
     table, indices, found = values
     window, collapsed, indexed, table_batch, indices_batch = numbers
     paired = dict(zip(indices_batch, table_batch, strict=True))

@@ -15,9 +15,9 @@ from jax.extend.core import jaxpr_as_fun
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._jaxpr.loops import open_loops
-from ampgrad._jaxpr.steps import Program, Value, flattened
+from ampgrad._jaxpr.ops import Program, Value, flatten
 from ampgrad._window import groups, notes, terms
-from ampgrad._window.editing import widen
+from ampgrad._window.editing import widen_type
 from ampgrad._window.notes import Notes
 from ampgrad._window.schedule import Planner, Schedule, Signature
 
@@ -39,14 +39,18 @@ class Window:
 
 
 def run_window(jaxpr: Any, window: Window, together: Together, rows: int) -> Arrays:
-    """The last state, the stacked results and the weighted sums of the gradients."""
+    """Runs `jaxpr` on each micro-batch, by the best schedule that `together` allows.
+
+    It returns the last state, the stacked results and the weighted sums of the gradients. `rows` is
+    only for the notes.
+    """
     program, closed_over = _open(jaxpr)
     planner, reason = Planner(program, window.signature, window.count), "together=None"
     for size in {None: [], "auto": ["auto", 1]}.get(together, [together]):
         try:
             schedule = planner.choose() if size == "auto" else planner.rewrite(size)
             results = _run_rewritten(window, schedule, planner, closed_over)
-        except Exception as error:  # Such as a step that JAX cannot type on a group.
+        except Exception as error:  # Such as an op that JAX cannot type on a group.
             if size not in ("auto", 1):
                 raise ValueError(
                     f"together={size} cannot be had: {error}. Pass together='auto' or 1."
@@ -64,7 +68,11 @@ def run_window(jaxpr: Any, window: Window, together: Together, rows: int) -> Arr
 
 
 def run_once(jaxpr: Any, signature: Signature, scale: Any, together: Together) -> Arrays:
-    """A call without micro-batches has no sums to save, so it changes only if it has to."""
+    """Runs the `jaxpr` of a call without micro-batches, and returns its outputs.
+
+    It has no window's sums to save, so it is rewritten only for large logits, 16-bit sums, or
+    custom rules that miss the loss scale.
+    """
     program, closed_over = _open(jaxpr)
     planner = Planner(program, signature, 1)
     if together is not None and is_traced(scale):
@@ -74,22 +82,26 @@ def run_once(jaxpr: Any, signature: Signature, scale: Any, together: Together) -
                 results = _run_rewritten(window, planner.rewrite(1), planner, closed_over)
                 return _unstack(results, signature.gradients)
     if planner.is_mended:
-        return _with_constants(planner.program, closed_over).run([scale])
+        return _set_constants(planner.program, closed_over).run([scale])
     return jaxpr_as_fun(jaxpr)(scale)
 
 
 def _open(jaxpr: Any) -> tuple[Program, dict[Value, Any]]:
-    """The program without its traced constants, and those. A derivative's rule may hold none."""
-    program = open_loops(flattened(jaxpr))
+    """Converts `jaxpr` to a program, and returns the constants that are tracers apart from it.
+
+    The program is used in a derivative's rule, which may close over no tracer.
+    """
+    program = open_loops(flatten(jaxpr))
     closed_over = {x: array for x, array in program.constants.items() if is_traced(array)}
-    return _with_constants(program, dict.fromkeys(closed_over)), closed_over
+    return _set_constants(program, dict.fromkeys(closed_over)), closed_over
 
 
-def _with_constants(program: Program, constants: dict[Value, Any]) -> Program:
+def _set_constants(program: Program, constants: dict[Value, Any]) -> Program:
     return dataclasses.replace(program, constants=program.constants | constants)
 
 
 def _unstack(results: Arrays, gradients: int) -> Arrays:
+    """Drops the axis of a window of one from all `results` but the last `gradients`."""
     first = len(results) - gradients
     return [*(lax.squeeze(x, [0]) for x in results[:first]), *results[first:]]
 
@@ -97,7 +109,10 @@ def _unstack(results: Arrays, gradients: int) -> Arrays:
 def _run_rewritten(
     window: Window, schedule: Schedule, planner: Planner, closed_over: dict[Value, Any]
 ) -> Arrays:
-    """Its derivative is the plain loop's, since rewriting drops the rules of custom functions."""
+    """Runs a window by a rewritten schedule, and gives it the derivative of the plain loop.
+
+    Its own would be wrong, since rewriting drops the rules of custom functions.
+    """
     names = [x for x in closed_over if x in planner.program.constants]
     arrays, structure = jax.tree.flatten(
         ([closed_over[x] for x in names], window.state, window.scale, window.stacks)
@@ -113,10 +128,10 @@ def _run_rewritten(
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
 
-        def plain(moved: dict[int, Any]) -> Arrays:
+        def run_plain(moved: dict[int, Any]) -> Arrays:
             return run(planner.plain, *(moved.get(i, x) for i, x in enumerate(primals)))
 
-        results, changes = jax.jvp(plain, ({i: primals[i] for i in moving},), (moving,))
+        results, changes = jax.jvp(run_plain, ({i: primals[i] for i in moving},), (moving,))
         return results, changes
 
     rewritten.defjvp(rule, symbolic_zeros=True)
@@ -131,8 +146,9 @@ def _run(
     scale: Any,
     stacks: Arrays,
 ) -> Arrays:
+    """Runs one group after another, and returns the last state, the results and the sums."""
     size, signature = schedule.size, window.signature
-    program = _with_constants(schedule.program, constants)
+    program = _set_constants(schedule.program, constants)
     first, last = signature.states, len(program.outputs) - signature.gradients
 
     def run_group(state: Arrays, totals: Arrays, stacks: Arrays) -> tuple[Arrays, Arrays, Arrays]:
@@ -161,7 +177,7 @@ def _run(
         results = results if group else [lax.broadcast(x, [1]) for x in results]
     else:
         varying = jax.typeof(stacks[-1]).mat.varying if signature.is_weighted else frozenset()
-        zeros = [terms.zeros(widen(x.aval), varying) for x in program.outputs[last:]]
+        zeros = [terms.make_zeros(widen_type(x.aval), varying) for x in program.outputs[last:]]
         if window.store:
             zeros = [x.astype(jnp.bfloat16) if dtypes.is_single(x) else x for x in zeros]
         inputs = jnp.arange(rounds), [x.reshape(rounds, *group, *x.shape[1:]) for x in stacks]
@@ -172,6 +188,7 @@ def _run(
 
 
 def _describe(schedule: Schedule, count: int) -> list[str]:
+    """Returns the lines that `plan_window` prints for a schedule."""
     lines = [] if schedule.size == count else ["Gradients add straight into their sums."]
     if schedule.size > 1:
         lines.append(f"{schedule.size} micro-batches pass each layer together.")

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 
 from ampgrad._jaxpr.graph import find_dependents, has_effects, prune
 from ampgrad._jaxpr.loops import open_loops, walk
-from ampgrad._jaxpr.steps import Program, Value
+from ampgrad._jaxpr.ops import Program, Value
 from ampgrad._window import devices, groups, memory, state
 from ampgrad._window.heads import HeadRewriter, find_heads
 from ampgrad._window.labels import restate_picks
 from ampgrad._window.notes import CannotRewrite, Notes
 from ampgrad._window.rescaling import rescale_rules
-from ampgrad._window.sums import Order, Settings, sum_gradients
+from ampgrad._window.sums import Order, SumOptions, sum_gradients
 from ampgrad._window.widening import widen_sums
 
 
 class Signature(NamedTuple):
-    """Of one micro-batch's program.
+    """The layout of the inputs and outputs of one micro-batch's program.
 
     It takes the state, the loss scale and the micro-batch's own arrays, of which the last may be
     its weight. It gives the next state, results to be stacked, and the gradients.
@@ -43,6 +43,11 @@ class Schedule(NamedTuple):
 
 
 class Planner:
+    """Makes the schedules for a window of `count` micro-batches, from the program of one.
+
+    It first mends that program's 16-bit sums and custom rules, which every schedule needs.
+    """
+
     def __init__(self, traced: Program, signature: Signature, count: int) -> None:
         self.signature, self.count = signature, count
         self.scale = traced.inputs[signature.states]
@@ -56,11 +61,11 @@ class Planner:
 
     @functools.cached_property
     def plain(self) -> Schedule:
-        """Each micro-batch's whole gradient is made, and then added."""
-        return self._with_sums(self.program, 1, Notes(), in_place=False)
+        """The plain loop, which makes each micro-batch's whole gradient and then adds it."""
+        return self._add_sums(self.program, 1, Notes(), in_place=False)
 
     def choose(self) -> Schedule:
-        """The largest group that needs no more memory than the plain loop."""
+        """Returns the schedule with the largest group that needs no more memory than `plain`."""
         sizes = [size for size in range(self.count, 1, -1) if self.count % size == 0]
         if sizes and self._has_8_bit_floats:
             raise CannotRewrite("each has its own FP8 scales, so they share no matmul")
@@ -77,7 +82,11 @@ class Planner:
         )
 
     def rewrite(self, size: int) -> Schedule:
-        """Programs differ only by whether the group is one micro-batch, and whether it is all."""
+        """Returns the schedule for groups of `size` micro-batches.
+
+        Sizes share a program, which depends only on whether the group is one micro-batch, and
+        whether it is the whole window.
+        """
         kind = size > 1, size == self.count
         if kind not in self._rewritten:
             self._rewritten[kind] = self._rewrite(size)
@@ -91,15 +100,16 @@ class Planner:
         program = heads.rewrite(program)
         if size > 1:
             program = groups.isolate_unmappable(program, self._find_differing(program))
-        schedule = self._with_sums(program, size, notes, in_place=True)
+        schedule = self._add_sums(program, size, notes, in_place=True)
         if size == 1:
             return schedule
         counts = self.signature.states, self.signature.gradients
         return schedule._replace(program=state.carry_state(schedule.program, *counts))
 
-    def _with_sums(self, program: Program, size: int, notes: Notes, in_place: bool) -> Schedule:
+    def _add_sums(self, program: Program, size: int, notes: Notes, in_place: bool) -> Schedule:
+        """Returns the schedule in which `program` gives sums in place of its gradients."""
         signature = self.signature
-        settings = Settings(
+        options = SumOptions(
             stacked=self._find_differing(program),
             weight=program.inputs[-1] if signature.is_weighted else None,
             in_place=in_place,
@@ -109,45 +119,54 @@ class Planner:
         )
         has_totals = size < self.count and not signature.has_narrow_sums
         stored = [jnp.bfloat16] * len(self.stored) if signature.has_narrow_sums else self.stored
-        sums = sum_gradients(program, stored, settings, has_totals)
-        program = devices.reduce_early(sums.program) if settings.may_be_split else sums.program
+        sums = sum_gradients(program, stored, options, has_totals)
+        program = devices.reduce_early(sums.program) if options.may_be_split else sums.program
         return Schedule(size, program, has_totals, sums.orders, notes)
 
     def _find_differing(self, program: Program) -> set[Value]:
-        """A lone call may hold its batch among the constants, and shares nothing anyway."""
+        """Returns the values that differ between the micro-batches.
+
+        In a window of one the constants count too: they may hold the batch, and nothing is shared
+        anyway.
+        """
         sources = [x for x in program.inputs if x is not self.scale]
         sources += program.constants if self.count == 1 else ()
-        turns = (step for step in walk(program.steps) if isinstance(step, groups.InTurn))
-        return find_dependents(program, [*sources, *(x for step in turns for x in step.results)])
+        turns = (op for op in walk(program.ops) if isinstance(op, groups.InTurn))
+        return find_dependents(program, [*sources, *(x for op in turns for x in op.results)])
 
     def _require_pure(self) -> None:
-        for step in walk(self.program.steps):
-            if has_effects(step):
-                raise CannotRewrite(f"the loss has a side effect, in a {step.name}")
-            if any(x.aval.sharding.spec.unreduced for x in step.results if x.is_float):
+        """Raises if the program has a side effect or unreduced values, which forbid reordering."""
+        for op in walk(self.program.ops):
+            if has_effects(op):
+                raise CannotRewrite(f"the loss has a side effect, in a {op.name}")
+            if any(x.aval.sharding.spec.unreduced for x in op.results if x.is_float):
                 raise CannotRewrite("the gradients are typed as unreduced")
 
     @functools.cached_property
     def _has_8_bit_floats(self) -> bool:
         return any(
-            x.is_quantized and x.is_float
-            for step in walk(self._inlined.steps)
-            for x in step.results
+            x.is_quantized and x.is_float for op in walk(self._inlined.ops) for x in op.results
         )
 
     def _fits(self, schedule: Schedule) -> bool:
+        """Whether a schedule needs no more memory than the plain loop, however it is sharded."""
         pairs = zip(self._estimate(schedule), self._plain_peaks, strict=True)
         return all(peak <= allowed for peak, allowed in pairs)
 
     @functools.cached_property
     def _plain_peaks(self) -> list[float]:
-        """An accelerator makes a micro-batch's whole gradient before it adds any of it."""
+        """The estimated peaks of the plain loop.
+
+        An accelerator makes a micro-batch's whole gradient before it adds any of it, and the CPU
+        does not.
+        """
         if devices.is_on_cpu((*self.program.inputs, *self.program.constants)):
-            return self._estimate(self._with_sums(self._inlined, 1, Notes(), in_place=False))
+            return self._estimate(self._add_sums(self._inlined, 1, Notes(), in_place=False))
         return self._estimate(Schedule(1, self._inlined, False, [], Notes()))
 
     @functools.cached_property
     def _inlined(self) -> Program:
+        """The program that rewrites start from, with custom calls inlined and picks restated."""
         return restate_picks(open_loops(self.program, custom_calls=True))
 
     def _estimate(self, schedule: Schedule) -> list[float]:

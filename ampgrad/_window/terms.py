@@ -1,6 +1,6 @@
 """The arithmetic of one term of a gradient, summed over a group and added to a running total.
 
-Each function takes the term's step and its operands, which have a leading axis for the group.
+The `sum_` functions and `scatter_into` take operands that have a leading axis for the group.
 """
 
 from typing import Any
@@ -10,44 +10,51 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampgrad._base import axes, dtypes
-from ampgrad._jaxpr.steps import Step
+from ampgrad._jaxpr.ops import Op
 from ampgrad._sharding.layout import explicit_sharding, hidden_axes
 from ampgrad._window.widening import scatter_add
 
 
 def add(total: Any, term: Any) -> Any:
+    """Returns `total + term` in at least fp32. A `total` of `None` is zero."""
     return term if total is None else dtypes.widened(total) + dtypes.widened(term)
 
 
-def zeros(aval: Any, varying: frozenset[Any] = frozenset()) -> jax.Array:
+def make_zeros(aval: Any, varying: frozenset[Any] = frozenset()) -> jax.Array:
+    """Returns zeros of the type `aval`, which also vary over the mesh axes in `varying`."""
     array = jnp.zeros(aval.shape, aval.dtype, out_sharding=explicit_sharding(aval))
     return axes.vary(array, aval.mat.varying | varying)
 
 
 def mask(x: Any, weight: Any) -> Any:
-    """Selects rather than multiplies, since a micro-batch of weight 0 may hold NaN."""
-    return jnp.where(_beside(x, weight) != 0, x, jnp.zeros((), x.dtype))
+    """Returns `x`, or zeros if `weight` is 0. It selects, since such a micro-batch may hold NaN."""
+    return jnp.where(_match_mesh(x, weight) != 0, x, jnp.zeros((), x.dtype))
 
 
 def weigh(x: Any, weight: Any) -> Any:
-    """In at least fp32."""
+    """Returns `x * weight` in at least fp32, and zeros if `weight` is 0."""
     x = dtypes.widened(x)
-    return mask(x * _beside(x, weight).astype(x.dtype), weight)
+    return mask(x * _match_mesh(x, weight).astype(x.dtype), weight)
 
 
 def sum_values(x: Any, summed: tuple[int, ...] = ()) -> Any:
+    """Sums `x` in at least fp32, over the group and over one micro-batch's axes in `summed`."""
     x = dtypes.widened(x)
-    return x.sum((0, *_shifted(summed)), x.dtype)
+    return x.sum((0, *_shift(summed)), x.dtype)
 
 
-def sum_products(step: Step, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool) -> Any:
-    """One matmul of the type `aval`, in which the group's axis is contracted too."""
-    (contracted, batch), is_alone = step.params["dimension_numbers"], len(lhs) == 1
+def sum_products(op: Op, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool) -> Any:
+    """Sums a matmul over the group, as one matmul that contracts the group's axis too.
+
+    The result has the type `aval`. With `is_swapped` the operands trade places, which transposes
+    it.
+    """
+    (contracted, batch), is_alone = op.params["dimension_numbers"], len(lhs) == 1
     if is_alone:  # The compiler would copy an operand to be rid of that axis.
         lhs, rhs = lhs.squeeze(0), rhs.squeeze(0)
     else:
-        contracted, batch = [(0, *_shifted(x)) for x in contracted], [*map(_shifted, batch)]
-    sides, precision = slice(None, None, -1 if is_swapped else 1), step.params["precision"]
+        contracted, batch = [(0, *_shift(x)) for x in contracted], [*map(_shift, batch)]
+    sides, precision = slice(None, None, -1 if is_swapped else 1), op.params["precision"]
     precision = precision[sides] if isinstance(precision, tuple) else precision
 
     def multiply(lhs: Any, rhs: Any, dtype: Any = aval.dtype) -> Any:
@@ -57,8 +64,8 @@ def sum_products(step: Step, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool)
             lhs, rhs, numbers, precision, dtype, out_sharding=explicit_sharding(aval)
         )
 
-    def on_cpu(lhs: Any, rhs: Any) -> Any:
-        """For some shapes it has no matmul from bf16 to fp32, so one end is cast.
+    def multiply_on_cpu(lhs: Any, rhs: Any) -> Any:
+        """Casts the operands or the result, since the CPU lacks some matmuls from bf16 to fp32.
 
         One micro-batch's product is rounded, as in the plain loop, which takes less memory.
         """
@@ -67,25 +74,29 @@ def sum_products(step: Step, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool)
         return multiply(dtypes.widened(lhs), dtypes.widened(rhs))
 
     if lhs.dtype == rhs.dtype == jnp.bfloat16 != aval.dtype:
-        return lax.platform_dependent(lhs, rhs, cpu=on_cpu, default=multiply)
+        return lax.platform_dependent(lhs, rhs, cpu=multiply_on_cpu, default=multiply)
     return multiply(lhs, rhs)
 
 
-def sum_convolutions(step: Step, lhs: Any, rhs: Any) -> Any:
-    """A kernel's gradient contracts the rows, as its input features. The group joins those."""
-    numbers = step.params["dimension_numbers"]
+def sum_convolutions(op: Op, lhs: Any, rhs: Any) -> Any:
+    """Sums the gradient of a convolution's kernel over the group, as one convolution.
+
+    That gradient contracts the rows as its input features, so the group's axis joins those.
+    """
+    numbers = op.params["dimension_numbers"]
 
     def join(x: Any, axis: int) -> Any:
         return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
 
-    return step.bind([join(lhs, numbers.lhs_spec[1]), join(rhs, numbers.rhs_spec[1])])[0]
+    return op.bind([join(lhs, numbers.lhs_spec[1]), join(rhs, numbers.rhs_spec[1])])[0]
 
 
-def scatter_into(step: Step, total: Any, indices: Any, updates: Any) -> Any:
-    numbers = step.params["dimension_numbers"]
+def scatter_into(op: Op, total: Any, indices: Any, updates: Any) -> Any:
+    """Adds the `updates` of the whole group into `total`, in one scatter and at least fp32."""
+    numbers = op.params["dimension_numbers"]
     numbers = numbers._replace(
-        update_window_dims=_shifted(numbers.update_window_dims),
-        scatter_indices_batching_dims=_shifted(numbers.scatter_indices_batching_dims),
+        update_window_dims=_shift(numbers.update_window_dims),
+        scatter_indices_batching_dims=_shift(numbers.scatter_indices_batching_dims),
     )
     mesh = jax.typeof(updates).sharding.mesh
     if hidden_axes(mesh) and updates.size <= total.size:
@@ -98,23 +109,30 @@ def scatter_into(step: Step, total: Any, indices: Any, updates: Any) -> Any:
         indices, updates = lax.with_sharding_constraint((indices, updates), shardings)
     arrays = dtypes.widened(total), indices, dtypes.widened(updates)
     promises = {"unique_indices": False, "indices_are_sorted": False}
-    return scatter_add(step, arrays, dimension_numbers=numbers, **promises)[0]
+    return scatter_add(op, arrays, dimension_numbers=numbers, **promises)[0]
 
 
 def in_context(scale: jax.Array) -> jax.Array:
-    """A scale that a `shard_map` closes over is still typed with the mesh outside."""
+    """Returns `scale`, typed with the mesh of the `shard_map` that is being traced, if any.
+
+    A scale that a `shard_map` closes over is still typed with the mesh outside.
+    """
     context, own = jax.sharding.get_abstract_mesh(), jax.typeof(scale).sharding.mesh
     if context.manual_axes and own.explicit_axes and own != context:
         return jax.reshard(scale, jax.NamedSharding(context, jax.P()))
     return scale
 
 
-def _shifted(positions: Any) -> tuple[int, ...]:
+def _shift(positions: Any) -> tuple[int, ...]:
+    """Returns the numbers of these axes once the group's axis stands before them."""
     return tuple(int(axis) + 1 for axis in positions)
 
 
-def _beside(x: Any, weight: Any) -> Any:
-    """JAX leaves some steps of an Explicit mesh to the compiler, on a mesh of Auto axes."""
+def _match_mesh(x: Any, weight: Any) -> Any:
+    """Returns `weight` on the mesh of `x`.
+
+    They can differ, since JAX leaves some ops of an Explicit mesh to the compiler, on Auto axes.
+    """
     mesh, own = (jax.typeof(array).sharding.mesh for array in (x, weight))
     is_apart = not (mesh.empty or own.empty or mesh == own)
     return jax.reshard(weight, jax.NamedSharding(mesh, jax.P())) if is_apart else weight
