@@ -15,8 +15,8 @@ import ampgrad
 from ampgrad.demo import model as demo
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import VOCABULARY
-from ampgrad.demo.text import bundled_text
 from benchmarks import steps
+from benchmarks.common import texts
 from benchmarks.measure import Contender, race, ratio
 from benchmarks.report import Result, milliseconds, print_table
 from benchmarks.steps import Loss
@@ -93,7 +93,7 @@ def linen_model(width: int, layers: int) -> Model:
 
 
 def against_casting_by_hand(rounds: int, width: int = 256, layers: int = 4) -> list[Result]:
-    batch = jnp.asarray(Corpus(bundled_text(), CONTEXT).batch(ROWS, seed=0, index=0))
+    batch = jnp.asarray(Corpus(texts.read("English"), CONTEXT).batch(ROWS, seed=0, index=0))
     results = []
     for name, build in ("Demo", demo_model), ("Linen", linen_model):
         results += whole_steps(name, build(width, layers), batch, rounds)

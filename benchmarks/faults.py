@@ -10,10 +10,11 @@ import numpy as np
 import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
+from benchmarks.common.formats import spread
+from benchmarks.common.training import AXIS
+from benchmarks.common.tuning import Setting
 from benchmarks.report import Result, print_table
-from benchmarks.rounds import AXIS, Rounds
-from notebooks.lab.formats import spread
-from notebooks.lab.tuning import Setting
+from benchmarks.rounds import Rounds
 
 PERIOD = 16
 # What the replica's params are multiplied by, before each step of the fault.

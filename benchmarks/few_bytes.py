@@ -1,17 +1,20 @@
 """Held-out loss against bytes sent, at equal tokens, beside data parallelism."""
 
-import statistics
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
+from benchmarks.common import texts
+from benchmarks.common.formats import spread
+from benchmarks.common.training import AXIS
+from benchmarks.common.tuning import TUNING_SEED, Setting, described, tuned
 from benchmarks.report import Result, print_table
-from benchmarks.rounds import AXIS, Rounds, Wrap
-from notebooks.lab.formats import spread
-from notebooks.lab.tuning import TUNING_SEED, Setting, described, tuned
+from benchmarks.rounds import Rounds, Wrap
 
 STEPS = 4096
 MOST_LOST = {200: 1, 1000: 2}  # Percent of the loss, on so many times fewer bytes.
@@ -38,13 +41,13 @@ def sparse(replicas: int, period: int, one_in: int, fewer_bytes: int, feedback: 
 
 def on_two_replicas(rounds: int, steps: int = STEPS) -> list[Result]:
     methods = sparse(2, 4, 16, 200, 0.95), sparse(2, 8, 47, 1000, 0.98)
-    return compare(tasks.from_scratch(LanguageModel(), steps, 0.005), methods, rounds)
+    return _compare_on_each_text(methods, rounds, steps)
 
 
 def on_four_replicas(rounds: int, steps: int = STEPS) -> list[Result]:
     """Each sends its codes to three others, where an all-reduce sends only 1.5 times the params."""
     methods = sparse(4, 4, 36, 200, 0.95), sparse(4, 16, 47, 1000, 0.98)
-    return compare(tasks.from_scratch(LanguageModel(), steps, 0.005), methods, rounds)
+    return _compare_on_each_text(methods, rounds, steps)
 
 
 def with_a_larger_model(rounds: int, steps: int = STEPS) -> list[Result]:
@@ -57,18 +60,24 @@ def fine_tuning(rounds: int, steps: int = 48) -> list[Result]:
     return compare(tasks.fine_tuning(steps), methods, rounds)
 
 
+def _compare_on_each_text(methods: Sequence[Method], rounds: int, steps: int) -> list[Result]:
+    each = (tasks.from_scratch(LanguageModel(), steps, 0.005, text=text) for text in texts.NAMES)
+    return [result for task in each for result in compare(task, methods, rounds)]
+
+
 def compare(task: tasks.Task, methods: Sequence[Method], rounds: int) -> list[Result]:
+    """Tunes each method on one seed, and compares it with data parallelism on the others."""
     rates = [float(f"{task.rate * factor:.2g}") for factor in RATE_FACTORS]
-    start, rows, results, baseline = {"rate": task.rate}, [], [], None
+    start, rows, results, baseline = {"rate": task.rate}, [], [], []
     for method in Method("Data parallelism"), *methods:
         run = Rounds(task, method.wrap, method.replicas, method.period)
         grid = {"rate": rates} | ({"outer rate": OUTER_RATES} if method.wrap else {})
         setting, trials = tuned(grid, start, lambda x, _, run=run: run.final_loss(x, TUNING_SEED))
         losses = [run.final_loss(setting, seed + 1) for seed in range(max(rounds // 5, 1))]
-        start, baseline = {"outer rate": 1.3} | setting, baseline or statistics.mean(losses)
-        lost = 100 * (statistics.mean(losses) / baseline - 1)
+        start, baseline = {"outer rate": 1.3} | setting, baseline or losses
+        lost = 100 * float(np.mean(losses) / np.mean(baseline) - 1)
         fewer = run.times_fewer_bytes(setting) if method.wrap else 1
-        figures = spread(losses), f"{lost:+.2f}%", f"{fewer:.0f}"
+        figures = spread(losses), spread(np.divide(losses, baseline) - 1, "+.2%"), f"{fewer:.0f}"
         rows.append([method.name, f"{described(setting)} ({trials} tried)", *figures])
         print(*rows[-1], sep=" | ", file=sys.stderr)
         if method.wrap:

@@ -7,7 +7,7 @@ ones. All have bf16 params, and the loss is that of their masters.
 import collections
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +15,22 @@ import numpy as np
 import optax
 
 import ampgrad
-from ampgrad.demo.text import bundled_text
+from benchmarks.common import gpt2, texts
+from benchmarks.common.formats import spread
+from benchmarks.common.training import Loop
 from benchmarks.report import Result, print_table
-from benchmarks.steps import LEAN_STORAGES, by_apply_gradients, lean
-from notebooks.lab import gpt2, texts
-from notebooks.lab.formats import spread
+from benchmarks.steps import LEAN_STORAGES, lean
+from benchmarks.tasks import Task
 
-TEXTS = {"English": bundled_text, "Python": texts.python_source}
 MARGINS = {8: 0.02, 4: 0.05}
 
 
-class Task(NamedTuple):
-    init: Callable[[int], Any]
-    loss: Callable[[Any, Any], jax.Array]
-    batches: Callable[[int], list[Any]]  # For a seed.
-    held_out: Any
-    rate: float
-
-
 def low_rate(rounds: int, steps: int = 100) -> list[Result]:
-    return _compare("DistilGPT2 at 1e-6", lambda text: _last_block(text, steps), rounds)
+    return _compare(lambda text: _last_block(text, steps), rounds)
 
 
 def zipf(rounds: int, steps: int = 500) -> list[Result]:
-    return _compare("A table of words", lambda text: _next_word(text, steps), rounds)
+    return _compare(lambda text: _next_word(text, steps), rounds)
 
 
 def _last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
@@ -60,15 +52,16 @@ def _last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
     inputs = np.concatenate([through(frozen, x) for x in np.array_split(embedded, 12)])
     targets, count = labels.reshape(tokens.shape)[:, 1:], len(tokens) * 5 // 6
 
-    def loss(block: gpt2.Block, batch: Any) -> jax.Array:
+    def loss(block: gpt2.Block, batch: Any, _: None) -> jax.Array:
         logits = norm(block(batch[0])) @ head.T
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
-    def batches(seed: int) -> list[Any]:
+    def batches(seed: int) -> Any:
         chosen = np.random.default_rng(seed).integers(count, size=(steps, rows))
-        return [(inputs[x], targets[x]) for x in chosen]
+        return inputs[chosen], targets[chosen]
 
-    return Task(lambda _: last, loss, batches, (inputs[count:], targets[count:]), 1e-6)
+    held_out = [(inputs[count:], targets[count:])]
+    return Task("DistilGPT2 at 1e-6", lambda _: last, loss, batches, held_out, steps, 1e-6)
 
 
 def _next_word(text: str, steps: int, size: int = 4096, width: int = 64, rows: int = 256) -> Task:
@@ -83,20 +76,21 @@ def _next_word(text: str, steps: int, size: int = 4096, width: int = 64, rows: i
         table, head = 0.1 * np.random.default_rng(seed).standard_normal((2, size, width))
         return {"table": jnp.array(table), "head": jnp.array(head.T), "bias": jnp.zeros(size)}
 
-    def loss(params: Any, pairs: jax.Array) -> jax.Array:
+    def loss(params: Any, pairs: jax.Array, _: None) -> jax.Array:
         logits = params["table"][pairs[:, 0]] @ params["head"] + params["bias"]
         return optax.softmax_cross_entropy_with_integer_labels(logits, pairs[:, 1]).mean()
 
-    def batches(seed: int) -> list[Any]:
-        return list(np.random.default_rng(seed).choice(training, (steps, rows)))
+    def batches(seed: int) -> Any:
+        return np.random.default_rng(seed).choice(training, (steps, rows))
 
-    return Task(init, loss, batches, held_out, 3e-3)
+    return Task("A table of words", init, loss, batches, [held_out], steps, 3e-3)
 
 
-def _compare(title: str, make: Callable[[str], Task], rounds: int) -> list[Result]:
-    results, rows = [], []
-    for name, text in TEXTS.items():
-        falls = _falls(make(text()), range(max(rounds // 5, 1)))
+def _compare(make: Callable[[str], Task], rounds: int) -> list[Result]:
+    results, rows, title = [], [], ""
+    for name in texts.NAMES:
+        task = make(texts.read(name))
+        title, falls = task.title, _falls(task, range(max(rounds // 5, 1)))
         ratios = {bits: falls[bits] / falls[32] for bits in LEAN_STORAGES}
         rows.append(
             [name, spread(falls[32], ".4f"), *(spread(x - 1, "+.2%") for x in ratios.values())]
@@ -117,19 +111,14 @@ def _compare(title: str, make: Callable[[str], Task], rounds: int) -> list[Resul
 
 
 def _falls(task: Task, seeds: range) -> dict[int, np.ndarray]:
-    """By the bits of the state, for each seed."""
-    loss = jax.jit(lambda params, batch: task.loss(optax.tree.cast(params, jnp.float32), batch))
-    gradients, adamw = jax.jit(jax.grad(loss)), optax.adamw(task.rate, weight_decay=0.01)
-
-    def optimizer(bits: int, seed: int) -> Any:
-        return ampgrad.mixed_precision(adamw) if bits == 32 else lean(adamw, bits, seed=seed)
+    """Measures the fall in held-out loss, by the bits of the state, for each seed."""
+    adamw = optax.adamw(task.rate, weight_decay=0.01)
 
     def fall(bits: int, seed: int) -> float:
-        tx, params = optimizer(bits, seed), optax.tree.cast(task.init(seed), jnp.bfloat16)
-        step, state = jax.jit(by_apply_gradients(tx)), (params, tx.init(params))
-        for batch in task.batches(seed):
-            state = step(state, gradients(state[0], batch))
-        masters = ampgrad.master_params(state[1], state[0])
-        return float(loss(params, task.held_out) - loss(masters, task.held_out))
+        tx = ampgrad.mixed_precision(adamw) if bits == 32 else lean(adamw, bits, seed)
+        loop = Loop(task.compute_wide_loss, lambda _: tx)
+        params, opt_state = task.train_alone(loop, seed, {}, jnp.bfloat16)
+        before = task.held_out_loss(optax.tree.cast(task.init(seed), jnp.bfloat16))
+        return before - task.held_out_loss(ampgrad.master_params(opt_state, params))
 
     return {bits: np.array([fall(bits, seed) for seed in seeds]) for bits in (32, *LEAN_STORAGES)}

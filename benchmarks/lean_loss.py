@@ -3,10 +3,11 @@
 torchao's 8-bit AdamW joins if it is installed. It gets fp32 params, and the same gradient function.
 """
 
+import functools
 import importlib
 import importlib.util
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,10 +17,11 @@ import optax
 
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
+from benchmarks.common import optimizers
+from benchmarks.common.formats import spread
+from benchmarks.common.training import Loop
 from benchmarks.report import Result, print_table
-from benchmarks.steps import LEAN_STORAGES, by_apply_gradients, lean
-from notebooks.lab import optimizers
-from notebooks.lab.formats import spread
+from benchmarks.steps import LEAN_STORAGES, lean
 
 TARGETS = {"8 bits": 1.003, "4 bits": 1.015}
 DECAY = 0.01
@@ -30,7 +32,7 @@ OPTIMIZERS: dict[str, tuple[Callable[[Any], Any], float]] = {
     "Muon": (lambda rate: optax.contrib.muon(rate, weight_decay=DECAY, consistent_rms=0.2), 1),
 }
 
-Train = Callable[[Any, Iterable[Any], int], Any]  # From the params, the batches and the seed.
+Train = Callable[[int], Any]  # From a seed to the trained params.
 
 
 def from_scratch(rounds: int, steps: int = 2000) -> list[Result]:
@@ -42,37 +44,20 @@ def fine_tuning(rounds: int, steps: int = 48) -> list[Result]:
 
 
 def _compare(task: tasks.Task, rounds: int) -> list[Result]:
-    @jax.jit
-    @jax.grad
-    def differentiated(params: Any, batch: Any, frozen: Any) -> jax.Array:
-        """Params and gradients may be bf16. The model computes in fp32, as is fastest on a CPU."""
-        return task.loss(optax.tree.cast(params, jnp.float32), batch, frozen)
-
-    def gradients(params: Any, batch: Any) -> Any:
-        return differentiated(params, batch, task.frozen)
-
-    def by_step(batches: Any) -> list[Any]:
-        return [jax.tree.map(operator.itemgetter(step), batches) for step in range(task.steps)]
-
-    held_out_loss = task.held_out_loss
-    batches = [by_step(task.batches(seed)) for seed in range(max(rounds // 5, 1))]
-    results = []
+    results, seeds = [], range(max(rounds // 5, 1))
     for name, (optimizer, share) in OPTIMIZERS.items():
         rate = optimizers.cosine(task.rate * share, task.steps)
         inner = optax.chain(optax.clip_by_global_norm(1.0), optimizer(rate))
-        ways = {"fp32": _trainer(lambda _, inner=inner: inner, gradients, jnp.float32)}
-        for bits in LEAN_STORAGES:
-            ways[f"{bits} bits"] = _trainer(
-                lambda seed, inner=inner, bits=bits: lean(inner, bits, seed=seed), gradients
-            )
+        ways = {"fp32": _prepare(task, inner, 32)}
+        ways |= {f"{bits} bits": _prepare(task, inner, bits) for bits in LEAN_STORAGES}
         if name == "AdamW" and importlib.util.find_spec("torchao"):
-            ways["torchao, 8 bits"] = _torchao(rate, gradients)
+            ways["torchao, 8 bits"] = functools.partial(_train_with_torchao, task, rate)
         losses = {
-            way: np.array([held_out_loss(train(task.init(i), x, i)) for i, x in enumerate(batches)])
+            way: np.array([task.held_out_loss(train(seed)) for seed in seeds])
             for way, train in ways.items()
         }
         print_table(
-            f"{task.title}, {name}: held-out loss, from {held_out_loss(task.init(0)):.3f}",
+            f"{task.title}, {name}: held-out loss, from {task.held_out_loss(task.init(0)):.3f}",
             ("State", "Mean (range)", "Over fp32's"),
             ([way, spread(x), spread(x / losses["fp32"] - 1, "+.2%")] for way, x in losses.items()),
         )
@@ -88,34 +73,28 @@ def _compare(task: tasks.Task, rounds: int) -> list[Result]:
     return results
 
 
-def _trainer(make: Callable[[Any], Any], gradients: Any, dtype: Any = jnp.bfloat16) -> Train:
-    step = jax.jit(by_apply_gradients(make(0)))  # The seed is in the state.
-
-    def train(params: Any, batches: Iterable[Any], seed: int) -> Any:
-        params = optax.tree.cast(params, dtype)
-        state = params, make(seed).init(params)
-        for batch in batches:
-            state = step(state, gradients(state[0], batch))
-        return state[0]
-
-    return train
+def _prepare(task: tasks.Task, inner: Any, bits: int) -> Train:
+    """Makes a run with plain fp32 Optax, or with fewer bits, bf16 params and lean state."""
+    if bits == 32:
+        loop, dtype = Loop(task.compute_wide_loss, lambda _: inner), jnp.float32
+    else:
+        loop, dtype = Loop(task.compute_wide_loss, lambda x: lean(inner, bits, **x)), jnp.bfloat16
+    return lambda seed: task.train_alone(loop, seed, {"seed": seed}, dtype)[0]
 
 
-def _torchao(rate: Any, gradients: Any) -> Train:
+def _train_with_torchao(task: tasks.Task, rate: Any, seed: int) -> Any:
     torch, optim = map(importlib.import_module, ("torch", "torchao.optim"))
-
-    def train(params: Any, batches: Iterable[Any], seed: int) -> Any:
-        leaves, structure = jax.tree.flatten(params)
-        tensors = [torch.tensor(np.asarray(leaf), requires_grad=True) for leaf in leaves]
-        optimizer = optim.AdamW8bit(tensors, weight_decay=DECAY)
-        for step, batch in enumerate(batches):
-            grads = jax.tree.leaves(gradients(params, batch))
-            for tensor, grad in zip(tensors, grads, strict=True):
-                tensor.grad = torch.tensor(np.asarray(grad))
-            torch.nn.utils.clip_grad_norm_(tensors, 1.0)
-            optimizer.param_groups[0]["lr"].fill_(float(rate(step)))
-            optimizer.step()
-            params = structure.unflatten(jnp.array(x.detach().numpy()) for x in tensors)
-        return params
-
-    return train
+    params, batches = task.init(seed), task.batches(seed)
+    differentiate = jax.jit(jax.grad(task.compute_wide_loss))
+    leaves, structure = jax.tree.flatten(params)
+    tensors = [torch.tensor(np.asarray(leaf), requires_grad=True) for leaf in leaves]
+    optimizer = optim.AdamW8bit(tensors, weight_decay=DECAY)
+    for step in range(task.steps):
+        grads = differentiate(params, jax.tree.map(operator.itemgetter(step), batches), task.frozen)
+        for tensor, grad in zip(tensors, jax.tree.leaves(grads), strict=True):
+            tensor.grad = torch.tensor(np.asarray(grad))
+        torch.nn.utils.clip_grad_norm_(tensors, 1.0)
+        optimizer.param_groups[0]["lr"].fill_(float(rate(step)))
+        optimizer.step()
+        params = structure.unflatten(jnp.array(x.detach().numpy()) for x in tensors)
+    return params

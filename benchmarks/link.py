@@ -2,11 +2,14 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+
+import psutil
+
+from ampgrad.demo.launcher import Launcher
+from benchmarks.common.clusters import start_cluster
 
 _INTERFACE = "slow0"
 _ADDRESSES = "10.77.0.1", "10.77.0.2"  # They exist only inside the two namespaces.
@@ -18,23 +21,15 @@ GOODPUT_WITH_ACKS = 1448 / (1514 + 66 / 2)  # On loopback, they share the link.
 
 def run_on_both_ends(arguments: Sequence[str]) -> None:
     """Runs Python twice as a JAX cluster, with one CPU device each."""
-    with contextlib.ExitStack() as stack:
+    with Launcher() as launcher:
         try:
-            prefixes, address = stack.enter_context(_namespaces()), f"{_ADDRESSES[0]}:7777"
+            prefixes, host = launcher.enter_context(_namespaces()), _ADDRESSES[0]
         except (OSError, subprocess.CalledProcessError):
             print("Network namespaces or tc are not permitted here, so the link is not shaped.")
-            with socket.create_server(("127.0.0.1", 0)) as server:
-                prefixes, address = [[], []], f"127.0.0.1:{server.getsockname()[1]}"
-        settings = {name: text for name, text in os.environ.items() if "_proxy" not in name.lower()}
-        settings |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
-        settings |= {"JAX_NUM_PROCESSES": "2", "JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
-        settings |= {_IS_SHAPED: "1"} if prefixes[0] else {}
+            prefixes, host = [], "127.0.0.1"
+        variables = {"JAX_NUM_CPU_DEVICES": "1"} | ({_IS_SHAPED: "1"} if prefixes else {})
         sys.stdout.flush()
-        processes = []
-        for rank, prefix in enumerate(prefixes):
-            command, own = [*prefix, sys.executable, *arguments], {"JAX_PROCESS_ID": str(rank)}
-            processes.append(stack.enter_context(subprocess.Popen(command, env=settings | own)))
-            stack.callback(processes[-1].kill)
+        processes = start_cluster(launcher, [arguments] * 2, prefixes, host, **variables)
         if any(process.wait() for process in processes):
             raise RuntimeError("A process at one end of the link failed.")
 
@@ -87,15 +82,11 @@ def limit(bits_per_second: float) -> None:
         _run(_shaping(bits_per_second))
 
 
-def bytes_sent() -> float:
-    """By this end so far, headers included. On loopback, half of all traffic."""
-    interface, share = (_INTERFACE, 1) if is_shaped() else ("lo", 0.5)
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/net/dev").read_text().splitlines():
-            name, _, counters = line.partition(":")
-            if name.strip() == interface:
-                return share * int(counters.split()[8])
-    return float("nan")
+def count_sent() -> float:
+    """Counts the bytes that this end has sent, with headers. Unshaped, that is half of all."""
+    if is_shaped():
+        return psutil.net_io_counters(pernic=True)[_INTERFACE].bytes_sent
+    return psutil.net_io_counters(pernic=True)["lo0" if psutil.MACOS else "lo"].bytes_sent / 2
 
 
 def _shaping(bits_per_second: float, interface: str = _INTERFACE) -> str:

@@ -11,17 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
+from benchmarks.common.formats import spread
+from benchmarks.common.optimizers import adamw
+from benchmarks.common.training import AXIS, Loop
+from benchmarks.common.tuning import TUNING_SEED, Setting, described, tuned
 from benchmarks.report import Result, print_table
-from benchmarks.rounds import AXIS
-from notebooks.lab.formats import spread
-from notebooks.lab.optimizers import adamw
-from notebooks.lab.tuning import TUNING_SEED, Setting, described, tuned
 
 REPLICAS = 4
 COSTS = 10, 100, 1000
@@ -42,9 +41,7 @@ def measured(setting: Setting) -> Any:
 
 class Race:
     def __init__(self, task: tasks.Task, target: float, make: Callable[[Setting], Any]) -> None:
-        self._task, self._target, self._make = task, target, make
-        self._batches = functools.cache(task.batches)
-        self._advance = jax.jit(self._steps, donate_argnums=0)
+        self._task, self._target, self._loop = task, target, Loop(task.loss, make, REPLICAS)
         self._counts = functools.cache(self._steps_and_syncs)
 
     def time(self, cost: float, setting: Setting, seed: int) -> float:
@@ -52,27 +49,20 @@ class Race:
         return steps + cost * syncs
 
     def _steps_and_syncs(self, seed: int, **setting: Any) -> tuple[float, float]:
-        params, rows = self._task.init(seed), self._batches(seed)
-        state = params, self._make(setting).init(params)
-        state = jax.tree.map(lambda x: jnp.stack([x] * REPLICAS), state)
-        chunks = rows.reshape(
-            -1, EVALUATE_EVERY, REPLICAS, rows.shape[1] // REPLICAS, rows.shape[2]
+        task = self._task
+        stretches = self._loop.train(
+            task.init(seed), task.deal(seed, REPLICAS), setting, EVALUATE_EVERY
         )
-        for index, chunk in enumerate(chunks, 1):
-            state, mean = self._advance(state, chunk, setting)
-            if self._task.held_out_loss(mean) <= self._target:
-                report = ampgrad.metrics(state[1])
-                return index * EVALUATE_EVERY, int(report["syncs"][0] + ~report["synced"][0])
+        for index, ((params, _), metrics) in enumerate(stretches, 1):
+            if task.held_out_loss(_average(params)) <= self._target:
+                last = {name: x[0, -1] for name, x in metrics.items()}
+                return index * EVALUATE_EVERY, int(last["syncs"] + ~last["synced"])
         return math.inf, 0
 
-    def _steps(self, state: Any, chunk: jax.Array, setting: Setting) -> Any:
-        def step(state: Any, rows: jax.Array) -> Any:
-            grads = jax.grad(self._task.loss)(state[0], rows, self._task.frozen)
-            return ampgrad.apply_gradients(self._make(setting), grads, *state[::-1])
 
-        everywhere = jax.vmap(step, axis_name=AXIS)
-        state, _ = jax.lax.scan(lambda state, rows: (everywhere(state, rows), None), state, chunk)
-        return state, jax.tree.map(lambda x: x.mean(0), state[0])
+@jax.jit
+def _average(params: Any) -> Any:
+    return jax.tree.map(lambda x: x.mean(0), params)
 
 
 def time_to_loss(rounds: int, target: float = 2.0, most_steps: int = 24576) -> list[Result]:

@@ -7,9 +7,9 @@ from typing import Any
 import optax
 
 import ampgrad
-from notebooks.lab.tuning import Setting
+from benchmarks.common.training import AXIS
+from benchmarks.common.tuning import Setting
 
-AXIS = "replica"
 RATES = (0.002, 0.003, 0.005, 0.007, 0.01, 0.014, 0.02)
 OUTER_RATES = (0.3, 0.5, 0.7, 1.0, 1.3, 1.6)
 OUTER_MOMENTA = (0.0, 0.3, 0.5, 0.7, 0.8, 0.9)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AxisType
@@ -13,37 +12,43 @@ from jax.sharding import AxisType
 import ampgrad
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel
-from ampgrad.demo.text import bundled_text
-from benchmarks.replica_methods import AXIS, Method
-from notebooks.lab.optimizers import adamw
-from notebooks.lab.traffic import bytes_sent
-from notebooks.lab.tuning import Setting
+from benchmarks.common import texts
+from benchmarks.common.optimizers import adamw
+from benchmarks.common.training import AXIS, Loop
+from benchmarks.common.tuning import Setting
+from benchmarks.replica_methods import Method
 
 ROWS_PER_REPLICA = 8
 
 
 class Training:
-    def __init__(self, method: Method, model: LanguageModel, held_out: int) -> None:
+    def __init__(self, method: Method, model: LanguageModel, text: str, held_out: int) -> None:
         self.method, self._model = method, model
-        self._corpus = Corpus(bundled_text(), model.context)
+        self._corpus = Corpus(texts.read(text), model.context)
         self._held_out = self._corpus.held_out(held_out)
         self.mesh = jax.make_mesh((jax.device_count(),), (AXIS,), (AxisType.Auto,))
         self.params = optax.tree.size(jax.eval_shape(lambda: model.init(0)))
-        step = ampgrad.per_replica(self._step, self.mesh, AXIS, in_axes=(0, 0, None))
-        self._compiled = jax.jit(step, donate_argnums=0)
+        self._loop = Loop(
+            lambda params, rows, _: model.loss(params, rows),
+            lambda setting: method.wrap(adamw(setting["rate"]), setting),
+            self.mesh.size,
+            self.mesh,
+            direct=False,
+            averages_gradients=method.reduces_each_micro_batch,
+        )
         self._everywhere = jax.NamedSharding(self.mesh, jax.P())
 
     def start(self, setting: Setting, seed: int) -> None:
         self._seed, self.micro_batches = seed, 0
-        setting = jax.tree.map(jnp.asarray, setting)
-        self._setting = jax.device_put(setting, self._everywhere)
-        params = _initial_params(self._model, seed)
-        state = params, self._optimizer(setting).init(params)
-        self._state = jax.block_until_ready(ampgrad.replicate(state, self.mesh, AXIS))
+        state = self._loop.start(_initial_params(self._model, seed), setting)
+        self._state = jax.block_until_ready(state)
+        # Placed once, so that no timed call has to transfer them.
+        self._constants = jax.device_put((setting, None, 0), self._everywhere)
 
     def advance(self, micro_batches: int) -> None:
+        """Makes one call for each micro-batch, as a training program would, and waits for all."""
         for _ in range(micro_batches):
-            self._state = self._compiled(self._state, self._next_rows(), self._setting)
+            self._state, _ = self._loop.advance(self._state, self._next_rows(), *self._constants)
             self.micro_batches += 1
         jax.block_until_ready(self._state)
 
@@ -52,10 +57,6 @@ class Training:
             return self.micro_batches
         report = ampgrad.metrics(self._state[1])
         return int(report.get("syncs", report["windows"]).addressable_data(0)[0])
-
-    def exchange_bytes(self) -> float:
-        program = self._compiled.lower(self._state, self._next_rows(), self._setting).compile()
-        return bytes_sent(program, self.mesh.size)
 
     def shared_params(self) -> Any:
         """The anchor, or else the replicas' mean, which costs local SGD one more exchange."""
@@ -72,18 +73,9 @@ class Training:
     def _next_rows(self) -> optax.ArrayTree:
         rows = ROWS_PER_REPLICA * self.mesh.size
         batch = self._corpus.batch(rows, seed=self._seed, index=self.micro_batches)
-        return ampgrad.split_batch(batch, self.mesh, AXIS)
-
-    def _optimizer(self, setting: Setting) -> Any:
-        return self.method.wrap(adamw(setting["rate"]), setting)
-
-    def _step(self, state: Any, rows: jax.Array, setting: Setting) -> Any:
-        params, opt_state = state
-        loss, grads = ampgrad.value_and_grad(self._model.loss, opt_state)(params, rows)
-        if self.method.reduces_each_micro_batch:
-            grads = jax.lax.pmean(grads, AXIS)
-        updates, opt_state = self._optimizer(setting).update(grads, opt_state, params, value=loss)
-        return optax.apply_updates(params, updates), opt_state
+        return ampgrad.split_batch(
+            batch.reshape(self.mesh.size, ROWS_PER_REPLICA, -1), self.mesh, AXIS
+        )
 
 
 _initial_params = jax.jit(LanguageModel.init, static_argnums=0)

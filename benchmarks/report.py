@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from benchmarks.common.formats import markdown_table
 from benchmarks.measure import Contender
 
 
@@ -21,8 +22,7 @@ class Result(NamedTuple):
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = (f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
-    print(f"\n{title}\n", *lines, sep="\n", flush=True)
+    print(f"\n{title}\n\n{markdown_table(header, rows)}", flush=True)
 
 
 def milliseconds(contender: Contender, decimals: int = 0) -> str:

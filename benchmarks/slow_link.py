@@ -23,10 +23,11 @@ import ampgrad
 from ampgrad.demo import cluster
 from ampgrad.demo.model import LanguageModel
 from benchmarks import link, replica_methods
+from benchmarks.common import texts
+from benchmarks.common.formats import spread
+from benchmarks.common.tuning import TUNING_SEED, Setting, described, tuned
 from benchmarks.replica_training import Training
 from benchmarks.report import Result, print_table
-from notebooks.lab.formats import spread
-from notebooks.lab.tuning import TUNING_SEED, Setting, described, tuned
 
 TARGET_LOSS = 2.2
 COMMUNICATION_SHARE = 0.93  # Of an all-reduce per micro-batch. It decides the link's rate.
@@ -36,10 +37,14 @@ PERIODS = (4, 8, 16, 32, 64, 128, 256)
 
 
 def time_to_loss(rounds: int) -> list[Result]:
+    results, seeds = [], str(max(rounds // 5, 1))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "results.json"
-        link.run_on_both_ends(["-m", __name__, str(path), str(max(rounds // 5, 1))])
-        return [Result(*fields) for fields in json.loads(path.read_text())]
+        for text in texts.NAMES:
+            link.run_on_both_ends(["-m", __name__, str(path), text, seeds])
+            found = json.loads(path.read_text())
+            results += [Result(f"Slow link, {text}: {name}", *rest) for name, *rest in found]
+    return results
 
 
 class Timing(NamedTuple):
@@ -90,12 +95,12 @@ class Contest(NamedTuple):
         training.start(setting, seed)
         link.limit(self.bits_per_second)
         multihost_utils.sync_global_devices("start")
-        start, sent = time.perf_counter(), link.bytes_sent()
+        start, sent = time.perf_counter(), link.count_sent()
         training.advance(needed)
         params = training.shared_params()
         seconds = time.perf_counter() - start
         multihost_utils.sync_global_devices("end")
-        timing = Timing(needed, seconds, predicted, link.bytes_sent() - sent)
+        timing = Timing(needed, seconds, predicted, link.count_sent() - sent)
         link.limit(1e11)
         if not training.held_out_loss(params) <= TARGET_LOSS:
             raise RuntimeError(f"{training.method.name} did not reach a loss of {TARGET_LOSS}.")
@@ -113,7 +118,7 @@ def _step_seconds(training: Training) -> float:
     return float(multihost_utils.process_allgather(statistics.median(samples[1:])).max())
 
 
-def _contest(seeds: int) -> list[Result]:
+def _contest(text: str, seeds: int) -> list[Result]:
     methods = [
         replica_methods.each_micro_batch((1, 2, 4)),
         replica_methods.each_window((2, 4, 8, 16, 32)),
@@ -123,7 +128,7 @@ def _contest(seeds: int) -> list[Result]:
         replica_methods.diloco(PERIODS[:-2], bits=4),
         replica_methods.diloco(PERIODS[:-2], bits=4, fragments=4),
     ]
-    trainings = [Training(method, LanguageModel(), held_out=128) for method in methods]
+    trainings = [Training(method, LanguageModel(), text, held_out=128) for method in methods]
     step = _step_seconds(trainings[2])
     sync = step * COMMUNICATION_SHARE / (1 - COMMUNICATION_SHARE)
     rate = 32 * trainings[0].params / sync / link.GOODPUT
@@ -135,13 +140,12 @@ def _contest(seeds: int) -> list[Result]:
             training.method.grid, training.method.start, contest.train_to_target
         )
         runs.append(list(map(functools.partial(contest.timed, setting), range(1, seeds + 1))))
-        rows.append(
-            [training.method.name, f"{described(setting)} ({trials} tried)", *_row(runs[-1])]
-        )
+        tried = f"{described(setting)} ({trials} tried)"
+        rows.append([training.method.name, tried, *_row(runs[-1], runs[0])])
         print(*rows[-1], sep=" | ", file=sys.stderr if jax.process_index() == 0 else sys.stdout)
     shaping = f"{rate / 1e6:.0f} Mbit/s" if link.is_shaped() else "NOT SHAPED"
     print_table(
-        f"To a held-out loss of {TARGET_LOSS}; link {shaping}; {1000 * step:.1f} ms a micro-batch",
+        f"{text}, to a loss of {TARGET_LOSS}; link {shaping}; {1000 * step:.1f} ms a micro-batch",
         (
             "Method",
             "Setting",
@@ -150,6 +154,7 @@ def _contest(seeds: int) -> list[Result]:
             "Micro-batches/s",
             "Predicted",
             "Seconds",
+            "Times sooner, predicted",
         ),
         rows,
     )
@@ -161,7 +166,9 @@ def _total(timings: list[Timing], field: str) -> float:
     return sum(getattr(timing, field) for timing in timings)
 
 
-def _row(timings: list[Timing]) -> list[str]:
+def _row(timings: list[Timing], baseline: list[Timing]) -> list[str]:
+    """Formats a method's runs. Its last column rests on counts alone, and on no machine's speed."""
+    pairs = zip(baseline, timings, strict=True)
     steps, seconds, predicted, sent = (_total(timings, field) for field in Timing._fields)
     return [
         f"{steps / len(timings):.0f}",
@@ -169,6 +176,7 @@ def _row(timings: list[Timing]) -> list[str]:
         f"{steps / seconds:.1f}",
         f"{steps / predicted:.1f}",
         spread([timing.seconds for timing in timings], ".1f"),
+        spread([a.predicted_seconds / b.predicted_seconds for a, b in pairs], ".1f"),
     ]
 
 
@@ -177,10 +185,10 @@ def _results(runs: list[list[Timing]], step_seconds: float) -> list[Result]:
     share = 1 - step_seconds * _total(runs[0], "micro_batches") / seconds[0]
     errors = [abs(_total(each, "predicted_seconds") / _total(each, "seconds") - 1) for each in runs]
     results = [
-        Result("Slow link: the first method's share of time in communication", share, 0.9, 0.95, 3),
-        Result("Slow link: times sooner, best of the first four", seconds[0] / min(seconds[:4]), 5),
-        Result("Slow link: times sooner, best of all", seconds[0] / min(seconds), 5),
-        Result("Slow link: the cost model's largest relative error", max(errors), at_most=0.25),
+        Result("the first method's share of time in communication", share, 0.9, 0.95, 3),
+        Result("times sooner, best of the first four", seconds[0] / min(seconds[:4]), 5),
+        Result("times sooner, best of all", seconds[0] / min(seconds), 5),
+        Result("the cost model's largest relative error", max(errors), at_most=0.25),
     ]
     # The targets are for a slow link.
     return results if link.is_shaped() else [Result(*result[:2]) for result in results[:3]]
@@ -191,6 +199,6 @@ if __name__ == "__main__":
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[int(os.environ["JAX_PROCESS_ID"]) % len(cores)]})
     cluster.join()
-    found = _contest(int(sys.argv[2]))
+    found = _contest(sys.argv[2], int(sys.argv[3]))
     if jax.process_index() == 0:
         Path(sys.argv[1]).write_text(json.dumps(found))

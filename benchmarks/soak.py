@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 import ampgrad
+from benchmarks.common.training import AXIS, Loop
 from benchmarks.report import Result, print_table
 
 REPLICAS, WINDOW, PERIOD, GROWTH_INTERVAL = 2, 4, 5, 50
@@ -50,24 +51,16 @@ def million_calls(_: int, calls: int = 1_000_000) -> list[Result]:
     tx = ampgrad.mixed_precision(
         optax.adam(3e-3), every=WINDOW, growth_interval=GROWTH_INTERVAL, **scale
     )
-    tx = ampgrad.diloco(tx, "replica", PERIOD, outer_momentum=0.5, codec=ampgrad.quantize(4))
+    tx = ampgrad.diloco(tx, AXIS, PERIOD, outer_momentum=0.5, codec=ampgrad.quantize(4))
 
-    def loss(params: jax.Array, fault: jax.Array) -> jax.Array:
+    def loss(params: jax.Array, fault: jax.Array, _: None) -> jax.Array:
         wide = params.astype(jnp.float32)
         return jnp.mean((wide - TARGET) ** 2) + (fault - 1) * wide[0]
 
-    def call(state: Any, fault: jax.Array) -> tuple[Any, None]:
-        params, opt_state = state
-        _, grads = ampgrad.value_and_grad(loss, opt_state)(params, fault)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        return (optax.apply_updates(params, updates), opt_state), None
-
-    def train(faults: jax.Array) -> Any:
-        params = jnp.zeros(len(TARGET), jnp.float16)
-        return jax.lax.scan(call, (params, tx.init(params)), faults)[0]
-
+    loop = Loop(loss, lambda _: tx, REPLICAS, direct=False)
     faults, start = _faults(calls), time.perf_counter()
-    params, state = jax.device_get(jax.jit(jax.vmap(train, axis_name="replica"))(faults))
+    initial = jnp.zeros(len(TARGET), jnp.float16)
+    params, state = jax.device_get(loop.train_to_end(initial, faults.T, {}, 10_000))
     seconds = time.perf_counter() - start
 
     found = ampgrad.metrics(state) | {"Adam's count": optax.tree.get(state, "count")}

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import optax
 
 import ampgrad
-from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel
-from ampgrad.demo.text import bundled_text
-from benchmarks import steps
-from benchmarks.accelerators.program import peak_bytes
+from benchmarks import steps, tasks
+from benchmarks.common.formats import spread
+from benchmarks.common.program import peak_bytes
+from benchmarks.common.training import Loop
 from benchmarks.measure import Contender, race, ratio
 from benchmarks.optimizer_work import random_tree
 from benchmarks.report import Result, print_table
-from notebooks.lab.formats import spread
 
 LEAN = ("remainder", "kahan", "stochastic")
 TRAINING_STEPS = 1000
@@ -34,26 +33,13 @@ def _optimizers(inner: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _final_losses(seeds: int, length: int) -> dict[str, list[float]]:
-    model = LanguageModel()
-    corpus, losses = Corpus(bundled_text(), model.context), {}
-    batches = [
-        jnp.array([corpus.batch(8, seed=seed, index=index) for index in range(length)])
-        for seed in range(seeds)
-    ]
-    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(TRAINING_RATE))
+    task = tasks.from_scratch(LanguageModel(), length, TRAINING_RATE, 8, 1024, "English")
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(task.rate))
+    losses, evaluate = {}, jax.jit(task.loss)  # In the params' own dtype.
     for name, (tx, dtype) in _optimizers(inner).items():
-
-        def trained(seed: Any, rows: jax.Array, tx: Any = tx, dtype: Any = dtype) -> jax.Array:
-            apply, state = steps.given_gradients(tx, model.init(seed, dtype))
-            (params, _), _ = jax.lax.scan(
-                lambda state, rows: (apply(state, jax.grad(model.loss)(state[0], rows)), None),
-                state,
-                rows,
-            )
-            return model.loss(params, jnp.asarray(corpus.held_out(1024)))
-
-        train = jax.jit(trained)
-        losses[name] = [float(train(seed, rows)) for seed, rows in enumerate(batches)]
+        loop = Loop(task.loss, lambda _, tx=tx: tx)
+        ends = [task.train_alone(loop, seed, {}, dtype)[0] for seed in range(seeds)]
+        losses[name] = [float(evaluate(params, task.held_out[0], None)) for params in ends]
     return losses
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks of loss train: a small model from scratch, or part of a pretrained one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import optax
 
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel
-from ampgrad.demo.text import bundled_text
-from notebooks.lab import gpt2, texts
+from benchmarks.common import gpt2, texts
+from benchmarks.common.training import Loop, State
+from benchmarks.common.tuning import Setting
 
 
 class Task(NamedTuple):
@@ -28,11 +30,31 @@ class Task(NamedTuple):
         wide = optax.tree.cast(params, jnp.float32)
         return float(np.mean([_loss(self.loss, wide, x, self.frozen) for x in self.held_out]))
 
+    def deal(self, seed: int, replicas: int) -> Any:
+        """Shares each batch's rows among the replicas, as `Loop.train` takes them."""
+        batches = _draw(self.batches, seed)
+        return jax.tree.map(lambda x: x.reshape(len(x), replicas, -1, *x.shape[2:]), batches)
+
+    def train_alone(self, loop: Loop, seed: int, setting: Setting, dtype: Any) -> State:
+        """Trains one replica whose params have this dtype, and returns its last state."""
+        params = optax.tree.cast(self.init(seed), dtype)
+        state = loop.train_to_end(params, self.deal(seed, 1), setting, self.steps, self.frozen)
+        return jax.tree.map(lambda x: x[0], state)
+
+    def compute_wide_loss(self, params: Any, batch: Any, frozen: Any) -> jax.Array:
+        """Computes the loss in fp32, as is fastest on a CPU, whatever the params' dtype."""
+        return self.loss(optax.tree.cast(params, jnp.float32), batch, frozen)
+
 
 def from_scratch(
-    model: LanguageModel, steps: int, rate: float, rows: int = 16, held_out: int = 4096
+    model: LanguageModel,
+    steps: int,
+    rate: float,
+    rows: int = 16,
+    held_out: int = 4096,
+    text: str = "Python",
 ) -> Task:
-    corpus = Corpus(texts.python_source(), model.context)
+    corpus = Corpus(texts.read(text), model.context)
 
     def batches(seed: int) -> np.ndarray:
         return np.stack([corpus.batch(rows, seed=seed, index=index) for index in range(steps)])
@@ -41,13 +63,13 @@ def from_scratch(
         return model.loss(params, batch)
 
     init, tests = jax.jit(model.init), [corpus.held_out(held_out)]
-    return Task("From scratch", init, loss, batches, tests, steps, rate)
+    return Task(f"From scratch on {text}", init, loss, batches, tests, steps, rate)
 
 
 def fine_tuning(steps: int, trained_blocks: int = 2) -> Task:
     """Trains DistilGPT2's last blocks. What the frozen ones make of a batch is computed once."""
     model, tokenizer = gpt2.load("distilbert/distilgpt2")
-    tokens = np.array(tokenizer.encode(bundled_text()).ids)
+    tokens = np.array(tokenizer.encode(texts.read("English")).ids)
     rows = tokens[: len(tokens) // 33 * 33].reshape(-1, 33)
     training, held_out = np.split(rows, [len(rows) * 9 // 10])
 
@@ -75,6 +97,11 @@ def fine_tuning(steps: int, trained_blocks: int = 2) -> Task:
     tests = prepared(held_out[np.linspace(0, len(held_out) - 1, 64).astype(int)], 4)
     blocks, head = list(model.h)[-trained_blocks:], (model.ln_f, model.wte)
     return Task("Fine-tuning", lambda _: blocks, loss, batches, tests, steps, 5e-4, head)
+
+
+@functools.lru_cache(maxsize=8)
+def _draw(batches: Callable[[int], Any], seed: int) -> Any:
+    return batches(seed)
 
 
 @jax.jit(static_argnums=0)

@@ -8,8 +8,8 @@ import optax
 
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel
-from ampgrad.demo.text import bundled_text
 from benchmarks import steps
+from benchmarks.common import texts
 from benchmarks.measure import Contender, fastest, race, ratio
 from benchmarks.report import Result, print_times
 from benchmarks.steps import WINDOW
@@ -23,7 +23,7 @@ def whole_step(rounds: int, width: int = 512, layers: int = 5) -> list[Result]:
     model = LanguageModel(width, layers)
     half = jax.jit(lambda: model.init(0, jnp.float16))()
     params = optax.tree.cast(half, jnp.float32)
-    batch = jnp.asarray(Corpus(bundled_text(), model.context).batch(ROWS, seed=0, index=0))
+    batch = jnp.asarray(Corpus(texts.read("English"), model.context).batch(ROWS, seed=0, index=0))
     size, results = optax.tree.size(params), []
 
     def loss(params: Any, rows: jax.Array) -> jax.Array:

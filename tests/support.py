@@ -3,8 +3,6 @@
 import functools
 import json
 import math
-import re
-import socket
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +15,7 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import ampgrad
+from benchmarks.common.program import read_program
 
 AXIS = "replica"
 SGD = optax.sgd(1.0)
@@ -164,6 +163,7 @@ def replay_regression(tx, params, x, y, loss_offset=0.0):
 class Instruction(NamedTuple):
     opcode: str
     results: list[tuple[str, int]]  # The dtype and size of each.
+    nbytes: list[int]
     gated: bool
 
     @property
@@ -173,25 +173,19 @@ class Instruction(NamedTuple):
     @property
     def traffic(self):
         """Bytes that a collective moves. An all-reduce scatters and then gathers."""
-        bits = (int(re.sub(r"\D", "", dtype) or 8) * size for dtype, size in self.results)
-        return sum(bits) // 8 * (2 if self.opcode == "all-reduce" else 1)
+        return sum(self.nbytes) * (2 if self.opcode == "all-reduce" else 1)
 
 
 def instructions(compiled):
     """What a compiled program runs, leaving out the insides of fused kernels."""
-    found, computation = [], ""
-    for line in compiled.as_text().splitlines():
-        if not line.startswith(" "):
-            computation = line
-        elif not re.match(r"%?(fused|wrapped)", computation) and (
-            match := re.search(r" = (.*?) ([a-z-]+)\(", line)
-        ):
-            results = [
-                (dtype, math.prod(map(int, filter(None, dims.split(",")))))
-                for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", match[1])
-            ]
-            found.append(Instruction(match[2], results, not computation.startswith("ENTRY")))
-    return found
+    return [
+        Instruction(
+            op.opcode, [(t, math.prod(shape)) for t, shape in op.arrays], op.results, bool(name)
+        )
+        for name, computation in read_program(compiled).computations.items()
+        if not name.startswith(("fused", "wrapped"))
+        for op in computation.values()
+    ]
 
 
 def collectives(compiled):
@@ -205,11 +199,6 @@ def compile_replicated_step(tx, params, replicas=4, **extra_args):
     args, extra_args = ampgrad.replicate(((params, tx.init(params), grads), extra_args), mesh, AXIS)
     step = jax.jit(ampgrad.per_replica(make_step(tx), mesh, AXIS), donate_argnums=(0, 1))
     return step.lower(*args, **extra_args).compile()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def finish(process, status=0):

@@ -1,5 +1,6 @@
 """The benchmarks run, at a tiny size. Each checks that its contenders train alike."""
 
+import hashlib
 import math
 
 import jax
@@ -20,8 +21,9 @@ from benchmarks import (
     tasks,
 )
 from benchmarks.accelerators import estimates, rows, timings
-from benchmarks.accelerators.program import Program
 from benchmarks.accelerators.transformer import Transformer
+from benchmarks.common import texts
+from benchmarks.common.program import Program
 from benchmarks.report import Result
 from tests.support import make_mesh
 
@@ -69,6 +71,11 @@ def test_a_programs_cost_counts_trips_gates_and_reductions():
     assert opened["moved"] - shut["moved"] == pytest.approx(2 * 2**22, abs=100)
 
 
+def parse_entry(lines):
+    body = "".join(f"  {line}\n" for line in lines)
+    return Program(f"ENTRY %main () -> f32[] {{\n{body}}}")
+
+
 def test_a_collective_overlaps_only_if_a_scan_lies_between_its_start_and_end():
     lines = [
         "%a = (f32[3], f32[3]) all-reduce-start(%x)",
@@ -78,8 +85,42 @@ def test_a_collective_overlaps_only_if_a_scan_lies_between_its_start_and_end():
         "%d.1 = f32[1] all-reduce-done(%a.1)",
     ]
     for order, expected in ([0, 1, 2, 3, 4], (0.75, 5)), ([0, 2, 1, 3, 4], (0, 0)):
-        body = "".join(f"  {lines[index]}\n" for index in order)
-        assert Program(f"ENTRY %main () -> f32[] {{\n{body}}}").overlapped() == expected
+        assert parse_entry(lines[index] for index in order).overlapped() == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "sent"),
+    [
+        (
+            [
+                "%x = u8[100]{0} parameter(0)",
+                "%start = (u8[100]{0}, u8[400]{0}) all-gather-start(%x), dimensions={0}",
+                "%done = u8[400]{0} all-gather-done(%start)",
+            ],
+            300,
+        ),
+        (["%x = s4[4,200]{1,0} parameter(0)", "%y = s4[4,200]{1,0} all-to-all(%x)"], 300),
+        (
+            [
+                "%a = f8e5m2[392]{0} parameter(0)",
+                "%b = pred[4]{0} parameter(1)",
+                "%c = f32[] parameter(2)",
+                "%y = (f8e5m2[392]{0}, pred[4]{0}, f32[]) all-reduce(%a, %b, %c)",
+            ],
+            600,
+        ),
+    ],
+)
+def test_bytes_are_counted_in_the_forms_of_accelerators_and_other_codecs(lines, sent):
+    assert parse_entry(lines).count_sent(4) == sent
+
+
+def test_the_texts_are_those_that_the_figures_come_from():
+    digests = [hashlib.sha256(texts.read(name).encode()).hexdigest() for name in texts.NAMES]
+    assert digests == [
+        "468d0e325a0d64457b7ad8279413e2a33038071b9b0530f8c1efe1621f438783",
+        "b5bb57d637a700f50d8c7309e7340f40a333fdf2cba89d3f1da81c1b74ee8952",
+    ]
 
 
 def test_a_contender_that_does_less_work_is_caught():

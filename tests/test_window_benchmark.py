@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.accelerators import roofline
-from benchmarks.accelerators.program import Program
+from benchmarks.common.program import Program
 from benchmarks.measure import Contender
 from benchmarks.window import attention, contenders, estimates, timings
 from benchmarks.window.cases import CASES, SIZES, Case

@@ -16,41 +16,32 @@ from rich.table import Table
 from rich.text import Text
 
 from ampgrad.demo import DemoError
+from ampgrad.demo.launcher import Launcher
 from ampgrad.demo.run_folder import RECORD
 
 _STEP_LINES_PER_LOG = 10
 _SECONDS_TO_FINISH = 30  # Once one has. A replica that came back too late never does.
-# On one accelerator, the first process would take all the memory.
-_ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
-_LINE_BY_LINE = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 
 
 class _Replica:
     def __init__(
-        self, number: int, command: list[str], cache: str, selector: selectors.BaseSelector
+        self,
+        number: int,
+        arguments: list[str],
+        launcher: Launcher,
+        selector: selectors.BaseSelector,
     ) -> None:
-        self.number, self._command, self._selector = number, command, selector
-        # So that one which starts again has nothing to compile.
-        self._cache = {
-            "JAX_COMPILATION_CACHE_DIR": cache,
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
+        self.number, self._arguments = number, arguments
+        self._launcher, self._selector = launcher, selector
         self.deaths, self.line, self.lines, self._rest = 0, "starting", 0, b""
         self._start()
 
     def _start(self) -> None:
-        self.process = subprocess.Popen(
-            self._command,
-            env=self._cache | os.environ | _ON_THE_CPU | _LINE_BY_LINE,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # So that Ctrl-C reaches only this program.
-        )
+        self.process = self._launcher.start(self._arguments)
         self._output = self._selector.register(self.process.stdout or 0, selectors.EVENT_READ, self)
 
     def read(self) -> list[str]:
-        """What it has printed, or else how it ended."""
+        """Reads the lines that it has printed. If it was killed, starts it again and says so."""
         if data := os.read(self._output.fd, 2**16):
             *lines, self._rest = (self._rest + data).split(b"\n")
             return [line.decode(errors="replace") for line in lines if line]
@@ -64,10 +55,6 @@ class _Replica:
         self._start()
         return [f"was killed, and starts again as process {self.process.pid}"]
 
-    def end(self) -> None:
-        with self.process:
-            self.process.kill()
-
 
 def supervise(flags: argparse.Namespace, argv: Sequence[str], console: Console) -> None:
     if sys.platform == "win32":
@@ -77,21 +64,28 @@ def supervise(flags: argparse.Namespace, argv: Sequence[str], console: Console) 
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(tempfile.TemporaryDirectory(prefix="ampgrad-"))
         selector = stack.enter_context(selectors.SelectSelector())  # It takes any kind of input.
+        launcher = Launcher(
+            f"{address}/compiled",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # So that Ctrl-C reaches only this program.
+        )
+        stack.enter_context(launcher)
         replicas = []
         for number in range(flags.replicas):
             own = ["--join", address, "--replica", str(number)]
             if flags.checkpoint:
                 own += ["--checkpoint", str(flags.checkpoint / f"replica-{number}")]
-            command = [sys.executable, "-m", "ampgrad.demo", *argv, *own]
-            replicas.append(_Replica(number, command, f"{address}/compiled", selector))
-            stack.callback(replicas[-1].end)
-        stack.enter_context(_single_keys(selector))
+            arguments = ["-m", "ampgrad.demo", *argv, *own]
+            replicas.append(_Replica(number, arguments, launcher, selector))
+        stack.enter_context(_read_single_keys(selector))
         processes = ", ".join(str(x.process.pid) for x in replicas)
         console.print(
             f"Replicas 0 to {flags.replicas - 1} are the processes {processes}. Press one's number "
             "to kill it, and watch it rejoin."
         )
-        live = Live(console=console, get_renderable=lambda: _table(replicas))
+        live = Live(console=console, get_renderable=lambda: _draw_table(replicas))
         with live if console.is_interactive else contextlib.nullcontext():
             every = max(flags.steps * flags.fragments // flags.period // _STEP_LINES_PER_LOG, 1)
             _watch(replicas, selector, console, every)
@@ -124,7 +118,7 @@ def _press(keyboard: int, replicas: list[_Replica], selector: selectors.BaseSele
             replica.process.kill()
 
 
-def _table(replicas: list[_Replica]) -> Table:
+def _draw_table(replicas: list[_Replica]) -> Table:
     table = Table("Replica", "Kills", "Now", box=None)
     for x in replicas:
         style = "green" if x.line.startswith(("step ", "Held-out")) else "yellow"
@@ -133,8 +127,8 @@ def _table(replicas: list[_Replica]) -> Table:
 
 
 @contextlib.contextmanager
-def _single_keys(selector: selectors.BaseSelector) -> Iterator[None]:
-    """A job in the background must leave the terminal alone, or it is stopped."""
+def _read_single_keys(selector: selectors.BaseSelector) -> Iterator[None]:
+    """Passes keys to `selector` as they are pressed. A background job would be stopped for it."""
     import termios
     import tty
 

@@ -9,9 +9,9 @@ from jax.sharding import Mesh
 
 import ampgrad
 from benchmarks.accelerators import rows
-from benchmarks.accelerators.program import Program, peak_bytes
 from benchmarks.accelerators.rows import AXIS, Row, Table
 from benchmarks.accelerators.transformer import Transformer
+from benchmarks.common.program import peak_bytes, read_program
 from benchmarks.report import Result, print_table
 from benchmarks.steps import CLIPPED_ADAMW, WINDOW
 
@@ -59,7 +59,7 @@ def estimate(table: Table, row: Row, devices: list[Any], opens: bool) -> Estimat
     step = jax.jit(table.launched(row, mesh), donate_argnums=0, keep_unused=True)
     compiled: Any = step.lower(*args).compile()
 
-    program, size = Program(compiled.as_text()), sum(x.size for x in jax.tree.leaves(params))
+    program, size = read_program(compiled), sum(x.size for x in jax.tree.leaves(params))
     shut, last = program.cost(gates_open=False), program.cost(gates_open=opens)
     moved, waits = ((row.calls - 1) * shut[key] + last[key] for key in ("moved", "waits"))
     temporaries = compiled.memory_analysis().temp_size_in_bytes
@@ -114,7 +114,7 @@ def _reductions(devices: list[Any], weight: Any) -> int:
 
     batch = jax.ShapeDtypeStruct((WINDOW * mesh.size, model.context + 1), jnp.int32)
     args = *_placed((params, jax.eval_shape(tx.init, params)), mesh), _placed(batch, mesh, AXIS)
-    cost = Program(jax.jit(gradients).lower(*args).compile().as_text() or "").cost(gates_open=True)
+    cost = read_program(jax.jit(gradients).lower(*args).compile()).cost(gates_open=True)
     return round(cost["reduced"] / sum(2 * x.size for x in jax.tree.leaves(params)))
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 import ampgrad
-from benchmarks.accelerators.program import Program, peak_bytes
 from benchmarks.accelerators.rows import AXIS, ROWS
 from benchmarks.accelerators.transformer import Transformer
+from benchmarks.common.program import peak_bytes, read_program
 from benchmarks.measure import Step
 from benchmarks.report import Result, print_table
 from benchmarks.steps import CLIPPED_ADAMW, WINDOW, by_apply_gradients, by_update, lean
@@ -147,9 +147,9 @@ def _placed_state(tx: Any, params: Any, mesh: Any, **placing: Any) -> Any:
 
 def _read(lowered: Any, params: Any, replicas: int = 1) -> Memory:
     compiled, size = lowered.compile(), sum(x.size for x in jax.tree.leaves(params))
-    program = Program(compiled.as_text())
+    program = read_program(compiled)
     held, cost = compiled.memory_analysis().argument_size_in_bytes, program.cost(gates_open=True)
-    sent = program.sent(replicas)
+    sent = program.count_sent(replicas)
     return Memory(*(x / size for x in (held, peak_bytes(compiled), cost["moved"], sent)))
 
 

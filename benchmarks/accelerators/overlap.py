@@ -9,9 +9,9 @@ import optax
 from jax.sharding import Mesh
 
 import ampgrad
-from benchmarks.accelerators.program import Program, peak_bytes
 from benchmarks.accelerators.rows import AXIS, ROWS
 from benchmarks.accelerators.transformer import Transformer
+from benchmarks.common.program import peak_bytes, read_program
 from benchmarks.report import Result, print_table
 from benchmarks.steps import CLIPPED_ADAMW
 
@@ -35,7 +35,7 @@ def measure(target: str, devices: list[Any], model: Transformer = Transformer())
         *((name, settings, True) for name, settings in SETTINGS.items()),
     ]:
         compiled = _compiled(model, mesh, settings, in_rounds)
-        program = Program(compiled.as_text())
+        program = read_program(compiled)
         share, steps = program.overlapped()
         peak = peak_bytes(compiled) / optax.tree.size(model.shapes())
         rows.append([name, f"{share:.1%}", str(steps), f"{peak:.1f}"])

@@ -10,7 +10,7 @@ import math
 import re
 from typing import NamedTuple
 
-from benchmarks.accelerators.program import (
+from benchmarks.common.program import (
     COLLECTIVES,
     LAUNCH_NOTHING,
     Instruction,
@@ -190,5 +190,5 @@ def _written(op: Instruction, fused: Computation) -> int:
 
 
 def _sizes(op: Instruction) -> list[int]:
-    """The shape of the first result."""
-    return [int(size) for size in re.findall(r"\d+", op.shape.split("[")[1].split("]")[0])]
+    """Gets the shape of the first result."""
+    return op.arrays[0][1]

@@ -4,11 +4,9 @@ import collections
 import contextlib
 import itertools
 import json
-import os
 import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -16,9 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ampgrad.demo.launcher import Launcher
 from benchmarks.elastic.replica import Job
 
 _ROOT = Path(__file__).parents[2]
+_CACHE = _ROOT / "build" / "compile-cache" / "elastic"
 _HANG_SECONDS = 180
 
 
@@ -35,29 +35,26 @@ class Event(NamedTuple):
 
 
 class Fleet:
-    def __init__(self, job: Job, prefix: Sequence[str]) -> None:
-        self.job, self._prefix = job, prefix
+    def __init__(self, job: Job, prefix: Sequence[str], launcher: Launcher) -> None:
+        self.job, self._prefix, self._launcher = job, prefix, launcher
         self.events: list[Event] = []
         self.processes: list[subprocess.Popen[str]] = []  # By number. None is used twice.
-        self._readers: list[threading.Thread] = []
 
     def start(self, **changes: Any) -> int:
+        """Starts a replica whose job differs by `changes`, and returns its number."""
         number = len(self.processes)
         job = json.dumps(self.job._replace(number=number, **changes))
-        cache = {"JAX_COMPILATION_CACHE_DIR": str(_ROOT / "build" / "compile-cache" / "elastic")}
-        settings = {"JAX_PLATFORMS": "cpu", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-        command = [*self._prefix, sys.executable, "-m", "benchmarks.elastic.replica", job]
-        environment = cache | os.environ | settings
-        self.processes.append(
-            subprocess.Popen(command, cwd=_ROOT, env=environment, stdout=subprocess.PIPE, text=True)
-        )
+        process = self._launcher.start(["-m", "benchmarks.elastic.replica", job], self._prefix)
+        self.processes.append(process)
 
         def read() -> None:
-            for line in self.processes[number].stdout or ():
+            for line in process.stdout or ():
                 self.events.append(Event(number, **json.loads(line)))
 
-        self._readers.append(threading.Thread(target=read))
-        self._readers[-1].start()
+        (reader := threading.Thread(target=read)).start()
+        # These run in reverse, so that the reader ends before the launcher closes its pipe.
+        self._launcher.callback(reader.join)
+        self._launcher.callback(process.kill)
         return number
 
     def signal(self, number: int, kind: signal.Signals) -> float:
@@ -105,16 +102,9 @@ class Fleet:
             anchors[event.round].add(event.anchor)
         return sum(len(found) > 1 for round, found in anchors.items() if round)
 
-    def close(self) -> None:
-        for process, reader in zip(self.processes, self._readers, strict=True):
-            with process:
-                process.kill()
-                reader.join()
-
 
 @contextlib.contextmanager
 def fleet_of(job: Job, prefix: Sequence[str] = ()) -> Iterator[Fleet]:
-    with tempfile.TemporaryDirectory() as folder:
-        job = job._replace(address=job.address or folder)
-        with contextlib.closing(Fleet(job, prefix)) as fleet:
-            yield fleet
+    launcher = Launcher(str(_CACHE), cwd=_ROOT, stdout=subprocess.PIPE)
+    with tempfile.TemporaryDirectory() as folder, launcher:
+        yield Fleet(job._replace(address=job.address or folder), prefix, launcher)

@@ -20,7 +20,7 @@ import optax
 import ampgrad
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel
-from notebooks.lab import texts
+from benchmarks.common import texts
 
 ROWS = 8
 
@@ -52,7 +52,7 @@ def optimizer(job: Job) -> optax.GradientTransformation:
 
 def train(job: Job) -> None:
     model, tx = LanguageModel(job.width, 2 if job.width > 16 else 1), optimizer(job)
-    corpus, anchors = Corpus(texts.python_source(), model.context), jax.jit(ampgrad.anchor_params)
+    corpus, anchors = Corpus(texts.read("Python"), model.context), jax.jit(ampgrad.anchor_params)
 
     @jax.jit(donate_argnums=(0, 1))
     def step(params: Any, opt_state: Any, rows: jax.Array) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.accelerators import roofline
-from benchmarks.accelerators.program import Program, peak_bytes
+from benchmarks.common.program import peak_bytes, read_program
 from benchmarks.report import Result, print_table
 from benchmarks.steps import WINDOW
 from benchmarks.window import attention
@@ -48,7 +48,7 @@ def measure(
 
 
 def estimate(setup: Setup, compiled: Compiled) -> Estimate:
-    program = Program(compiled.step.as_text())
+    program = read_program(compiled.step)
     near, far = (roofline.estimate(program, link) for link in (roofline.NVLINK, roofline.NETWORK))
     attending = WINDOW * setup.case.size.rows * setup.model.attention_flops / attention.FUSED_FLOPS
     ms, network_ms = (1000 * (timeline.seconds() + attending) for timeline in (near, far))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.accelerators.program import peak_bytes
+from benchmarks.common.program import peak_bytes
 from benchmarks.measure import Contender, race, ratio
 from benchmarks.report import Result, milliseconds, print_table
 from benchmarks.window.attention import Attend, attend_with

@@ -1,11 +1,14 @@
 """Ways to cut text into rows. A row is the model's inputs and one more target."""
 
+import encodings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ampgrad.demo.data import Corpus
+from benchmarks.common import texts
 
 PADDING = 0
 HELD_OUT_ROWS = 512
@@ -16,6 +19,21 @@ class Data(NamedTuple):
     # of rows, so that runs which cut it differently still see the same tokens in the same order.
     draw: Callable[[int, tuple[int, int, int]], np.ndarray]
     held_out: np.ndarray
+
+
+def read_four_kinds() -> dict[str, str]:
+    """Reads the two stored texts, and two that vary a little with NumPy's and Python's versions."""
+
+    def join(folder: str, pattern: str) -> str:
+        paths = sorted(Path(folder).glob(pattern))
+        return "\n".join(path.read_text("utf-8", "replace") for path in paths)
+
+    return {
+        "English": texts.read("English"),
+        "Python": texts.read("Python"),
+        "C": join(np.get_include(), "**/*.h"),
+        "Code pages": join(encodings.__path__[0], "cp*.py"),
+    }
 
 
 def windows(text: str, context: int) -> Data:
@@ -64,12 +82,12 @@ class Junk(NamedTuple):
         return Data(draw, clean.held_out)
 
 
-def shards(texts: Sequence[str], context: int, *, iid: bool) -> Data:
+def shards(kinds: Sequence[str], context: int, *, iid: bool) -> Data:
     """Equal parts of each text. A replica reads all of them if `iid`, or else only its own.
 
     Either way a step holds the same rows, so data parallelism cannot tell the two apart.
     """
-    parts = [windows(text, context) for text in texts]
+    parts = [windows(text, context) for text in kinds]
 
     def draw(seed: int, shape: tuple[int, int, int]) -> np.ndarray:
         steps, replicas, rows = shape

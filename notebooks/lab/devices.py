@@ -3,11 +3,9 @@
 import jax
 from jax.sharding import AxisType, Mesh
 
-AXIS = "replica"
-REPLICAS = 4
+from benchmarks.common.training import AXIS
 
-# Without it XLA may skip a rounding to 16 bits, and so hide what the notebooks measure.
-STRICT_ROUNDING = {"xla_allow_excess_precision": False}
+REPLICAS = 4
 
 
 def split_the_cpu() -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.flax import load_file
 from tokenizers import CompiledTokenizer
 
-from . import hub
+from benchmarks.common import hub
 
 # Another value would load the same weights into the wrong computation.
 _ARCHITECTURE = {

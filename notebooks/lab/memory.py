@@ -1,22 +1,15 @@
-"""How much memory a step is assigned, and how much a run is seen to take."""
+"""How much memory a run is seen to take."""
 
 import concurrent.futures
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import psutil
 
 T = TypeVar("T")
 _INTERVAL = 0.01  # In seconds. A step keeps its temporaries until it ends, so this misses little.
-
-
-def read_assigned(compiled: Any) -> int:
-    """The compiler's own count, in bytes. A donated argument and its result count once."""
-    sizes = compiled.memory_analysis()
-    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
 
 
 def read_in_use() -> int:

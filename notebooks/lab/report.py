@@ -5,7 +5,8 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
-from .formats import markdown_table, spread
+from benchmarks.common.formats import markdown_table, spread
+
 from .study import Study, gap
 
 

@@ -1,30 +1,32 @@
 """The sizes at which a notebook can run."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 
 from ampgrad.demo.model import LanguageModel
-from ampgrad.demo.text import bundled_text
+from benchmarks.common import texts
 
-from . import devices, texts
+from . import devices
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
     model: LanguageModel
-    text: Callable[[], str]
+    text_name: str
     rows: int  # In one replica's batch.
     steps: int  # Of a usual run. A notebook may take a multiple or a part.
     seeds: range  # For the results. Tuning has a seed of its own.
     tunes: bool = True
 
+    def read_text(self) -> str:
+        return texts.read(self.text_name)
+
 
 SIZES = {
-    "short": Size(LanguageModel(16, 1, 8), bundled_text, 4, 128, range(1, 3), tunes=False),
-    "cpu": Size(LanguageModel(32, 1, 16), bundled_text, 8, 1024, range(1, 4)),
-    "accelerator": Size(LanguageModel(192, 4, 64), texts.python_source, 16, 4096, range(1, 6)),
+    "short": Size(LanguageModel(16, 1, 8), "English", 4, 128, range(1, 3), tunes=False),
+    "cpu": Size(LanguageModel(32, 1, 16), "English", 8, 1024, range(1, 4)),
+    "accelerator": Size(LanguageModel(192, 4, 64), "Python", 16, 4096, range(1, 6)),
 }
 
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .formats import spread
+from benchmarks.common.formats import spread
+from benchmarks.common.tuning import TUNING_SEED, Grid, Setting, described, tuned
+
 from .sizes import Size
-from .tuning import TUNING_SEED, Grid, Setting, described, tuned
 
 MARGIN = 0.01  # Losses that differ by less than this share count as equal.
 

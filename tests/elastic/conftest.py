@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from tests.support import free_port
+from benchmarks.common.clusters import find_free_port
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def etcd(tmp_path):
     """A real server, on loopback."""
     if not shutil.which("etcd"):
         pytest.skip("etcd is not on the PATH")
-    client, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    client, peer = (f"http://127.0.0.1:{find_free_port()}" for _ in range(2))
     flags = {
         "data-dir": tmp_path / "etcd",
         "listen-client-urls": client,

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import ampgrad
+from benchmarks.common.clusters import find_free_port
 from tests.elastic.support import (
     INNER,
     PARAMS,
@@ -24,7 +25,7 @@ from tests.elastic.support import (
     step,
     train,
 )
-from tests.support import AXIS, NAN, assert_close, assert_same_bits, at, free_port, make_mesh
+from tests.support import AXIS, NAN, assert_close, assert_same_bits, at, make_mesh
 
 TX = ampgrad.diloco(INNER, AXIS, 4, outer_momentum=0.5)
 DATA = batches(3, 12)
@@ -347,7 +348,7 @@ def test_it_listens_on_loopback_in_a_private_folder(tmp_path):
 def test_wrong_calls_name_their_fix(tmp_path):
     wrong = {
         "etcd://host:port/name": {"address": "gs://bucket/run"},
-        "Start it": {"address": f"etcd://127.0.0.1:{free_port()}/run"},
+        "Start it": {"address": f"etcd://127.0.0.1:{find_free_port()}/run"},
         "an IPv4 address of this machine": {"listen": "127.0.0.1:7000"},
         "names no one address": {"listen": "0.0.0.0"},
         "min_replicas=0": {"min_replicas": 0},

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
-from notebooks.lab import gpt2
+from benchmarks.common import gpt2
 
 CONFIG = {"n_embd": 4, "n_head": 1, "n_layer": 0, "n_positions": 2, "vocab_size": 3}
 SHAPES = {"wte.weight": (3, 4), "wpe.weight": (2, 4), "ln_f.weight": (4,), "ln_f.bias": (4,)}

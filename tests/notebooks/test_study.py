@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
+from benchmarks.common.tuning import TUNING_SEED, tuned
 from notebooks.lab.sizes import SIZES
 from notebooks.lab.study import Gap, Run, Study, gap, study
-from notebooks.lab.tuning import TUNING_SEED, tuned
 
 GRID = {"rate": (1, 2, 4, 8), "period": (1, 2, 4, 8, 16)}
 

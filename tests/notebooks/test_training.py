@@ -7,13 +7,13 @@ import pytest
 
 import ampgrad
 from ampgrad.demo.model import LanguageModel
-from ampgrad.demo.text import bundled_text
+from benchmarks.common import texts
 from notebooks.lab import data, devices, sizes
 from notebooks.lab.training import Trainer, token_count, token_loss
 from tests.support import assert_close
 
 MODEL = LanguageModel(16, 0, 4)
-TEXT = data.windows(bundled_text(), MODEL.context)
+TEXT = data.windows(texts.read("English"), MODEL.context)
 
 
 def local_sgd(setting):

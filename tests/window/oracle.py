@@ -5,7 +5,7 @@ import numpy as np
 
 import ampgrad
 from ampgrad._window import notes
-from benchmarks.accelerators.program import Program
+from benchmarks.common.program import Program
 from tests.support import SGD
 
 STATE = ampgrad.static_loss_scale(SGD, 4).init(0.0)

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import ampgrad
-from benchmarks.accelerators.program import peak_bytes
+from benchmarks.common.program import peak_bytes
 from tests.support import SGD
 
 TX = ampgrad.static_loss_scale(SGD, 1)

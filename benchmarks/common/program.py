@@ -1,4 +1,4 @@
-"""Reads from a compiled program what one call would cost."""
+"""Reads a compiled program: its instructions, and what one call would cost."""
 
 import collections
 import math
@@ -9,7 +9,7 @@ Cost = collections.Counter[str]  # "moved" and "reduced", in bytes, and "waits".
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(.*)$", re.MULTILINE)
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{.*?\})?")
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{.*?\})?")
 LAUNCH_NOTHING = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
     *("opt-barrier", "after-all", "add-dependency", "partition-id", "replica-id"),
@@ -29,12 +29,18 @@ class Instruction(NamedTuple):
     def inputs(self) -> list[str]:
         return re.findall(r"%([\w.-]+)", self.operands)
 
+    @property
+    def arrays(self) -> list[tuple[str, list[int]]]:
+        """The dtype and the shape of each result."""
+        return [(dtype, _parse_sizes(sizes)) for dtype, _, sizes, _ in _ARRAY.findall(self.shape)]
+
     def callees(self, *keys: str) -> list[str]:
         lists = re.findall(rf"(?:{'|'.join(keys)})=(%[\w.-]+|\{{.*?\}})", self.attributes)
         return re.findall(r"%([\w.-]+)", " ".join(lists))
 
 
 def peak_bytes(compiled: Any) -> int:
+    """Reads the bytes that the compiler assigns. A donated argument and its result count once."""
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
@@ -79,7 +85,7 @@ class Program:
                 total["reduced"] += self._reduced(op)
         return total
 
-    def sent(self, replicas: int) -> float:
+    def count_sent(self, replicas: int) -> float:
         """The bytes that one device sends around a ring, if each collective runs once."""
         return sum(
             sent_by(op, instructions, replicas)
@@ -120,6 +126,10 @@ class Program:
         return sum(map(self._reduced, fused))
 
 
+def read_program(compiled: Any) -> Program:
+    return Program(compiled.as_text())
+
+
 def sent_by(op: Instruction, beside: dict[str, Instruction], replicas: int) -> float:
     """The bytes that one device sends for `op`, around a ring of `replicas`."""
     kind = op.opcode.removesuffix("-start")
@@ -140,6 +150,10 @@ def _written(op: Instruction) -> int:
 def _bytes(shape: str) -> list[int]:
     """An array in a TPU's on-chip memory, `S(n)` in its layout, counts as nothing."""
     return [
-        ("S(" not in layout) * int(bits or 8) * math.prod(map(int, re.findall(r"\d+", sizes))) // 8
-        for bits, sizes, layout in _ARRAY.findall(shape)
+        ("S(" not in layout) * int(bits or 8) * math.prod(_parse_sizes(sizes)) // 8
+        for _, bits, sizes, layout in _ARRAY.findall(shape)
     ]
+
+
+def _parse_sizes(text: str) -> list[int]:
+    return [int(size) for size in re.findall(r"\d+", text)]

@@ -9,7 +9,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 from tokenizers import CompiledTokenizer
 
-from . import hub
+from benchmarks.common import hub
 
 # Another value would load the same weights into the wrong computation.
 _ARCHITECTURE = {

@@ -1,0 +1,1 @@
+"""What the benchmarks share with one another, with the notebooks and with the tests."""
