@@ -17,8 +17,8 @@ from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import VOCABULARY
 from benchmarks import steps
 from benchmarks.common import texts
-from benchmarks.measure import Contender, race, ratio
-from benchmarks.report import Result, milliseconds, print_table
+from benchmarks.measure import Contender, compare_times, race
+from benchmarks.report import Result, format_milliseconds, print_table
 from benchmarks.steps import Loss
 
 ROWS, CONTEXT = 8, 128
@@ -32,20 +32,20 @@ class Model(NamedTuple):
     loss: Callable[[Any], Loss]  # Computes in the given dtype, from fp32 params.
 
 
-def demo_model(width: int, layers: int) -> Model:
-    """Cast by hand, it keeps only its softmax, its norms' statistics and its loss in fp32."""
+def build_demo_model(width: int, layers: int) -> Model:
+    """Builds it cast by hand, with only its softmax, norms' statistics and loss in fp32."""
     module = nnx.eval_shape(lambda: demo.Transformer(width, layers, CONTEXT, nnx.Rngs(0)))
     graph = nnx.graphdef(module)
 
     def loss(dtype: Any) -> Loss:
-        return lambda params, rows: _cross_entropy(
+        return lambda params, rows: _compute_loss(
             nnx.merge(graph, optax.tree.cast(params, dtype))(rows[:, :-1]), rows
         )
 
     return Model(lambda: demo.LanguageModel(width, layers, CONTEXT).init(0), loss)
 
 
-def _cross_entropy(logits: jax.Array, rows: jax.Array) -> jax.Array:
+def _compute_loss(logits: jax.Array, rows: jax.Array) -> jax.Array:
     logits = logits.astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
 
@@ -77,10 +77,10 @@ class Transformer(linen.Module):
         for _ in range(self.layers):
             x = Block(dtype)(x, mask)
         logits = linen.Dense(VOCABULARY, dtype=dtype)(linen.LayerNorm(dtype=dtype)(x))
-        return _cross_entropy(logits, rows)
+        return _compute_loss(logits, rows)
 
 
-def linen_model(width: int, layers: int) -> Model:
+def build_linen_model(width: int, layers: int) -> Model:
     def init() -> Any:
         key = jax.random.key(0, impl="rbg")
         return Transformer(width, layers).init(key, jnp.zeros((1, 2), jnp.int32))
@@ -92,35 +92,35 @@ def linen_model(width: int, layers: int) -> Model:
     return Model(init, loss)
 
 
-def against_casting_by_hand(rounds: int, width: int = 256, layers: int = 4) -> list[Result]:
+def compare_with_casting_by_hand(rounds: int, width: int = 256, layers: int = 4) -> list[Result]:
     batch = jnp.asarray(Corpus(texts.read("English"), CONTEXT).batch(ROWS, seed=0, index=0))
     results = []
-    for name, build in ("Demo", demo_model), ("Linen", linen_model):
-        results += whole_steps(name, build(width, layers), batch, rounds)
-        results += tracing(name, lambda depth, build=build: build(width, depth), batch, rounds)
+    for name, build in ("Demo", build_demo_model), ("Linen", build_linen_model):
+        results += time_steps(name, build(width, layers), batch, rounds)
+        results += time_tracing(name, lambda depth, build=build: build(width, depth), batch, rounds)
     return results
 
 
-def whole_steps(name: str, model: Model, batch: jax.Array, rounds: int) -> list[Result]:
+def time_steps(name: str, model: Model, batch: jax.Array, rounds: int) -> list[Result]:
     params = jax.jit(model.init)()
     losses = {"fp32": model.loss(jnp.float32)}
     for dtype in "bfloat16", "float16":
         losses[f"{dtype}, by hand"] = model.loss(jnp.dtype(dtype))
         losses[f"{dtype}, autocast"] = ampgrad.autocast(losses["fp32"], dtype)
-    saved = {label: saved_bytes(loss, params, batch) for label, loss in losses.items()}
+    saved = {label: count_saved_bytes(loss, params, batch) for label, loss in losses.items()}
     contenders = {}
     for label, loss in losses.items():
         share = ampgrad.autocast_report(jax.grad(loss), params, batch).half_share
         if share != (label != "fp32"):
             raise RuntimeError(f"{label} runs {share:.1%} of its matmul FLOPs in 16 bits.")
-        step, state = steps.with_ampgrad(INNER, 1, loss, params)
-        contenders[label] = Contender.compiled([step], state, batch)
+        step, state = steps.prepare_ampgrad(INNER, 1, loss, params)
+        contenders[label] = Contender.compile([step], state, batch)
     race(contenders, rounds)
     steps.require_same_params({label: c.state for label, c in contenders.items()}, params, 0.1)
 
     def row(label: str, contender: Contender) -> list[str]:
         sizes = (f"{size / 1e6:.1f}" for size in (saved[label], contender.temporary_bytes))
-        return [label, milliseconds(contender), *sizes]
+        return [label, format_milliseconds(contender), *sizes]
 
     print_table(
         f"{name} transformer, {optax.tree.size(params):,} params, {ROWS * CONTEXT} tokens a step",
@@ -130,7 +130,7 @@ def whole_steps(name: str, model: Model, batch: jax.Array, rounds: int) -> list[
     results = []
     for dtype in "bfloat16", "float16":
         ours, theirs = f"{dtype}, autocast", f"{dtype}, by hand"
-        slowdown = ratio(contenders[ours], contenders[theirs])
+        slowdown = compare_times(contenders[ours], contenders[theirs])
         results += [
             Result(f"{name}, {ours}: step time over casting by hand", slowdown, at_most=1.1),
             Result(
@@ -140,14 +140,14 @@ def whole_steps(name: str, model: Model, batch: jax.Array, rounds: int) -> list[
     return results
 
 
-def saved_bytes(loss: Loss, params: Any, batch: jax.Array) -> int:
-    """Everything that the backward pass keeps, weights included, each array counted once."""
+def count_saved_bytes(loss: Loss, params: Any, batch: jax.Array) -> int:
+    """Counts all that the backward pass keeps, with the weights, and each array once."""
     traced: Any = jax.make_jaxpr(lambda p, rows: jax.vjp(lambda p: loss(p, rows), p)[1])
     residuals = {id(var): var.aval for var in traced(params, batch).jaxpr.outvars}
     return sum(aval.size * aval.dtype.itemsize for aval in residuals.values())
 
 
-def tracing(
+def time_tracing(
     name: str, build: Callable[[int], Model], batch: jax.Array, rounds: int
 ) -> list[Result]:
     samples: dict[tuple[str, int], list[float]] = {}
@@ -157,7 +157,7 @@ def tracing(
         for depth, model in models.items():
             plain = model.loss(jnp.float32)
             for label, loss in ("fp32", plain), ("autocast", ampgrad.autocast(plain)):
-                seconds = _tracing_seconds(loss, shapes[depth], batch)
+                seconds = _time_one_trace(loss, shapes[depth], batch)
                 samples.setdefault((label, depth), []).append(seconds)
     seconds = {key: statistics.median(values) for key, values in samples.items()}
     print_table(
@@ -180,7 +180,7 @@ def tracing(
     ]
 
 
-def _tracing_seconds(loss: Loss, params: Any, batch: jax.Array) -> float:
+def _time_one_trace(loss: Loss, params: Any, batch: jax.Array) -> float:
     jax.clear_caches()
     gc.collect()
     start = time.perf_counter()

@@ -27,9 +27,9 @@ STEPS = {
 }
 
 
-def _seconds(tx: Any, leaves: int, replicas: int, clock: Clock) -> float:
+def _time(tx: Any, leaves: int, replicas: int, clock: Clock) -> float:
     params = [jax.ShapeDtypeStruct((64, 64), jnp.float32)] * leaves
-    step, args = steps.by_apply_gradients(tx), ((params, jax.eval_shape(tx.init, params)), params)
+    step, args = steps.step_directly(tx), ((params, jax.eval_shape(tx.init, params)), params)
     if replicas:
         mesh = jax.sharding.Mesh(np.array(jax.devices()[:replicas]), (AXIS,))
         step, args = ampgrad.per_replica(step, mesh, AXIS), ampgrad.replicate(args, mesh, AXIS)
@@ -39,14 +39,14 @@ def _seconds(tx: Any, leaves: int, replicas: int, clock: Clock) -> float:
     return clock() - start
 
 
-def _ratios(leaves: int, replicas: int, repeats: int, clock: Clock) -> dict[str, float]:
+def _measure_ratios(leaves: int, replicas: int, repeats: int, clock: Clock) -> dict[str, float]:
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in STEPS}
     for _ in range(repeats):
-        bare = {False: _seconds(CLIPPED_ADAMW, leaves, 0, clock)}
-        bare[True] = _seconds(CLIPPED_ADAMW, leaves, replicas, clock)
+        bare = {False: _time(CLIPPED_ADAMW, leaves, 0, clock)}
+        bare[True] = _time(CLIPPED_ADAMW, leaves, replicas, clock)
         for name, (tx, has_replicas, _) in STEPS.items():
             samples[name].append(
-                (_seconds(tx, leaves, replicas * has_replicas, clock), bare[has_replicas])
+                (_time(tx, leaves, replicas * has_replicas, clock), bare[has_replicas])
             )
     print_table(
         f"Tracing and compiling {leaves:,} leaves; syncs are under per_replica on {replicas}",
@@ -56,17 +56,22 @@ def _ratios(leaves: int, replicas: int, repeats: int, clock: Clock) -> dict[str,
     return {name: statistics.median(a / b for a, b in pairs) for name, pairs in samples.items()}
 
 
-def over_bare(rounds: int, leaves: int = 100) -> list[Result]:
+def compare_with_bare(rounds: int, leaves: int = 100) -> list[Result]:
     return [
         Result(f"Compile time, {name}: over the bare optimizer's", ratio, at_most=STEPS[name][2])
-        for name, ratio in _ratios(leaves, 2, max(rounds // 3, 1), time.perf_counter).items()
+        for name, ratio in _measure_ratios(
+            leaves, 2, max(rounds // 3, 1), time.perf_counter
+        ).items()
     ]
 
 
-def growth(rounds: int, few: int = 100, many: int = 3000) -> list[Result]:
-    """XLA's own time is more than linear in the leaves, so the ratio is what must not grow."""
+def measure_growth(rounds: int, few: int = 100, many: int = 3000) -> list[Result]:
+    """Measures how the ratio grows, since XLA's own time is more than linear in the leaves."""
     clock = time.process_time  # The large runs are too long to repeat, and this clock is steadier.
-    small, large = _ratios(few, 1, max(rounds // 5, 1), clock), _ratios(many, 1, 1, clock)
+    small, large = (
+        _measure_ratios(few, 1, max(rounds // 5, 1), clock),
+        _measure_ratios(many, 1, 1, clock),
+    )
     return [
         Result(
             f"Compile time, {name}: growth over the bare optimizer's",

@@ -10,7 +10,7 @@ import numpy as np
 import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
-from benchmarks.common.formats import spread
+from benchmarks.common.formats import format_range
 from benchmarks.common.training import AXIS
 from benchmarks.common.tuning import Setting
 from benchmarks.report import Result, print_table
@@ -22,11 +22,14 @@ FAULTS = {"none": 1.0, "NaN": math.nan, "1e20": 1e20, "a slow blow-up": 1.1}
 GUARDS: dict[str, Any] = {"No guard": {}, "Guarded": {"reject_outliers": 3, "heal": True}}
 
 
-def final_loss(rounds: int, steps: int = 2048) -> list[Result]:
-    task, seeds = tasks.from_scratch(LanguageModel(), steps, 0.005), range(max(rounds // 5, 1))
+def measure_loss(rounds: int, steps: int = 2048) -> list[Result]:
+    task, seeds = (
+        tasks.prepare_from_scratch(LanguageModel(), steps, 0.005),
+        range(max(rounds // 5, 1)),
+    )
 
     def spoiled(params: Any, step: jax.Array, setting: Setting) -> Any:
-        """The first replica, for a sixteenth of the run. It begins and ends between syncs."""
+        """Spoils the first replica for a sixteenth of the run, from and to mid-period."""
         is_hit = (jax.lax.axis_index(AXIS) == 0) & ((step - 5) // (steps // 16) == 4)
         return jax.tree.map(lambda x: x * jnp.where(is_hit, setting["factor"], 1), params)
 
@@ -39,7 +42,7 @@ def final_loss(rounds: int, steps: int = 2048) -> list[Result]:
         run = Rounds(task, wrap, 4, PERIOD, spoiled)
         for fault, factor in FAULTS.items():
             setting = {"rate": task.rate, "factor": factor}
-            losses[guard, fault] = np.array([run.final_loss(setting, seed) for seed in seeds])
+            losses[guard, fault] = np.array([run.measure_loss(setting, seed) for seed in seeds])
 
     lost = {
         key: 100 * (x.mean() / losses["No guard", "none"].mean() - 1) for key, x in losses.items()
@@ -47,6 +50,6 @@ def final_loss(rounds: int, steps: int = 2048) -> list[Result]:
     print_table(
         f"DiLoCo on four replicas, {steps:,} steps",
         ("Settings", "Fault", "Held-out loss", "Against the first"),
-        ([*key, spread(x), f"{lost[key]:+.2f}%"] for key, x in losses.items()),
+        ([*key, format_range(x), f"{lost[key]:+.2f}%"] for key, x in losses.items()),
     )
     return [Result(f"Fault, {x}: % of loss lost", lost["Guarded", x], at_most=1) for x in FAULTS]

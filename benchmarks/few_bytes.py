@@ -10,9 +10,9 @@ import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
 from benchmarks.common import texts
-from benchmarks.common.formats import spread
+from benchmarks.common.formats import format_range
 from benchmarks.common.training import AXIS
-from benchmarks.common.tuning import TUNING_SEED, Setting, described, tuned
+from benchmarks.common.tuning import TUNING_SEED, Setting, describe, tune
 from benchmarks.report import Result, print_table
 from benchmarks.rounds import Rounds, Wrap
 
@@ -30,7 +30,9 @@ class Method(NamedTuple):
     fewer_bytes: int = 1  # What it aims at.
 
 
-def sparse(replicas: int, period: int, one_in: int, fewer_bytes: int, feedback: float) -> Method:
+def make_sparse(
+    replicas: int, period: int, one_in: int, fewer_bytes: int, feedback: float
+) -> Method:
     def wrap(inner: Any, setting: Setting) -> Any:
         settings = {"error_feedback": feedback, "outer_learning_rate": setting["outer rate"]}
         return ampgrad.sparse_loco(inner, AXIS, period, density=1 / one_in, **settings)
@@ -39,29 +41,31 @@ def sparse(replicas: int, period: int, one_in: int, fewer_bytes: int, feedback: 
     return Method(name, wrap, replicas, period, fewer_bytes)
 
 
-def on_two_replicas(rounds: int, steps: int = STEPS) -> list[Result]:
-    methods = sparse(2, 4, 16, 200, 0.95), sparse(2, 8, 47, 1000, 0.98)
+def compare_on_two(rounds: int, steps: int = STEPS) -> list[Result]:
+    methods = make_sparse(2, 4, 16, 200, 0.95), make_sparse(2, 8, 47, 1000, 0.98)
     return _compare_on_each_text(methods, rounds, steps)
 
 
-def on_four_replicas(rounds: int, steps: int = STEPS) -> list[Result]:
-    """Each sends its codes to three others, where an all-reduce sends only 1.5 times the params."""
-    methods = sparse(4, 4, 36, 200, 0.95), sparse(4, 16, 47, 1000, 0.98)
+def compare_on_four(rounds: int, steps: int = STEPS) -> list[Result]:
+    """Compares sparser syncs than on two, since each replica sends its codes to three others."""
+    methods = make_sparse(4, 4, 36, 200, 0.95), make_sparse(4, 16, 47, 1000, 0.98)
     return _compare_on_each_text(methods, rounds, steps)
 
 
-def with_a_larger_model(rounds: int, steps: int = STEPS) -> list[Result]:
-    task = tasks.from_scratch(LanguageModel(width=128), steps, 0.003)
-    return compare(task, [sparse(2, 8, 40, 1000, 0.98)], rounds)
+def compare_larger(rounds: int, steps: int = STEPS) -> list[Result]:
+    task = tasks.prepare_from_scratch(LanguageModel(width=128), steps, 0.003)
+    return compare(task, [make_sparse(2, 8, 40, 1000, 0.98)], rounds)
 
 
-def fine_tuning(rounds: int, steps: int = 48) -> list[Result]:
-    methods = sparse(2, 4, 13, 200, 0.95), sparse(2, 8, 38, 1000, 0.98)
-    return compare(tasks.fine_tuning(steps), methods, rounds)
+def compare_fine_tuning(rounds: int, steps: int = 48) -> list[Result]:
+    methods = make_sparse(2, 4, 13, 200, 0.95), make_sparse(2, 8, 38, 1000, 0.98)
+    return compare(tasks.prepare_fine_tuning(steps), methods, rounds)
 
 
 def _compare_on_each_text(methods: Sequence[Method], rounds: int, steps: int) -> list[Result]:
-    each = (tasks.from_scratch(LanguageModel(), steps, 0.005, text=text) for text in texts.NAMES)
+    each = (
+        tasks.prepare_from_scratch(LanguageModel(), steps, 0.005, text=text) for text in texts.NAMES
+    )
     return [result for task in each for result in compare(task, methods, rounds)]
 
 
@@ -72,13 +76,17 @@ def compare(task: tasks.Task, methods: Sequence[Method], rounds: int) -> list[Re
     for method in Method("Data parallelism"), *methods:
         run = Rounds(task, method.wrap, method.replicas, method.period)
         grid = {"rate": rates} | ({"outer rate": OUTER_RATES} if method.wrap else {})
-        setting, trials = tuned(grid, start, lambda x, _, run=run: run.final_loss(x, TUNING_SEED))
-        losses = [run.final_loss(setting, seed + 1) for seed in range(max(rounds // 5, 1))]
+        setting, trials = tune(grid, start, lambda x, _, run=run: run.measure_loss(x, TUNING_SEED))
+        losses = [run.measure_loss(setting, seed + 1) for seed in range(max(rounds // 5, 1))]
         start, baseline = {"outer rate": 1.3} | setting, baseline or losses
         lost = 100 * float(np.mean(losses) / np.mean(baseline) - 1)
-        fewer = run.times_fewer_bytes(setting) if method.wrap else 1
-        figures = spread(losses), spread(np.divide(losses, baseline) - 1, "+.2%"), f"{fewer:.0f}"
-        rows.append([method.name, f"{described(setting)} ({trials} tried)", *figures])
+        fewer = run.compare_bytes(setting) if method.wrap else 1
+        figures = (
+            format_range(losses),
+            format_range(np.divide(losses, baseline) - 1, "+.2%"),
+            f"{fewer:.0f}",
+        )
+        rows.append([method.name, f"{describe(setting)} ({trials} tried)", *figures])
         print(*rows[-1], sep=" | ", file=sys.stderr)
         if method.wrap:
             name = f"{task.title}, {method.name}"

@@ -16,25 +16,25 @@ import optax
 
 import ampgrad
 from benchmarks.common import gpt2, texts
-from benchmarks.common.formats import spread
+from benchmarks.common.formats import format_range
 from benchmarks.common.training import Loop
 from benchmarks.report import Result, print_table
-from benchmarks.steps import LEAN_STORAGES, lean
+from benchmarks.steps import LEAN_STORAGES, make_lean
 from benchmarks.tasks import Task
 
 MARGINS = {8: 0.02, 4: 0.05}
 
 
-def low_rate(rounds: int, steps: int = 100) -> list[Result]:
-    return _compare(lambda text: _last_block(text, steps), rounds)
+def compare_low_rate(rounds: int, steps: int = 100) -> list[Result]:
+    return _compare(lambda text: _prepare_last_block(text, steps), rounds)
 
 
-def zipf(rounds: int, steps: int = 500) -> list[Result]:
-    return _compare(lambda text: _next_word(text, steps), rounds)
+def compare_zipf(rounds: int, steps: int = 500) -> list[Result]:
+    return _compare(lambda text: _prepare_next_word(text, steps), rounds)
 
 
-def _last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
-    """Trains the last block. It chooses among the text's own tokens, which spares most logits."""
+def _prepare_last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
+    """Prepares the last block, choosing among the text's own tokens to spare most logits."""
     model, tokenizer = gpt2.load("distilbert/distilgpt2")
     tokens = np.array(tokenizer.encode(text[:300_000]).ids)[: 768 * (length + 1)]
     tokens = tokens[: len(tokens) // (length + 1) * (length + 1)].reshape(-1, length + 1)
@@ -64,8 +64,10 @@ def _last_block(text: str, steps: int, rows: int = 4, length: int = 32) -> Task:
     return Task("DistilGPT2 at 1e-6", lambda _: last, loss, batches, held_out, steps, 1e-6)
 
 
-def _next_word(text: str, steps: int, size: int = 4096, width: int = 64, rows: int = 256) -> Task:
-    """A narrow table and an output layer, for the text's most frequent words and signs."""
+def _prepare_next_word(
+    text: str, steps: int, size: int = 4096, width: int = 64, rows: int = 256
+) -> Task:
+    """Prepares a narrow table and an output layer, for the text's most frequent words and signs."""
     words = re.findall(r"\w+|\S", text[:2_000_000])
     ranks = {x: rank for rank, (x, _) in enumerate(collections.Counter(words).most_common(size))}
     tokens = np.array([ranks[word] for word in words if word in ranks])
@@ -90,10 +92,14 @@ def _compare(make: Callable[[str], Task], rounds: int) -> list[Result]:
     results, rows, title = [], [], ""
     for name in texts.NAMES:
         task = make(texts.read(name))
-        title, falls = task.title, _falls(task, range(max(rounds // 5, 1)))
+        title, falls = task.title, _measure_falls(task, range(max(rounds // 5, 1)))
         ratios = {bits: falls[bits] / falls[32] for bits in LEAN_STORAGES}
         rows.append(
-            [name, spread(falls[32], ".4f"), *(spread(x - 1, "+.2%") for x in ratios.values())]
+            [
+                name,
+                format_range(falls[32], ".4f"),
+                *(format_range(x - 1, "+.2%") for x in ratios.values()),
+            ]
         )
         results += [
             Result(
@@ -110,15 +116,15 @@ def _compare(make: Callable[[str], Task], rounds: int) -> list[Result]:
     return results
 
 
-def _falls(task: Task, seeds: range) -> dict[int, np.ndarray]:
+def _measure_falls(task: Task, seeds: range) -> dict[int, np.ndarray]:
     """Measures the fall in held-out loss, by the bits of the state, for each seed."""
     adamw = optax.adamw(task.rate, weight_decay=0.01)
 
     def fall(bits: int, seed: int) -> float:
-        tx = ampgrad.mixed_precision(adamw) if bits == 32 else lean(adamw, bits, seed)
+        tx = ampgrad.mixed_precision(adamw) if bits == 32 else make_lean(adamw, bits, seed)
         loop = Loop(task.compute_wide_loss, lambda _: tx)
         params, opt_state = task.train_alone(loop, seed, {}, jnp.bfloat16)
-        before = task.held_out_loss(optax.tree.cast(task.init(seed), jnp.bfloat16))
-        return before - task.held_out_loss(ampgrad.master_params(opt_state, params))
+        before = task.evaluate(optax.tree.cast(task.init(seed), jnp.bfloat16))
+        return before - task.evaluate(ampgrad.master_params(opt_state, params))
 
     return {bits: np.array([fall(bits, seed) for seed in seeds]) for bits in (32, *LEAN_STORAGES)}

@@ -18,10 +18,10 @@ import optax
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
 from benchmarks.common import optimizers
-from benchmarks.common.formats import spread
+from benchmarks.common.formats import format_range
 from benchmarks.common.training import Loop
 from benchmarks.report import Result, print_table
-from benchmarks.steps import LEAN_STORAGES, lean
+from benchmarks.steps import LEAN_STORAGES, make_lean
 
 TARGETS = {"8 bits": 1.003, "4 bits": 1.015}
 DECAY = 0.01
@@ -35,31 +35,34 @@ OPTIMIZERS: dict[str, tuple[Callable[[Any], Any], float]] = {
 Train = Callable[[int], Any]  # From a seed to the trained params.
 
 
-def from_scratch(rounds: int, steps: int = 2000) -> list[Result]:
-    return _compare(tasks.from_scratch(LanguageModel(), steps, 6e-3), rounds)
+def compare_from_scratch(rounds: int, steps: int = 2000) -> list[Result]:
+    return _compare(tasks.prepare_from_scratch(LanguageModel(), steps, 6e-3), rounds)
 
 
-def fine_tuning(rounds: int, steps: int = 48) -> list[Result]:
-    return _compare(tasks.fine_tuning(steps), rounds)
+def compare_fine_tuning(rounds: int, steps: int = 48) -> list[Result]:
+    return _compare(tasks.prepare_fine_tuning(steps), rounds)
 
 
 def _compare(task: tasks.Task, rounds: int) -> list[Result]:
     results, seeds = [], range(max(rounds // 5, 1))
     for name, (optimizer, share) in OPTIMIZERS.items():
-        rate = optimizers.cosine(task.rate * share, task.steps)
+        rate = optimizers.make_cosine(task.rate * share, task.steps)
         inner = optax.chain(optax.clip_by_global_norm(1.0), optimizer(rate))
         ways = {"fp32": _prepare(task, inner, 32)}
         ways |= {f"{bits} bits": _prepare(task, inner, bits) for bits in LEAN_STORAGES}
         if name == "AdamW" and importlib.util.find_spec("torchao"):
             ways["torchao, 8 bits"] = functools.partial(_train_with_torchao, task, rate)
         losses = {
-            way: np.array([task.held_out_loss(train(seed)) for seed in seeds])
+            way: np.array([task.evaluate(train(seed)) for seed in seeds])
             for way, train in ways.items()
         }
         print_table(
-            f"{task.title}, {name}: held-out loss, from {task.held_out_loss(task.init(0)):.3f}",
+            f"{task.title}, {name}: held-out loss, from {task.evaluate(task.init(0)):.3f}",
             ("State", "Mean (range)", "Over fp32's"),
-            ([way, spread(x), spread(x / losses["fp32"] - 1, "+.2%")] for way, x in losses.items()),
+            (
+                [way, format_range(x), format_range(x / losses["fp32"] - 1, "+.2%")]
+                for way, x in losses.items()
+            ),
         )
         results += [
             Result(
@@ -78,7 +81,10 @@ def _prepare(task: tasks.Task, inner: Any, bits: int) -> Train:
     if bits == 32:
         loop, dtype = Loop(task.compute_wide_loss, lambda _: inner), jnp.float32
     else:
-        loop, dtype = Loop(task.compute_wide_loss, lambda x: lean(inner, bits, **x)), jnp.bfloat16
+        loop, dtype = (
+            Loop(task.compute_wide_loss, lambda x: make_lean(inner, bits, **x)),
+            jnp.bfloat16,
+        )
     return lambda seed: task.train_alone(loop, seed, {"seed": seed}, dtype)[0]
 
 

@@ -23,7 +23,7 @@ def run_on_both_ends(arguments: Sequence[str]) -> None:
     """Runs Python twice as a JAX cluster, with one CPU device each."""
     with Launcher() as launcher:
         try:
-            prefixes, host = launcher.enter_context(_namespaces()), _ADDRESSES[0]
+            prefixes, host = launcher.enter_context(_open_both_ends()), _ADDRESSES[0]
         except (OSError, subprocess.CalledProcessError):
             print("Network namespaces or tc are not permitted here, so the link is not shaped.")
             prefixes, host = [], "127.0.0.1"
@@ -35,16 +35,16 @@ def run_on_both_ends(arguments: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def _namespaces() -> Iterator[list[list[str]]]:
+def _open_both_ends() -> Iterator[list[list[str]]]:
     """Yields, for each end, the command that runs another there."""
-    with _namespace("0") as first, _namespace("1") as second:
+    with _open_namespace("0") as first, _open_namespace("1") as second:
         names = first, second
         _run(f"ip -n {names[0]} link add {_INTERFACE} type veth peer {_INTERFACE} netns {names[1]}")
         for name, address in zip(names, _ADDRESSES, strict=True):
             _run(f"ip -n {name} address add {address}/30 dev {_INTERFACE}")
             for interface in "lo", _INTERFACE:
                 _run(f"ip -n {name} link set {interface} up")
-            _run(f"ip netns exec {name} {_shaping(1e11)}")
+            _run(f"ip netns exec {name} {_format_shaping(1e11)}")
         # Gloo listens on whatever the host's name resolves to.
         named = 'hostname "$0" && exec "$@"'
         yield [
@@ -54,16 +54,16 @@ def _namespaces() -> Iterator[list[list[str]]]:
 
 
 @contextlib.contextmanager
-def slow_loopback(bits_per_second: float) -> Iterator[list[str]]:
+def open_slow_loopback(bits_per_second: float) -> Iterator[list[str]]:
     """Yields the command that runs another where all traffic shares this rate."""
-    with _namespace("loopback") as name:
+    with _open_namespace("loopback") as name:
         _run(f"ip -n {name} link set lo mtu 1500 up")
-        _run(f"ip netns exec {name} {_shaping(bits_per_second, 'lo')}")
+        _run(f"ip netns exec {name} {_format_shaping(bits_per_second, 'lo')}")
         yield ["ip", "netns", "exec", name]
 
 
 @contextlib.contextmanager
-def _namespace(label: str) -> Iterator[str]:
+def _open_namespace(label: str) -> Iterator[str]:
     name = f"ampgrad-{os.getpid()}-{label}"
     _run(f"ip netns add {name}")
     try:
@@ -79,7 +79,7 @@ def is_shaped() -> bool:
 def limit(bits_per_second: float) -> None:
     """Limits what this end sends."""
     if is_shaped():
-        _run(_shaping(bits_per_second))
+        _run(_format_shaping(bits_per_second))
 
 
 def count_sent() -> float:
@@ -89,7 +89,7 @@ def count_sent() -> float:
     return psutil.net_io_counters(pernic=True)["lo0" if psutil.MACOS else "lo"].bytes_sent / 2
 
 
-def _shaping(bits_per_second: float, interface: str = _INTERFACE) -> str:
+def _format_shaping(bits_per_second: float, interface: str = _INTERFACE) -> str:
     # A bucket that fills while the link idles would let part of each exchange pass for free.
     burst = max(4000, int(bits_per_second / 8 / 2000))
     rate = f"rate {bits_per_second:.0f}bit burst {burst} limit 8mb"

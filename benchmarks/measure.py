@@ -21,7 +21,7 @@ class Contender:
     seconds: list[float] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def compiled(cls, steps: Sequence[Step], state: Any, inputs: Any) -> "Contender":
+    def compile(cls, steps: Sequence[Step], state: Any, inputs: Any) -> "Contender":
         programs = {
             step: jax.jit(step, donate_argnums=0).lower(state, inputs).compile()
             for step in set(steps)
@@ -53,12 +53,12 @@ def race(contenders: dict[str, Contender], rounds: int) -> None:
             contender.seconds.append(contender.run_round())
 
 
-def fastest(contenders: dict[str, Contender], word: str) -> Contender:
-    """The best of a peer's variants, which all have `word` in their name."""
+def pick_fastest(contenders: dict[str, Contender], word: str) -> Contender:
+    """Picks the best of a peer's variants, which all have `word` in their name."""
     return min((c for name, c in contenders.items() if word in name), key=lambda c: c.median)
 
 
-def ratio(numerator: Contender, denominator: Contender) -> float:
-    """The median over rounds of the two times' ratio."""
+def compare_times(numerator: Contender, denominator: Contender) -> float:
+    """Takes the median over rounds of the two times' ratio."""
     pairs = zip(numerator.seconds, denominator.seconds, strict=True)
     return statistics.median(a / b for a, b in pairs)

@@ -8,21 +8,27 @@ import optax
 
 import ampgrad
 from benchmarks import steps
-from benchmarks.measure import Contender, Step, fastest, race, ratio
+from benchmarks.measure import Contender, Step, compare_times, pick_fastest, race
 from benchmarks.report import Result, print_times
-from benchmarks.steps import CLIPPED_ADAMW, WINDOW, aggregated, if_finite, multi_steps
+from benchmarks.steps import (
+    CLIPPED_ADAMW,
+    WINDOW,
+    aggregate,
+    skip_unless_finite,
+    wrap_in_multi_steps,
+)
 
 LEAVES = 16
 
 
-def random_tree(seed: int, side: int) -> list[jax.Array]:
-    """fp32 values that fp16 holds exactly, so that all contenders start alike."""
+def draw_tree(seed: int, side: int) -> list[jax.Array]:
+    """Draws fp32 values that fp16 holds exactly, so that all contenders start alike."""
     values = 0.02 * jax.random.normal(jax.random.key(seed), (LEAVES, side, side))
     return list(values.astype(jnp.float16).astype(jnp.float32))
 
 
-def _floors() -> dict[str, list[Step]]:
-    """Programs chosen by the host. They neither check for overflow nor keep a counter."""
+def _make_floors() -> dict[str, list[Step]]:
+    """Makes programs that the host chooses among, with no overflow check and no counter."""
 
     def start(state: Any, grads: Any) -> Any:
         # Reading the old sum, though never choosing it, lets the new one reuse its buffer.
@@ -49,12 +55,12 @@ def _floors() -> dict[str, list[Step]]:
     }
 
 
-def window(rounds: int, side: int = 1024) -> list[Result]:
-    params, grads = random_tree(0, side), random_tree(1, side)
+def time_window(rounds: int, side: int = 1024) -> list[Result]:
+    params, grads = draw_tree(0, side), draw_tree(1, side)
 
     def contender(tx: Any, dtype: Any = jnp.float32) -> Contender:
-        step, state = steps.given_gradients(tx, optax.tree.cast(params, dtype))
-        return Contender.compiled([step] * WINDOW, state, grads)
+        step, state = steps.prepare_optimizer(tx, optax.tree.cast(params, dtype))
+        return Contender.compile([step] * WINDOW, state, grads)
 
     inner, mean = CLIPPED_ADAMW, optax.chain(optax.scale(1 / WINDOW), CLIPPED_ADAMW)
     tx = ampgrad.mixed_precision(inner, every=WINDOW)
@@ -62,20 +68,20 @@ def window(rounds: int, side: int = 1024) -> list[Result]:
     contenders = {
         "ampgrad, fp32 params": contender(tx),
         "ampgrad, fp16 params with masters": contender(tx, jnp.float16),
-        "ampgrad, fp32 params, by update": Contender.compiled(
-            [steps.by_update(tx)] * WINDOW, (params, tx.init(params)), grads
+        "ampgrad, fp32 params, by update": Contender.compile(
+            [steps.step_by_update(tx)] * WINDOW, (params, tx.init(params)), grads
         ),
-        "MultiSteps(apply_if_finite)": contender(multi_steps(if_finite(inner))),
-        "apply_if_finite(MultiSteps)": contender(if_finite(multi_steps(inner))),
+        "MultiSteps(apply_if_finite)": contender(wrap_in_multi_steps(skip_unless_finite(inner))),
+        "apply_if_finite(MultiSteps)": contender(skip_unless_finite(wrap_in_multi_steps(inner))),
         "MultiSteps(apply_if_finite), summing": contender(
-            multi_steps(if_finite(mean), use_grad_mean=False)
+            wrap_in_multi_steps(skip_unless_finite(mean), use_grad_mean=False)
         ),
         "apply_if_finite(MultiSteps), summing": contender(
-            if_finite(multi_steps(mean, use_grad_mean=False))
+            skip_unless_finite(wrap_in_multi_steps(mean, use_grad_mean=False))
         ),
-        "aggregating(apply_if_finite)": contender(aggregated(if_finite(inner))),
-        "apply_if_finite(aggregating)": contender(if_finite(aggregated(inner))),
-    } | {name: Contender.compiled(plan, floor_state, grads) for name, plan in _floors().items()}
+        "aggregating(apply_if_finite)": contender(aggregate(skip_unless_finite(inner))),
+        "apply_if_finite(aggregating)": contender(skip_unless_finite(aggregate(inner))),
+    } | {name: Contender.compile(plan, floor_state, grads) for name, plan in _make_floors().items()}
     race(contenders, rounds)
     steps.require_same_params({name: c.state for name, c in contenders.items()}, params, 1e-3)
 
@@ -85,16 +91,18 @@ def window(rounds: int, side: int = 1024) -> list[Result]:
     return [
         Result(
             "Window: times faster than MultiSteps",
-            ratio(fastest(contenders, "MultiSteps"), ours),
+            compare_times(pick_fastest(contenders, "MultiSteps"), ours),
             at_least=7,
         ),
         Result(
             "Window: times faster than aggregating",
-            ratio(fastest(contenders, "aggregating"), ours),
+            compare_times(pick_fastest(contenders, "aggregating"), ours),
             at_least=3,
         ),
         Result(
-            "Window: time over the floor's", ratio(ours, fastest(contenders, "floor")), at_most=1.2
+            "Window: time over the floor's",
+            compare_times(ours, pick_fastest(contenders, "floor")),
+            at_most=1.2,
         ),
         Result(
             "Window: temporaries, bytes/param", ours.temporary_bytes / size, at_most=4, decimals=4
@@ -102,25 +110,29 @@ def window(rounds: int, side: int = 1024) -> list[Result]:
     ]
 
 
-def _linear_loss(params: Any, slopes: Any) -> jax.Array:
-    """DynamicScale needs a loss. This one's backward pass only scales fp16 gradients."""
+def _compute_linear_loss(params: Any, slopes: Any) -> jax.Array:
+    """Computes a loss whose backward pass only scales fp16 gradients. DynamicScale needs one."""
     products = jax.tree.map(lambda p, slope: jnp.vdot(p.astype(slope.dtype), slope), params, slopes)
     return jnp.asarray(optax.tree.sum(optax.tree.cast(products, jnp.float32)))
 
 
-def single_step(rounds: int, side: int = 1024) -> list[Result]:
-    params, slopes = random_tree(0, side), optax.tree.cast(random_tree(1, side), jnp.float16)
+def time_single_step(rounds: int, side: int = 1024) -> list[Result]:
+    params, slopes = draw_tree(0, side), optax.tree.cast(draw_tree(1, side), jnp.float16)
     size, results = optax.tree.size(params), []
     for label, inner in ("clip + AdamW", CLIPPED_ADAMW), ("AdamW", steps.ADAMW):
         contenders = {
-            name: Contender.compiled([step], state, slopes)
-            for name, (step, state) in steps.scaling_contenders(inner, _linear_loss, params).items()
+            name: Contender.compile([step], state, slopes)
+            for name, (step, state) in steps.prepare_scalers(
+                inner, _compute_linear_loss, params
+            ).items()
         }
         race(contenders, 4 * rounds)
         steps.require_same_params({name: c.state for name, c in contenders.items()}, params, 1e-3)
         print_times(f"One step with every=1, {label}, {size:,} params", contenders, size)
         for peer in "DynamicScale", "jmp":
-            speedup = ratio(fastest(contenders, peer), contenders["ampgrad, fp32 params"])
+            speedup = compare_times(
+                pick_fastest(contenders, peer), contenders["ampgrad, fp32 params"]
+            )
             results.append(
                 Result(f"every=1, {label}: times faster than {peer}", speedup, at_least=1)
             )

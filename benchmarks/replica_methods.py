@@ -25,51 +25,53 @@ class Method:
     bits: float = 32
 
 
-def _windows(inner: Any, setting: Setting, **options: Any) -> Any:
+def _accumulate(inner: Any, setting: Setting, **options: Any) -> Any:
     return ampgrad.mixed_precision(inner, every=setting.get("window", 1), loss_scale=1, **options)
 
 
-def each_micro_batch(windows: Sequence[int]) -> Method:
-    """What plain `jit`, or a `pmean` in the step, does."""
+def reduce_each_micro_batch(windows: Sequence[int]) -> Method:
+    """Makes the method that plain `jit`, or a `pmean` in the step, amounts to."""
     grid, start = {"rate": RATES, "window": windows}, {"rate": 0.005, "window": windows[0]}
-    return Method("All-reduce per micro-batch", _windows, grid, start, True)
+    return Method("All-reduce per micro-batch", _accumulate, grid, start, True)
 
 
-def each_window(windows: Sequence[int]) -> Method:
+def reduce_each_window(windows: Sequence[int]) -> Method:
     return Method(
         "All-reduce per window",
-        lambda inner, setting: _windows(inner, setting, axis_name=AXIS),
+        lambda inner, setting: _accumulate(inner, setting, axis_name=AXIS),
         {"rate": RATES, "window": windows},
         {"rate": 0.01, "window": windows[len(windows) // 2]},
     )
 
 
-def local_sgd(periods: Sequence[int]) -> Method:
+def make_local_sgd(periods: Sequence[int]) -> Method:
     return Method(
         "Local SGD",
-        lambda inner, setting: ampgrad.local_sgd(_windows(inner, setting), AXIS, setting["period"]),
+        lambda inner, setting: ampgrad.local_sgd(
+            _accumulate(inner, setting), AXIS, setting["period"]
+        ),
         {"rate": RATES, "period": periods},
         {"rate": 0.005, "period": periods[len(periods) // 2]},
     )
 
 
-def adaptive_local_sgd(periods: Sequence[int]) -> Method:
+def make_adaptive_local_sgd(periods: Sequence[int]) -> Method:
     def wrap(inner: Any, setting: Setting) -> Any:
         period = setting["period"]
         return ampgrad.adaptive_local_sgd(
-            _windows(inner, setting), AXIS, period, max_period=period, rule="adacomm"
+            _accumulate(inner, setting), AXIS, period, max_period=period, rule="adacomm"
         )
 
-    return dataclasses.replace(local_sgd(periods), name="Adaptive local SGD", wrap=wrap)
+    return dataclasses.replace(make_local_sgd(periods), name="Adaptive local SGD", wrap=wrap)
 
 
-def diloco(periods: Sequence[int], bits: int | None = None, fragments: int = 1) -> Method:
+def make_diloco(periods: Sequence[int], bits: int | None = None, fragments: int = 1) -> Method:
     codec = ampgrad.quantize(bits) if bits else None
     streaming: Any = {"fragments": fragments, "delay": 1, "mix": 0.5} if fragments > 1 else {}
 
     def wrap(inner: Any, setting: Setting) -> Any:
         return ampgrad.diloco(
-            _windows(inner, setting),
+            _accumulate(inner, setting),
             AXIS,
             setting["period"],
             outer_learning_rate=setting["outer rate"],
@@ -78,7 +80,7 @@ def diloco(periods: Sequence[int], bits: int | None = None, fragments: int = 1) 
             **streaming,
         )
 
-    plain = local_sgd(periods)
+    plain = make_local_sgd(periods)
     return Method(
         ("Streaming DiLoCo" if streaming else "DiLoCo") + (f", {bits} bits" if bits else ""),
         wrap,

@@ -13,7 +13,7 @@ import ampgrad
 from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel
 from benchmarks.common import texts
-from benchmarks.common.optimizers import adamw
+from benchmarks.common.optimizers import make_adamw
 from benchmarks.common.training import AXIS, Loop
 from benchmarks.common.tuning import Setting
 from benchmarks.replica_methods import Method
@@ -30,10 +30,11 @@ class Training:
         self.params = optax.tree.size(jax.eval_shape(lambda: model.init(0)))
         self._loop = Loop(
             lambda params, rows, _: model.loss(params, rows),
-            lambda setting: method.wrap(adamw(setting["rate"]), setting),
+            lambda setting: method.wrap(make_adamw(setting["rate"]), setting),
             self.mesh.size,
             self.mesh,
             direct=False,
+            scales_loss=True,
             averages_gradients=method.reduces_each_micro_batch,
         )
         self._everywhere = jax.NamedSharding(self.mesh, jax.P())
@@ -48,29 +49,29 @@ class Training:
     def advance(self, micro_batches: int) -> None:
         """Makes one call for each micro-batch, as a training program would, and waits for all."""
         for _ in range(micro_batches):
-            self._state, _ = self._loop.advance(self._state, self._next_rows(), *self._constants)
+            self._state, _ = self._loop.advance(self._state, self._draw_rows(), *self._constants)
             self.micro_batches += 1
         jax.block_until_ready(self._state)
 
-    def exchanges(self) -> int:
+    def count_exchanges(self) -> int:
         if self.method.reduces_each_micro_batch:
             return self.micro_batches
         report = ampgrad.metrics(self._state[1])
         return int(report.get("syncs", report["windows"]).addressable_data(0)[0])
 
-    def shared_params(self) -> Any:
-        """The anchor, or else the replicas' mean, which costs local SGD one more exchange."""
+    def fetch_shared_params(self) -> Any:
+        """Fetches the anchor, or else the replicas' mean, which costs one more exchange."""
         params, opt_state = self._state
         if "outer rate" in self.method.grid:
             params = ampgrad.anchor_params(opt_state, params)
         elif "period" in self.method.grid:
-            return jax.device_get(_mean(self._everywhere)(params))
+            return jax.device_get(_compile_mean(self._everywhere)(params))
         return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[0], params)
 
-    def held_out_loss(self, params: Any) -> float:
+    def evaluate(self, params: Any) -> float:
         return float(_loss(self._model, params, self._held_out))
 
-    def _next_rows(self) -> optax.ArrayTree:
+    def _draw_rows(self) -> optax.ArrayTree:
         rows = ROWS_PER_REPLICA * self.mesh.size
         batch = self._corpus.batch(rows, seed=self._seed, index=self.micro_batches)
         return ampgrad.split_batch(
@@ -83,5 +84,5 @@ _loss = jax.jit(LanguageModel.loss, static_argnums=0)
 
 
 @functools.cache
-def _mean(sharding: jax.NamedSharding) -> Callable[[Any], Any]:
+def _compile_mean(sharding: jax.NamedSharding) -> Callable[[Any], Any]:
     return jax.jit(ampgrad.unreplicate, out_shardings=sharding)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from benchmarks.common.formats import markdown_table
+from benchmarks.common.formats import format_table
 from benchmarks.measure import Contender
 
 
@@ -22,17 +22,17 @@ class Result(NamedTuple):
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n\n{markdown_table(header, rows)}", flush=True)
+    print(f"\n{title}\n\n{format_table(header, rows)}", flush=True)
 
 
-def milliseconds(contender: Contender, decimals: int = 0) -> str:
+def format_milliseconds(contender: Contender, decimals: int = 0) -> str:
     low, median, high = (1000 * s for s in statistics.quantiles(contender.seconds, n=4))
     return f"{median:.{decimals}f} ({low:.{decimals}f} to {high:.{decimals}f})"
 
 
 def print_times(title: str, contenders: dict[str, Contender], params: int) -> None:
     def row(name: str, contender: Contender) -> list[str]:
-        return [name, milliseconds(contender), f"{contender.temporary_bytes / params:.4f}"]
+        return [name, format_milliseconds(contender), f"{contender.temporary_bytes / params:.4f}"]
 
     header = "Contender", "ms: median (quartiles)", "Temporaries, bytes/param"
     print_table(title, header, (row(*entry) for entry in contenders.items()))

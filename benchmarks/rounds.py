@@ -9,7 +9,7 @@ import optax
 from jax.sharding import Mesh
 
 import ampgrad
-from benchmarks.common.optimizers import adamw
+from benchmarks.common.optimizers import make_adamw
 from benchmarks.common.program import read_program
 from benchmarks.common.training import AXIS, Fault, Loop
 from benchmarks.common.tuning import Setting
@@ -30,19 +30,21 @@ class Rounds:
         fault: Fault | None = None,
     ) -> None:
         self._task, self._wrap, self._replicas, self._period = task, wrap, replicas, period
-        self._loop = Loop(task.loss, self._optimizer, replicas, in_rounds=bool(wrap), fault=fault)
+        self._loop = Loop(
+            task.loss, self._make_optimizer, replicas, in_rounds=bool(wrap), fault=fault
+        )
         self._sync_all = jax.jit(jax.vmap(self._sync, (0, None), axis_name=AXIS))
 
-    def final_loss(self, setting: Setting, seed: int) -> float:
+    def measure_loss(self, setting: Setting, seed: int) -> float:
         """Trains, and returns the held-out loss of the last replica, which no fault hits."""
         task, batches = self._task, self._task.deal(seed, self._replicas)
         state = self._loop.train_to_end(
             task.init(seed), batches, setting, self._period, task.frozen
         )
         params = self._sync_all(state, setting) if self._wrap else state[0]
-        return task.held_out_loss(jax.tree.map(lambda x: x[-1], params))
+        return task.evaluate(jax.tree.map(lambda x: x[-1], params))
 
-    def times_fewer_bytes(self, setting: Setting) -> float:
+    def compare_bytes(self, setting: Setting) -> float:
         """Divides the bytes of an fp32 all-reduce on each step by these, both as compiled."""
         mesh, params = Mesh(jax.devices()[: self._replicas], (AXIS,)), self._task.init(0)
 
@@ -54,11 +56,13 @@ class Rounds:
             return read_program(jax.jit(step).lower(*args).compile()).count_sent(self._replicas)
 
         reduced = ampgrad.accumulate(optax.sgd(1.0), 1, axis_name=AXIS)
-        return self._period * sent(reduced) / sent(self._optimizer(setting))
+        return self._period * sent(reduced) / sent(self._make_optimizer(setting))
 
-    def _optimizer(self, setting: Setting) -> Any:
-        inner = adamw(setting["rate"], self._task.steps)
+    def _make_optimizer(self, setting: Setting) -> Any:
+        inner = make_adamw(setting["rate"], self._task.steps)
         return self._wrap(inner, setting) if self._wrap else inner
 
     def _sync(self, state: Any, setting: Setting) -> Any:
-        return ampgrad.apply_gradients(self._optimizer(setting), None, *state[::-1], sync=True)[0]
+        return ampgrad.apply_gradients(
+            self._make_optimizer(setting), None, *state[::-1], sync=True
+        )[0]

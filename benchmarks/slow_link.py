@@ -24,8 +24,8 @@ from ampgrad.demo import cluster
 from ampgrad.demo.model import LanguageModel
 from benchmarks import link, replica_methods
 from benchmarks.common import texts
-from benchmarks.common.formats import spread
-from benchmarks.common.tuning import TUNING_SEED, Setting, described, tuned
+from benchmarks.common.formats import format_range
+from benchmarks.common.tuning import TUNING_SEED, Setting, describe, tune
 from benchmarks.replica_training import Training
 from benchmarks.report import Result, print_table
 
@@ -59,7 +59,7 @@ class Contest(NamedTuple):
     step_seconds: float
     bits_per_second: float
 
-    def cost_model(self, bits: float) -> ampgrad.CostModel:
+    def make_cost_model(self, bits: float) -> ampgrad.CostModel:
         return ampgrad.CostModel(
             params=self.training.params,
             replicas=2,
@@ -68,11 +68,11 @@ class Contest(NamedTuple):
             bits_per_param=bits,
         )
 
-    def predicted_seconds(self) -> float:
+    def predict_seconds(self) -> float:
         training, grid = self.training, self.training.method.grid
-        exchanges = training.exchanges() + ("period" in grid and "outer rate" not in grid)
+        exchanges = training.count_exchanges() + ("period" in grid and "outer rate" not in grid)
         period = max(training.micro_batches / max(exchanges, 1), 1)
-        return training.micro_batches / self.cost_model(training.method.bits).steps_per_second(
+        return training.micro_batches / self.make_cost_model(training.method.bits).steps_per_second(
             period
         )
 
@@ -82,13 +82,13 @@ class Contest(NamedTuple):
         training.start(setting, seed)
         while training.micro_batches < MOST_MICRO_BATCHES:
             training.advance(EVALUATE_EVERY)
-            if self.predicted_seconds() >= limit:
+            if self.predict_seconds() >= limit:
                 break
-            if training.held_out_loss(training.shared_params()) <= TARGET_LOSS:
-                return self.predicted_seconds()
+            if training.evaluate(training.fetch_shared_params()) <= TARGET_LOSS:
+                return self.predict_seconds()
         return math.inf
 
-    def timed(self, setting: Setting, seed: int) -> Timing:
+    def time_run(self, setting: Setting, seed: int) -> Timing:
         training = self.training
         predicted = self.train_to_target(setting, math.inf, seed)
         needed = training.micro_batches
@@ -97,18 +97,18 @@ class Contest(NamedTuple):
         multihost_utils.sync_global_devices("start")
         start, sent = time.perf_counter(), link.count_sent()
         training.advance(needed)
-        params = training.shared_params()
+        params = training.fetch_shared_params()
         seconds = time.perf_counter() - start
         multihost_utils.sync_global_devices("end")
         timing = Timing(needed, seconds, predicted, link.count_sent() - sent)
         link.limit(1e11)
-        if not training.held_out_loss(params) <= TARGET_LOSS:
+        if not training.evaluate(params) <= TARGET_LOSS:
             raise RuntimeError(f"{training.method.name} did not reach a loss of {TARGET_LOSS}.")
         return timing
 
 
-def _step_seconds(training: Training) -> float:
-    """With no communication. Both processes get the same figure, since they branch on it."""
+def _time_step(training: Training) -> float:
+    """Times a step with no sync. Both processes get the same figure, since they branch on it."""
     training.start(training.method.start | {"period": 10**6}, TUNING_SEED)
     samples = []
     for _ in range(6):
@@ -118,30 +118,28 @@ def _step_seconds(training: Training) -> float:
     return float(multihost_utils.process_allgather(statistics.median(samples[1:])).max())
 
 
-def _contest(text: str, seeds: int) -> list[Result]:
+def _run_contest(text: str, seeds: int) -> list[Result]:
     methods = [
-        replica_methods.each_micro_batch((1, 2, 4)),
-        replica_methods.each_window((2, 4, 8, 16, 32)),
-        replica_methods.local_sgd(PERIODS),
-        replica_methods.adaptive_local_sgd(PERIODS),
-        replica_methods.diloco(PERIODS),
-        replica_methods.diloco(PERIODS[:-2], bits=4),
-        replica_methods.diloco(PERIODS[:-2], bits=4, fragments=4),
+        replica_methods.reduce_each_micro_batch((1, 2, 4)),
+        replica_methods.reduce_each_window((2, 4, 8, 16, 32)),
+        replica_methods.make_local_sgd(PERIODS),
+        replica_methods.make_adaptive_local_sgd(PERIODS),
+        replica_methods.make_diloco(PERIODS),
+        replica_methods.make_diloco(PERIODS[:-2], bits=4),
+        replica_methods.make_diloco(PERIODS[:-2], bits=4, fragments=4),
     ]
     trainings = [Training(method, LanguageModel(), text, held_out=128) for method in methods]
-    step = _step_seconds(trainings[2])
+    step = _time_step(trainings[2])
     sync = step * COMMUNICATION_SHARE / (1 - COMMUNICATION_SHARE)
     rate = 32 * trainings[0].params / sync / link.GOODPUT
 
     rows, runs = [], []
     for training in trainings:
         contest = Contest(training, step, rate)
-        setting, trials = tuned(
-            training.method.grid, training.method.start, contest.train_to_target
-        )
-        runs.append(list(map(functools.partial(contest.timed, setting), range(1, seeds + 1))))
-        tried = f"{described(setting)} ({trials} tried)"
-        rows.append([training.method.name, tried, *_row(runs[-1], runs[0])])
+        setting, trials = tune(training.method.grid, training.method.start, contest.train_to_target)
+        runs.append(list(map(functools.partial(contest.time_run, setting), range(1, seeds + 1))))
+        tried = f"{describe(setting)} ({trials} tried)"
+        rows.append([training.method.name, tried, *_format_row(runs[-1], runs[0])])
         print(*rows[-1], sep=" | ", file=sys.stderr if jax.process_index() == 0 else sys.stdout)
     shaping = f"{rate / 1e6:.0f} Mbit/s" if link.is_shaped() else "NOT SHAPED"
     print_table(
@@ -158,32 +156,32 @@ def _contest(text: str, seeds: int) -> list[Result]:
         ),
         rows,
     )
-    print(f"\nCostModel.period(): {Contest(trainings[0], step, rate).cost_model(32).period()}")
-    return _results(runs, step)
+    print(f"\nCostModel.period(): {Contest(trainings[0], step, rate).make_cost_model(32).period()}")
+    return _judge(runs, step)
 
 
-def _total(timings: list[Timing], field: str) -> float:
+def _sum(timings: list[Timing], field: str) -> float:
     return sum(getattr(timing, field) for timing in timings)
 
 
-def _row(timings: list[Timing], baseline: list[Timing]) -> list[str]:
+def _format_row(timings: list[Timing], baseline: list[Timing]) -> list[str]:
     """Formats a method's runs. Its last column rests on counts alone, and on no machine's speed."""
     pairs = zip(baseline, timings, strict=True)
-    steps, seconds, predicted, sent = (_total(timings, field) for field in Timing._fields)
+    steps, seconds, predicted, sent = (_sum(timings, field) for field in Timing._fields)
     return [
         f"{steps / len(timings):.0f}",
         f"{sent / len(timings) / 1e6:.1f}",
         f"{steps / seconds:.1f}",
         f"{steps / predicted:.1f}",
-        spread([timing.seconds for timing in timings], ".1f"),
-        spread([a.predicted_seconds / b.predicted_seconds for a, b in pairs], ".1f"),
+        format_range([timing.seconds for timing in timings], ".1f"),
+        format_range([a.predicted_seconds / b.predicted_seconds for a, b in pairs], ".1f"),
     ]
 
 
-def _results(runs: list[list[Timing]], step_seconds: float) -> list[Result]:
-    seconds = [_total(timings, "seconds") for timings in runs]
-    share = 1 - step_seconds * _total(runs[0], "micro_batches") / seconds[0]
-    errors = [abs(_total(each, "predicted_seconds") / _total(each, "seconds") - 1) for each in runs]
+def _judge(runs: list[list[Timing]], step_seconds: float) -> list[Result]:
+    seconds = [_sum(timings, "seconds") for timings in runs]
+    share = 1 - step_seconds * _sum(runs[0], "micro_batches") / seconds[0]
+    errors = [abs(_sum(each, "predicted_seconds") / _sum(each, "seconds") - 1) for each in runs]
     results = [
         Result("the first method's share of time in communication", share, 0.9, 0.95, 3),
         Result("times sooner, best of the first four", seconds[0] / min(seconds[:4]), 5),
@@ -199,6 +197,6 @@ if __name__ == "__main__":
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[int(os.environ["JAX_PROCESS_ID"]) % len(cores)]})
     cluster.join()
-    found = _contest(sys.argv[2], int(sys.argv[3]))
+    found = _run_contest(sys.argv[2], int(sys.argv[3]))
     if jax.process_index() == 0:
         Path(sys.argv[1]).write_text(json.dumps(found))

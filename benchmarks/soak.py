@@ -17,15 +17,15 @@ INITIAL_SCALE, MAX_SCALE = 2.0**8, 2.0**10  # Low enough that only the injected 
 TARGET = np.linspace(-1, 1, 8, dtype=np.float32)
 
 
-def _faults(calls: int) -> np.ndarray:
-    """A factor on each loss: single faults, and bursts that take the scale to its floor."""
+def _draw_faults(calls: int) -> np.ndarray:
+    """Draws a factor on each loss: single faults, and bursts that take the scale to its floor."""
     rng = np.random.default_rng(0)
     is_bad = rng.random((REPLICAS, calls)) < 0.002
     is_bad |= (np.arange(calls) + 5000 * np.arange(REPLICAS)[:, None]) % 20_000 // 200 == 7
     return np.where(is_bad, rng.choice([np.inf, np.nan, 1e30], is_bad.shape), 1).astype(np.float32)
 
 
-def _expected(faults: np.ndarray) -> dict[str, Any]:
+def _replay(faults: np.ndarray) -> dict[str, Any]:
     skipped = (faults != 1).reshape(REPLICAS, -1, WINDOW).any(2)
     scales = []
     for windows in skipped:
@@ -46,7 +46,7 @@ def _expected(faults: np.ndarray) -> dict[str, Any]:
     }
 
 
-def million_calls(_: int, calls: int = 1_000_000) -> list[Result]:
+def run(_: int, calls: int = 1_000_000) -> list[Result]:
     scale: Any = {"initial_scale": INITIAL_SCALE, "max_scale": MAX_SCALE}
     tx = ampgrad.mixed_precision(
         optax.adam(3e-3), every=WINDOW, growth_interval=GROWTH_INTERVAL, **scale
@@ -57,14 +57,14 @@ def million_calls(_: int, calls: int = 1_000_000) -> list[Result]:
         wide = params.astype(jnp.float32)
         return jnp.mean((wide - TARGET) ** 2) + (fault - 1) * wide[0]
 
-    loop = Loop(loss, lambda _: tx, REPLICAS, direct=False)
-    faults, start = _faults(calls), time.perf_counter()
+    loop = Loop(loss, lambda _: tx, REPLICAS, direct=False, scales_loss=True)
+    faults, start = _draw_faults(calls), time.perf_counter()
     initial = jnp.zeros(len(TARGET), jnp.float16)
     params, state = jax.device_get(loop.train_to_end(initial, faults.T, {}, 10_000))
     seconds = time.perf_counter() - start
 
     found = ampgrad.metrics(state) | {"Adam's count": optax.tree.get(state, "count")}
-    expected = _expected(faults)
+    expected = _replay(faults)
     print_table(
         f"After {calls:,} calls on {REPLICAS} replicas, in {seconds:.0f} s",
         ("Counter", "Found", "Expected"),

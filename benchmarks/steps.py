@@ -24,7 +24,7 @@ LEAN_STORAGES = {8: "remainder8", 4: "stochastic"}  # By the bits of the optimiz
 Loss = Callable[[Any, Any], jax.Array]
 
 
-def by_update(tx: Any) -> Step:
+def step_by_update(tx: Any) -> Step:
     def step(state: Any, grads: Any) -> Any:
         updates, opt_state = tx.update(grads, state[1], state[0])
         return optax.apply_updates(state[0], updates), opt_state
@@ -32,24 +32,24 @@ def by_update(tx: Any) -> Step:
     return step
 
 
-def by_apply_gradients(tx: Any) -> Step:
-    """For a peer's optimizer, this is the same as `by_update`."""
+def step_directly(tx: Any) -> Step:
+    """Makes a step by `apply_gradients`. For a peer's optimizer, that is a plain update."""
     return lambda state, grads: ampgrad.apply_gradients(tx, grads, state[1], state[0])
 
 
-def lean(inner: Any, bits: int, seed: int = 0, **settings: Any) -> Any:
-    """AdamW then takes 7 or 5 bytes per param."""
+def make_lean(inner: Any, bits: int, seed: int = 0, **settings: Any) -> Any:
+    """Stores the state and the masters in fewer bits. AdamW then takes 7 or 5 bytes per param."""
     compact = ampgrad.compact_state(inner, bits, seed=seed)
     return ampgrad.mixed_precision(compact, storage=LEAN_STORAGES[bits], seed=seed, **settings)
 
 
-def given_gradients(tx: Any, params: Any) -> tuple[Step, Any]:
-    return by_apply_gradients(tx), (params, tx.init(params))
+def prepare_optimizer(tx: Any, params: Any) -> tuple[Step, Any]:
+    return step_directly(tx), (params, tx.init(params))
 
 
-def with_ampgrad(inner: Any, every: int, loss: Loss, params: Any) -> tuple[Step, Any]:
+def prepare_ampgrad(inner: Any, every: int, loss: Loss, params: Any) -> tuple[Step, Any]:
     tx = ampgrad.mixed_precision(inner, every=every, initial_scale=INITIAL_SCALE)
-    apply, state = given_gradients(tx, params)
+    apply, state = prepare_optimizer(tx, params)
 
     def step(state: Any, batch: Any) -> Any:
         return apply(state, ampgrad.value_and_grad(loss, state[1])(state[0], batch)[1])
@@ -57,9 +57,9 @@ def with_ampgrad(inner: Any, every: int, loss: Loss, params: Any) -> tuple[Step,
     return step, state
 
 
-def with_dynamic_scale(tx: Any, loss: Loss, params: Any, *, branch: bool) -> tuple[Step, Any]:
-    """Flax's guide skips a step by selecting; `lax.cond` is often faster."""
-    apply, state = given_gradients(tx, params)
+def prepare_dynamic_scale(tx: Any, loss: Loss, params: Any, *, branch: bool) -> tuple[Step, Any]:
+    """Makes a step that skips by selecting, as in Flax's guide, or by the often faster `cond`."""
+    apply, state = prepare_optimizer(tx, params)
 
     def step(state: Any, batch: Any) -> Any:
         old = state[:2]
@@ -72,10 +72,10 @@ def with_dynamic_scale(tx: Any, loss: Loss, params: Any, *, branch: bool) -> tup
     return step, (*state, DynamicScale(**counters))
 
 
-def with_jmp(tx: Any, loss: Loss, params: Any) -> tuple[Step, Any]:
+def prepare_jmp(tx: Any, loss: Loss, params: Any) -> tuple[Step, Any]:
     import jmp  # Here, so that the benchmarks that do not race it run without it.
 
-    apply, state = given_gradients(tx, params)
+    apply, state = prepare_optimizer(tx, params)
 
     def step(state: Any, batch: Any) -> Any:
         # The state holds the scale's leaves: jmp's class cannot be compiled ahead of time.
@@ -88,30 +88,30 @@ def with_jmp(tx: Any, loss: Loss, params: Any) -> tuple[Step, Any]:
     return step, (*state, [jnp.float32(INITIAL_SCALE), jnp.int32(0)])
 
 
-def scaling_contenders(inner: Any, loss: Loss, params: Any) -> dict[str, tuple[Step, Any]]:
-    """Loss scaling with no accumulation, on fp32 params."""
+def prepare_scalers(inner: Any, loss: Loss, params: Any) -> dict[str, tuple[Step, Any]]:
+    """Prepares each way of loss scaling, with no accumulation, on fp32 params."""
     return {
-        "ampgrad, fp32 params": with_ampgrad(inner, 1, loss, params),
-        "DynamicScale, select": with_dynamic_scale(inner, loss, params, branch=False),
-        "DynamicScale, cond": with_dynamic_scale(inner, loss, params, branch=True),
-        "jmp": with_jmp(inner, loss, params),
+        "ampgrad, fp32 params": prepare_ampgrad(inner, 1, loss, params),
+        "DynamicScale, select": prepare_dynamic_scale(inner, loss, params, branch=False),
+        "DynamicScale, cond": prepare_dynamic_scale(inner, loss, params, branch=True),
+        "jmp": prepare_jmp(inner, loss, params),
     }
 
 
-def multi_steps(inner: Any, **settings: Any) -> Any:
+def wrap_in_multi_steps(inner: Any, **settings: Any) -> Any:
     return optax.MultiSteps(inner, WINDOW, **settings).gradient_transformation()
 
 
-def aggregated(inner: Any) -> Any:
+def aggregate(inner: Any) -> Any:
     return aggregating.process(optax.identity(), aggregating.accumulate_avg_updates(WINDOW), inner)
 
 
-def if_finite(inner: Any) -> Any:
+def skip_unless_finite(inner: Any) -> Any:
     return optax.apply_if_finite(inner, max_consecutive_errors=100)
 
 
 def require_same_params(states: dict[str, Any], initial: Any, tolerance: float) -> None:
-    """A time means nothing unless every contender moved the params the same way."""
+    """Raises unless all contenders moved the params alike, without which a time means nothing."""
 
     def movement(state: Any) -> Any:
         is_half = jax.tree.leaves(state[0])[0].dtype != jnp.float32

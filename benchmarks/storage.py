@@ -10,11 +10,11 @@ import optax
 import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import steps, tasks
-from benchmarks.common.formats import spread
-from benchmarks.common.program import peak_bytes
+from benchmarks.common.formats import format_range
+from benchmarks.common.program import read_peak
 from benchmarks.common.training import Loop
-from benchmarks.measure import Contender, race, ratio
-from benchmarks.optimizer_work import random_tree
+from benchmarks.measure import Contender, compare_times, race
+from benchmarks.optimizer_work import draw_tree
 from benchmarks.report import Result, print_table
 
 LEAN = ("remainder", "kahan", "stochastic")
@@ -23,8 +23,8 @@ TRAINING_STEPS = 1000
 TRAINING_RATE = 3e-4
 
 
-def _optimizers(inner: Any) -> dict[str, tuple[Any, Any]]:
-    """All have fp32 moments, so they differ only in how the params are kept."""
+def _make_optimizers(inner: Any) -> dict[str, tuple[Any, Any]]:
+    """Makes one for each storage. All have fp32 moments, so only the params differ."""
     plain = ampgrad.static_loss_scale(inner, 1)
     return {"fp32 params": (plain, jnp.float32), "plain bf16": (plain, jnp.bfloat16)} | {
         storage: (ampgrad.mixed_precision(inner, storage=storage, loss_scale=1), jnp.bfloat16)
@@ -32,29 +32,29 @@ def _optimizers(inner: Any) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _final_losses(seeds: int, length: int) -> dict[str, list[float]]:
-    task = tasks.from_scratch(LanguageModel(), length, TRAINING_RATE, 8, 1024, "English")
+def _train_each(seeds: int, length: int) -> dict[str, list[float]]:
+    task = tasks.prepare_from_scratch(LanguageModel(), length, TRAINING_RATE, 8, 1024, "English")
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(task.rate))
     losses, evaluate = {}, jax.jit(task.loss)  # In the params' own dtype.
-    for name, (tx, dtype) in _optimizers(inner).items():
+    for name, (tx, dtype) in _make_optimizers(inner).items():
         loop = Loop(task.loss, lambda _, tx=tx: tx)
         ends = [task.train_alone(loop, seed, {}, dtype)[0] for seed in range(seeds)]
         losses[name] = [float(evaluate(params, task.held_out[0], None)) for params in ends]
     return losses
 
 
-def costs(rounds: int, side: int = 1024) -> list[Result]:
-    params, grads = random_tree(0, side), random_tree(1, side)
+def measure_costs(rounds: int, side: int = 1024) -> list[Result]:
+    params, grads = draw_tree(0, side), draw_tree(1, side)
     size, contenders = optax.tree.size(params), {}
-    for name, (tx, dtype) in _optimizers(steps.CLIPPED_ADAMW).items():
-        step, state = steps.given_gradients(tx, optax.tree.cast(params, dtype))
-        contenders[name] = Contender.compiled([step], state, grads)
+    for name, (tx, dtype) in _make_optimizers(steps.CLIPPED_ADAMW).items():
+        step, state = steps.prepare_optimizer(tx, optax.tree.cast(params, dtype))
+        contenders[name] = Contender.compile([step], state, grads)
     race(contenders, 4 * rounds)
 
     def row(name: str, contender: Contender) -> list[str]:
         state = sum(leaf.nbytes for leaf in jax.tree.leaves(contender.state))
-        peak = peak_bytes(contender.programs[0])
-        time = ratio(contender, contenders["float32"])
+        peak = read_peak(contender.programs[0])
+        time = compare_times(contender, contenders["float32"])
         return [
             name,
             f"{state / size:.1f}",
@@ -71,19 +71,19 @@ def costs(rounds: int, side: int = 1024) -> list[Result]:
     return [
         Result(
             f"Storage: time of {name} over float32's",
-            ratio(contenders[name], contenders["float32"]),
+            compare_times(contenders[name], contenders["float32"]),
             at_most=1.15,
         )
         for name in LEAN
     ]
 
 
-def final_loss(rounds: int, length: int = TRAINING_STEPS) -> list[Result]:
-    losses = _final_losses(max(rounds // 5, 1), length)
+def measure_loss(rounds: int, length: int = TRAINING_STEPS) -> list[Result]:
+    losses = _train_each(max(rounds // 5, 1), length)
     print_table(
         f"Held-out loss of the demo's model after {length} steps",
         ("Storage", "Mean (range)"),
-        ([name, spread(x)] for name, x in losses.items()),
+        ([name, format_range(x)] for name, x in losses.items()),
     )
     reference = statistics.mean(losses["fp32 params"])
     return [

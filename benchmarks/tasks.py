@@ -26,9 +26,9 @@ class Task(NamedTuple):
     rate: float  # A good highest rate for AdamW.
     frozen: Any = None
 
-    def held_out_loss(self, params: Any) -> float:
+    def evaluate(self, params: Any) -> float:
         wide = optax.tree.cast(params, jnp.float32)
-        return float(np.mean([_loss(self.loss, wide, x, self.frozen) for x in self.held_out]))
+        return float(np.mean([_evaluate(self.loss, wide, x, self.frozen) for x in self.held_out]))
 
     def deal(self, seed: int, replicas: int) -> Any:
         """Shares each batch's rows among the replicas, as `Loop.train` takes them."""
@@ -46,7 +46,7 @@ class Task(NamedTuple):
         return self.loss(optax.tree.cast(params, jnp.float32), batch, frozen)
 
 
-def from_scratch(
+def prepare_from_scratch(
     model: LanguageModel,
     steps: int,
     rate: float,
@@ -66,8 +66,8 @@ def from_scratch(
     return Task(f"From scratch on {text}", init, loss, batches, tests, steps, rate)
 
 
-def fine_tuning(steps: int, trained_blocks: int = 2) -> Task:
-    """Trains DistilGPT2's last blocks. What the frozen ones make of a batch is computed once."""
+def prepare_fine_tuning(steps: int, trained_blocks: int = 2) -> Task:
+    """Prepares DistilGPT2's last blocks. What the frozen ones make of a batch is computed once."""
     model, tokenizer = gpt2.load("distilbert/distilgpt2")
     tokens = np.array(tokenizer.encode(texts.read("English")).ids)
     rows = tokens[: len(tokens) // 33 * 33].reshape(-1, 33)
@@ -105,5 +105,5 @@ def _draw(batches: Callable[[int], Any], seed: int) -> Any:
 
 
 @jax.jit(static_argnums=0)
-def _loss(loss: Any, *args: Any) -> jax.Array:
+def _evaluate(loss: Any, *args: Any) -> jax.Array:
     return loss(*args)

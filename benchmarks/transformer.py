@@ -10,7 +10,7 @@ from ampgrad.demo.data import Corpus
 from ampgrad.demo.model import LanguageModel
 from benchmarks import steps
 from benchmarks.common import texts
-from benchmarks.measure import Contender, fastest, race, ratio
+from benchmarks.measure import Contender, compare_times, pick_fastest, race
 from benchmarks.report import Result, print_times
 from benchmarks.steps import WINDOW
 
@@ -19,7 +19,7 @@ ROWS = 4
 INNER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
 
 
-def whole_step(rounds: int, width: int = 512, layers: int = 5) -> list[Result]:
+def time_steps(rounds: int, width: int = 512, layers: int = 5) -> list[Result]:
     model = LanguageModel(width, layers)
     half = jax.jit(lambda: model.init(0, jnp.float16))()
     params = optax.tree.cast(half, jnp.float32)
@@ -29,24 +29,26 @@ def whole_step(rounds: int, width: int = 512, layers: int = 5) -> list[Result]:
     def loss(params: Any, rows: jax.Array) -> jax.Array:
         return model.loss(jax.tree.map(lambda p: p.astype(jnp.float16), params), rows)
 
-    single = steps.scaling_contenders(INNER, loss, params)
-    windowed = {"ampgrad, fp32 params": steps.with_ampgrad(INNER, WINDOW, loss, params)}
+    single = steps.prepare_scalers(INNER, loss, params)
+    windowed = {"ampgrad, fp32 params": steps.prepare_ampgrad(INNER, WINDOW, loss, params)}
     for name, tx in (
-        ("MultiSteps", steps.multi_steps(INNER)),
-        ("aggregating", steps.aggregated(INNER)),
+        ("MultiSteps", steps.wrap_in_multi_steps(INNER)),
+        ("aggregating", steps.aggregate(INNER)),
     ):
-        windowed[f"{name} + DynamicScale"] = steps.with_dynamic_scale(tx, loss, params, branch=True)
-        windowed[f"{name} + jmp"] = steps.with_jmp(tx, loss, params)
+        windowed[f"{name} + DynamicScale"] = steps.prepare_dynamic_scale(
+            tx, loss, params, branch=True
+        )
+        windowed[f"{name} + jmp"] = steps.prepare_jmp(tx, loss, params)
 
     for every, written, peers in (
         (WINDOW, windowed, ("MultiSteps", "aggregating")),
         (1, single, ("DynamicScale", "jmp")),
     ):
         masters = {
-            "ampgrad, fp16 params with masters": steps.with_ampgrad(INNER, every, loss, half)
+            "ampgrad, fp16 params with masters": steps.prepare_ampgrad(INNER, every, loss, half)
         }
         contenders = {
-            name: Contender.compiled([step] * every, state, batch)
+            name: Contender.compile([step] * every, state, batch)
             for name, (step, state) in (masters | written).items()
         }
         race(contenders, rounds if every > 1 else 3 * rounds)
@@ -54,6 +56,8 @@ def whole_step(rounds: int, width: int = 512, layers: int = 5) -> list[Result]:
         title = f"Transformer, every={every}, {size:,} params, {ROWS * model.context} tokens a call"
         print_times(title, contenders, size)
         for peer in peers:
-            speedup = ratio(fastest(contenders, peer), fastest(contenders, "ampgrad"))
+            speedup = compare_times(
+                pick_fastest(contenders, peer), pick_fastest(contenders, "ampgrad")
+            )
             results.append(Result(f"Transformer, every={every}: times faster than {peer}", speedup))
     return results

@@ -32,10 +32,10 @@ from tests.support import make_mesh
 @pytest.mark.parametrize(
     ("benchmark", "size"),
     [
-        (optimizer_work.window, {"side": 8}),
-        (optimizer_work.single_step, {"side": 8}),
-        (storage.costs, {"side": 8}),
-        pytest.param(compile_time.over_bare, {"leaves": 2}, marks=pytest.mark.exhaustive),
+        (optimizer_work.time_window, {"side": 8}),
+        (optimizer_work.time_single_step, {"side": 8}),
+        (storage.measure_costs, {"side": 8}),
+        pytest.param(compile_time.compare_with_bare, {"leaves": 2}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_benchmark_runs(benchmark, size, monkeypatch):
@@ -54,7 +54,7 @@ def test_the_accelerators_rows_run_on_any_device():
 
 @pytest.mark.exhaustive
 def test_the_demos_step_is_estimated():
-    table = rows.demo()
+    table = rows.make_demo_table()
     found = estimates.estimate(table, table.rows["the demo"], jax.devices(), opens=False)
     assert found.peak > 2 + 4 + 8  # The params, their masters and Adam's moments.
 
@@ -66,7 +66,7 @@ def test_a_programs_cost_counts_trips_gates_and_reductions():
 
     mapped = ampgrad.per_replica(step, make_mesh(names=("r",)), "r", in_axes=(0, None))
     program = Program(jax.jit(mapped).lower(jnp.ones((4, 2**20)), 1).compile().as_text())
-    shut, opened = program.cost(gates_open=False), program.cost(gates_open=True)
+    shut, opened = program.count_cost(gates_open=False), program.count_cost(gates_open=True)
     assert (shut["waits"], opened["waits"], shut["reduced"]) == (1, 2, 3 * 2**22)
     assert opened["moved"] - shut["moved"] == pytest.approx(2 * 2**22, abs=100)
 
@@ -85,7 +85,7 @@ def test_a_collective_overlaps_only_if_a_scan_lies_between_its_start_and_end():
         "%d.1 = f32[1] all-reduce-done(%a.1)",
     ]
     for order, expected in ([0, 1, 2, 3, 4], (0.75, 5)), ([0, 2, 1, 3, 4], (0, 0)):
-        assert parse_entry(lines[index] for index in order).overlapped() == expected
+        assert parse_entry(lines[index] for index in order).measure_overlap() == expected
 
 
 @pytest.mark.parametrize(
@@ -138,16 +138,16 @@ def test_targets_are_judged_without_rounding():
 
 @pytest.mark.exhaustive
 def test_the_comparison_of_bytes_runs():
-    task = tasks.from_scratch(LanguageModel(16, 1, 4), 16, 0.01, held_out=8)
-    fewer, lost = few_bytes.compare(task, [few_bytes.sparse(2, 4, 64, 200, 0.9)], 2)
+    task = tasks.prepare_from_scratch(LanguageModel(16, 1, 4), 16, 0.01, held_out=8)
+    fewer, lost = few_bytes.compare(task, [few_bytes.make_sparse(2, 4, 64, 200, 0.9)], 2)
     assert 100 < fewer.measured < 4 * 32 / ampgrad.sparsify(1 / 64).bits_per_value
     assert 0 < lost.measured < 50
 
 
 @pytest.mark.exhaustive
 def test_a_race_counts_its_steps_and_a_last_sync():
-    task = tasks.from_scratch(LanguageModel(16, 1, 4), 128, 0.01, held_out=8)
-    race, setting = period.Race(task, 5.0, period.fixed), {"rate": 0.01, "period": 48}
+    task = tasks.prepare_from_scratch(LanguageModel(16, 1, 4), 128, 0.01, held_out=8)
+    race, setting = period.Race(task, 5.0, period.fix_period), {"rate": 0.01, "period": 48}
     assert race.time(1000, setting, 0) == 64 + 2 * 1000
     assert race.time(1000, setting | {"period": 32}, 0) == 64 + 2 * 1000
     assert race.time(1000, setting | {"rate": 0.0}, 0) == math.inf
@@ -155,7 +155,7 @@ def test_a_race_counts_its_steps_and_a_last_sync():
 
 @pytest.mark.slow
 def test_a_short_soak_ends_sound():
-    assert not any(result.missed for result in soak.million_calls(1, calls=20_000))
+    assert not any(result.missed for result in soak.run(1, calls=20_000))
 
 
 def test_without_namespaces_the_link_says_so_and_still_runs_both_ends(

@@ -115,7 +115,7 @@ def test_all_contenders_train_alike_and_one_may_run_out_of_memory(monkeypatch, c
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return compile_step(lowered)
 
-    timings.measure("toy", setup, contenders.usual_for(setup.case), 2)
+    timings.measure("toy", setup, contenders.choose_usual(setup.case), 2)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-5:]]
     losses = [float(row[-1].strip(" |")) for row in rows]
     assert losses == pytest.approx(losses[:1] * 5, rel=1e-5)

@@ -20,8 +20,8 @@ _LAUNCHER_SIZES = "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"
 
 def join(*, always: bool = False) -> None:
     """Joins the environment's cluster, shares out four CPU devices, and lets one process print."""
-    size, rank = _setting("JAX_NUM_PROCESSES"), _setting("JAX_PROCESS_ID")
-    launched = max(_setting(name) or 1 for name in _LAUNCHER_SIZES)
+    size, rank = _read_setting("JAX_NUM_PROCESSES"), _read_setting("JAX_PROCESS_ID")
+    launched = max(_read_setting(name) or 1 for name in _LAUNCHER_SIZES)
     if always or launched > 1 or size or os.environ.get("JAX_COORDINATOR_ADDRESS"):
         try:
             jax.distributed.initialize(num_processes=size, process_id=rank)
@@ -38,11 +38,11 @@ def join(*, always: bool = False) -> None:
 
 
 def replica_mesh(axis_name: str) -> Mesh:
-    """One replica on each device. `jax.make_mesh` refuses several GPU hosts or TPU slices."""
+    """Puts a replica on each device. `jax.make_mesh` refuses several GPU hosts or TPU slices."""
     return Mesh(jax.devices(), (axis_name,), axis_types=(AxisType.Auto,))
 
 
-def _setting(name: str) -> int | None:
+def _read_setting(name: str) -> int | None:
     text = os.environ.get(name, "")
     if text and not text.isdecimal():
         raise DemoError(f"{name}={text!r} is not a whole number. Correct or unset it.")
@@ -61,13 +61,13 @@ def failing_together() -> Iterator[None]:
         yield
     except DemoError as error:
         message = str(error)
-    for process, text in enumerate(_from_each(message)):
+    for process, text in enumerate(_gather(message)):
         if text:
             raise DemoError(f"On process {process}: {text}" if process else text)
 
 
 def require_same(settings: dict[str, Any]) -> None:
-    first, *others = _from_each(settings)
+    first, *others = _gather(settings)
     for process, other in enumerate(others, 1):
         for name, value in first.items():
             if other[name] != value:
@@ -77,7 +77,7 @@ def require_same(settings: dict[str, Any]) -> None:
                 )
 
 
-def _from_each(value: Any) -> list[Any]:
+def _gather(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     encoded = json.dumps(value).encode()

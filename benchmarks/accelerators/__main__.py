@@ -30,7 +30,7 @@ def main() -> int:
         results += timings.measure(devices, flags.rounds) if "speed" in parts else []
     else:
         try:
-            targets = compilers.available()
+            targets = compilers.find_targets()
         except ModuleNotFoundError as error:
             parser.error(f"{error.name} is missing. Run `make accelerators`, which installs it")
         print(f"Estimated by the compilers of JAX {jax.__version__} for {', '.join(targets)}")

@@ -11,7 +11,7 @@ import ampgrad
 from benchmarks.accelerators import rows
 from benchmarks.accelerators.rows import AXIS, Row, Table
 from benchmarks.accelerators.transformer import Transformer
-from benchmarks.common.program import peak_bytes, read_program
+from benchmarks.common.program import read_peak, read_program
 from benchmarks.report import Result, print_table
 from benchmarks.steps import CLIPPED_ADAMW, WINDOW
 
@@ -27,7 +27,7 @@ class Estimate(NamedTuple):
 
 def measure(target: str, devices: list[Any]) -> list[Result]:
     found = {}
-    for key, table in (rows.tables() | {"demo": rows.demo()}).items():
+    for key, table in (rows.make_tables() | {"demo": rows.make_demo_table()}).items():
         opens = key not in ("local", "demo")
         found[key] = {
             name: estimate(table, row, devices, opens) for name, row in table.rows.items()
@@ -43,7 +43,10 @@ def measure(target: str, devices: list[Any]) -> list[Result]:
     results = _judge(found)
     results += [
         Result(
-            f"Sharded batch{label}: all-reduces per window", _reductions(devices, weight), None, 1
+            f"Sharded batch{label}: all-reduces per window",
+            _count_reductions(devices, weight),
+            None,
+            1,
         )
         for label, weight in (("", None), (", token weights", jnp.count_nonzero))
     ]
@@ -51,19 +54,19 @@ def measure(target: str, devices: list[Any]) -> list[Result]:
 
 
 def estimate(table: Table, row: Row, devices: list[Any], opens: bool) -> Estimate:
-    """`opens` says whether the window's last call opens the gates."""
+    """Estimates a row. `opens` says whether the window's last call opens the gates."""
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, row.dtype), table.params)
     args = (params, jax.eval_shape(row.tx.init, params)), table.inputs(row.calls)
     mesh = table.mesh(devices)
-    args = ampgrad.replicate(args, mesh, AXIS) if table.has_replicas else _placed(args, mesh)
-    step = jax.jit(table.launched(row, mesh), donate_argnums=0, keep_unused=True)
+    args = ampgrad.replicate(args, mesh, AXIS) if table.has_replicas else _place(args, mesh)
+    step = jax.jit(table.launch(row, mesh), donate_argnums=0, keep_unused=True)
     compiled: Any = step.lower(*args).compile()
 
     program, size = read_program(compiled), sum(x.size for x in jax.tree.leaves(params))
-    shut, last = program.cost(gates_open=False), program.cost(gates_open=opens)
+    shut, last = program.count_cost(gates_open=False), program.count_cost(gates_open=opens)
     moved, waits = ((row.calls - 1) * shut[key] + last[key] for key in ("moved", "waits"))
     temporaries = compiled.memory_analysis().temp_size_in_bytes
-    return Estimate(moved / size, waits, peak_bytes(compiled) / size, temporaries / size)
+    return Estimate(moved / size, waits, read_peak(compiled) / size, temporaries / size)
 
 
 def _judge(found: dict[str, dict[str, Estimate]]) -> list[Result]:
@@ -102,8 +105,8 @@ def _judge(found: dict[str, dict[str, Estimate]]) -> list[Result]:
     return [Result(name, figure, at_most=limit) for name, figure, limit in limits]
 
 
-def _reductions(devices: list[Any], weight: Any) -> int:
-    """How often plain `jit` reduces the gradient, whose all-reduce is in bf16 here."""
+def _count_reductions(devices: list[Any], weight: Any) -> int:
+    """Counts how often plain `jit` reduces the gradient, whose all-reduce is in bf16 here."""
     model, mesh = Transformer(layers=1), Mesh(np.array(devices), (AXIS,))
     tx = ampgrad.mixed_precision(CLIPPED_ADAMW)
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), model.shapes())
@@ -113,11 +116,11 @@ def _reductions(devices: list[Any], weight: Any) -> int:
         return ampgrad.value_and_grad(model.loss, opt_state, **settings)(params, batch)
 
     batch = jax.ShapeDtypeStruct((WINDOW * mesh.size, model.context + 1), jnp.int32)
-    args = *_placed((params, jax.eval_shape(tx.init, params)), mesh), _placed(batch, mesh, AXIS)
-    cost = read_program(jax.jit(gradients).lower(*args).compile()).cost(gates_open=True)
+    args = *_place((params, jax.eval_shape(tx.init, params)), mesh), _place(batch, mesh, AXIS)
+    cost = read_program(jax.jit(gradients).lower(*args).compile()).count_cost(gates_open=True)
     return round(cost["reduced"] / sum(2 * x.size for x in jax.tree.leaves(params)))
 
 
-def _placed(tree: Any, mesh: Mesh, *spec: str) -> Any:
+def _place(tree: Any, mesh: Mesh, *spec: str) -> Any:
     sharding = jax.NamedSharding(mesh, jax.P(*spec))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)

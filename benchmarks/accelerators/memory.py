@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 import ampgrad
 from benchmarks.accelerators.rows import AXIS, ROWS
 from benchmarks.accelerators.transformer import Transformer
-from benchmarks.common.program import peak_bytes, read_program
+from benchmarks.common.program import read_peak, read_program
 from benchmarks.measure import Step
 from benchmarks.report import Result, print_table
-from benchmarks.steps import CLIPPED_ADAMW, WINDOW, by_apply_gradients, by_update, lean
+from benchmarks.steps import CLIPPED_ADAMW, WINDOW, make_lean, step_by_update, step_directly
 
 CARDS = 24e9, 80e9
 BF16_SUMS: Any = {"accumulator_dtype": jnp.bfloat16}
@@ -35,34 +35,36 @@ def measure(target: str, devices: list[Any], model: Transformer = Transformer())
     txs["16 bits"] = ampgrad.mixed_precision(
         ampgrad.compact_state(CLIPPED_ADAMW, 16), storage="remainder"
     )
-    txs |= {f"{bits} bits": lean(CLIPPED_ADAMW, bits) for bits in (8, 4)}
+    txs |= {f"{bits} bits": make_lean(CLIPPED_ADAMW, bits) for bits in (8, 4)}
     windows = {"fp32 state, window": ampgrad.mixed_precision(CLIPPED_ADAMW, every=WINDOW)} | {
-        f"{bits} bits, bf16 window": lean(CLIPPED_ADAMW, bits, every=WINDOW, **BF16_SUMS)
+        f"{bits} bits, bf16 window": make_lean(CLIPPED_ADAMW, bits, every=WINDOW, **BF16_SUMS)
         for bits in (8, 4)
     }
 
     found = {
-        name: _under_jit(tx, by_apply_gradients(tx), params, params, one)
+        name: _measure_under_jit(tx, step_directly(tx), params, params, one)
         for name, tx in (txs | windows).items()
     }
-    found["8 bits, by update"] = _under_jit(
-        txs["8 bits"], by_update(txs["8 bits"]), params, params, one
+    found["8 bits, by update"] = _measure_under_jit(
+        txs["8 bits"], step_by_update(txs["8 bits"]), params, params, one
     )
-    found["Offloaded"] = _offloaded(txs["fp32 state"], one)
+    found["Offloaded"] = _measure_offloaded(txs["fp32 state"], one)
     _print(f"{target}, estimated: the optimizer's step", found)
 
     whole = {}
     for name in "fp32 state", "8 bits", "4 bits":
         for count in 1, WINDOW:
             sums = {} if name == "fp32 state" else BF16_SUMS
-            step = _training_step(
+            step = _make_step(
                 txs[name], model, {"microbatches": count, **sums} if count > 1 else {}
             )
             rows = jax.ShapeDtypeStruct((ROWS * count, model.context + 1), jnp.int32)
-            whole[f"{name}, {count} × {ROWS} rows"] = _under_jit(txs[name], step, params, rows, one)
+            whole[f"{name}, {count} × {ROWS} rows"] = _measure_under_jit(
+                txs[name], step, params, rows, one
+            )
     _print(f"{target}, estimated: the whole model's step", whole)
 
-    split = _data_parallel(params, mesh)
+    split = _measure_data_parallel(params, mesh)
     _print(f"{target}, estimated: a window on {mesh.size} replicas", split)
     return [x._replace(name=f"{target}: {x.name}") for x in _judge(found, split)]
 
@@ -86,59 +88,59 @@ def _judge(found: dict[str, Memory], split: dict[str, Memory]) -> list[Result]:
     return [Result(name, figure, at_most=limit, decimals=3) for name, figure, limit in limits]
 
 
-def _training_step(tx: Any, model: Transformer, settings: Any) -> Step:
+def _make_step(tx: Any, model: Transformer, settings: Any) -> Step:
     def step(state: Any, rows: jax.Array) -> Any:
         _, grads = ampgrad.value_and_grad(model.loss, state[1], **settings)(state[0], rows)
-        return by_apply_gradients(tx)(state, grads)
+        return step_directly(tx)(state, grads)
 
     return step
 
 
-def _data_parallel(params: Any, mesh: Mesh) -> dict[str, Memory]:
+def _measure_data_parallel(params: Any, mesh: Mesh) -> dict[str, Memory]:
     found, grads = {}, ampgrad.replicate(params, mesh, AXIS)
     settings: Any = {"every": WINDOW, "axis_name": AXIS}
     for name, tx in {
         "whole state": ampgrad.mixed_precision(CLIPPED_ADAMW, **settings),
         "shard_state": ampgrad.mixed_precision(CLIPPED_ADAMW, shard_state=True, **settings),
-        "shard_state, 8 bits, bf16 window": lean(
+        "shard_state, 8 bits, bf16 window": make_lean(
             CLIPPED_ADAMW, 8, shard_state=True, **settings, **BF16_SUMS
         ),
     }.items():
         state = ampgrad.replicate((params, jax.eval_shape(tx.init, params)), mesh, AXIS)
-        step = ampgrad.per_replica(by_apply_gradients(tx), mesh, AXIS)
+        step = ampgrad.per_replica(step_directly(tx), mesh, AXIS)
         found[name] = _read(jax.jit(step, donate_argnums=0).lower(state, grads), params, mesh.size)
 
     tx = ampgrad.mixed_precision(CLIPPED_ADAMW, mesh=mesh, **settings)
-    state = _placed_state(tx, params, mesh, axis_name=AXIS)
+    state = _place_state(tx, params, mesh, axis_name=AXIS)
     shardings = jax.tree.map(lambda x: x.sharding, state)
-    step = jax.jit(by_apply_gradients(tx), donate_argnums=0, out_shardings=shardings)
+    step = jax.jit(step_directly(tx), donate_argnums=0, out_shardings=shardings)
     return found | {"state_shardings": _read(step.lower(state, grads), params, mesh.size)}
 
 
-def _under_jit(tx: Any, step: Step, params: Any, inputs: Any, mesh: Mesh) -> Memory:
-    args = _placed_state(tx, params, mesh), _placed(inputs, mesh)
+def _measure_under_jit(tx: Any, step: Step, params: Any, inputs: Any, mesh: Mesh) -> Memory:
+    args = _place_state(tx, params, mesh), _place(inputs, mesh)
     return _read(jax.jit(step, donate_argnums=0, keep_unused=True).lower(*args), params)
 
 
-def _offloaded(tx: Any, mesh: Mesh) -> Memory:
-    """8.6B params, whose state no card could hold.
+def _measure_offloaded(tx: Any, mesh: Mesh) -> Memory:
+    """Measures 8.6B params, whose state no card could hold.
 
     A device that is only compiled for has no host memory, so the state lies on its abstract mesh.
     """
     params = [jax.ShapeDtypeStruct((2**14, 2**14), jnp.bfloat16)] * 32
-    state = _placed_state(tx, params, mesh.abstract_mesh, offload=True)
-    traced = jax.jit(by_apply_gradients(tx), donate_argnums=0).trace(state, _placed(params, mesh))
+    state = _place_state(tx, params, mesh.abstract_mesh, offload=True)
+    traced = jax.jit(step_directly(tx), donate_argnums=0).trace(state, _place(params, mesh))
     platform = mesh.devices.flat[0].platform.replace("gpu", "cuda")
     return _read(traced.lower(lowering_platforms=(platform,)), params)
 
 
-def _placed(tree: Any, mesh: Any) -> Any:
+def _place(tree: Any, mesh: Any) -> Any:
     return jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.P())), tree)
 
 
-def _placed_state(tx: Any, params: Any, mesh: Any, **placing: Any) -> Any:
-    shardings = ampgrad.state_shardings(tx, _placed(params, mesh), **placing)
-    return _placed(params, mesh), jax.tree.map(
+def _place_state(tx: Any, params: Any, mesh: Any, **placing: Any) -> Any:
+    shardings = ampgrad.state_shardings(tx, _place(params, mesh), **placing)
+    return _place(params, mesh), jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         jax.eval_shape(tx.init, params),
         shardings,
@@ -148,9 +150,12 @@ def _placed_state(tx: Any, params: Any, mesh: Any, **placing: Any) -> Any:
 def _read(lowered: Any, params: Any, replicas: int = 1) -> Memory:
     compiled, size = lowered.compile(), sum(x.size for x in jax.tree.leaves(params))
     program = read_program(compiled)
-    held, cost = compiled.memory_analysis().argument_size_in_bytes, program.cost(gates_open=True)
+    held, cost = (
+        compiled.memory_analysis().argument_size_in_bytes,
+        program.count_cost(gates_open=True),
+    )
     sent = program.count_sent(replicas)
-    return Memory(*(x / size for x in (held, peak_bytes(compiled), cost["moved"], sent)))
+    return Memory(*(x / size for x in (held, read_peak(compiled), cost["moved"], sent)))
 
 
 def _print(title: str, found: dict[str, Memory]) -> None:

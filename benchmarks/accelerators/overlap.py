@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 import ampgrad
 from benchmarks.accelerators.rows import AXIS, ROWS
 from benchmarks.accelerators.transformer import Transformer
-from benchmarks.common.program import peak_bytes, read_program
+from benchmarks.common.program import read_peak, read_program
 from benchmarks.report import Result, print_table
 from benchmarks.steps import CLIPPED_ADAMW
 
@@ -34,10 +34,10 @@ def measure(target: str, devices: list[Any], model: Transformer = Transformer())
         ("delay, single steps", _DELAYED, False),
         *((name, settings, True) for name, settings in SETTINGS.items()),
     ]:
-        compiled = _compiled(model, mesh, settings, in_rounds)
+        compiled = _compile(model, mesh, settings, in_rounds)
         program = read_program(compiled)
-        share, steps = program.overlapped()
-        peak = peak_bytes(compiled) / optax.tree.size(model.shapes())
+        share, steps = program.measure_overlap()
+        peak = read_peak(compiled) / optax.tree.size(model.shapes())
         rows.append([name, f"{share:.1%}", str(steps), f"{peak:.1f}"])
         if in_rounds:
             results.append(Result(f"{target}: {name}: share that overlaps", share, at_least=0.99))
@@ -46,7 +46,7 @@ def measure(target: str, devices: list[Any], model: Transformer = Transformer())
     return results
 
 
-def _compiled(model: Transformer, mesh: Mesh, settings: Any, in_rounds: bool) -> Any:
+def _compile(model: Transformer, mesh: Mesh, settings: Any, in_rounds: bool) -> Any:
     tx = ampgrad.diloco(ampgrad.mixed_precision(CLIPPED_ADAMW), AXIS, PERIOD, **settings)
 
     def step(params: Any, opt_state: Any, rows: jax.Array) -> Any:

@@ -15,7 +15,7 @@ from benchmarks.common.program import (
     LAUNCH_NOTHING,
     Instruction,
     Program,
-    sent_by,
+    count_sent_by,
 )
 
 # In bytes a second: of the card's memory, and of what it sends within a host and between hosts.
@@ -60,11 +60,11 @@ class Timeline:
 
 
 def estimate(program: Program, link: float = NVLINK, computation: str = "") -> Timeline:
-    """One call. A branch takes its dearer side, and a loop of unknown length makes one trip."""
+    """Estimates one call. A branch takes its dearer side, and an unknown loop makes one trip."""
     beside, entries = program.computations[computation], []
     clock, link_free_at, arrivals = 0.0, 0.0, {}
     for name, op in beside.items():
-        if (sent := _sent(program, op, beside)) is not None:
+        if (sent := _count_sent(program, op, beside)) is not None:
             link_free_at = max(link_free_at, clock) + COLLECTIVE_LATENCY + sent / link
             arrivals[name] = link_free_at
             new = [
@@ -74,19 +74,22 @@ def estimate(program: Program, link: float = NVLINK, computation: str = "") -> T
             wait = arrivals.get(op.inputs[0], 0) - clock
             new = [Entry("waiting", wait, 1, name, op)] if wait > 0 else []
         elif op.opcode == "while":
-            trips, body = program.trips(op), estimate(program, link, op.callees("body")[0])
-            new = [_repeated(entry, 1 if trips is None else trips) for entry in body.entries]
+            trips, body = (
+                program.count_trips(op),
+                estimate(program, link, op.list_callees("body")[0]),
+            )
+            new = [_repeat(entry, 1 if trips is None else trips) for entry in body.entries]
         elif op.opcode in ("conditional", "call", "call-start", "async-start"):
-            callees = op.callees("computations?", "to_apply", "calls")
+            callees = op.list_callees("computations?", "to_apply", "calls")
             new = max((estimate(program, link, x) for x in callees), key=Timeline.seconds).entries
         else:
-            new = [] if op.opcode in LAUNCH_NOTHING else [_kernel(program, name, beside)]
+            new = [] if op.opcode in LAUNCH_NOTHING else [_estimate_kernel(program, name, beside)]
         clock += sum(entry.seconds for entry in new)
         entries += new
     return Timeline(entries)
 
 
-def _repeated(entry: Entry, trips: int) -> Entry:
+def _repeat(entry: Entry, trips: int) -> Entry:
     totals = "seconds", "calls", "sent", "flops"
     return entry._replace(**{field: trips * getattr(entry, field) for field in totals})
 
@@ -95,60 +98,60 @@ def _is_async(op: Instruction) -> bool:
     return op.opcode.endswith("-start") and not re.search(r"is_sync\W+true", op.attributes)
 
 
-def _sent(program: Program, op: Instruction, beside: Computation) -> float | None:
-    """None unless `op` is a collective, or wraps some."""
+def _count_sent(program: Program, op: Instruction, beside: Computation) -> float | None:
+    """Counts the bytes that `op` sends: None unless it is a collective, or wraps some."""
     if op.opcode.removesuffix("-start") in COLLECTIVES:
-        return sent_by(op, beside, _group_size(op) or program.devices)
+        return count_sent_by(op, beside, _read_group_size(op) or program.devices)
     if op.opcode.endswith("-done"):
         return None
-    wrapped = [program.computations[name] for name in op.callees("calls")]
-    amounts = [_sent(program, x, inner) for inner in wrapped for x in inner.values()]
+    wrapped = [program.computations[name] for name in op.list_callees("calls")]
+    amounts = [_count_sent(program, x, inner) for inner in wrapped for x in inner.values()]
     amounts = [amount for amount in amounts if amount is not None]
     return sum(amounts) if amounts else None
 
 
-def _group_size(op: Instruction) -> int | None:
-    """Groups are either listed, or given as `[count,size]`."""
+def _read_group_size(op: Instruction) -> int | None:
+    """Reads the size of a replica group. Groups are either listed, or given as `[count,size]`."""
     if found := re.search(r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\])", op.attributes):
         return len(found[1].split(",")) if found[1] else int(found[2])
     return None
 
 
-def _kernel(program: Program, name: str, beside: Computation) -> Entry:
+def _estimate_kernel(program: Program, name: str, beside: Computation) -> Entry:
     op = beside[name]
     if op.opcode.startswith("fusion"):
-        fused = program.computations[op.callees("calls")[0]]
-        moved = _read(fused) + _written(next(reversed(fused.values())), fused)
-        matmuls = [_arithmetic(x, fused) for x in fused.values()]
+        fused = program.computations[op.list_callees("calls")[0]]
+        moved = _count_read(fused) + _count_written(next(reversed(fused.values())), fused)
+        matmuls = [_count_arithmetic(x, fused) for x in fused.values()]
     else:
         # A library call's second result is its workspace.
         read = sum(sum(beside[x].results) for x in set(op.inputs))
         written = sum(op.results[:1])
         moved = written + (written if op.opcode in _SLICES else read)
-        matmuls = [_arithmetic(op, beside)]
+        matmuls = [_count_arithmetic(op, beside)]
     flops, computing = map(sum, zip(*matmuls, strict=True))
     seconds = KERNEL_LATENCY + max(moved / MEMORY, computing)
     return Entry("matmul" if flops else "memory", seconds, 1, name, op, flops=flops)
 
 
-def _arithmetic(op: Instruction, beside: Computation) -> tuple[float, float]:
-    """The FLOPs of a matmul or convolution, and their seconds."""
+def _count_arithmetic(op: Instruction, beside: Computation) -> tuple[float, float]:
+    """Counts the FLOPs of a matmul or convolution, and their seconds."""
     if op.opcode == "dot" or 'custom_call_target="__cublas' in op.attributes:
         (axes,) = re.findall(r"lhs_contracting_dim\w+\W+?[\[{](.*?)[\]}]", op.attributes)
-        sizes = _sizes(beside[op.inputs[0]])
+        sizes = _get_sizes(beside[op.inputs[0]])
         depth = math.prod(sizes[int(axis)] for axis in re.findall(r"\d+", axes))
-        flops = 2 * depth * math.prod(_sizes(op))
+        flops = 2 * depth * math.prod(_get_sizes(op))
     elif 'custom_call_target="__cudnn$conv' in op.attributes:
-        flops = _convolution_flops(op, beside)
+        flops = _count_convolution_flops(op, beside)
     else:
         return 0, 0
     operand = beside[op.inputs[0]]
-    element = operand.results[0] // max(math.prod(_sizes(operand)), 1)
+    element = operand.results[0] // max(math.prod(_get_sizes(operand)), 1)
     return flops, flops / FLOPS.get(element, FLOPS[4])
 
 
-def _convolution_flops(op: Instruction, beside: Computation) -> float:
-    """Both backward passes cost what the forward pass does, whose labels they keep."""
+def _count_convolution_flops(op: Instruction, beside: Computation) -> float:
+    """Counts by the forward pass, whose cost and labels both backward passes keep."""
     first, second = (beside[name] for name in op.inputs[:2])
     kernel, output = second, op
     if "convBackwardInput" in op.attributes:
@@ -156,12 +159,12 @@ def _convolution_flops(op: Instruction, beside: Computation) -> float:
     elif "convBackwardFilter" in op.attributes:
         kernel, output = op, second
     (labels,) = re.findall(r"dim_labels=\w+?_(\w+)->", op.attributes)
-    depth = math.prod(_sizes(kernel)) / _sizes(kernel)[labels.index("o")]
-    return 2 * depth * math.prod(_sizes(output))
+    depth = math.prod(_get_sizes(kernel)) / _get_sizes(kernel)[labels.index("o")]
+    return 2 * depth * math.prod(_get_sizes(output))
 
 
-def _read(fused: Computation) -> int:
-    """A fusion reads only the slices that it takes, and not an array that it updates in place."""
+def _count_read(fused: Computation) -> int:
+    """Counts the bytes that a fusion reads: only its slices, and nothing updated in place."""
     source, taken = {}, collections.Counter[str]()
     for name, op in fused.items():
         if op.opcode == "parameter":
@@ -171,24 +174,24 @@ def _read(fused: Computation) -> int:
         else:
             for position, operand in enumerate(op.inputs):
                 if operand in source:
-                    part = _part_read(op, fused) if position == 0 else None
+                    part = _count_part_read(op, fused) if position == 0 else None
                     taken[source[operand]] += sum(fused[operand].results) if part is None else part
     return sum(min(amount, sum(fused[name].results)) for name, amount in taken.items())
 
 
-def _part_read(op: Instruction, fused: Computation) -> int | None:
-    """Of the first operand, if that is not all of it."""
+def _count_part_read(op: Instruction, fused: Computation) -> int | None:
+    """Counts the bytes read of the first operand, if that is not all of it."""
     if op.opcode in _UPDATES:
-        return _written(op, fused) if op.opcode == "scatter" else 0
+        return _count_written(op, fused) if op.opcode == "scatter" else 0
     return sum(op.results) if op.opcode in _SLICES else None
 
 
-def _written(op: Instruction, fused: Computation) -> int:
+def _count_written(op: Instruction, fused: Computation) -> int:
     if op.opcode in ("tuple", *_RESHAPES):
-        return sum(_written(fused[name], fused) for name in op.inputs)
+        return sum(_count_written(fused[name], fused) for name in op.inputs)
     return sum((fused[op.inputs[_UPDATES[op.opcode]]] if op.opcode in _UPDATES else op).results)
 
 
-def _sizes(op: Instruction) -> list[int]:
+def _get_sizes(op: Instruction) -> list[int]:
     """Gets the shape of the first result."""
     return op.arrays[0][1]

@@ -8,23 +8,23 @@ import jax.numpy as jnp
 import ampgrad
 from benchmarks.accelerators import rows
 from benchmarks.accelerators.rows import AXIS, Row, Table
-from benchmarks.measure import Contender, race, ratio
-from benchmarks.report import Result, milliseconds, print_table
+from benchmarks.measure import Contender, compare_times, race
+from benchmarks.report import Result, format_milliseconds, print_table
 
 
 def measure(devices: list[Any], rounds: int, **sizes: Any) -> list[Result]:
-    """Each row takes turns with its table's first, since a card cannot hold all their states."""
+    """Times each row in turns with its table's first, since a card cannot hold all states."""
     results = []
-    for table in rows.tables(**sizes).values():
+    for table in rows.make_tables(**sizes).values():
         (peer_name, peer_row), *others = table.rows.items()
-        peer, lines = _contender(table, peer_row, devices), []
+        peer, lines = _make_contender(table, peer_row, devices), []
         for name, row in others:
             peer.seconds.clear()
-            ours = _contender(table, row, devices)
+            ours = _make_contender(table, row, devices)
             race({peer_name: peer, name: ours}, rounds)
-            lines.append([name, milliseconds(ours, 2), milliseconds(peer, 2)])
+            lines.append([name, format_milliseconds(ours, 2), format_milliseconds(peer, 2)])
             results.append(
-                Result(f"{table.title}, {name}: time over {peer_name}", ratio(ours, peer))
+                Result(f"{table.title}, {name}: time over {peer_name}", compare_times(ours, peer))
             )
             del ours
         header = "Contender", "ms per window: median (quartiles)", f"Beside it, {peer_name}"
@@ -32,7 +32,7 @@ def measure(devices: list[Any], rounds: int, **sizes: Any) -> list[Result]:
     return results
 
 
-def _contender(table: Table, row: Row, devices: list[Any]) -> Contender:
+def _make_contender(table: Table, row: Row, devices: list[Any]) -> Contender:
     def random(like: jax.ShapeDtypeStruct, dtype: Any = None) -> jax.Array:
         if jnp.issubdtype(like.dtype, jnp.integer):
             return jax.random.randint(jax.random.key(0), like.shape, 0, 256)
@@ -43,4 +43,4 @@ def _contender(table: Table, row: Row, devices: list[Any]) -> Contender:
     mesh = table.mesh(devices)
     if table.has_replicas:
         args = ampgrad.replicate(args, mesh, AXIS)
-    return Contender.compiled([table.launched(row, mesh)] * row.calls, *args)
+    return Contender.compile([table.launch(row, mesh)] * row.calls, *args)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 
-def spread(values: Any, style: str = ".3f") -> str:
+def format_range(values: Any, style: str = ".3f") -> str:
     return f"{np.mean(values):{style}} ({np.min(values):{style}} to {np.max(values):{style}})"
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def format_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = header, ["---"] * len(header), *rows
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

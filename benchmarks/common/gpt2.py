@@ -71,8 +71,8 @@ class GPT2(nnx.Module):
 
 
 def load(source: str) -> tuple[GPT2, CompiledTokenizer]:
-    """`source` is a name on the hub, or a folder that holds the same three files."""
-    config = _config(source)
+    """Loads a model from a name on the hub, or from a folder that holds the same three files."""
+    config = _read_config(source)
     stored = load_file(hub.fetch(source, "model.safetensors"))
     weights = {name.removeprefix("transformer."): array for name, array in stored.items()}
     if f"h.{config['n_layer']}.ln_1.weight" in weights:
@@ -87,7 +87,7 @@ def load(source: str) -> tuple[GPT2, CompiledTokenizer]:
     return model, hub.read_tokenizer(source)
 
 
-def _config(source: str) -> dict[str, Any]:
+def _read_config(source: str) -> dict[str, Any]:
     config = hub.read_config(source, _ARCHITECTURE, "a plain GPT-2, such as openai-community/gpt2")
     for key, kind in _NUMBERS.items():
         if not (isinstance(value := config.get(key), kind) and 0 <= config[key] < math.inf):

@@ -18,7 +18,7 @@ def fetch(source: str, name: str) -> Path:
 
 
 def read_config(source: str, architecture: dict[str, Any], example: str) -> dict[str, Any]:
-    """Refuses one that departs from `architecture`, and points to `example` instead."""
+    """Reads the config. If it departs from `architecture`, the error points to `example`."""
     path = fetch(source, "config.json")
     try:
         config = json.loads(path.read_bytes())

@@ -34,12 +34,12 @@ class Instruction(NamedTuple):
         """The dtype and the shape of each result."""
         return [(dtype, _parse_sizes(sizes)) for dtype, _, sizes, _ in _ARRAY.findall(self.shape)]
 
-    def callees(self, *keys: str) -> list[str]:
+    def list_callees(self, *keys: str) -> list[str]:
         lists = re.findall(rf"(?:{'|'.join(keys)})=(%[\w.-]+|\{{.*?\}})", self.attributes)
         return re.findall(r"%([\w.-]+)", " ".join(lists))
 
 
-def peak_bytes(compiled: Any) -> int:
+def read_peak(compiled: Any) -> int:
     """Reads the bytes that the compiler assigns. A donated argument and its result count once."""
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -54,14 +54,14 @@ class Program:
         self.devices = int(partitions[1]) if partitions else 1
         self.computations = {
             "" if is_entry else name: {
-                own: Instruction(_bytes(shape), shape, *rest)
+                own: Instruction(_count_bytes(shape), shape, *rest)
                 for own, shape, *rest in _INSTRUCTION.findall(body)
             }
             for is_entry, name, body in _COMPUTATION.findall(text)
         }
 
-    def cost(self, *, gates_open: bool, computation: str = "") -> Cost:
-        """A kernel moves its operands and its results.
+    def count_cost(self, *, gates_open: bool, computation: str = "") -> Cost:
+        """Counts what one call costs. A kernel moves its operands and its results.
 
         A gate is a branch, or a loop whose length is decided on the device; an open one makes one
         trip. The host waits for each of their tests.
@@ -69,32 +69,32 @@ class Program:
         instructions, total = self.computations[computation], Cost()
         for op in instructions.values():
             if op.opcode == "while":
-                (body,), known = op.callees("body"), self.trips(op)
+                (body,), known = op.list_callees("body"), self.count_trips(op)
                 trips = int(gates_open) if known is None else known
-                each = self.cost(gates_open=gates_open, computation=body)
+                each = self.count_cost(gates_open=gates_open, computation=body)
                 total.update({key: trips * amount for key, amount in each.items()})
                 total["waits"] += trips + 1 if known is None else 0
             elif op.opcode in ("conditional", "call"):
-                names = op.callees("computations?", "to_apply")
-                costs = [self.cost(gates_open=gates_open, computation=name) for name in names]
+                names = op.list_callees("computations?", "to_apply")
+                costs = [self.count_cost(gates_open=gates_open, computation=name) for name in names]
                 total.update((max if gates_open else min)(costs, key=lambda cost: cost["moved"]))
                 total["waits"] += op.opcode == "conditional"
             elif op.opcode not in LAUNCH_NOTHING and not op.opcode.endswith("-done"):
                 total["moved"] += sum(sum(instructions[name].results) for name in set(op.inputs))
-                total["moved"] += _written(op)
-                total["reduced"] += self._reduced(op)
+                total["moved"] += _count_written(op)
+                total["reduced"] += self._count_reduced(op)
         return total
 
     def count_sent(self, replicas: int) -> float:
-        """The bytes that one device sends around a ring, if each collective runs once."""
+        """Counts the bytes that one device sends around a ring, if each collective runs once."""
         return sum(
-            sent_by(op, instructions, replicas)
+            count_sent_by(op, instructions, replicas)
             for instructions in self.computations.values()
             for op in instructions.values()
         )
 
-    def overlapped(self) -> tuple[float, int]:
-        """The share of the collectives' bytes that is under way while a scan runs, and its trips.
+    def measure_overlap(self) -> tuple[float, int]:
+        """Measures the share of the collectives' bytes sent beside a scan, and the scans' trips.
 
         The text is in the order of the schedule. Collectives inside a gate are seldom run, and are
         left out.
@@ -105,33 +105,36 @@ class Program:
                 later = enumerate(order[index:], index)
                 ends = [at for at, (_, x) in later if x.operands.endswith(f"%{name}")]
                 span = order[index : ends[0]] if op.opcode.endswith("-start") else []
-                loops = {n: self.trips(x) for n, x in span if x.opcode == "while"}
+                loops = {n: self.count_trips(x) for n, x in span if x.opcode == "while"}
                 beside = {n: trips for n, trips in loops.items() if trips}
-                total, hidden = total + _written(op), hidden + bool(beside) * _written(op)
+                total, hidden = (
+                    total + _count_written(op),
+                    hidden + bool(beside) * _count_written(op),
+                )
                 scans |= beside
         return hidden / max(total, 1), sum(scans.values())
 
-    def trips(self, loop: Instruction) -> int | None:
-        """The GPU compiler notes a loop's length. The TPU's leaves a counter and its bound."""
+    def count_trips(self, loop: Instruction) -> int | None:
+        """Reads a loop's length. The GPU's compiler notes it, and the TPU's leaves its bound."""
         if noted := re.search(r"known_trip_count\W+n\W+(\d+)", loop.attributes):
             return int(noted[1])
-        *others, root = self.computations[loop.callees("condition")[0]].values()
+        *others, root = self.computations[loop.list_callees("condition")[0]].values()
         bounds = [op.operands for op in others if op.opcode == "constant" and op.operands.isdigit()]
         return int(bounds[0]) if "direction=LT" in root.attributes and len(bounds) == 1 else None
 
-    def _reduced(self, op: Instruction) -> int:
+    def _count_reduced(self, op: Instruction) -> int:
         if op.opcode.startswith("all-reduce"):
-            return _written(op)
-        fused = (x for name in op.callees("calls") for x in self.computations[name].values())
-        return sum(map(self._reduced, fused))
+            return _count_written(op)
+        fused = (x for name in op.list_callees("calls") for x in self.computations[name].values())
+        return sum(map(self._count_reduced, fused))
 
 
 def read_program(compiled: Any) -> Program:
     return Program(compiled.as_text())
 
 
-def sent_by(op: Instruction, beside: dict[str, Instruction], replicas: int) -> float:
-    """The bytes that one device sends for `op`, around a ring of `replicas`."""
+def count_sent_by(op: Instruction, beside: dict[str, Instruction], replicas: int) -> float:
+    """Counts the bytes that one device sends for `op`, around a ring of `replicas`."""
     kind = op.opcode.removesuffix("-start")
     if kind not in COLLECTIVES:
         return 0
@@ -142,13 +145,13 @@ def sent_by(op: Instruction, beside: dict[str, Instruction], replicas: int) -> f
     return _RING_PASSES[kind] * whole * (replicas - 1) / replicas
 
 
-def _written(op: Instruction) -> int:
-    """The start of an asynchronous pair lists its operands too."""
+def _count_written(op: Instruction) -> int:
+    """Counts the bytes written. The start of an asynchronous pair lists its operands too."""
     return sum(op.results) // (2 if op.opcode.endswith("-start") else 1)
 
 
-def _bytes(shape: str) -> list[int]:
-    """An array in a TPU's on-chip memory, `S(n)` in its layout, counts as nothing."""
+def _count_bytes(shape: str) -> list[int]:
+    """Counts each array's bytes. One in a TPU's on-chip memory, marked `S(n)`, has none."""
     return [
         ("S(" not in layout) * int(bits or 8) * math.prod(_parse_sizes(sizes)) // 8
         for _, bits, sizes, layout in _ARRAY.findall(shape)

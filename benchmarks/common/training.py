@@ -34,6 +34,7 @@ class Loop:
     replicas: int = 1
     mesh: Mesh | None = None  # Without one, the replicas share a device, under `vmap`.
     direct: bool = True  # Steps with `apply_gradients`, and not with `update`.
+    scales_loss: bool = False  # By the optimizer's loss scale, if it has one.
     in_rounds: bool = False  # Each stretch is one period, for `whole_round`.
     averages_gradients: bool = False  # Over the replicas, before the optimizer sees them.
     weigh: Callable[[Any], Any] | None = None  # Gives a batch's `weight`.
@@ -109,7 +110,7 @@ class Loop:
         def compute_loss(params: Any) -> jax.Array:
             return self.loss(params, batch, constants)
 
-        if "loss_scale" in ampgrad.metrics(opt_state):
+        if self.scales_loss and "loss_scale" in ampgrad.metrics(opt_state):
             loss, grads = ampgrad.value_and_grad(compute_loss, opt_state)(params)
         else:
             loss, grads = jax.value_and_grad(compute_loss)(params)

@@ -10,7 +10,7 @@ Grid = Mapping[str, Sequence[Any]]
 TUNING_SEED = 0
 
 
-def tuned(
+def tune(
     grid: Grid, start: Setting, cost: Callable[[Setting, float], float]
 ) -> tuple[Setting, int]:
     """Walks each axis of the grid in turn while the cost falls. Also returns the number of trials.
@@ -32,5 +32,5 @@ def tuned(
     return best, len(tried)
 
 
-def described(setting: Setting) -> str:
+def describe(setting: Setting) -> str:
     return ", ".join(f"{name} {value:,g}" for name, value in setting.items())

@@ -7,7 +7,7 @@ import statistics
 import time
 from typing import NamedTuple
 
-from benchmarks.elastic.fleet import Fleet, fleet_of
+from benchmarks.elastic.fleet import Fleet, open_fleet
 from benchmarks.elastic.replica import Job
 from benchmarks.report import Result, print_table
 
@@ -19,24 +19,24 @@ class Outage(NamedTuple):
     rounds: int  # From being ready again, up to and with the first round that counts it.
 
 
-def outage(fleet: Fleet, victim: int, kind: signal.Signals, rounds_out: int = 3) -> Outage:
-    """A stopped replica is continued, and a killed one is replaced."""
+def cause_outage(fleet: Fleet, victim: int, kind: signal.Signals, rounds_out: int = 3) -> Outage:
+    """Stops a replica and continues it, or kills it and replaces it."""
     hit = fleet.signal(victim, kind)
-    before = fleet.rounds_before(hit)
+    before = fleet.count_rounds_before(hit)
     fleet.wait_for(lambda x: x.round >= before + rounds_out and victim not in x.members)
-    times = [x.time for x in fleet.rounds() if x.round >= before]
-    pause = max(b - a for a, b in itertools.pairwise(times)) - fleet.usual_round()
+    times = [x.time for x in fleet.list_rounds() if x.round >= before]
+    pause = max(b - a for a, b in itertools.pairwise(times)) - fleet.measure_usual_round()
     if kind == signal.SIGSTOP:
         ready = fleet.signal(victim, signal.SIGCONT)
     else:
         victim = fleet.start()
         ready = fleet.wait_for(lambda x: (x.replica, x.kind) == (victim, "ready")).time
     back = fleet.wait_for(lambda x: x.replica != victim and victim in x.members, ready)
-    return Outage(pause, back.round - fleet.rounds_before(ready))
+    return Outage(pause, back.round - fleet.count_rounds_before(ready))
 
 
-def killed_in_first_round(fleet: Fleet, offset: float) -> float:
-    """Replica 0 begins the run, and dies `offset` after it has sent. Returns the others' wait."""
+def kill_in_first_round(fleet: Fleet, offset: float) -> float:
+    """Kills the first replica `offset` after it has sent. Returns the others' wait."""
     fleet.start(dies_after=offset, lockstep=True)
     others = fleet.start(lockstep=True), fleet.start(lockstep=True)
     last_ready = max(fleet.wait_for(lambda x, n=n: x.replica == n).time for n in others)
@@ -45,25 +45,25 @@ def killed_in_first_round(fleet: Fleet, offset: float) -> float:
     return fleet.wait_for(lambda x: set(x.members) == set(others), died).time - died
 
 
-def one_at_a_time(rounds: int) -> list[Result]:
-    """The faults are spread evenly over a round, with more of them in its first milliseconds."""
+def time_each_fault(rounds: int) -> list[Result]:
+    """Times faults that are spread over a round, with more in its first milliseconds."""
     rows, disagreements, first = {}, 0, []
     for offset in (0, 0.004, 0.008, 0.015, 0.03)[:rounds]:
-        with fleet_of(_JOB) as fleet:
-            first.append(killed_in_first_round(fleet, offset))
-            disagreements += fleet.disagreements()
+        with open_fleet(_JOB) as fleet:
+            first.append(kill_in_first_round(fleet, offset))
+            disagreements += fleet.count_disagreements()
     length = _JOB.period * _JOB.step_seconds
     for kind in signal.SIGKILL, signal.SIGSTOP:
-        with fleet_of(_JOB) as fleet:
+        with open_fleet(_JOB) as fleet:
             alive, found = [fleet.start() for _ in range(3)], []
             for trial in range(rounds):
-                last = fleet.round_with(*alive, after=time.monotonic())
+                last = fleet.wait_for_round(*alive, after=time.monotonic())
                 # Every other one lands within the sync itself.
                 offset = length + 0.003 * trial if trial % 2 else length * trial / rounds
                 time.sleep(max(last.time + offset - time.monotonic(), 0))
-                found.append(outage(fleet, victim := alive.pop(0), kind))
+                found.append(cause_outage(fleet, victim := alive.pop(0), kind))
                 alive.append(victim if kind == signal.SIGSTOP else len(fleet.processes) - 1)
-            rows[kind.name], disagreements = found, disagreements + fleet.disagreements()
+            rows[kind.name], disagreements = found, disagreements + fleet.count_disagreements()
     print_table(
         f"Faults of one replica in three; grace {_JOB.grace} s, rounds of {length:.1f} s",
         ("Fault", "Trials", "Others' pause, s: median (worst)", "Rounds until it counts: worst"),
@@ -85,7 +85,10 @@ def one_at_a_time(rounds: int) -> list[Result]:
             at_most=1,
         ),
         Result(
-            "Elastic: rounds from a launch until it counts", _from_launch(), at_most=2, decimals=0
+            "Elastic: rounds from a launch until it counts",
+            _count_rounds_from_launch(),
+            at_most=2,
+            decimals=0,
         ),
     ]
     for name, found in rows.items():
@@ -95,16 +98,16 @@ def one_at_a_time(rounds: int) -> list[Result]:
     return results
 
 
-def _from_launch() -> int:
-    """With rounds long enough for Python to start, and for JAX to compile."""
-    with fleet_of(_JOB._replace(period=512)) as fleet:
-        fleet.round_with(fleet.start(), fleet.start())
+def _count_rounds_from_launch() -> int:
+    """Counts the rounds until a new process counts. One is long enough to start and compile."""
+    with open_fleet(_JOB._replace(period=512)) as fleet:
+        fleet.wait_for_round(fleet.start(), fleet.start())
         time.sleep(10)
         launched, newcomer = time.monotonic(), fleet.start()
-        return fleet.round_with(newcomer).round - fleet.rounds_before(launched)
+        return fleet.wait_for_round(newcomer).round - fleet.count_rounds_before(launched)
 
 
-def storm(fleet: Fleet, faults: int, seed: int, seconds_apart: float) -> list[int]:
+def deal_faults(fleet: Fleet, faults: int, seed: int, seconds_apart: float) -> list[int]:
     """Kills, stops and joins at random. Returns who is alive afterwards, with none stopped."""
     draws, stopped = random.Random(seed), {}
     alive = [n for n, process in enumerate(fleet.processes) if process.poll() is None]
@@ -138,20 +141,20 @@ def storm(fleet: Fleet, faults: int, seed: int, seconds_apart: float) -> list[in
     return alive
 
 
-def fifty_faults(rounds: int, steps: int = 8192) -> list[Result]:
-    """The calm run gets the tokens of every step that any replica of the other one ran."""
+def measure_storm(rounds: int, steps: int = 8192) -> list[Result]:
+    """Compares a run's loss with a calm one's, which gets the tokens of every step taken."""
     rows, ratios, disagreements = [], [], 0
     for seed in range(max(rounds // 5, 1)):
         job = Job(steps=steps, seed=seed)
-        with fleet_of(job) as fleet:
-            fleet.round_with(*(fleet.start() for _ in range(3)))
-            storm(fleet, 50, seed, 1.2 * steps * job.step_seconds / 50)
+        with open_fleet(job) as fleet:
+            fleet.wait_for_round(*(fleet.start() for _ in range(3)))
+            deal_faults(fleet, 50, seed, 1.2 * steps * job.step_seconds / 50)
             end_of_storm, stormy = time.monotonic(), fleet.wait_for(lambda x: x.kind == "end")
             taken = sum({x.replica: x.taken for x in fleet.events if x.taken}.values())
-            share = fleet.rounds_before(end_of_storm) / stormy.round
-            disagreements += fleet.disagreements()
+            share = fleet.count_rounds_before(end_of_storm) / stormy.round
+            disagreements += fleet.count_disagreements()
         each = round(taken / 3 / job.period) * job.period
-        with fleet_of(job._replace(steps=each, quorum=3, lockstep=True, step_seconds=0)) as fleet:
+        with open_fleet(job._replace(steps=each, quorum=3, lockstep=True, step_seconds=0)) as fleet:
             for _ in range(3):
                 fleet.start()
             calm = fleet.wait_for(lambda x: x.kind == "end")

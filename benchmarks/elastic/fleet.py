@@ -67,7 +67,7 @@ class Fleet:
                 raise RuntimeError(f"Replica {number} failed.")
 
     def wait_for(self, matches: Callable[[Event], bool], after: float = 0) -> Event:
-        """Raises if a replica fails, or if none prints anything for minutes."""
+        """Waits for a matching event. Raises if a replica fails, or all are silent for minutes."""
         began, seen = time.monotonic(), 0
         while True:
             while seen < len(self.events):
@@ -80,23 +80,23 @@ class Fleet:
                 raise TimeoutError("The replicas hang.")
             time.sleep(0.005)
 
-    def round_with(self, *numbers: int, after: float = 0) -> Event:
+    def wait_for_round(self, *numbers: int, after: float = 0) -> Event:
         return self.wait_for(lambda x: set(numbers) <= set(x.members), after)
 
-    def rounds(self) -> list[Event]:
-        """The first report of each round, in order."""
+    def list_rounds(self) -> list[Event]:
+        """Lists the first report of each round, in order."""
         first = {x.round: x for x in reversed(self.events[:]) if x.kind == "round"}
         return [first[round] for round in sorted(first)]
 
-    def rounds_before(self, moment: float) -> int:
-        return max((x.round for x in self.rounds() if x.time <= moment), default=0)
+    def count_rounds_before(self, moment: float) -> int:
+        return max((x.round for x in self.list_rounds() if x.time <= moment), default=0)
 
-    def usual_round(self) -> float:
-        times = [x.time for x in self.rounds()]
+    def measure_usual_round(self) -> float:
+        times = [x.time for x in self.list_rounds()]
         return statistics.median(b - a for a, b in itertools.pairwise(times))
 
-    def disagreements(self) -> int:
-        """Rounds after which two replicas had different anchors."""
+    def count_disagreements(self) -> int:
+        """Counts the rounds after which two replicas had different anchors."""
         anchors = collections.defaultdict(set)
         for event in self.events[:]:
             anchors[event.round].add(event.anchor)
@@ -104,7 +104,7 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def fleet_of(job: Job, prefix: Sequence[str] = ()) -> Iterator[Fleet]:
+def open_fleet(job: Job, prefix: Sequence[str] = ()) -> Iterator[Fleet]:
     launcher = Launcher(str(_CACHE), cwd=_ROOT, stdout=subprocess.PIPE)
     with tempfile.TemporaryDirectory() as folder, launcher:
         yield Fleet(job._replace(address=job.address or folder), prefix, launcher)

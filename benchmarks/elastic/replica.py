@@ -41,7 +41,7 @@ class Job(NamedTuple):
     dies_after: float | None = None  # Seconds from the start of its first round.
 
 
-def optimizer(job: Job) -> optax.GradientTransformation:
+def make_optimizer(job: Job) -> optax.GradientTransformation:
     rate = optax.warmup_cosine_decay_schedule(0, 0.005, min(100, job.steps // 2), job.steps)
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95))
     streaming = {"fragments": job.fragments, "delay": job.delay, "mix": 0.5 if job.delay else 0}
@@ -51,7 +51,7 @@ def optimizer(job: Job) -> optax.GradientTransformation:
 
 
 def train(job: Job) -> None:
-    model, tx = LanguageModel(job.width, 2 if job.width > 16 else 1), optimizer(job)
+    model, tx = LanguageModel(job.width, 2 if job.width > 16 else 1), make_optimizer(job)
     corpus, anchors = Corpus(texts.read("Python"), model.context), jax.jit(ampgrad.anchor_params)
 
     @jax.jit(donate_argnums=(0, 1))

@@ -15,16 +15,16 @@ import optax
 import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import link
-from benchmarks.elastic.fleet import fleet_of
+from benchmarks.elastic.fleet import open_fleet
 from benchmarks.elastic.replica import Job
 from benchmarks.report import Result, print_table
 
 _JOB = Job(period=64, quorum=3, grace=30)
 
 
-def _steps_per_second(job: Job, periods: int, prefix: Sequence[str] = (), **last: Any) -> float:
-    """Of the first two replicas, in steps that they ran. `last` changes the third."""
-    with fleet_of(job, prefix) as fleet:
+def _measure_speed(job: Job, periods: int, prefix: Sequence[str] = (), **last: Any) -> float:
+    """Measures the first two replicas' steps per second. `last` changes the third."""
+    with open_fleet(job, prefix) as fleet:
         for changes in {}, {}, last:
             fleet.start(**changes)
         speeds = []
@@ -37,12 +37,12 @@ def _steps_per_second(job: Job, periods: int, prefix: Sequence[str] = (), **last
         return statistics.mean(speeds)
 
 
-def slow_replica(rounds: int) -> list[Result]:
+def time_slow_replica(rounds: int) -> list[Result]:
     slow: Any = {"step_seconds": 2 * _JOB.step_seconds}
-    calm = _steps_per_second(_JOB, rounds)
+    calm = _measure_speed(_JOB, rounds)
     shares = {
-        "default": _steps_per_second(_JOB, rounds, **slow) / calm,
-        "lockstep": _steps_per_second(_JOB._replace(lockstep=True), rounds, **slow) / calm,
+        "default": _measure_speed(_JOB, rounds, **slow) / calm,
+        "lockstep": _measure_speed(_JOB._replace(lockstep=True), rounds, **slow) / calm,
     }
     return [
         Result("Elastic: share of time in steps, with no delay", calm * _JOB.step_seconds),
@@ -51,8 +51,8 @@ def slow_replica(rounds: int) -> list[Result]:
     ]
 
 
-def slow_link(rounds: int) -> list[Result]:
-    """All replicas share one limited loopback, on which a sync takes a period's compute."""
+def time_slow_link(rounds: int) -> list[Result]:
+    """Times replicas that share a loopback on which a sync takes a period's compute."""
     params = optax.tree.size(jax.eval_shape(lambda: LanguageModel(_JOB.width).init(0)))
     compute = _JOB.period * _JOB.step_seconds
     rate = 3 * 2 * 32 * params / compute / link.GOODPUT_WITH_ACKS
@@ -63,12 +63,12 @@ def slow_link(rounds: int) -> list[Result]:
     }
     with contextlib.ExitStack() as stack:
         try:
-            prefix = stack.enter_context(link.slow_loopback(rate))
+            prefix = stack.enter_context(link.open_slow_loopback(rate))
         except (OSError, subprocess.CalledProcessError):
             print("Network namespaces or tc are not permitted here, so there is no slow link.")
             return []
         speeds = {
-            name: (_steps_per_second(job, rounds), _steps_per_second(job, rounds, prefix))
+            name: (_measure_speed(job, rounds), _measure_speed(job, rounds, prefix))
             for name, job in jobs.items()
         }
     best = max(fast for fast, _ in speeds.values())
@@ -91,8 +91,8 @@ def slow_link(rounds: int) -> list[Result]:
     ]
 
 
-def between_syncs(rounds: int, calls: int = 2000) -> list[Result]:
-    """The host's time in `exchange`, beside a step on 100 leaves."""
+def time_between_syncs(rounds: int, calls: int = 2000) -> list[Result]:
+    """Measures the host's time in `exchange`, beside a step on 100 leaves."""
     tx = ampgrad.diloco(optax.adamw(1e-3), "replica", 10**9)
     params = [jnp.ones(8) for _ in range(100)]
     step = jax.jit(lambda params, state: ampgrad.apply_gradients(tx, params, state, params))

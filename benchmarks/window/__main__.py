@@ -23,7 +23,7 @@ def main() -> int:
         results = command.time_chosen(flags)
     else:
         try:
-            devices = compilers.h100s()
+            devices = compilers.make_h100s()
         except ModuleNotFoundError as error:
             parser.error(f"{error.name} is missing. Run `make accelerators`, which installs it")
         print(f"Estimated by the compiler of JAX {jax.__version__} for H100")

@@ -19,7 +19,7 @@ class Attend(Protocol):
 
 
 def count_flops(size: Size, queries: int, keys: int, is_causal: bool) -> float:
-    """Of one row, through recomputed layers: two matmuls forward, two again, and five backward."""
+    """Counts one row's FLOPs: two matmuls forward, two recomputed, and five backward."""
     return size.layers * 9 * 2 * queries * keys * size.width / (2 if is_causal else 1)
 
 
@@ -40,7 +40,7 @@ def stand_in(q: jax.Array, k: jax.Array, v: jax.Array, is_causal: bool) -> jax.A
 
 
 def _blend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Positions meet, as in attention, so that no contender can take them apart."""
+    """Mixes positions, as attention does, so that no contender can take them apart."""
     memory = jnp.flip(k + v, 1)
     memory = jnp.repeat(memory, q.shape[2] // k.shape[2], axis=2)
     if k.shape[1] != q.shape[1]:

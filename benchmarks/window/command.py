@@ -34,7 +34,7 @@ def check_flags(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> N
 
 
 def claim_devices() -> list[Any]:
-    """Call it before JAX starts: the largest case needs more than JAX's usual 75% of a card."""
+    """Starts JAX with more than its usual 75% of a card, which the largest case needs."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.94")
     devices = jax.devices()
@@ -45,7 +45,7 @@ def claim_devices() -> list[Any]:
 def estimate(flags: argparse.Namespace, h100s: list[Any]) -> list[Result]:
     results = []
     for title, case in _choose(flags.cases, flags.size or "full").items():
-        names = flags.contenders or contenders.usual_for(case)
+        names = flags.contenders or contenders.choose_usual(case)
         results += estimates.measure(title, case, names, h100s, flags.kernels, flags.dump)
     return results
 
@@ -72,7 +72,7 @@ def time_cases(
             print(f"\n{title} is left out for time. Name it in --cases, or raise --minutes.")
         else:
             setup = Setup(case, attend, devices)
-            results += timings.measure(title, setup, names or contenders.usual_for(case), rounds)
+            results += timings.measure(title, setup, names or contenders.choose_usual(case), rounds)
             longest = max(longest, time.monotonic() - start)
     return results
 

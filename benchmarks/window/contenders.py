@@ -14,7 +14,7 @@ import optax
 
 import ampgrad
 from benchmarks.measure import Step
-from benchmarks.steps import CLIPPED_ADAMW, WINDOW, by_apply_gradients, by_update, lean
+from benchmarks.steps import CLIPPED_ADAMW, WINDOW, make_lean, step_by_update, step_directly
 from benchmarks.window.cases import Case
 from benchmarks.window.model import Batch, Model
 
@@ -30,30 +30,34 @@ class Method(NamedTuple):
     step: Step
 
 
-def usual_for(case: Case) -> list[str]:
-    """Fixing `together` trades memory for time, which only a target may ask for."""
+def choose_usual(case: Case) -> list[str]:
+    """Chooses the contenders. Only a target may fix `together`, which trades memory for time."""
     return [x for x in NAMES if x != TOGETHER or (case.target and case.target.contender == x)]
 
 
 def build(name: str, case: Case, model: Model) -> Method:
     if name in (MICROBATCH, SCAN):
-        differentiate = functools.partial(_microbatch if name == MICROBATCH else _scan, model)
-        return _method(model, jnp.float32, CLIPPED_ADAMW, by_update, differentiate)
+        differentiate = functools.partial(
+            _build_microbatch if name == MICROBATCH else _build_scan, model
+        )
+        return _make_method(model, jnp.float32, CLIPPED_ADAMW, step_by_update, differentiate)
     if case.is_lean:
-        tx = lean(CLIPPED_ADAMW, 8, loss_scale=1)
+        tx = make_lean(CLIPPED_ADAMW, 8, loss_scale=1)
     else:
         tx = ampgrad.mixed_precision(CLIPPED_ADAMW, loss_scale=1)
     if name == ONE_BATCH:
-        differentiate = functools.partial(_one_batch, model)
+        differentiate = functools.partial(_build_one_batch, model)
     else:
         settings = {PLAIN: {"together": None}, AMPGRAD: {}, TOGETHER: {"together": WINDOW}}[name]
         if name == PLAIN and case.is_lean:  # With fp32 sums, the plain loop does not fit.
             settings = settings | {"accumulator_dtype": jnp.bfloat16}
-        differentiate = functools.partial(_ampgrad, model, settings)
-    return _method(model, model.dtype, tx, by_apply_gradients, differentiate)
+        differentiate = functools.partial(_build_ampgrad, model, settings)
+    return _make_method(model, model.dtype, tx, step_directly, differentiate)
 
 
-def _method(model: Model, dtype: Any, tx: Any, apply: Any, differentiate: Differentiate) -> Method:
+def _make_method(
+    model: Model, dtype: Any, tx: Any, apply: Any, differentiate: Differentiate
+) -> Method:
     def init(key: jax.Array) -> Any:
         params = optax.tree.cast(model.init(key), dtype)
         return params, tx.init(params), jnp.float32(0)
@@ -65,44 +69,46 @@ def _method(model: Model, dtype: Any, tx: Any, apply: Any, differentiate: Differ
     return Method(init, step)
 
 
-def _ampgrad(model: Model, settings: Any, params: Any, opt_state: Any, *inputs: Any) -> Any:
+def _build_ampgrad(model: Model, settings: Any, params: Any, opt_state: Any, *inputs: Any) -> Any:
     return ampgrad.value_and_grad(
         model.loss, opt_state, microbatches=WINDOW, weight=model.weight, **settings
     )(params, *inputs)
 
 
-def _one_batch(model: Model, params: Any, opt_state: Any, *inputs: Any) -> Any:
-    """The pace to match, if it fits. JAX differentiates it, so that ampgrad rewrites nothing."""
+def _build_one_batch(model: Model, params: Any, opt_state: Any, *inputs: Any) -> Any:
+    """Builds the pace to match. JAX differentiates it, so that ampgrad rewrites nothing."""
     loss, grads = jax.value_and_grad(model.loss)(params, *inputs)
     return loss, optax.tree.cast(grads, jnp.float32)
 
 
-def _microbatch(model: Model, params: Any, opt_state: Any, batch: Batch, key: jax.Array) -> Any:
+def _build_microbatch(
+    model: Model, params: Any, opt_state: Any, batch: Batch, key: jax.Array
+) -> Any:
     def differentiate(batch: Batch, keys: jax.Array) -> Any:
-        return _weighted(model, params, batch, keys[0])
+        return _weigh(model, params, batch, keys[0])
 
     rows = len(batch["labels"])
     summed = optax.microbatch(differentiate, (0, 1), rows // WINDOW)
-    return _divided(*summed(batch, jax.random.split(key, rows)))
+    return _divide(*summed(batch, jax.random.split(key, rows)))
 
 
-def _scan(model: Model, params: Any, opt_state: Any, batch: Batch, key: jax.Array) -> Any:
-    """A careful loop: it casts the params once, sums in fp32, and leaves rows on their devices."""
+def _build_scan(model: Model, params: Any, opt_state: Any, batch: Batch, key: jax.Array) -> Any:
+    """Builds a loop that casts the params once, sums in fp32, and moves no rows."""
     narrow = optax.tree.cast(params, model.dtype)
 
     def add(sums: Any, inputs: Any) -> tuple[Any, None]:
-        return optax.tree.add(sums, _weighted(model, narrow, *inputs)), None
+        return optax.tree.add(sums, _weigh(model, narrow, *inputs)), None
 
     pieces = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(-1, WINDOW, *x.shape[1:]), 1, 0), batch)
     zeros = (jnp.float32(0), optax.tree.zeros_like(params)), jnp.float32(0)
-    return _divided(*jax.lax.scan(add, zeros, (pieces, jax.random.split(key, WINDOW)))[0])
+    return _divide(*jax.lax.scan(add, zeros, (pieces, jax.random.split(key, WINDOW)))[0])
 
 
-def _weighted(model: Model, params: Any, batch: Batch, key: jax.Array) -> Any:
-    """The loss and its gradient, both times the micro-batch's weight, and that weight."""
+def _weigh(model: Model, params: Any, batch: Batch, key: jax.Array) -> Any:
+    """Multiplies the loss and its gradient by the micro-batch's weight, and returns that too."""
     weight = jnp.float32(model.weight(batch, key) if model.weight else 1)
     return jax.value_and_grad(lambda p: weight * model.loss(p, batch, key))(params), weight
 
 
-def _divided(sums: Any, weight: jax.Array) -> Any:
+def _divide(sums: Any, weight: jax.Array) -> Any:
     return jax.tree.map(lambda x: x / weight, sums)

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.accelerators import roofline
-from benchmarks.common.program import peak_bytes, read_program
+from benchmarks.common.program import read_peak, read_program
 from benchmarks.report import Result, print_table
 from benchmarks.steps import WINDOW
 from benchmarks.window import attention
 from benchmarks.window.cases import Case
 from benchmarks.window.contenders import AMPGRAD, ONE_BATCH, PLAIN
-from benchmarks.window.programs import Compiled, Setup, bytes_on_each_device
+from benchmarks.window.programs import Compiled, Setup, count_device_bytes
 
 CARD = 80 * 2**30
 
@@ -34,7 +34,7 @@ def measure(
     """Lists the dearest `kernels` of each program, and writes its text into the folder `dump`."""
     setup, found = Setup(case, attention.stand_in, devices), {}
     for name in names:
-        if bytes_on_each_device(state := setup.abstract_state(name)) > CARD:
+        if count_device_bytes(state := setup.abstract_state(name)) > CARD:
             continue
         compiled = setup.compile_afresh(name, state)
         found[name] = estimate(setup, compiled)
@@ -52,7 +52,7 @@ def estimate(setup: Setup, compiled: Compiled) -> Estimate:
     near, far = (roofline.estimate(program, link) for link in (roofline.NVLINK, roofline.NETWORK))
     attending = WINDOW * setup.case.size.rows * setup.model.attention_flops / attention.FUSED_FLOPS
     ms, network_ms = (1000 * (timeline.seconds() + attending) for timeline in (near, far))
-    peak_gb = peak_bytes(compiled.step) / 1e9
+    peak_gb = read_peak(compiled.step) / 1e9
     return Estimate(ms, network_ms, peak_gb, near.sent / setup.params, near, *compiled[1:])
 
 

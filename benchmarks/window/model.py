@@ -43,7 +43,7 @@ def count_tokens(batch: Batch, key: jax.Array) -> jax.Array:
 
 
 def draw_params(key: jax.Array, shapes: Any) -> Any:
-    """For the models in plain JAX, where each shape is a tuple. A norm's gain starts at 1."""
+    """Draws params whose shapes are tuples. A norm's gain starts at 1."""
     named, structure = jax.tree.flatten_with_path(shapes, is_leaf=lambda x: isinstance(x, tuple))
     return structure.unflatten(
         jnp.ones(shape) if "norm" in path[-1].key else 0.02 * jax.random.normal(own, shape)

@@ -37,7 +37,7 @@ class Setup:
 
     def abstract_inputs(self) -> Any:
         batch, key = jax.eval_shape(self.draw_inputs, self.key)
-        return jax.tree.map(lambda x: self._placed(x, AXIS), batch), self._placed(key)
+        return jax.tree.map(lambda x: self._place(x, AXIS), batch), self._place(key)
 
     def method(self, name: str) -> contenders.Method:
         return contenders.build(name, self.case, self.model)
@@ -45,34 +45,34 @@ class Setup:
     def abstract_state(self, name: str) -> Any:
         def split(x: Any) -> Any:
             is_split = x.ndim > 1 and x.size > LEAST_SPLIT
-            return self._placed(x, *[None] * (x.ndim - 2), AXIS) if is_split else self._placed(x)
+            return self._place(x, *[None] * (x.ndim - 2), AXIS) if is_split else self._place(x)
 
         return jax.tree.map(split, jax.eval_shape(self.method(name).init, self.key))
 
     def lower(self, name: str, state: Any) -> Any:
-        step = jax.jit(self.method(name).step, donate_argnums=0, out_shardings=shardings_of(state))
+        step = jax.jit(self.method(name).step, donate_argnums=0, out_shardings=get_shardings(state))
         return step.lower(state, self.abstract_inputs())
 
     def compile(self, lowered: Any) -> Any:
         return lowered.compile(GPU_OPTIONS if self.mesh.devices[0].platform == "gpu" else None)
 
     def compile_afresh(self, name: str, state: Any) -> Compiled:
-        """No contender may gain from what an earlier one has traced."""
+        """Compiles with empty caches, so that no contender gains from an earlier one."""
         jax.clear_caches()
         start = time.process_time()
         lowered = self.lower(name, state)
         traced = time.process_time()
         return Compiled(self.compile(lowered), traced - start, time.process_time() - traced)
 
-    def _placed(self, x: Any, *spec: str | None) -> jax.ShapeDtypeStruct:
+    def _place(self, x: Any, *spec: str | None) -> jax.ShapeDtypeStruct:
         sharding = jax.NamedSharding(self.mesh, jax.P(*spec))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 
-def shardings_of(tree: Any) -> Any:
+def get_shardings(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
-def bytes_on_each_device(tree: Any) -> int:
+def count_device_bytes(tree: Any) -> int:
     leaves = jax.tree.leaves(tree)
     return sum(x.dtype.itemsize * int(np.prod(x.sharding.shard_shape(x.shape))) for x in leaves)

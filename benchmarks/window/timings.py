@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.common.program import peak_bytes
-from benchmarks.measure import Contender, race, ratio
-from benchmarks.report import Result, milliseconds, print_table
+from benchmarks.common.program import read_peak
+from benchmarks.measure import Contender, compare_times, race
+from benchmarks.report import Result, format_milliseconds, print_table
 from benchmarks.window.attention import Attend, attend_with
 from benchmarks.window.cases import Case
 from benchmarks.window.contenders import AMPGRAD, MICROBATCH, ONE_BATCH, PLAIN
-from benchmarks.window.programs import Setup, bytes_on_each_device, shardings_of
+from benchmarks.window.programs import Setup, count_device_bytes, get_shardings
 
 NOISE = 1.05  # Two runs of one program can differ by this much.
 ROUNDS_ALONE = 5  # Without turns to take, on a card whose times hardly vary.
@@ -37,18 +37,18 @@ def choose_attention(device: Any) -> Attend:
 def measure(title: str, setup: Setup, names: list[str], rounds: int) -> list[Result]:
     states, timed = {name: setup.abstract_state(name) for name in names}, {}
     steps = _compile_those_that_fit(setup, states)
-    inputs = jax.device_put(setup.draw_inputs(setup.key), shardings_of(setup.abstract_inputs()))
+    inputs = jax.device_put(setup.draw_inputs(setup.key), get_shardings(setup.abstract_inputs()))
     # A card holds one state at a time. The CPU holds them all, and its noise calls for turns.
     on_cpu = setup.mesh.devices[0].platform == "cpu"
     for heat in [list(steps)] if on_cpu else [[name] for name in steps]:
-        with _unless_out_of_memory():
+        with _run_if_it_fits():
             timed |= _race(setup, {name: steps[name] for name in heat}, states, inputs, rounds)
 
     def row(name: str) -> list[str]:
         if name not in timed:
             return [name, "out of memory", "", ""]
-        peak, loss = peak_bytes(steps[name]) / 1e9, timed[name].state
-        return [name, milliseconds(timed[name], 1), f"{peak:.3f}", f"{loss:.3f}"]
+        peak, loss = read_peak(steps[name]) / 1e9, timed[name].state
+        return [name, format_milliseconds(timed[name], 1), f"{peak:.3f}", f"{loss:.3f}"]
 
     header = "Contender", "ms per window: median (quartiles)", "Peak as assigned, GB", "Last loss"
     print_table(f"Timed: {title}, with {setup.params / 1e6:.1f}M params", header, map(row, names))
@@ -57,28 +57,28 @@ def measure(title: str, setup: Setup, names: list[str], rounds: int) -> list[Res
 
 
 def _compile_those_that_fit(setup: Setup, states: dict[str, Any]) -> dict[str, Any]:
-    """All at once, since compiling takes longer than the timing does."""
+    """Compiles all at once, since that takes longer than the timing does."""
     limit = (setup.mesh.devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
     steps = {}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {
             name: pool.submit(setup.compile, setup.lower(name, state))
             for name, state in states.items()
-            if bytes_on_each_device(state) < limit
+            if count_device_bytes(state) < limit
         }
         for name, job in jobs.items():
-            with _unless_out_of_memory():
+            with _run_if_it_fits():
                 steps[name] = job.result()
-    return {name: step for name, step in steps.items() if peak_bytes(step) < limit}
+    return {name: step for name, step in steps.items() if read_peak(step) < limit}
 
 
 def _race(
     setup: Setup, steps: dict[str, Any], states: dict[str, Any], inputs: Any, rounds: int
 ) -> dict[str, Contender]:
-    """Of each state, only the loss is kept."""
+    """Times the steps in turns, and keeps only the loss of each state."""
     contenders = {}
     for name, step in steps.items():
-        init = jax.jit(setup.method(name).init, out_shardings=shardings_of(states[name]))
+        init = jax.jit(setup.method(name).init, out_shardings=get_shardings(states[name]))
         contenders[name] = Contender([step], init(setup.key), inputs)
     race(contenders, rounds if len(contenders) > 1 else min(rounds, ROUNDS_ALONE))
     for contender in contenders.values():
@@ -87,7 +87,7 @@ def _race(
 
 
 @contextlib.contextmanager
-def _unless_out_of_memory() -> Iterator[None]:
+def _run_if_it_fits() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -102,7 +102,7 @@ def _judge(case: Case, names: list[str], timed: dict[str, Contender], on_cpu: bo
         return [Result("time over plain", math.inf, at_most=NOISE)] if is_alone else []
     limits = {PLAIN: NOISE, MICROBATCH: None, ONE_BATCH: None if on_cpu or case.target else 1.1}
     results = [
-        Result(f"time over {peer}", ratio(timed[name], timed[peer]), at_most=limit)
+        Result(f"time over {peer}", compare_times(timed[name], timed[peer]), at_most=limit)
         for peer, limit in limits.items()
         if peer in timed
     ]

@@ -36,8 +36,8 @@ def read_four_kinds() -> dict[str, str]:
     }
 
 
-def windows(text: str, context: int) -> Data:
-    """Full rows that start anywhere."""
+def cut_windows(text: str, context: int) -> Data:
+    """Cuts full rows that start anywhere."""
     corpus = Corpus(text, context)
 
     def draw(seed: int, shape: tuple[int, int, int]) -> np.ndarray:
@@ -46,8 +46,8 @@ def windows(text: str, context: int) -> Data:
     return Data(draw, corpus.held_out(HELD_OUT_ROWS))
 
 
-def padded(pieces: Sequence[str], context: int) -> Data:
-    """A piece to a row, cut or padded to fit. The last tenth is held out."""
+def pad_pieces(pieces: Sequence[str], context: int) -> Data:
+    """Puts a piece in each row, cut or padded to fit. The last tenth is held out."""
     rows = np.full((len(pieces), context + 1), PADDING, np.int32)
     for row, piece in zip(rows, pieces, strict=True):
         tokens = list(f"\n{piece}\n".encode()[: context + 1])
@@ -70,8 +70,8 @@ class Junk(NamedTuple):
         later = np.arange(total // 8, total)
         return later[(later - total // 8) % self.every < self.length]
 
-    def added_to(self, clean: Data) -> Data:
-        """The seed picks each burst's byte. The held-out rows stay clean."""
+    def add_to(self, clean: Data) -> Data:
+        """Adds the bursts to the training rows. The seed picks each burst's byte."""
 
         def draw(seed: int, shape: tuple[int, int, int]) -> np.ndarray:
             rows, steps = clean.draw(seed, shape), self.steps(shape[0])
@@ -82,12 +82,12 @@ class Junk(NamedTuple):
         return Data(draw, clean.held_out)
 
 
-def shards(kinds: Sequence[str], context: int, *, iid: bool) -> Data:
-    """Equal parts of each text. A replica reads all of them if `iid`, or else only its own.
+def deal_shards(kinds: Sequence[str], context: int, *, iid: bool) -> Data:
+    """Deals equal parts of each text. A replica reads all if `iid`, or else only its own.
 
     Either way a step holds the same rows, so data parallelism cannot tell the two apart.
     """
-    parts = [windows(text, context) for text in kinds]
+    parts = [cut_windows(text, context) for text in kinds]
 
     def draw(seed: int, shape: tuple[int, int, int]) -> np.ndarray:
         steps, replicas, rows = shape

@@ -19,11 +19,11 @@ def split_the_cpu() -> None:
             ) from None
 
 
-def enough_for(replicas: int) -> bool:
+def has_enough_for(replicas: int) -> bool:
     return jax.device_count() >= replicas
 
 
-def mesh(replicas: int = REPLICAS) -> Mesh:
-    """A device per replica: accelerators if there are enough, or else parts of the CPU."""
-    devices = jax.devices() if enough_for(replicas) else jax.devices("cpu")
+def make_mesh(replicas: int = REPLICAS) -> Mesh:
+    """Gives each replica an accelerator if there are enough, or else a part of the CPU."""
+    devices = jax.devices() if has_enough_for(replicas) else jax.devices("cpu")
     return Mesh(devices[:replicas], (AXIS,), axis_types=(AxisType.Auto,))

@@ -27,7 +27,7 @@ _IN_A_LAYER = {
 
 
 def load(source: str) -> tuple[dict[str, Any], dict[str, Any], CompiledTokenizer]:
-    """The config, the weights and the tokenizer. Matrices are NumPy's, and [inputs, outputs]."""
+    """Loads the config, weights and tokenizer. Matrices are NumPy's, and [inputs, outputs]."""
     config = hub.read_config(source, _ARCHITECTURE, "a Llama such as HuggingFaceTB/SmolLM2-135M")
     stored = load_file(hub.fetch(source, "model.safetensors"))
 

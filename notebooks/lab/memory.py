@@ -13,13 +13,13 @@ _INTERVAL = 0.01  # In seconds. A step keeps its temporaries until it ends, so t
 
 
 def read_in_use() -> int:
-    """The accelerator's bytes in use, or on a CPU, those that the process has resident."""
+    """Reads the accelerator's bytes in use, or on a CPU, those that the process has resident."""
     statistics = jax.devices()[0].memory_stats()
     return statistics["bytes_in_use"] if statistics else psutil.Process().memory_info().rss
 
 
 def watch(work: Callable[[], T]) -> tuple[T, int]:
-    """What `work` returns, and the most bytes that were in use while it ran."""
+    """Runs `work`. Returns its result, and the most bytes that were in use while it ran."""
     is_done = threading.Event()
 
     def sample() -> int:

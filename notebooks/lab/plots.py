@@ -13,7 +13,7 @@ COLORS = "black", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E
 _DASHES = "solid", "dashed", "dashdot", "dotted"  # Curves that agree lie on top of each other.
 
 
-def panels(count: int = 1, **options: Any) -> Any:
+def make_panels(count: int = 1, **options: Any) -> Any:
     size = 7 if count == 1 else 11, 3.8
     figure, axes = pyplot.subplots(1, count, figsize=size, dpi=90, layout="constrained", **options)
     for ax in figure.axes:
@@ -23,15 +23,15 @@ def panels(count: int = 1, **options: Any) -> Any:
     return axes
 
 
-def band(ax: Any, x: Any, by_seed: Any, label: str, index: int, **options: Any) -> None:
-    """`index` picks the colour and the dashes."""
+def draw_band(ax: Any, x: Any, by_seed: Any, label: str, index: int, **options: Any) -> None:
+    """Draws the mean and the range over seeds. `index` picks the colour and the dashes."""
     color, dashes = COLORS[index % len(COLORS)], _DASHES[index % len(_DASHES)]
     ax.plot(x, np.mean(by_seed, 0), label=label, color=color, linestyle=dashes, **options)
     ax.fill_between(x, np.min(by_seed, 0), np.max(by_seed, 0), color=color, alpha=0.15, linewidth=0)
     ax.legend(frameon=False, fontsize="small")
 
 
-def curves(
+def draw_curves(
     ax: Any,
     studies: Sequence[Study],
     x: Callable[[Run], Any] = lambda run: run.steps,
@@ -39,12 +39,12 @@ def curves(
 ) -> None:
     for index, study in enumerate(studies):
         mean_x = np.mean([x(run) for run in study.runs], 0)
-        band(ax, mean_x, [run.losses for run in study.runs], study.name, index)
+        draw_band(ax, mean_x, [run.losses for run in study.runs], study.name, index)
     ax.set(**{"xlabel": "Steps", "ylabel": "Held-out loss"} | labels)
 
 
-def dots(ax: Any, names: Sequence[str], by_seed: Sequence[Any], **labels: Any) -> None:
-    """A row for each name, with a dot for each seed and a stroke at their mean."""
+def draw_dots(ax: Any, names: Sequence[str], by_seed: Sequence[Any], **labels: Any) -> None:
+    """Draws a row for each name, with a dot for each seed and a stroke at their mean."""
     for row, values in enumerate(by_seed):
         color = COLORS[row % len(COLORS)]
         ax.plot(values, [row] * len(values), "o-", color=color, alpha=0.5)
@@ -53,13 +53,13 @@ def dots(ax: Any, names: Sequence[str], by_seed: Sequence[Any], **labels: Any) -
     ax.set(ylim=(len(names) - 0.5, -0.5), **labels)
 
 
-def finals(ax: Any, studies: Sequence[Study], **labels: Any) -> None:
+def draw_finals(ax: Any, studies: Sequence[Study], **labels: Any) -> None:
     names, losses = [study.name for study in studies], [study.final for study in studies]
-    dots(ax, names, losses, xlabel="Final held-out loss, by seed", **labels)
+    draw_dots(ax, names, losses, xlabel="Final held-out loss, by seed", **labels)
 
 
-def log_ticks(ax: Any, values: Sequence[float]) -> None:
-    """A logarithmic x axis that is marked at `values` alone."""
+def set_log_ticks(ax: Any, values: Sequence[float]) -> None:
+    """Makes the x axis logarithmic, and marks it at `values` alone."""
     ax.set_xscale("log")
     ax.set_xticks(values, [f"{value:,.10g}" for value in values])
     ax.xaxis.set_minor_locator(ticker.NullLocator())

@@ -5,27 +5,27 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
-from benchmarks.common.formats import markdown_table, spread
+from benchmarks.common.formats import format_range, format_table
 
-from .study import Study, gap
+from .study import Study, measure_gap
 
 
-def losses(studies: Sequence[Study], more: dict[str, Sequence[Any]] | None = None) -> None:
-    """The mean and the range over seeds. `more` adds columns."""
+def show_losses(studies: Sequence[Study], more: dict[str, Sequence[Any]] | None = None) -> None:
+    """Shows the mean and the range over seeds. `more` adds columns."""
     columns: dict[str, Sequence[Any]] = {
         "Method": [study.name for study in studies],
         "Setting": [study.tuning for study in studies],
-        "Final loss": [spread(study.final) for study in studies],
-        "Against the first": ["", *(gap(study, studies[0]) for study in studies[1:])],
+        "Final loss": [format_range(study.final) for study in studies],
+        "Against the first": ["", *(measure_gap(study, studies[0]) for study in studies[1:])],
     }
-    table(columns | (more or {}))
+    show_table(columns | (more or {}))
 
 
-def table(columns: dict[str, Sequence[Any]]) -> None:
-    display(Markdown(markdown_table(list(columns), zip(*columns.values(), strict=True))))
+def show_table(columns: dict[str, Sequence[Any]]) -> None:
+    display(Markdown(format_table(list(columns), zip(*columns.values(), strict=True))))
 
 
-def verdict(claim: str, held: Any, evidence: str, *, testable: Any = True) -> None:
-    """A claim is not `testable` if the run does not show its premise."""
+def show_verdict(claim: str, held: Any, evidence: str, *, testable: Any = True) -> None:
+    """Shows whether a claim held. It is not `testable` if the run lacks its premise."""
     outcome = "Could not be tested" if not testable else "Held" if held else "Did not hold"
     display(Markdown(f"**{outcome} at this size: {claim}.** {evidence}"))

@@ -31,7 +31,7 @@ SIZES = {
 
 
 def start(name: str) -> Size:
-    """Call it before anything else uses JAX, whose devices are fixed from then on."""
+    """Splits the CPU and returns the size. Call it first, since JAX's devices are then fixed."""
     if name not in SIZES:
         raise ValueError(f"SIZE={name!r} is unknown. Use one of {', '.join(map(repr, SIZES))}.")
     devices.split_the_cpu()

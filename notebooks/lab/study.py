@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.common.formats import spread
-from benchmarks.common.tuning import TUNING_SEED, Grid, Setting, described, tuned
+from benchmarks.common.formats import format_range
+from benchmarks.common.tuning import TUNING_SEED, Grid, Setting, describe, tune
 
 from .sizes import Size
 
@@ -31,11 +31,11 @@ class Study(NamedTuple):
 
     @property
     def final(self) -> np.ndarray:
-        return np.array([final_loss(run) for run in self.runs])
+        return np.array([get_final_loss(run) for run in self.runs])
 
 
-def final_loss(run: Run) -> float:
-    """A run that diverged is infinitely bad."""
+def get_final_loss(run: Run) -> float:
+    """Gets the last loss, or infinity if the run diverged."""
     return float(run.losses[-1]) if np.isfinite(run.losses[-1]) else np.inf
 
 
@@ -45,16 +45,16 @@ def study(
     size: Size,
     start: Setting,
     grid: Grid | None = None,
-    cost: Callable[[Run], float] = final_loss,
+    cost: Callable[[Run], float] = get_final_loss,
 ) -> Study:
     """Tunes the settings that `grid` names, from `start`, for the lowest `cost`."""
     setting, note = start, "not tuned"
     if grid and size.tunes:
-        setting, trials = tuned(grid, start, lambda trial, _: cost(train(trial, TUNING_SEED)))
+        setting, trials = tune(grid, start, lambda trial, _: cost(train(trial, TUNING_SEED)))
         edges = [key for key, values in grid.items() if setting[key] in (values[0], values[-1])]
         note = f"best of {trials}" + "".join(f"; {key} at the grid's edge" for key in edges)
     runs = [train(setting, seed) for seed in size.seeds]
-    return Study(name, setting, runs, f"{described(setting)} ({note})")
+    return Study(name, setting, runs, f"{describe(setting)} ({note})")
 
 
 class Gap(NamedTuple):
@@ -79,9 +79,9 @@ class Gap(NamedTuple):
         return Gap(-self.shares).is_worse
 
     def __str__(self) -> str:
-        return spread(self.shares, "+z.2%")
+        return format_range(self.shares, "+z.2%")
 
 
-def gap(tested: Study, baseline: Study) -> Gap:
-    """NaN where the baseline diverged, so that nothing holds for that reason."""
+def measure_gap(tested: Study, baseline: Study) -> Gap:
+    """Compares final losses. The gap is NaN where the baseline diverged, so nothing holds."""
     return Gap(tested.final / np.where(np.isfinite(baseline.final), baseline.final, np.nan) - 1)

@@ -20,18 +20,18 @@ from .data import PADDING, Data
 from .study import Run, Train
 
 
-def token_count(rows: Any) -> Any:
+def count_tokens(rows: Any) -> Any:
     return (rows[..., 1:] != PADDING).sum()
 
 
-def token_loss(model: LanguageModel, params: Params, rows: jax.Array) -> jax.Array:
-    """The mean cross-entropy of the targets that are not padding, in nats."""
+def compute_token_loss(model: LanguageModel, params: Params, rows: jax.Array) -> jax.Array:
+    """Computes the mean cross-entropy of the targets that are not padding, in nats."""
     logits, targets = model.logits(params, rows[:, :-1]), rows[:, 1:]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
     return losses.mean(where=targets != PADDING)
 
 
-def replica_mean(opt_state: Any, params: Params) -> Params:
+def average_replicas(opt_state: Any, params: Params) -> Params:
     return ampgrad.unreplicate(params)
 
 
@@ -52,7 +52,7 @@ class Trainer:
     loss_factor: Callable[[Setting], Any] | None = None  # Multiplies the loss.
     weighted: bool = False  # Gives `update` the token count as `weight`.
     direct: bool = False  # Steps with `apply_gradients`.
-    evaluated: Callable[[Any, Params], Params] = replica_mean  # From `opt_state` and `params`.
+    evaluated: Callable[[Any, Params], Params] = average_replicas  # From `opt_state` and `params`.
 
     def __post_init__(self) -> None:
         if self.steps % self.evaluations:
@@ -61,13 +61,13 @@ class Trainer:
             )
 
     def on(self, data: Data) -> Train:
-        """Remembers its runs, so that several studies can share them."""
+        """Binds the data. Runs are remembered, so that several studies can share them."""
         run = functools.cache(lambda items, seed: self._run(data, dict(items), seed))
         return lambda setting, seed: run(tuple(sorted(setting.items())), seed)
 
-    def exchange_bytes(self, data: Data, setting: Setting) -> float:
-        """What a replica sends in one all-reduce or one whole period, from the compiled step."""
-        loop = dataclasses.replace(self._loop, mesh=devices.mesh(self.replicas))
+    def count_exchange_bytes(self, data: Data, setting: Setting) -> float:
+        """Counts what a replica sends in one all-reduce or one whole period, as compiled."""
+        loop = dataclasses.replace(self._loop, mesh=devices.make_mesh(self.replicas))
         rows = data.draw(0, (self.steps // self.evaluations, self.replicas, self.rows))
         state = loop.start(self._init(0), setting)
         return loop.count_bytes(state, rows.swapaxes(0, 1), setting, setting)
@@ -86,24 +86,32 @@ class Trainer:
             params,
         )
 
-    def _init(self, seed: int) -> Params:
+    def _init(self, seed: int) -> Any:
         return optax.tree.cast(_initial_params(self.model, seed), self.dtype)
 
     @functools.cached_property
     def _loop(self) -> Loop:
         def compute_loss(params: Params, rows: jax.Array, setting: Setting) -> jax.Array:
             factor = self.loss_factor(setting) if self.loss_factor else 1
-            return factor * token_loss(self.model, params, rows)
+            return factor * compute_token_loss(self.model, params, rows)
 
-        mesh = devices.mesh(self.replicas) if devices.enough_for(self.replicas) else None
-        weigh = token_count if self.weighted else None
-        return Loop(compute_loss, self.optimizer, self.replicas, mesh, self.direct, weigh=weigh)
+        mesh = devices.make_mesh(self.replicas) if devices.has_enough_for(self.replicas) else None
+        weigh = count_tokens if self.weighted else None
+        return Loop(
+            compute_loss,
+            self.optimizer,
+            self.replicas,
+            mesh,
+            self.direct,
+            scales_loss=True,
+            weigh=weigh,
+        )
 
     @functools.cached_property
     def _evaluated_params(self) -> Any:
-        """In fp32, so that evaluation is the same whatever the training used."""
+        """Reads the params to evaluate, in fp32, so that every run is evaluated alike."""
         return jax.jit(lambda state: optax.tree.cast(self.evaluated(state[1], state[0]), "float32"))
 
 
 _initial_params = jax.jit(LanguageModel.init, static_argnums=0)
-_loss = jax.jit(token_loss, static_argnums=0)
+_loss = jax.jit(compute_token_loss, static_argnums=0)

@@ -10,7 +10,7 @@ import pytest
 
 from ampgrad.demo.cli import main
 from benchmarks.elastic import faults
-from benchmarks.elastic.fleet import fleet_of
+from benchmarks.elastic.fleet import open_fleet
 from benchmarks.elastic.replica import Job
 from tests.support import finish
 
@@ -24,16 +24,18 @@ def quick_to_compile(monkeypatch):
 
 @pytest.mark.exhaustive
 def test_a_run_outlives_kills_stops_and_joins():
-    with fleet_of(Job(width=16, period=8, fragments=2, delay=2, grace=1)) as fleet:
-        faults.killed_in_first_round(fleet, 0.004)
+    with open_fleet(Job(width=16, period=8, fragments=2, delay=2, grace=1)) as fleet:
+        faults.kill_in_first_round(fleet, 0.004)
         assert fleet.processes[0].returncode == -signal.SIGKILL
-        fleet.round_with(1, 2, fleet.start())
-        faults.outage(fleet, 1, signal.SIGSTOP)
-        alive = faults.storm(fleet, 5, seed=3, seconds_apart=0.5)
-        fleet.round_with(*alive, after=time.monotonic())
+        fleet.wait_for_round(1, 2, fleet.start())
+        faults.cause_outage(fleet, 1, signal.SIGSTOP)
+        alive = faults.deal_faults(fleet, 5, seed=3, seconds_apart=0.5)
+        fleet.wait_for_round(*alive, after=time.monotonic())
         assert [x.returncode for x in fleet.processes].count(-signal.SIGKILL) > 1
-        assert fleet.disagreements() == 0
-        assert all(x.steps >= 4 * x.round for x in fleet.rounds())  # One clock, through it all.
+        assert fleet.count_disagreements() == 0
+        assert all(
+            x.steps >= 4 * x.round for x in fleet.list_rounds()
+        )  # One clock, through it all.
 
 
 @pytest.mark.exhaustive

@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.common.tuning import TUNING_SEED, tuned
+from benchmarks.common.tuning import TUNING_SEED, tune
 from notebooks.lab.sizes import SIZES
-from notebooks.lab.study import Gap, Run, Study, gap, study
+from notebooks.lab.study import Gap, Run, Study, measure_gap, study
 
 GRID = {"rate": (1, 2, 4, 8), "period": (1, 2, 4, 8, 16)}
 
@@ -17,12 +17,12 @@ def test_tuning_walks_each_axis_to_its_best_value():
     def cost(setting, _):
         return abs(setting["rate"] - 4) + abs(setting["period"] - 2)
 
-    assert tuned(GRID, {"rate": 1, "period": 8}, cost)[0] == {"rate": 4, "period": 2}
+    assert tune(GRID, {"rate": 1, "period": 8}, cost)[0] == {"rate": 4, "period": 2}
 
 
 def test_tuning_leaves_a_start_that_diverges():
     costs = {1: 3.0, 2: 2.0, 4: math.nan, 8: math.nan}
-    assert tuned({"rate": GRID["rate"]}, {"rate": 4}, lambda s, _: costs[s["rate"]])[0] == {
+    assert tune({"rate": GRID["rate"]}, {"rate": 4}, lambda s, _: costs[s["rate"]])[0] == {
         "rate": 2
     }
 
@@ -70,5 +70,5 @@ def test_a_baseline_that_diverged_proves_nothing():
     def ending_at(*losses):
         return Study("", {}, [Run(np.ones(1), np.array([loss])) for loss in losses], "")
 
-    found = gap(ending_at(1.0, 1.0), ending_at(math.nan, 2.0))
+    found = measure_gap(ending_at(1.0, 1.0), ending_at(math.nan, 2.0))
     assert not any([found.is_nil, found.is_no_worse, found.is_better, found.is_worse])

@@ -69,8 +69,8 @@ def count_collectives(compiled, opcode, size):
 
     def count(op):
         if op.opcode == "while":
-            body = program.computations[op.callees("body")[0]]
-            return program.trips(op) * sum(map(count, body.values()))
+            body = program.computations[op.list_callees("body")[0]]
+            return program.count_trips(op) * sum(map(count, body.values()))
         return op.results.count(4 * size) * (op.opcode == opcode)
 
     return sum(map(count, program.computations[""].values()))

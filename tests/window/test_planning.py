@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import ampgrad
-from benchmarks.common.program import peak_bytes
+from benchmarks.common.program import read_peak
 from tests.support import SGD
 
 TX = ampgrad.static_loss_scale(SGD, 1)
@@ -32,7 +32,7 @@ def make_step(loss_fn=deep, jit=jax.jit, **settings):
 
 
 def peak(**settings):
-    return peak_bytes(make_step(**settings).lower(*ARGS).compile())
+    return read_peak(make_step(**settings).lower(*ARGS).compile())
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ class Block(nn.Module):
 
 
 def stack_blocks(layers: int, axis: int = 0) -> Any:
-    """Recomputed blocks in a scan, with their params stacked along `axis`."""
+    """Stacks recomputed blocks in a scan, with their params stacked along `axis`."""
     return nn.scan(
         nn.remat(Block, prevent_cse=False),
         variable_axes={"params": axis},

@@ -37,7 +37,7 @@ class GPT(nn.Module):
 
 
 def build_scanned(size: Size, attend: Attend, mesh: Mesh) -> Model:
-    """Its loss has a one-hot product, a z-loss and a mask."""
+    """Builds a GPT whose loss has a one-hot product, a z-loss and a mask."""
     gpt = GPT(size, attend, is_scanned=True)
 
     def loss(params: Any, batch: Batch, key: jax.Array) -> jax.Array:
@@ -47,7 +47,7 @@ def build_scanned(size: Size, attend: Attend, mesh: Mesh) -> Model:
         losses += 1e-4 * jnp.square(jax.nn.logsumexp(logits, axis=-1))
         return jnp.sum(losses * batch["mask"]) / batch["mask"].sum()
 
-    return _model(gpt, loss, draw_padded_text)._replace(weight=count_tokens)
+    return _make_model(gpt, loss, draw_padded_text)._replace(weight=count_tokens)
 
 
 def build_unrolled(size: Size, attend: Attend, mesh: Mesh) -> Model:
@@ -57,10 +57,10 @@ def build_unrolled(size: Size, attend: Attend, mesh: Mesh) -> Model:
         logits: Any = gpt.apply(params, batch["inputs"], rngs={"dropout": key})
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
 
-    return _model(gpt, loss, draw_text)
+    return _make_model(gpt, loss, draw_text)
 
 
-def _model(gpt: GPT, loss: Any, draw: Any) -> Model:
+def _make_model(gpt: GPT, loss: Any, draw: Any) -> Model:
     size = gpt.size
     return Model(
         lambda key: gpt.init(key, jnp.zeros((1, size.length), jnp.int32)),
