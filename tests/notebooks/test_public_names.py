@@ -19,7 +19,7 @@ def list_names(source):
             prefix = f"{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
             yield from (f"{prefix}{alias.name}".split(".") for alias in node.names)
         elif isinstance(node, ast.Attribute):
-            yield ast.unparse(node).split(".")
+            yield ast.unparse(node).partition("(")[0].split(".")
 
 
 def read_names(folder):
