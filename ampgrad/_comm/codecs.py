@@ -51,7 +51,7 @@ class Codec:
 
     def __post_init__(self) -> None:
         arguments.boolean("all_gather", self.all_gather)
-        checked_block_size(self.block_size)
+        check_block_size(self.block_size)
         if not isinstance(self.error_feedback, bool | np.bool_):
             arguments.number(
                 "error_feedback", self.error_feedback, lambda x: 0 <= x <= 1, "a boolean, or 0 to 1"
@@ -116,16 +116,20 @@ def quantize(bits: int, *, error_feedback: bool | float = True, block_size: int 
     bits = arguments.static_integer("bits", bits, minimum=1)
     if bits not in (8, 4, 2):
         raise ValueError(f"bits={bits} is not supported. Pass 8, 4 or 2.")
-    if checked_block_size(block_size) * bits % 8:
+    if check_block_size(block_size) * bits % 8:
         raise ValueError(
             f"block_size={block_size} values of {bits} bits do not fill whole bytes. Pass a "
             f"multiple of {8 // bits}."
         )
-    encode, decode = functools.partial(_quantized, bits), functools.partial(_dequantized, bits)
+    encode, decode = (
+        functools.partial(_encode_levels, bits),
+        functools.partial(_decode_levels, bits),
+    )
     return Codec(encode, decode, block_size, error_feedback)
 
 
-def _quantized(bits: int, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _encode_levels(bits: int, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns each block's values as levels of `bits`, packed into bytes, and its bf16 scale."""
     half = 2 ** (bits - 1)
     low, high = blocks.min(1, keepdims=True), blocks.max(1, keepdims=True)
     # Codes run from -half to half - 1. The scale's sign gives the longer side to the extreme.
@@ -136,7 +140,8 @@ def _quantized(bits: int, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
     return packed, scale.astype(jnp.bfloat16)
 
 
-def _dequantized(bits: int, codes: tuple[jax.Array, jax.Array]) -> jax.Array:
+def _decode_levels(bits: int, codes: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """Returns the fp32 blocks that `_encode_levels` has coded."""
     packed, scale = codes
     # A broadcast fuses into whatever reads the values, where a concatenation would be stored.
     shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[None, :, None]
@@ -145,20 +150,22 @@ def _dequantized(bits: int, codes: tuple[jax.Array, jax.Array]) -> jax.Array:
     return levels * scale.astype(jnp.float32)
 
 
-def _as_bf16(blocks: jax.Array) -> jax.Array:
+def _encode_bf16(blocks: jax.Array) -> jax.Array:
     return dtypes.rounded(blocks, jnp.bfloat16).astype(jnp.bfloat16)
 
 
-def checked_block_size(size: Any) -> int:
+def check_block_size(size: Any) -> int:
+    """Returns `size` as an integer, or raises if it is no valid block size."""
     return arguments.static_integer("block_size", size, minimum=1, maximum=_LARGEST_BLOCK)
 
 
 def checked_codec(codec: Any) -> Codec | None:
+    """Returns the `Codec` that a user's `codec` argument means, or raises."""
     if codec is None or isinstance(codec, Codec):
         return codec
     name = codec if isinstance(codec, str) else getattr(codec, "__name__", str(codec))
     if name in ("bf16", "bfloat16"):
-        return Codec(_as_bf16, dtypes.widened, block_size=1)
+        return Codec(_encode_bf16, dtypes.widened, block_size=1)
     why = (
         " Small values underflow in fp16; bf16 is as short." if name in ("fp16", "float16") else ""
     )

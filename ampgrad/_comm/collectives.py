@@ -30,17 +30,20 @@ Arrays = list[jax.Array]
 
 
 def total(tree: Tree, names: axes.Axes) -> Tree:
-    """`axes.total` for a tree the size of a model."""
-    return _reduced(lambda arrays: axes.total(arrays, names), tree)
+    """Sums each leaf over the replicas, as `axes.total` does, but with small leaves bundled."""
+    return _reduce_bundled(lambda arrays: axes.total(arrays, names), tree)
 
 
 def total_of_rows(tree: Tree, layout: Layout) -> Tree:
     """Sums each leaf over a leading axis that is sharded over the replicas."""
-    return _reduced(lambda arrays: [rows.sum(0) for rows in arrays], tree, layout)
+    return _reduce_bundled(lambda arrays: [rows.sum(0) for rows in arrays], tree, layout)
 
 
 def live_mean(tree: Tree, is_live: jax.Array, names: axes.Axes) -> tuple[Tree, jax.Array]:
-    """The mean over the live replicas, and their number. With none, each keeps its own values."""
+    """Returns the mean over the live replicas, and their number.
+
+    With none, each keeps its values.
+    """
     tree = jax.tree.map(dtypes.widened, tree)
     sent = trees.zero_unless(is_live, tree), is_live.astype(jnp.float32)
     sums, live = total(sent, names)
@@ -52,12 +55,12 @@ def live_mean(tree: Tree, is_live: jax.Array, names: axes.Axes) -> tuple[Tree, j
 
 
 def nan_as_inf(x: jax.Array) -> jax.Array:
-    """A maximum over devices may drop a NaN."""
+    """Replaces NaN with infinity, since a maximum over devices may drop a NaN."""
     return jnp.where(jnp.isnan(x), jnp.inf, x)
 
 
 def largest(leaves: Leaves, names: axes.Axes) -> Leaves:
-    """The maximum over the replicas, in one exchange."""
+    """Returns each leaf's elementwise maximum over the replicas, in one exchange."""
     if not (leaves and names):
         return leaves
     flat = jnp.concatenate([lax.stop_gradient(leaf).ravel() for leaf in leaves.values()])
@@ -71,18 +74,19 @@ def largest(leaves: Leaves, names: axes.Axes) -> Leaves:
 def differ(
     leaves: Leaves, names: axes.Axes, model_axes: axes.Axes, *, counts_broken: bool = False
 ) -> jax.Array:
-    """Whether the finite replicas hold other values, beyond rounding, by a random projection.
+    """Whether the finite replicas hold different values, beyond rounding.
 
-    With `counts_broken`, also if only some are finite.
+    It compares one random projection of each. With `counts_broken`, they also differ if only some
+    are finite.
     """
 
-    def projected(index: int, leaf: jax.Array) -> jax.Array:
+    def project(index: int, leaf: jax.Array) -> jax.Array:
         x = (jnp.real(leaf) + jnp.imag(leaf)).astype(jnp.float32)
         weights = noise.uniform(noise.bits(x.shape, jnp.uint32(index))) - 0.5
         return jnp.stack([jnp.sum(x * weights), jnp.sum(x * x)])
 
     numbered = enumerate(bundles(leaves))
-    sums = sum(itertools.starmap(projected, numbered), jnp.zeros(2, jnp.float32))
+    sums = sum(itertools.starmap(project, numbered), jnp.zeros(2, jnp.float32))
     projection, square = axes.total(sums, model_axes) if model_axes else sums
     own = lax.stop_gradient(jnp.stack([projection, -projection, jnp.sqrt(square)]))
     own = jnp.where(finite.each(square), own, jnp.finfo(jnp.float32).min)
@@ -92,7 +96,7 @@ def differ(
 
 
 def equal(leaves: Arrays, is_live: jax.Array, names: axes.Axes) -> jax.Array:
-    """For each leaf, whether the live replicas hold the same bits, by a checksum."""
+    """Returns for each leaf whether the live replicas hold the same bits, by a checksum."""
     own = jnp.stack(list(map(norms.checksum, leaves)))
     own = axes.vary(jnp.where(is_live, jnp.stack([own, ~own]), 0), axes.tracked(names))
     highest, inverted_lowest = lax.pmax(own, names)
@@ -100,19 +104,20 @@ def equal(leaves: Arrays, is_live: jax.Array, names: axes.Axes) -> jax.Array:
 
 
 def all_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
+    """Whether all values are finite, on all the devices of `model_axes`."""
     return finite.throughout(bundles(tree), model_axes)
 
 
 def bundles(tree: Tree) -> Arrays:
-    """The same values in few arrays, for a reduction that would compile a kernel for each leaf."""
+    """Returns the tree's values in few arrays, so that a reduction compiles few kernels."""
     leaves = list(map(jnp.asarray, jax.tree.leaves(tree)))
     small = [leaf for leaf in leaves if leaf.size <= _TINY]
     large = [leaf for leaf in leaves if leaf.size > _TINY]
-    return large + [_joined(small, members, 0) for members in _groups(small, None)]
+    return large + [_join(small, members, 0) for members in _group_leaves(small, None)]
 
 
 def split(flat: jax.Array, shapes: list[tuple[int, ...]], multiple: int = 1) -> Arrays:
-    """The leaves that lie end to end in `flat`, each padded to a `multiple`."""
+    """Cuts `flat` into leaves of these `shapes`, which lie end to end, padded to a `multiple`."""
     sizes = list(map(math.prod, shapes))
     if len(shapes) == 1:
         return [flat[: sizes[0]].reshape(shapes[0])]
@@ -125,10 +130,16 @@ def split(flat: jax.Array, shapes: list[tuple[int, ...]], multiple: int = 1) -> 
     ]
 
 
-def _reduced(reduce: Callable[[Arrays], Arrays], tree: Tree, stack: Layout | None = None) -> Tree:
+def _reduce_bundled(
+    reduce: Callable[[Arrays], Arrays], tree: Tree, stack: Layout | None = None
+) -> Tree:
+    """Bundles the leaves, calls `reduce` on the bundles, and takes the results apart again.
+
+    With `stack`, each leaf has a leading axis over its replicas, which `reduce` removes.
+    """
     leaves, structure = jax.tree.flatten(tree)
-    groups, skip = _groups(leaves, stack), 1 if stack else 0
-    reduced = reduce([_joined(leaves, members, skip) for members in groups])
+    groups, skip = _group_leaves(leaves, stack), 1 if stack else 0
+    reduced = reduce([_join(leaves, members, skip) for members in groups])
     results = {}
     for members, bundle in zip(groups, reduced, strict=True):
         shapes = [leaves[index].shape[skip:] for index in members]
@@ -139,8 +150,8 @@ def _reduced(reduce: Callable[[Arrays], Arrays], tree: Tree, stack: Layout | Non
     return structure.unflatten([results[index] for index in range(len(leaves))])
 
 
-def _groups(leaves: Arrays, stack: Layout | None) -> list[list[int]]:
-    """The indices of the leaves that form each bundle."""
+def _group_leaves(leaves: Arrays, stack: Layout | None) -> list[list[int]]:
+    """Returns the indices of the leaves in each bundle. A large or a sharded leaf stays alone."""
     stacked_over, skip = (stack.axes, 1) if stack else ((), 0)
     sizes = [math.prod(leaf.shape[skip:]) for leaf in leaves]
     largest = set(sorted(range(len(leaves)), key=lambda index: -sizes[index])[:_MOST_LEFT_ALONE])
@@ -154,7 +165,8 @@ def _groups(leaves: Arrays, stack: Layout | None) -> list[list[int]]:
     return list(groups.values())
 
 
-def _joined(leaves: Arrays, members: list[int], skip: int) -> jax.Array:
+def _join(leaves: Arrays, members: list[int], skip: int) -> jax.Array:
+    """Concatenates the leaves in `members`, flattened after their first `skip` axes."""
     if len(members) == 1:
         return leaves[members[0]]
     parts = [leaves[index] for index in members]
@@ -163,7 +175,10 @@ def _joined(leaves: Arrays, members: list[int], skip: int) -> jax.Array:
 
 
 def _may_be_sharded(leaf: jax.Array, stacked_over: axes.Axes) -> bool:
-    """Flattening a sharded leaf would gather it. On an Auto axis, its type does not tell."""
+    """Whether `leaf` may be sharded within a replica, so that flattening would gather it.
+
+    On an Auto axis its type does not tell, so it is assumed to be.
+    """
     sharding = jax.typeof(leaf).sharding
     if any(tuple(sharding.spec)[1 if stacked_over else 0 :]):
         return True

@@ -31,6 +31,8 @@ Flags = tuple[jax.Array, ...]
 
 
 class Exchanged(NamedTuple):
+    """The outcome of `exchange`."""
+
     values: Leaves  # The sum, or the mean, over the live replicas.
     residuals: Leaves  # A replica that is not live keeps its own.
     live: jax.Array  # The number of live replicas.
@@ -38,11 +40,13 @@ class Exchanged(NamedTuple):
 
 
 def stages(codec: Codec | None) -> int:
-    """The collectives of an exchange that must follow one another."""
+    """Returns how many collectives an exchange makes, one after the other."""
     return 2 if codec and not codec.all_gather else 1
 
 
 def zero_residuals(params: Tree) -> Tree:
+    """Returns the first state of error feedback: fp32 zeros for each param that can be coded."""
+
     def zero(param: Any) -> jax.Array | None:
         return jnp.zeros_like(param, jnp.float32) if dtypes.is_single(param) else None
 
@@ -59,10 +63,12 @@ def exchange(
     average: bool = False,
     after: Flags = (),
 ) -> Exchanged:
-    """Complex and float64 leaves travel as they are. With no codec, the others are one fp32 buffer.
+    """Sums or averages `values` over the live replicas, through `codec` and its error feedback.
 
-    `after` has a flag for each of the `stages`, which is always true, and whose computation the
-    stage's result waits for. The compiler then runs the two side by side.
+    Complex and float64 leaves travel as they are. With no codec, the others are one fp32 buffer.
+
+    `after` has a flag for each of the `stages`. It is always true, but the stage's result waits for
+    its computation, so the compiler runs the two side by side.
     """
     feedback = jnp.float32(codec.error_feedback if codec else 0)
     # The old residuals are read here alone, so what is sent can take their memory.
@@ -83,7 +89,7 @@ def exchange(
     kinds = {axes.varying(x) for x in coded.values()}
     for varying in sorted(kinds, key=lambda x: sorted(map(repr, x))):
         group = {name: x for name, x in coded.items() if axes.varying(x) == varying}
-        decoded, missed, fits = _shard_by_shard(
+        decoded, missed, fits = _exchange_by_shard(
             functools.partial(_exchange, codec, names), group, is_live, divisor, *after
         )
         totals, is_finite = totals | decoded, is_finite & fits
@@ -93,15 +99,18 @@ def exchange(
     return Exchanged(totals, residuals, live, is_finite)
 
 
-def _shard_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tuple[Any, Any, Any]:
-    """In a replica that is itself sharded, each device codes and sends only its own part."""
+def _exchange_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tuple[Any, Any, Any]:
+    """Calls `exchange`.
+
+    If a replica is itself sharded, each device codes and sends its own shard.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     others = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
     if not (mesh.manual_axes and others):
         return exchange(leaves, *scalars)
     shards = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
 
-    def spec(leaf: jax.Array) -> PartitionSpec:
+    def choose_spec(leaf: jax.Array) -> PartitionSpec:
         entries = list(spec_of(leaf))
         # A type does not show Auto axes, so choose: the compiler moves data within the replica.
         free = [i for i, size in enumerate(leaf.shape) if not entries[i] and size % shards == 0]
@@ -109,13 +118,13 @@ def _shard_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tuple
             entries[free[0]] = tuple(mesh.auto_axes)
         return PartitionSpec(*entries)
 
-    def on_shard(*args: Any) -> tuple[Leaves, Leaves, jax.Array]:
+    def exchange_shard(*args: Any) -> tuple[Leaves, Leaves, jax.Array]:
         decoded, missed, is_finite = exchange(*args)
         return decoded, missed, axes.everywhere(is_finite, others)
 
-    specs, whole = jax.tree.map(spec, leaves), PartitionSpec()
+    specs, whole = jax.tree.map(choose_spec, leaves), PartitionSpec()
     return jax.shard_map(
-        on_shard,
+        exchange_shard,
         in_specs=(specs, *[whole] * len(scalars)),
         out_specs=(specs, specs, whole),
         axis_names=set(others),
@@ -132,7 +141,10 @@ def _exchange(
     divisor: jax.Array,
     *after: jax.Array,
 ) -> tuple[Leaves, Leaves, jax.Array]:
-    """The decoded sum over `divisor`, this replica's part of its miss, and if it is finite."""
+    """Sums fp32 `leaves` over the replicas, through `codec`, and divides by `divisor`.
+
+    Returns that, this replica's part of what the codes missed, and whether the sum is finite.
+    """
     runs, size = packing.runs(leaves), int(codec.block_size) if codec else 1
     blocks = [trees.zero_unless(is_live, packing.to_blocks(run, size)) for run in runs]
     if codec is None:
@@ -148,58 +160,67 @@ def _exchange(
     return results, missed, finite.throughout(wholes)
 
 
-def _held_back(received: jax.Array, flags: Flags) -> jax.Array:
-    """XLA would drop a barrier whose flag nothing reads."""
+def _wait_for(received: jax.Array, flags: Flags) -> jax.Array:
+    """Returns `received`, made to depend on the first of `flags`, which is always true.
+
+    It selects by the flag, since XLA would drop a barrier whose flag nothing reads.
+    """
     return jnp.where(flags[0], received, 0) if flags else received
 
 
 def _reduce(names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arrays]:
-    """The mean of each run over all replicas, and what this one's codes miss."""
-    total = _held_back(axes.total(jnp.concatenate(blocks).ravel(), names), after)
+    """Averages each run of blocks by a plain all-reduce. Returns the means, and zeros as misses."""
+    total = _wait_for(axes.total(jnp.concatenate(blocks).ravel(), names), after)
     means = lax.split(total[:, None] / axes.size(names), list(map(len, blocks)))
     return list(means), list(map(jnp.zeros_like, blocks))
 
 
 def _gather(codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arrays]:
+    """Sends all codes to all replicas. Returns each run's mean, and what this one's codes miss."""
     replicas = axes.size(names)
     edges = list(itertools.accumulate(map(len, blocks), initial=0))
 
-    def decoded(row: jax.Array) -> Arrays:
+    def decode_row(row: jax.Array) -> Arrays:
         codes = wire.unpack(row[None], codec.codes_for(edges[-1]))
         return [_decode(codec, codes, *ends) for ends in itertools.pairwise(edges)]
 
     def add(means: Arrays, row: jax.Array) -> tuple[Arrays, None]:
-        return [mean + x / replicas for mean, x in zip(means, decoded(row), strict=True)], None
+        return [mean + x / replicas for mean, x in zip(means, decode_row(row), strict=True)], None
 
     sent = wire.pack(jax.tree.map(lambda *x: jnp.concatenate(x), *map(codec.encode, blocks)), 1)
-    rows = _held_back(axes.all_gather(sent, names, tiled=True), after)
+    rows = _wait_for(axes.all_gather(sent, names, tiled=True), after)
     # One replica at a time, so that the model is never held once for each.
     zeros = [axes.vary(jnp.zeros(x.shape, x.dtype), axes.varying(rows)) for x in blocks]
-    misses = [own - x for own, x in zip(blocks, decoded(sent[0]), strict=True)]
+    misses = [own - x for own, x in zip(blocks, decode_row(sent[0]), strict=True)]
     return lax.scan(add, zeros, rows)[0], misses
 
 
 def _decode(codec: Codec, codes: Tree, start: int = 0, stop: int | None = None) -> jax.Array:
+    """Returns the fp32 values of the blocks from `start` to `stop`."""
     return codec.decode(jax.tree.map(lambda x: x[start:stop], codes)).astype(jnp.float32)
 
 
 def _scatter_and_gather(
     codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags
 ) -> tuple[Arrays, Arrays]:
+    """Has each replica average a share of the blocks, and gathers the coded means.
+
+    Returns each run's mean, and this replica's part of what both codings miss.
+    """
     replicas, tracked, size = axes.size(names), axes.tracked(names), int(codec.block_size)
     edges = list(itertools.accumulate(map(len, blocks), initial=0))
     share = -(-edges[-1] // replicas)
 
-    def joined(*codes: jax.Array) -> jax.Array:
+    def join(*codes: jax.Array) -> jax.Array:
         padding = jnp.zeros((replicas * share - edges[-1], *codes[0].shape[1:]), codes[0].dtype)
         return jnp.concatenate([*codes, padding])
 
     decode = functools.partial(_decode, codec)
     unpack = functools.partial(wire.unpack, like=codec.codes_for(share))
-    sent = wire.pack(jax.tree.map(joined, *map(codec.encode, blocks)), replicas)
+    sent = wire.pack(jax.tree.map(join, *map(codec.encode, blocks)), replicas)
     # Under `vmap`, JAX's rule fails for an operand that does not depend on the replica.
     mapped = axes.vary(sent, tracked) | (0 * lax.axis_index(names)).astype(sent.dtype)
-    received = _held_back(lax.all_to_all(mapped, names, 0, 0, tiled=True), after[:1])
+    received = _wait_for(lax.all_to_all(mapped, names, 0, 0, tiled=True), after[:1])
     mean = (decode(unpack(received)).reshape(replicas, share, size) / replicas).sum(0)
     answer = wire.pack(codec.encode(mean), 1)
     gathered = axes.all_gather(answer, names, tiled=True)
@@ -208,7 +229,7 @@ def _scatter_and_gather(
     is_owner = (jnp.arange(replicas) == lax.axis_index(names))[:, None, None]
     second_miss = replicas * (mean - decode(unpack(answer)))
     owned = jnp.where(is_owner, second_miss[None], 0).reshape(-1, size)
-    own_codes, all_codes = unpack(sent), unpack(_held_back(gathered, after[1:]))
+    own_codes, all_codes = unpack(sent), unpack(_wait_for(gathered, after[1:]))
     means, misses = [], []
     for own, (start, stop) in zip(blocks, itertools.pairwise(edges), strict=True):
         misses.append(own - decode(own_codes, start, stop) + owned[start:stop])
@@ -217,8 +238,10 @@ def _scatter_and_gather(
 
 
 @_exchange.defjvp
-def _as_if_exact(codec: Any, names: axes.Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Codes have no derivative, so it is that of the sum which they stand for."""
+def _differentiate_as_sum(
+    codec: Any, names: axes.Axes, primals: Any, tangents: Any
+) -> tuple[Any, Any]:
+    """Gives `_exchange` the derivative of the exact sum, since codes have none."""
     (_, is_live, divisor, *_), results = primals, _exchange(codec, names, *primals)
     sums = axes.total(trees.zero_unless(is_live, tangents[0]), names)
     exact = trees.typed_like({name: x / divisor for name, x in sums.items()}, results[0])

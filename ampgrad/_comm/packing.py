@@ -10,12 +10,15 @@ from ampgrad._comm import collectives
 
 
 def codable(leaves: Leaves) -> Leaves:
-    """The others travel as they are."""
+    """Returns the leaves that a codec takes: those in fp32 that are not empty."""
     return {name: x for name, x in leaves.items() if x.dtype == jnp.float32 and x.size}
 
 
 def runs(leaves: Leaves) -> list[Leaves]:
-    """Each large leaf alone, and the small ones between them together, which compiles faster."""
+    """Groups the sorted leaves: each large one alone, and the small ones between them together.
+
+    Coding many small leaves as one array compiles faster.
+    """
 
     def key(name: Name) -> Name | None:
         return name if leaves[name].size >= collectives.LARGE else None
@@ -24,7 +27,10 @@ def runs(leaves: Leaves) -> list[Leaves]:
 
 
 def to_blocks(leaves: Leaves, size: int) -> jax.Array:
-    """No block spans two leaves, whose magnitudes may differ."""
+    """Lays the leaves end to end as blocks of `size`.
+
+    Each is padded, so that no block spans two leaves, whose magnitudes may differ.
+    """
     parts = [
         jnp.pad(x.ravel(), (0, -x.size % size)) if x.size % size else x.ravel()
         for x in leaves.values()
@@ -33,5 +39,6 @@ def to_blocks(leaves: Leaves, size: int) -> jax.Array:
 
 
 def from_blocks(blocks: jax.Array, like: Leaves) -> Leaves:
+    """Undoes `to_blocks`, for leaves shaped as in `like`."""
     shapes = [leaf.shape for leaf in like.values()]
     return dict(zip(like, collectives.split(blocks.ravel(), shapes, blocks.shape[1]), strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ampgrad._base import arguments, dtypes
-from ampgrad._comm.codecs import Codec, checked_block_size
+from ampgrad._comm.codecs import Codec, check_block_size
 
 _REFITS = 3
 
@@ -55,7 +55,7 @@ def sparsify(
             "optax.inject_hyperparams, list it in static_args."
         )
     density = arguments.number("density", density, lambda x: 0 < x <= 1, "a share such as 0.03")
-    size = checked_block_size(block_size)
+    size = check_block_size(block_size)
     if (bits := arguments.static_integer("bits", bits, minimum=1)) > 8:
         raise ValueError(f"bits={bits} is not supported. Pass 1 to 8.")
     if not (kept := round(density * size)):
@@ -67,10 +67,11 @@ def sparsify(
 
 
 class _TopK(NamedTuple):
-    """Positions are sorted, and coded as by Elias and Fano.
+    """Codes the `kept` largest values of each block of `size`, with `bits` for each value.
 
-    Their low bits are written out. The i-th sets mark number i + its high bits. A slot without a
-    mark is unused, so a block with few values that are not zero sends only those.
+    Positions are sorted, and coded as by Elias and Fano. Their low bits are written out. The i-th
+    sets mark number i + its high bits. A slot without a mark is unused, so a block with few values
+    that are not zero sends only those.
     """
 
     size: int
@@ -87,7 +88,7 @@ class _TopK(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Of a slot: the low bits of its position, its level and its sign."""
+        """The bits of a slot: the low bits of its position, its level and its sign."""
         return self.low_bits + self.bits
 
     def encode(self, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -95,12 +96,12 @@ class _TopK(NamedTuple):
         positions = jnp.sort(jnp.where(largest != 0, positions, self.size))
         is_used = positions < self.size
         values = jnp.take_along_axis(blocks, positions, 1, mode="fill", fill_value=0)
-        levels, grid = _fitted(jnp.abs(values), is_used, 2 ** (self.bits - 1))
+        levels, grid = _fit_levels(jnp.abs(values), is_used, 2 ** (self.bits - 1))
 
-        places = jnp.where(is_used, (positions >> self.low_bits) + self._slots(), self.marks)
+        places = jnp.where(is_used, (positions >> self.low_bits) + self._number_slots(), self.marks)
         marks = _spread(jnp.ones_like(places, jnp.uint8), places, self.marks, 0)
         slots = (positions << self.bits) | (levels << 1) | (values < 0).astype(jnp.int32)
-        digits = (slots[..., None] >> self._digits()) & 1
+        digits = (slots[..., None] >> self._number_digits()) & 1
         digits = digits.astype(jnp.uint8).reshape(len(blocks), self.kept * self.width)
         return jnp.packbits(jnp.concatenate([marks, digits], 1), 1), grid
 
@@ -108,51 +109,54 @@ class _TopK(NamedTuple):
         packed, grid = codes
         digits = jnp.unpackbits(packed, 1, self.marks + self.kept * self.width).astype(jnp.int32)
         marks, digits = jnp.split(digits, [self.marks], 1)
-        slots = (digits.reshape(len(packed), self.kept, self.width) << self._digits()).sum(2)
+        slots = (digits.reshape(len(packed), self.kept, self.width) << self._number_digits()).sum(2)
 
         ranks = jnp.where(marks == 1, jnp.cumsum(marks, 1) - 1, self.kept)
         numbers = lax.broadcasted_iota(jnp.int32, marks.shape, 1)
         places = _spread(numbers, ranks, self.kept, self.marks)  # Unused ones land past the block.
-        positions = ((places - self._slots()) << self.low_bits) | (slots >> self.bits)
+        positions = ((places - self._number_slots()) << self.low_bits) | (slots >> self.bits)
 
         lowest, spacing = jnp.split(grid.astype(jnp.float32), 2, 1)
         sizes = lowest + spacing * ((slots & (2**self.bits - 1)) >> 1).astype(jnp.float32)
         return _spread(jnp.where(slots & 1 == 1, -sizes, sizes), positions, self.size, 0)
 
-    def _slots(self) -> jax.Array:
+    def _number_slots(self) -> jax.Array:
         return jnp.arange(self.kept, dtype=jnp.int32)[None]
 
-    def _digits(self) -> jax.Array:
+    def _number_digits(self) -> jax.Array:
         return jnp.arange(self.width, dtype=jnp.int32)[None, None]
 
 
 def _spread(values: jax.Array, positions: jax.Array, size: int, otherwise: int) -> jax.Array:
-    """Rows of `size`, with `values` at their `positions`. Those beyond it are dropped."""
+    """Returns rows of `size` with `values` at their `positions`. Those beyond it are dropped."""
     rows = jnp.full((len(values), size), otherwise, values.dtype)
     return jnp.put_along_axis(rows, positions, values, 1, inplace=False, mode="drop")
 
 
-def _fitted(sizes: jax.Array, is_used: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """Each size's level, and each row's lowest level and spacing, by Lloyd's algorithm."""
+def _fit_levels(sizes: jax.Array, is_used: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Fits `count` evenly spaced levels to each row of magnitudes, by Lloyd's algorithm.
 
-    def over(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    Returns each magnitude's level, and each row's lowest level and spacing.
+    """
+
+    def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
         return x / jnp.where(divisor == 0, 1, divisor)
 
     def mean(x: jax.Array) -> jax.Array:
         used = is_used.sum(1, keepdims=True, dtype=jnp.float32)
-        return over(jnp.where(is_used, x, 0).sum(1, keepdims=True), used)
+        return divide(jnp.where(is_used, x, 0).sum(1, keepdims=True), used)
 
-    def nearest(x: jax.Array, lowest: jax.Array, spacing: jax.Array) -> jax.Array:
-        return jnp.clip(jnp.round(over(x - lowest, spacing)), 0, count - 1)
+    def find_nearest(x: jax.Array, lowest: jax.Array, spacing: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.round(divide(x - lowest, spacing)), 0, count - 1)
 
     largest = sizes.max(1, keepdims=True)
-    shares = over(sizes, largest)  # So that no product overflows.
+    shares = divide(sizes, largest)  # So that no product overflows.
     lowest = jnp.where(is_used, shares, 1).min(1, keepdims=True)
     spacing = (1 - lowest) / max(count - 1, 1)
     for _ in range(_REFITS):
-        levels = nearest(shares, lowest, spacing)
+        levels = find_nearest(shares, lowest, spacing)
         centred = levels - mean(levels)
-        spacing = over(mean(centred * shares), mean(centred * centred))
+        spacing = divide(mean(centred * shares), mean(centred * centred))
         lowest = mean(shares) - spacing * mean(levels)
     grid = dtypes.rounded(largest * jnp.concatenate([lowest, spacing], 1), jnp.bfloat16)
-    return nearest(sizes, *jnp.split(grid, 2, 1)).astype(jnp.int32), grid.astype(jnp.bfloat16)
+    return find_nearest(sizes, *jnp.split(grid, 2, 1)).astype(jnp.int32), grid.astype(jnp.bfloat16)

@@ -16,56 +16,59 @@ from ampgrad._base.trees import Tree
 
 
 def pack(codes: Tree, rows: int) -> jax.Array:
-    """Each of the `rows` holds the codes of an equal share of the blocks."""
-    leaves, planes = list(map(_as_unsigned, jax.tree.leaves(codes))), []
-    word = min(map(_bits, leaves))
+    """Packs `codes` into `rows` rows of integers, each with an equal share of the blocks."""
+    leaves, planes = list(map(_to_unsigned, jax.tree.leaves(codes))), []
+    word = min(map(_count_bits, leaves))
     for code in leaves:
         code = _invert_if_cut(code.reshape(rows, -1), word)
-        planes += [(code >> shift).astype(_unsigned(word)) for shift in range(0, _bits(code), word)]
+        planes += [
+            (code >> shift).astype(_make_uint(word)) for shift in range(0, _count_bits(code), word)
+        ]
     # Or XLA may skip a rounding in the sender's own decoding, and the residual would miss it.
     return lax.optimization_barrier(jnp.concatenate(planes, axis=1))
 
 
 def unpack(packed: jax.Array, like: Tree) -> Tree:
-    """The codes of all rows, end to end. `like` has the shapes and dtypes of those of one row."""
-    word, shapes = _bits(packed), jax.tree.leaves(like)
-    sizes = [shape.size for shape in shapes for _ in range(0, _bits(shape), word)]
+    """Returns the codes of all rows, end to end. `like` has the types of one row's codes."""
+    word, shapes = _count_bits(packed), jax.tree.leaves(like)
+    sizes = [shape.size for shape in shapes for _ in range(0, _count_bits(shape), word)]
     planes = iter(lax.split(packed, sizes, axis=1))
 
-    def code(shape: jax.ShapeDtypeStruct) -> jax.Array:
-        own = itertools.islice(planes, _bits(shape) // word)
-        parts = (x.astype(_unsigned(_bits(shape))) << (word * i) for i, x in enumerate(own))
+    def read_code(shape: jax.ShapeDtypeStruct) -> jax.Array:
+        own = itertools.islice(planes, _count_bits(shape) // word)
+        parts = (x.astype(_make_uint(_count_bits(shape))) << (word * i) for i, x in enumerate(own))
         bits = _invert_if_cut(functools.reduce(jnp.bitwise_or, parts), word)
         bits = bits.reshape(len(packed) * shape.shape[0], *shape.shape[1:])
         return _from_unsigned(bits, shape.dtype)
 
-    return jax.tree.map(code, like)
+    return jax.tree.map(read_code, like)
 
 
 def _invert_if_cut(bits: jax.Array, word: int) -> jax.Array:
-    """Keeps the low byte of a 16-bit float from being stored straight after its rounding.
+    """Inverts `bits` if they are wider than a `word`, and so will be cut into planes.
 
+    That keeps the low byte of a 16-bit float from being stored straight after its rounding.
     NVIDIA's assembler, in CUDA 12.9 and 13.0, would store the float's value as an integer instead.
     """
-    return ~bits if _bits(bits) > word else bits
+    return ~bits if _count_bits(bits) > word else bits
 
 
-def _as_unsigned(code: jax.Array) -> jax.Array:
-    """A code of fewer than 8 bits takes a byte."""
+def _to_unsigned(code: jax.Array) -> jax.Array:
+    """Returns the bits of `code` as unsigned integers. A code of fewer than 8 bits takes a byte."""
     if code.dtype != bool:
-        code = lax.bitcast_convert_type(code, _unsigned(jax.dtypes.itemsize_bits(code.dtype)))
-    return code.astype(_unsigned(_bits(code)))
+        code = lax.bitcast_convert_type(code, _make_uint(jax.dtypes.itemsize_bits(code.dtype)))
+    return code.astype(_make_uint(_count_bits(code)))
 
 
 def _from_unsigned(bits: jax.Array, dtype: jnp.dtype) -> jax.Array:
     if jnp.issubdtype(dtype, bool):
         return bits != 0
-    return lax.bitcast_convert_type(bits.astype(_unsigned(jax.dtypes.itemsize_bits(dtype))), dtype)
+    return lax.bitcast_convert_type(bits.astype(_make_uint(jax.dtypes.itemsize_bits(dtype))), dtype)
 
 
-def _bits(code: jax.Array | jax.ShapeDtypeStruct) -> int:
+def _count_bits(code: jax.Array | jax.ShapeDtypeStruct) -> int:
     return 8 * code.dtype.itemsize
 
 
-def _unsigned(bits: int) -> jnp.dtype:
+def _make_uint(bits: int) -> jnp.dtype:
     return jnp.dtype(f"uint{bits}")

@@ -19,7 +19,7 @@ from ampgrad._state import optimizer_state
 def keeping_statistics(
     differentiate: Callable[..., Any], holder: Any, has_aux: bool, has_state: bool
 ) -> Callable[..., Any]:
-    """`differentiate`, which leaves the statistics as they were unless all that it made is finite.
+    """Wraps `differentiate` so that statistics change only if all that it made is finite.
 
     They are those of NNX arguments, the state of `has_state`, Linen's `batch_stats` or a `State` of
     NNX or Equinox among the auxiliary outputs, and FP8 statistics.
@@ -31,11 +31,11 @@ def keeping_statistics(
         watched = model_statistics.Watched.of_objects(given)
         before = watched.read()
         result, grads = differentiate(
-            *map(_spared, args), **{name: _spared(x) for name, x in kwargs.items()}
+            *map(_copy_if_state, args), **{name: _copy_if_state(x) for name, x in kwargs.items()}
         )
         grads = with_sound_fp8(grads, args[0] if args else None, holder)
-        states = args[1:2] if has_state else _states_in(given, holder)
-        old_state, new_state = _state_pair(states, result, has_aux, has_state)
+        states = args[1:2] if has_state else _find_states(given, holder)
+        old_state, new_state = _pair_states(states, result, has_aux, has_state)
         returned, passed = model_statistics.split_statistics(given, result)
 
         old, new = (before, old_state, passed), (watched.read(), new_state, returned.read())
@@ -45,7 +45,7 @@ def keeping_statistics(
             is_sound = finite.throughout((loss, rows)) & model_statistics.stayed_finite(new, old)
             new = model_statistics.kept(is_sound, new, old)
         if new_state is not None:
-            result = _with_state(result, new[1], has_aux, has_state)
+            result = _replace_state(result, new[1], has_aux, has_state)
         watched.write(new[0], model_statistics.before_the_batch(before))
         model_statistics.split_statistics(given, result)[0].write(new[2], passed)
         return result, grads
@@ -54,10 +54,10 @@ def keeping_statistics(
 
 
 def with_sound_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
-    """Flax's own `TrainState` assigns FP8 statistics whatever they are, and hides them from `tx`.
+    """Returns `grads` with the old FP8 statistics after an overflow, unless `tx` will see to that.
 
-    So unless the state shows that `tx` sees them, they are chosen here, and an overflow among them
-    is passed on in a gradient.
+    Flax's own `TrainState` assigns those statistics whatever they are, and hides them from `tx`. So
+    an overflow among them is passed on as a NaN in a gradient.
     """
     if not (isinstance(grads, Mapping) and "params" in grads):
         return grads
@@ -77,19 +77,23 @@ def with_sound_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
     return trees.replaced(grads, new)
 
 
-def _spared(argument: Any) -> Any:
-    """An Equinox `State` is void once a layer has set it, but the old one is still needed."""
+def _copy_if_state(argument: Any) -> Any:
+    """Copies an Equinox `State`, which is void once a layer has set it but is still needed."""
     return jax.tree.map(lambda x: x, argument) if is_equinox_state(argument) else argument
 
 
-def _states_in(arguments: list[Any], holder: Any) -> list[Tree]:
-    """A loss that takes no statistics closes over those of its `TrainState`."""
+def _find_states(arguments: list[Any], holder: Any) -> list[Tree]:
+    """Returns the arguments that are model state, or else the `batch_stats` of `holder`.
+
+    A loss that takes no statistics closes over those of its `TrainState`.
+    """
     found = [x for x in arguments[1:] if is_equinox_state(x) or _is_batch_stats(x)]
     held = getattr(holder, "batch_stats", None)
     return found or ([held] if isinstance(held, Mapping) and held else [])
 
 
 def _is_batch_stats(node: Any) -> bool:
+    """Whether `node` is a tree of dicts that each end in just a `mean` and a `var`."""
     if not isinstance(node, Mapping) or not all(isinstance(key, str) for key in node):
         return False
     return node.keys() == {"mean", "var"} or (
@@ -97,8 +101,8 @@ def _is_batch_stats(node: Any) -> bool:
     )
 
 
-def _state_pair(given: Any, result: Any, has_aux: bool, has_state: bool) -> tuple[Tree, Tree]:
-    """The state that was passed and the one that came back, if there is no doubt about them."""
+def _pair_states(given: Any, result: Any, has_aux: bool, has_state: bool) -> tuple[Tree, Tree]:
+    """Returns the state that was passed and the one that came back, or `None`s if in doubt."""
     if len(given) != 1 or not (has_aux or has_state):
         return None, None
     is_alike = functools.partial(_are_alike, given[0])
@@ -113,12 +117,14 @@ def _state_pair(given: Any, result: Any, has_aux: bool, has_state: bool) -> tupl
 
 
 def _are_alike(state: Tree, node: Any) -> bool:
+    """Whether `node` has the structure and the shapes of `state`."""
     if jax.tree.structure(state) != jax.tree.structure(node):
         return False
     return jax.tree.all(jax.tree.map(lambda x, y: np.shape(x) == np.shape(y), state, node))
 
 
-def _with_state(result: Any, state: Tree, has_aux: bool, has_state: bool) -> Any:
+def _replace_state(result: Any, state: Tree, has_aux: bool, has_state: bool) -> Any:
+    """Returns `result` with `state` in place of the state that it holds."""
     loss, rest = result
     if has_state:
         return loss, ((state, *rest[1:]) if has_aux else state)

@@ -26,71 +26,83 @@ _NNX_KEYS = "out_sharding", "optimizer_sharding"
 
 
 def with_axis(tree: Tree, axes: Axes) -> Tree:
-    """For arrays that have gained a leading axis over `axes`, which then split no other."""
+    """Puts `axes` first in each annotation, for arrays that have gained a leading axis over them.
 
-    def shifted(names: Names, box: Any) -> Names:
-        def kept(entry: Any) -> Any:
-            on_mesh = _as_tuple(_logical_rules(box).get(entry, entry))
+    Those mesh axes are dropped from all other entries.
+    """
+
+    def prepend(names: Names, box: Any) -> Names:
+        def drop_axes(entry: Any) -> Any:
+            on_mesh = _as_tuple(_read_logical_rules(box).get(entry, entry))
             others = tuple(name for name in on_mesh if name not in axes)
-            return entry if others == on_mesh else _entry(others)
+            return entry if others == on_mesh else _make_entry(others)
 
-        return (_entry(axes), *map(kept, names))
+        return (_make_entry(axes), *map(drop_axes, names))
 
-    return _renamed(shifted, tree)
+    return _map_annotations(prepend, tree)
 
 
 def without_axis(tree: Tree, axes: Axes) -> Tree:
     """Undoes `with_axis`, in the annotations that show it."""
-    return _without_first(tree, {_entry(axes)})
+    return _drop_first(tree, {_make_entry(axes)})
 
 
 def has_axis(tree: Tree, axes: Axes) -> bool:
-    return any(names[0] == _entry(axes) for names, _ in _annotations(tree))
+    """Whether any annotation starts with `axes`."""
+    return any(names[0] == _make_entry(axes) for names, _ in _list_annotations(tree))
 
 
 def without_leading_axis(tree: Tree) -> Tree:
-    """`without_axis`, for whichever axes it is. Arrays that were stacked by hand name none."""
-    pairs = [(names, spec_of(x)) for names, box in _annotations(tree) for x in jax.tree.leaves(box)]
+    """Does `without_axis` for whichever axes lead. Arrays that were stacked by hand name none."""
+    pairs = [
+        (names, spec_of(x)) for names, box in _list_annotations(tree) for x in jax.tree.leaves(box)
+    ]
     placed = {names[0] for names, spec in pairs if names[0] and spec[:1] == names[:1]}
     fitting = {names for names, spec in pairs if len(names) == len(spec)}
     # A factored moment has its param's names and an axis less, so it only seems to name them all.
     fitting -= {names for names, spec in pairs if len(names) < len(spec)}
-    return _without_first(tree, placed | {names[0] for names in fitting})
+    return _drop_first(tree, placed | {names[0] for names in fitting})
 
 
 def cleared_where_unfit(tree: Tree) -> Tree:
-    """On scalars, and on NNX variables that hold no array, where NNX would put a spec."""
+    """Empties the annotations of scalars, and of NNX variables that hold no array.
 
-    def cleared(names: Names, box: Any) -> Names:
+    NNX would otherwise give them a spec that does not fit.
+    """
+
+    def clear(names: Names, box: Any) -> Names:
         ranks = [*map(jnp.ndim, jax.tree.leaves(box))]
         return () if 0 in ranks or not (ranks or _is_linen_box(box)) else names
 
-    return _renamed(cleared, tree)
+    return _map_annotations(clear, tree)
 
 
-def fitted(box: Any, mesh: Any, uneven: frozenset[int]) -> Any:
-    """Without the names of the axes that do not divide among their shards.
+def fit_box(box: Any, mesh: Any, uneven: frozenset[int]) -> Any:
+    """Returns `box` without the names of the axes that do not divide among their shards.
 
     Where the shards are not known, those are the `uneven` axes, counted from the end.
     """
 
-    def kept(names: Names, box: Any) -> Names:
+    def keep_fitting(names: Names, box: Any) -> Names:
         shapes = [*map(jnp.shape, jax.tree.leaves(box))]
         if not shapes or len(shape := shapes[0]) < len(names):
             return names
 
         def fits(axis: int, entry: Any) -> bool:
-            shards = _shards(entry, box, mesh)
+            shards = _count_shards(entry, box, mesh)
             return shape[axis] % shards == 0 if shards else axis - len(shape) not in uneven
 
         return tuple(entry if fits(axis, entry) else None for axis, entry in enumerate(names))
 
-    return _renamed(kept, box)
+    return _map_annotations(keep_fitting, box)
 
 
 def flattened(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
-    """The arrays of `state` in one mapping, each annotated like its param, if it has its rank."""
-    boxes, whole = _annotated_boxes(params), trees.by_name(params)
+    """Returns the arrays of `state` in one mapping, by the `key` of their names.
+
+    Each is annotated like its param, if it has that param's rank.
+    """
+    boxes, whole = _find_boxes(params), trees.by_name(params)
     owned, flat, uneven = owners(state, whole), {}, {}
     for name, leaf in trees.by_name(state).items():
         owner, own = owned.get(name), key(name)
@@ -104,94 +116,104 @@ def flattened(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
         return flat
     from ampgrad._sharding.hidden_boxes import HiddenBoxes  # It imports Flax.
 
-    return HiddenBoxes.of(flat, tuple(uneven[own] for own in sorted(flat)))
+    return HiddenBoxes.from_boxes(flat, tuple(uneven[own] for own in sorted(flat)))
 
 
 def opened(box: Any) -> tuple[Any, Any]:
-    """What is in a box, which may be no array, and the structure around that."""
+    """Returns what is in a box, which may be no array, and the tree structure around it."""
     (content,), structure = jax.tree.flatten(box, is_leaf=lambda node: not _is_box(node))
     return content, structure
 
 
 def without_variables(tree: Tree) -> Tree:
-    """With each NNX variable's one leaf, or `None`, in its place: a prefix of any variable."""
+    """Replaces each NNX variable with its one leaf, or `None`: a prefix of any variable."""
 
-    def bare(node: Any) -> Any:
+    def unwrap(node: Any) -> Any:
         return next(iter(jax.tree.leaves(node)), None) if _is_variable(node) else node
 
-    return jax.tree.map(bare, tree, is_leaf=_is_variable)
+    return jax.tree.map(unwrap, tree, is_leaf=_is_variable)
 
 
 def with_named_shardings(params: Tree) -> Tree:
     """Gives abstract params that lack a sharding the one that they name on the mesh that is set."""
     mesh = jax.sharding.get_abstract_mesh()
     leaves, placed = trees.by_name(params), {}
-    for name, box in _annotated_boxes(params).items():
+    for name, box in _find_boxes(params).items():
         leaf: Any = leaves.get(name)
-        names, _ = _annotations(box)[0]
+        names, _ = _list_annotations(box)[0]
         is_bare = isinstance(leaf, jax.ShapeDtypeStruct) and not any(spec_of(leaf))
-        if is_bare and not mesh.empty and all(_shards(entry, box, mesh) for entry in names):
-            spec = PartitionSpec(*(_entry(_mesh_axes(entry, box)) for entry in names))
+        if is_bare and not mesh.empty and all(_count_shards(entry, box, mesh) for entry in names):
+            spec = PartitionSpec(*(_make_entry(_resolve_axes(entry, box)) for entry in names))
             placed[name] = leaf.update(sharding=NamedSharding(mesh, spec))
     return trees.replaced(params, placed)
 
 
-def _annotated_boxes(params: Tree) -> dict[Name, Any]:
+def _find_boxes(params: Tree) -> dict[Name, Any]:
+    """Returns the boxes that have an annotation, by name."""
     entries = jax.tree.leaves_with_path(params, is_leaf=_is_box)
-    return {trees.path_name(path): box for path, box in entries if _annotations(box)}
+    return {trees.path_name(path): box for path, box in entries if _list_annotations(box)}
 
 
-def _mesh_axes(entry: Any, box: Any) -> tuple[Any, ...]:
-    names = _as_tuple(_logical_rules(box).get(entry, entry))
+def _resolve_axes(entry: Any, box: Any) -> tuple[Any, ...]:
+    """Returns the mesh axes that one entry of an annotation names, after the logical rules."""
+    names = _as_tuple(_read_logical_rules(box).get(entry, entry))
     return tuple(name for name in names if name is not None)
 
 
-def _shards(entry: Any, box: Any, mesh: Any) -> int:
-    """0 if the mesh does not show it."""
+def _count_shards(entry: Any, box: Any, mesh: Any) -> int:
+    """Returns into how many shards an entry divides its axis, or 0 if no mesh shows that."""
     own = box.mesh if _is_linen_box(box) else box.get_metadata("mesh", None)
     sizes = (mesh or own or jax.sharding.get_abstract_mesh()).shape
-    return math.prod(sizes.get(name, 0) for name in _mesh_axes(entry, box))
+    return math.prod(sizes.get(name, 0) for name in _resolve_axes(entry, box))
 
 
-def _without_first(tree: Tree, entries: set[Any]) -> Tree:
-    return _renamed(lambda names, _: names[1:] if names[0] in entries else names, tree)
+def _drop_first(tree: Tree, entries: set[Any]) -> Tree:
+    """Drops the first entry of each annotation that starts with one of `entries`."""
+    return _map_annotations(lambda names, _: names[1:] if names[0] in entries else names, tree)
 
 
-def _annotations(tree: Tree) -> list[tuple[Names, Any]]:
+def _list_annotations(tree: Tree) -> list[tuple[Names, Any]]:
+    """Returns each annotation in `tree` that is not empty, with its box."""
     found = []
-    _renamed(lambda names, box: found.append((names, box)) or names, tree)
+    _map_annotations(lambda names, box: found.append((names, box)) or names, tree)
     return found
 
 
-def _renamed(rename: Callable[[Names, Any], Names], tree: Tree) -> Tree:
-    """A copy of `tree` with `rename(names, box)` for each annotation that is not empty."""
+def _map_annotations(rename: Callable[[Names, Any], Names], tree: Tree) -> Tree:
+    """Returns a copy of `tree` with `rename(names, box)` for each annotation that is not empty."""
 
-    def renamed(node: Any) -> Any:
-        if _hides_boxes(node):
-            return node.showing(_renamed(rename, node.shown()))
+    def rename_node(node: Any) -> Any:
+        if _has_hidden_boxes(node):
+            return node.replace_boxes(_map_annotations(rename, node.show_boxes()))
         if _is_linen_box(node):
-            return node.replace(names=_respecified(node.names, node, rename))
+            return node.replace(names=_rename_spec(node.names, node, rename))
         if not (_is_box(node) and (keys := list(filter(node.has_metadata, _NNX_KEYS)))):
             return node
         copy = jax.tree.map(lambda leaf: leaf, node)
         for key in keys:
-            copy.set_metadata(key, _respecified(node.get_metadata(key), node, rename))
+            copy.set_metadata(key, _rename_spec(node.get_metadata(key), node, rename))
         return copy
 
-    return jax.tree.map(renamed, tree, is_leaf=lambda node: _is_box(node) or _hides_boxes(node))
+    return jax.tree.map(
+        rename_node, tree, is_leaf=lambda node: _is_box(node) or _has_hidden_boxes(node)
+    )
 
 
-def _respecified(spec: Any, box: Any, rename: Callable[[Names, Any], Names]) -> Any:
+def _rename_spec(spec: Any, box: Any, rename: Callable[[Names, Any], Names]) -> Any:
+    """Applies `rename` to a tuple, a spec or a sharding, and returns the same kind."""
     if isinstance(spec, NamedSharding):
-        return spec.update(spec=_respecified(spec.spec, box, rename))
+        return spec.update(spec=_rename_spec(spec.spec, box, rename))
     if not (isinstance(spec, tuple | PartitionSpec) and len(spec)):
         return spec
     names = rename(tuple(spec), box)
     return PartitionSpec(*names) if isinstance(spec, PartitionSpec) else names
 
 
-def _logical_rules(box: Any) -> dict[Any, Any]:
-    """Only NNX's matter: Linen itself drops a mesh axis that two names ask for."""
+def _read_logical_rules(box: Any) -> dict[Any, Any]:
+    """Returns the rules from logical names to mesh axes that apply to an NNX box.
+
+    Linen's do not matter, since Linen itself drops a mesh axis that two names ask for.
+    """
     if _is_linen_box(box):
         return {}
     own = box.get_metadata("sharding_rules", None) or ()
@@ -202,12 +224,13 @@ def _as_tuple(entry: Any) -> tuple[Any, ...]:
     return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
-def _entry(axes: tuple[Any, ...]) -> Any:
+def _make_entry(axes: tuple[Any, ...]) -> Any:
+    """Returns the entry of a spec for these mesh axes."""
     return axes[0] if len(axes) == 1 else axes or None
 
 
 def _is_instance(module: str, kind: str, node: Any) -> bool:
-    """A program that holds such an object has imported its module."""
+    """Whether `node` is a `module.kind`. It imports nothing: whoever has one has the module."""
     return isinstance(node, getattr(sys.modules.get(module), kind, ()))
 
 
@@ -215,8 +238,8 @@ _is_linen_box = functools.partial(_is_instance, "flax.core.meta", "Partitioned")
 _is_variable = functools.partial(_is_instance, "flax.nnx", "Variable")
 
 
-def _hides_boxes(node: Any) -> bool:
-    """In an `nnx.Optimizer`, its arrays have variables of their own."""
+def _has_hidden_boxes(node: Any) -> bool:
+    """Whether `node` is a `HiddenBoxes`. In an `nnx.Optimizer` its variables show the boxes."""
     is_hiding = _is_instance("ampgrad._sharding.hidden_boxes", "HiddenBoxes", node)
     return is_hiding and not any(map(_is_variable, node.values()))
 

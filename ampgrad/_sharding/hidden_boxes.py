@@ -25,21 +25,25 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
         self._uneven = uneven  # For each, the axes that are unlikely to divide, from the end.
 
     @classmethod
-    def of(cls, shown: dict[str, Any], uneven: tuple[frozenset[int], ...]) -> Self:
+    def from_boxes(cls, shown: dict[str, Any], uneven: tuple[frozenset[int], ...]) -> Self:
+        """Takes a dict of boxes apart, into their arrays and their structures."""
         parts = {key: annotations.opened(shown[key]) for key in sorted(shown)}
         arrays = {key: array for key, (array, _) in parts.items()}
         return cls(arrays, tuple(box for _, box in parts.values()), uneven)
 
-    def shown(self) -> dict[str, Any]:
+    def show_boxes(self) -> dict[str, Any]:
+        """Returns the dict with each array in its box."""
         pairs = zip(self, self._boxes, strict=True)
         return {key: box.unflatten([self[key]]) for key, box in pairs}
 
-    def showing(self, shown: dict[str, Any]) -> Self:
-        return self.of(shown, self._uneven)
+    def replace_boxes(self, shown: dict[str, Any]) -> Self:
+        """Returns a copy that holds these boxes."""
+        return self.from_boxes(shown, self._uneven)
 
-    def fitted(self, mesh: Any = None) -> dict[str, Any]:
-        pairs = zip(self.shown().items(), self._uneven, strict=True)
-        return {key: annotations.fitted(box, mesh, uneven) for (key, box), uneven in pairs}
+    def fit_boxes(self, mesh: Any = None) -> dict[str, Any]:
+        """Returns the dict of boxes, without the names of axes that do not divide on `mesh`."""
+        pairs = zip(self.show_boxes().items(), self._uneven, strict=True)
+        return {key: annotations.fit_box(box, mesh, uneven) for (key, box), uneven in pairs}
 
     def __getitem__(self, key: str) -> Any:
         return self._arrays[key]
@@ -51,7 +55,7 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
         return len(self._arrays)
 
     def __repr__(self) -> str:
-        return f"HiddenBoxes({self.shown()})"
+        return f"HiddenBoxes({self.show_boxes()})"
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         children = [(jax.tree_util.DictKey(key), array) for key, array in self.items()]
@@ -69,8 +73,9 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
         if not fresh:
             return node
         # `nnx.Optimizer` has given each array a variable, which can hold the annotation.
-        boxes = node.replace_boxed({k: annotations.opened(x)[0] for k, x in node.items()}).fitted()
-        return node.replace_boxed(dict(node) | {k: _annotated(node[k], boxes[k]) for k in fresh})
+        arrays = {k: annotations.opened(x)[0] for k, x in node.items()}
+        boxes = node.replace_boxed(arrays).fit_boxes()
+        return node.replace_boxed(dict(node) | {k: _annotate(node[k], boxes[k]) for k in fresh})
 
     def unbox(self) -> Any:
         return dict(self)  # With no constraint, since it may hold specs in place of arrays.
@@ -79,20 +84,20 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
         return type(self)(val, self._boxes, self._uneven)
 
     def add_axis(self, index: int, params: dict[Any, Any]) -> Self:
-        return self.showing(meta.add_axis(self.shown(), index, params))
+        return self.replace_boxes(meta.add_axis(self.show_boxes(), index, params))
 
     def remove_axis(self, index: int, params: dict[Any, Any]) -> Self:
-        return self.showing(meta.remove_axis(self.shown(), index, params))
+        return self.replace_boxes(meta.remove_axis(self.show_boxes(), index, params))
 
     def get_partition_spec(self) -> Self:
-        return self.replace_boxed(meta.get_partition_spec(self.fitted()))
+        return self.replace_boxed(meta.get_partition_spec(self.fit_boxes()))
 
     def get_sharding(self, mesh: jax.sharding.Mesh) -> Self:
-        return self.replace_boxed(meta.get_sharding(self.fitted(mesh), mesh))
+        return self.replace_boxed(meta.get_sharding(self.fit_boxes(mesh), mesh))
 
 
-def _annotated(variable: Any, box: Any) -> Any:
-    """As `nnx.Optimizer` annotates the state that keeps its params' boxes."""
+def _annotate(variable: Any, box: Any) -> Any:
+    """Returns `variable` with the metadata of `box`, as `nnx.Optimizer` gives it to boxed state."""
     if not isinstance(box, loaded_nnx().Variable):
         return variable
     metadata = box.get_metadata()

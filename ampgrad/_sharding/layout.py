@@ -14,11 +14,14 @@ from ampgrad._sharding import processes
 
 
 class Layout(NamedTuple):
+    """A mesh, and those of its axes that the replicas lie along."""
+
     mesh: Mesh
     axes: Axes
 
     @classmethod
     def checked(cls, mesh: Any, axis_name: Any) -> "Layout":
+        """Returns the layout for a user's `mesh` and `axis_name`, or raises if they do not fit."""
         if not isinstance(mesh, Mesh):
             raise TypeError(
                 f"mesh={mesh!r} is not a mesh. Make one with "
@@ -37,18 +40,19 @@ class Layout(NamedTuple):
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     def sharding(self, *spec: Any) -> NamedSharding:
+        """Returns the sharding with this `spec` on the mesh."""
         context = jax.sharding.get_abstract_mesh()  # Inside shard_map, only this one is allowed.
         return NamedSharding(context if context.manual_axes else self.mesh, PartitionSpec(*spec))
 
     def spec_within_replica(self, leaf: Any) -> tuple[Any, ...]:
-        """How `leaf` is sharded over the mesh's other axes, one entry for each of its own."""
+        """Returns the spec of `leaf` without the replicas' axes."""
         others = set(self.mesh.axis_names) - set(self.axes)
 
-        def kept(entry: Any) -> Any:
+        def drop_replica_axes(entry: Any) -> Any:
             names = entry if isinstance(entry, tuple) else (entry,)
             return tuple(name for name in names if name in others) or None
 
-        return tuple(map(kept, spec_of(leaf)))
+        return tuple(map(drop_replica_axes, spec_of(leaf)))
 
     def placed(self, leaf: Any, *spec: Any) -> jax.Array:
         """Gives `leaf` this sharding, inside or outside `jit`."""
@@ -69,41 +73,44 @@ class Layout(NamedTuple):
 
 
 def spec_of(leaf: Any) -> tuple[Any, ...]:
-    """The known sharding of each axis of `leaf`."""
+    """Returns the known sharding of `leaf`, with an entry for each of its axes."""
     sharding = getattr(jax.typeof(leaf) if arguments.is_traced(leaf) else leaf, "sharding", None)
     spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
     return spec + (None,) * (len(getattr(leaf, "shape", ())) - len(spec))
 
 
 def explicit_sharding(aval: Any) -> Any:
-    """The `out_sharding` that gives an array this type."""
+    """Returns the `out_sharding` that gives an array the type `aval`, if one is needed."""
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
 def axes_of(entry: Any) -> Axes:
-    """The mesh axes in one entry of a spec."""
+    """Returns the mesh axes in one entry of a spec."""
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
 def shards_of(leaf: Any) -> tuple[int, ...]:
-    """Into how many shards each axis of `leaf` is known to be divided."""
+    """Returns into how many shards each axis of `leaf` is known to be divided."""
     sharding = getattr(jax.typeof(leaf) if arguments.is_traced(leaf) else leaf, "sharding", None)
     sizes = sharding.mesh.shape if isinstance(sharding, NamedSharding) else {}
     return tuple(math.prod(sizes[axis] for axis in axes_of(entry)) for entry in spec_of(leaf))
 
 
 def unread_if_empty(operands: Tree) -> Tree:
-    """For the body of a `shard_map`. JAX 0.11's compiler crashes if that reads an empty operand."""
+    """Replaces each empty operand of a `shard_map`'s body with a new empty array.
+
+    JAX 0.11's compiler crashes if the body reads one.
+    """
     return jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), operands)
 
 
 def hidden_axes(mesh: Any) -> Axes:
-    """Those over which an array may be sharded without its type showing it."""
+    """Returns the mesh axes over which an array may be sharded without its type showing it."""
     return tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1)
 
 
 def known_shards(leaf: Any, axis: int) -> int:
-    """Into how many shards the Explicit axes of a mesh divide `axis`."""
+    """Returns into how many shards the Explicit axes of a mesh divide `axis` of `leaf`."""
     sharding = jax.typeof(leaf).sharding
     entry = sharding.spec[axis] if axis < len(sharding.spec) else None
     names = entry if isinstance(entry, tuple) else (entry,)

@@ -52,7 +52,7 @@ def is_slice(node: Any) -> bool:
 
 
 def along(names: axes.Axes, given: Slice, axis: int | None) -> Any:
-    """This replica's part of the same array, split along `axis` instead."""
+    """Returns this replica's part of the same array, split along `axis` instead."""
     array = given.array
     if given.axis == axis:
         return array
@@ -65,28 +65,31 @@ def along(names: axes.Axes, given: Slice, axis: int | None) -> Any:
 
 
 def run(names: axes.Axes, fn: Callable[..., Tree], *args: Tree) -> Tree:
-    """`fn(*args)`, where each leaf of the arguments and of the result is a `Slice`."""
+    """Returns `fn(*args)`, where each leaf of the arguments and of the result is a `Slice`."""
     given, structure = jax.tree.flatten(args, is_leaf=is_slice)
     given = [Slice(jnp.asarray(x.array), x.axis) for x in given]
     types = jax.make_jaxpr(lambda: [along(names, x, None) for x in given])().out_avals
     traced, results = jax.make_jaxpr(fn, return_shape=True)(*structure.unflatten(types))
-    given = [Slice(_without_derivative(x.array), x.axis) for x in given]
-    jax.tree.map(_without_derivative, traced.consts)
+    given = [Slice(_forbid_derivative(x.array), x.axis) for x in given]
+    jax.tree.map(_forbid_derivative, traced.consts)
     partitioner = _Partitioner(names, axes.tracked(names))
     return jax.tree.structure(results).unflatten(partitioner.evaluate(traced, given))
 
 
 @jax.custom_jvp
-def _without_derivative(x: Any) -> Any:
+def _forbid_derivative(x: Any) -> Any:
+    """Returns `x` unchanged, and raises if it is differentiated."""
     return x
 
 
-@_without_derivative.defjvp
+@_forbid_derivative.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise ValueError("A step with shard_state=True cannot be differentiated. Leave that out.")
 
 
 class _Partitioner(NamedTuple):
+    """Runs the jaxpr of whole arrays on slices, which are split over the mesh axes `names`."""
+
     names: axes.Axes
     tracked: Any  # Those over which a slice must be typed as varying.
 
@@ -99,13 +102,13 @@ class _Partitioner(NamedTuple):
 
         for eqn in jaxpr.eqns:
             with eqn.ctx.manager:
-                results = self._step(eqn, read(eqn.invars))
+                results = self._run_equation(eqn, read(eqn.invars))
                 for variable, x in zip(eqn.outvars, results, strict=True):
-                    known[variable] = Slice(self._fitted(x, x.axis, variable), x.axis)
+                    known[variable] = Slice(self._fit(x, x.axis, variable), x.axis)
         return read(jaxpr.outvars)
 
-    def _fitted(self, given: Slice, axis: int | None, variable: Any) -> Any:
-        """Split along `axis`, and as varying as `variable` was when it was traced."""
+    def _fit(self, given: Slice, axis: int | None, variable: Any) -> Any:
+        """Returns the array split along `axis`, and as varying as `variable` was when traced."""
         array = along(self.names, given, axis)
         if not (self.tracked and hasattr(variable.aval, "mat")):
             return array
@@ -113,10 +116,11 @@ class _Partitioner(NamedTuple):
             array, {*variable.aval.mat.varying, *(() if axis is None else self.tracked)}
         )
 
-    def _all_fitted(self, given: Any, split: Any, variables: Any) -> list[Any]:
-        return list(itertools.starmap(self._fitted, zip(given, split, variables, strict=True)))
+    def _fit_all(self, given: Any, split: Any, variables: Any) -> list[Any]:
+        return list(itertools.starmap(self._fit, zip(given, split, variables, strict=True)))
 
-    def _step(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+    def _run_equation(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+        """Runs one equation on slices if that gives the same result, and else on whole arrays."""
         name, split = eqn.primitive.name, [x.axis for x in operands if x.axis is not None]
         if split:
             is_own = name in _COLLECTIVES and not set(self.names).isdisjoint(eqn.params["axes"])
@@ -125,75 +129,79 @@ class _Partitioner(NamedTuple):
             if name == "pvary":  # `evaluate` does that.
                 return operands
             if name == "cond":
-                return self._cond(eqn, operands)
+                return self._run_cond(eqn, operands)
             if name == "while" and not eqn.params["cond_jaxpr"].out_avals[0].shape:  # Or vmapped.
-                return self._while(eqn, operands)
+                return self._run_while(eqn, operands)
             if name in _ONE_BY_ONE | _COLLECTIVES and not is_own:
                 results = _bind(eqn, [x.array for x in operands])
                 return [Slice(new, x.axis) for new, x in zip(results, operands, strict=True)]
             axis = collections.Counter(split).most_common(1)[0][0]
-            if len(eqn.outvars) == 1 and (result := self._on_slices(eqn, operands, axis)):
+            if len(eqn.outvars) == 1 and (result := self._try_on_slices(eqn, operands, axis)):
                 return [result]
-        wholes = self._all_fitted(operands, [None] * len(operands), eqn.invars)
+        wholes = self._fit_all(operands, [None] * len(operands), eqn.invars)
         return list(map(Slice, _bind(eqn, wholes)))
 
-    def _on_slices(self, eqn: JaxprEqn, operands: Slices, axis: int) -> Slice | None:
-        """`None` if the operation needs whole arrays."""
+    def _try_on_slices(self, eqn: JaxprEqn, operands: Slices, axis: int) -> Slice | None:
+        """Runs an equation on slices along `axis`, or returns `None` if it needs whole arrays."""
         name, params, count = eqn.primitive.name, eqn.params, axes.size(self.names)
-        before, after = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+        before, after = _read_shape(eqn.invars[0]), _read_shape(eqn.outvars[0])
 
-        def result(new_axis: int | None, **changed: Any) -> Slice:
+        def bind(new_axis: int | None, **changed: Any) -> Slice:
             # An operand that is broadcast along the axis, as a scalar is, stays whole.
             arrays = [
-                along(self.names, x, axis if _shape(variable)[axis:][:1] > (1,) else None)
+                along(self.names, x, axis if _read_shape(variable)[axis:][:1] > (1,) else None)
                 for x, variable in zip(operands, eqn.invars, strict=True)
             ]
             (array,) = _bind(eqn, [axes.vary(x, self.tracked) for x in arrays], **changed)
             return Slice(array, new_axis)
 
-        def divided(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+        def divide(shape: Sequence[int], axis: int) -> tuple[int, ...]:
             return *shape[:axis], shape[axis] // count, *shape[axis + 1 :]
 
-        if name in _ELEMENTWISE and max(len(_shape(x)) for x in eqn.invars) == len(after):
-            return result(axis)
+        if name in _ELEMENTWISE and max(len(_read_shape(x)) for x in eqn.invars) == len(after):
+            return bind(axis)
         if name in _REDUCTIONS:
             reduced = params["dimensions" if name == "reduce" else "axes"]
             if axis not in reduced:
-                return result(axis - sum(other < axis for other in reduced))
+                return bind(axis - sum(other < axis for other in reduced))
             if name == "reduce_sum":
-                return Slice(axes.total(result(None).array, self.names))
+                return Slice(axes.total(bind(None).array, self.names))
             if name != "reduce":
-                partials = axes.all_gather(result(None).array, self.names)
+                partials = axes.all_gather(bind(None).array, self.names)
                 return Slice(*_bind(eqn, [partials], axes=(0,)))
         if name == "broadcast_in_dim":
             new_axis = int(params["broadcast_dimensions"][axis])
-            return result(new_axis, shape=divided(after, new_axis))
+            return bind(new_axis, shape=divide(after, new_axis))
         if name == "transpose":
-            return result(list(params["permutation"]).index(axis))
+            return bind(list(params["permutation"]).index(axis))
         if name == "squeeze":
-            return result(axis - sum(other < axis for other in params["dimensions"]))
+            return bind(axis - sum(other < axis for other in params["dimensions"]))
         if name == "reshape" and params["dimensions"] is None:
             for new_axis, size in enumerate(after):
                 if math.prod(after[:new_axis]) == math.prod(before[:axis]) and size % count == 0:
-                    return result(new_axis, new_sizes=divided(after, new_axis))
+                    return bind(new_axis, new_sizes=divide(after, new_axis))
         if name == "pad" and not any(params["padding_config"][axis]):
-            return result(axis)
+            return bind(axis)
         if name == "slice" and before[axis] == after[axis]:
-            return result(axis, limit_indices=divided(params["limit_indices"], axis))
+            return bind(axis, limit_indices=divide(params["limit_indices"], axis))
         return None
 
-    def _cond(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+    def _run_cond(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+        """Runs a `cond`, with each result split along the same axis in all branches."""
         index, *given = operands
-        branches = [self._traced(branch, given) for branch in eqn.params["branches"]]
+        branches = [self._trace_branch(branch, given) for branch in eqn.params["branches"]]
         agreed = [
             next((axis for axis in found if axis is not None), None)
             for found in zip(*(split for _, split in branches), strict=True)
         ]
-        functions = [functools.partial(self._finished, eqn, *branch, agreed) for branch in branches]
+        functions = [
+            functools.partial(self._run_branch, eqn, *branch, agreed) for branch in branches
+        ]
         results = lax.switch(index.array, functions, *(x.array for x in given))
         return list(map(Slice, results, agreed))
 
-    def _while(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+    def _run_while(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+        """Runs a `while`, with each carry split as it was at the start."""
         tested, captured = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
         carry = operands[tested + captured :]
         split = [x.axis for x in carry]
@@ -205,25 +213,28 @@ class _Partitioner(NamedTuple):
         def body(arrays: list[Any]) -> list[Any]:
             given = [*operands[tested : tested + captured], *map(Slice, arrays, split)]
             results = self.evaluate(eqn.params["body_jaxpr"], given)
-            return self._all_fitted(results, split, eqn.outvars)
+            return self._fit_all(results, split, eqn.outvars)
 
-        first = self._all_fitted(carry, split, eqn.outvars)
+        first = self._fit_all(carry, split, eqn.outvars)
         return list(map(Slice, lax.while_loop(test, body, first), split))
 
-    def _traced(self, body: Any, given: Slices) -> tuple[Any, list[int | None]]:
-        """A branch on slices, and the axes of its results."""
+    def _trace_branch(self, body: Any, given: Slices) -> tuple[Any, list[int | None]]:
+        """Traces a branch on slices, and returns its jaxpr and the split axes of its results."""
         split = []
 
-        def on_slices(*arrays: Any) -> list[Any]:
+        def run_on_slices(*arrays: Any) -> list[Any]:
             results = self.evaluate(body, list(map(Slice, arrays, (x.axis for x in given))))
             split.extend(x.axis for x in results)
             return [x.array for x in results]
 
-        return jax.make_jaxpr(on_slices)(*(x.array for x in given)), split
+        return jax.make_jaxpr(run_on_slices)(*(x.array for x in given)), split
 
-    def _finished(self, eqn: Any, traced: Any, split: Any, wanted: Any, *arrays: Any) -> list[Any]:
+    def _run_branch(
+        self, eqn: Any, traced: Any, split: Any, wanted: Any, *arrays: Any
+    ) -> list[Any]:
+        """Runs a traced branch, and splits its results along the `wanted` axes."""
         results = map(Slice, jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *arrays), split)
-        return self._all_fitted(results, wanted, eqn.outvars)
+        return self._fit_all(results, wanted, eqn.outvars)
 
 
 def _bind(eqn: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[Any]:
@@ -231,5 +242,5 @@ def _bind(eqn: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _shape(variable: Any) -> tuple[int, ...]:
+def _read_shape(variable: Any) -> tuple[int, ...]:
     return getattr(variable.aval, "shape", ())

@@ -14,26 +14,30 @@ from ampgrad._sharding import annotations, processes
 
 
 def placed_with(params: Tree, state: Tree) -> Tree:
+    """Returns a fresh `state`, with the annotations, shardings and mesh that suit `params`."""
     models.allow_empty_variables(state)
-    return _on_the_same_mesh(params, tied(params, _with_fitting_annotations(state)))
+    return _move_to_mesh(params, tied(params, _clear_unfit_annotations(state)))
 
 
-def _with_fitting_annotations(state: Tree) -> Tree:
-    """Only in the wrappers' own fields: an optimizer maps over its state and the params at once."""
+def _clear_unfit_annotations(state: Tree) -> Tree:
+    """Clears the annotations that do not fit their arrays, in the wrappers' own fields.
+
+    An inner optimizer's must stay, since it maps over its state and the params at once.
+    """
     fields = set(getattr(state, "_fields", ()))
     if "block_scales" in fields:
         return state._replace(block_scales=annotations.cleared_where_unfit(state.block_scales))
     if not {"options", "inner_state"} <= fields:
         return state
     own = annotations.cleared_where_unfit(state._replace(inner_state=None))
-    return own._replace(inner_state=_with_fitting_annotations(state.inner_state))
+    return own._replace(inner_state=_clear_unfit_annotations(state.inner_state))
 
 
 def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
-    """`leaf`, made to depend on `param` where only that carries a sharding over.
+    """Returns `leaf`, made to depend on `param` where only that carries a sharding over.
 
-    Under `jit` on an Auto mesh, `zeros_like(param)` knows nothing of `param`, and would be whole
-    on every device, as it would on an Explicit mesh that is not set. The compiler removes the
+    Under `jit` on an Auto mesh, `zeros_like(param)` knows nothing of `param`, and would be whole on
+    every device, as it would on an Explicit mesh that is not set. The compiler removes the
     selection once it has chosen the shardings.
     """
     if not (is_traced(param) and dtypes.is_inexact(param) and dtypes.is_inexact(leaf)):
@@ -45,15 +49,16 @@ def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
 
 
 def tied(params: Tree, state: Tree) -> Tree:
+    """Applies `sharded_like` to each leaf of `state` that has the shape of its param."""
     by_name = trees.by_name(params)
     owned = {name: by_name[param] for name, param in owners(state, by_name).items()}
 
-    def tied_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    def tie_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         param = owned.get(trees.leaf_name(path))
         same_shape = getattr(param, "shape", None) == getattr(leaf, "shape", ())
         return sharded_like(param, leaf) if same_shape else leaf
 
-    return jax.tree.map_with_path(tied_leaf, state)
+    return jax.tree.map_with_path(tie_leaf, state)
 
 
 def beside_state(grads: Leaves, params: Leaves, state: Tree) -> Leaves:
@@ -66,8 +71,11 @@ def beside_state(grads: Leaves, params: Leaves, state: Tree) -> Leaves:
     return grads | {name: trees.sharded_like(grads[name], x) for name, x in alike.items()}
 
 
-def _on_the_same_mesh(params: Tree, state: Tree) -> Tree:
-    """Counters start on the default device, from where the first step would move them."""
+def _move_to_mesh(params: Tree, state: Tree) -> Tree:
+    """Replicates the leaves of `state` that have no place yet on the mesh of `params`.
+
+    Counters start on the default device, from where the first step would move them.
+    """
 
     def is_placed(leaf: Any) -> bool:
         return isinstance(leaf, jax.Array) and not is_traced(leaf)

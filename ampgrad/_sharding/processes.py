@@ -22,7 +22,10 @@ def is_local(leaf: Any) -> bool:
 
 
 def placed(leaf: Any, sharding: Sharding) -> jax.Array:
-    """`jax.device_put`, which however sends a host value to every process, to compare them."""
+    """Places `leaf` as `jax.device_put` does, but sends no host value between processes.
+
+    `jax.device_put` would, in order to compare them.
+    """
     if sharding.is_fully_addressable or not is_local(leaf):
         return jax.device_put(leaf, sharding)
     if dtypes.is_key(leaf):
@@ -51,6 +54,7 @@ def require_same(name: str, tree: Tree, fix: str) -> None:
 
 
 def _differ(value: Any) -> np.ndarray:
+    """Returns for each element of `value` whether the processes disagree on it."""
     gathered = multihost_utils.process_allgather(value)
     return (gathered != gathered[0]).any(0)
 

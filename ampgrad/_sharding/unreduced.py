@@ -19,22 +19,22 @@ from ampgrad._sharding.layout import Layout
 
 
 def shardings_in(tree: Tree) -> Leaves:
-    """Those of its unreduced leaves."""
-    shardings = {name: _sharding(leaf) for name, leaf in trees.by_name(tree).items()}
+    """Returns the sharding of each unreduced leaf, by name."""
+    shardings = {name: _read_sharding(leaf) for name, leaf in trees.by_name(tree).items()}
     return {name: x for name, x in shardings.items() if x and x.spec.unreduced}
 
 
 def plain(leaf: Any) -> Any:
-    """Makes the sum, if `leaf` is unreduced. A param typed as `reduced` only loses that type."""
-    sharding = _sharding(leaf)
+    """Returns `leaf` as an ordinary array: summed if unreduced, and without the type `reduced`."""
+    sharding = _read_sharding(leaf)
     if not (sharding and (sharding.spec.unreduced or sharding.spec.reduced)):
         return leaf
-    return jax.reshard(leaf, NamedSharding(sharding.mesh, PartitionSpec(*_entries(sharding))))
+    return jax.reshard(leaf, NamedSharding(sharding.mesh, PartitionSpec(*_list_entries(sharding))))
 
 
 def typed_for(params: Tree, results: Tree) -> Tree:
     """Gives the type `reduced` back to the new params, or to the updates that are added to them."""
-    shardings = {name: _sharding(param) for name, param in trees.by_name(params).items()}
+    shardings = {name: _read_sharding(param) for name, param in trees.by_name(params).items()}
     reduced = {name: x for name, x in shardings.items() if x and x.spec.reduced}
     if not reduced:
         return results
@@ -43,23 +43,32 @@ def typed_for(params: Tree, results: Tree) -> Tree:
 
 
 def as_rows(tree: Tree, shardings: Leaves) -> Tree:
+    """Turns the leaves named in `shardings` into arrays with a row for each device's term."""
     leaves = trees.by_name(tree)
-    return trees.replaced(tree, {n: _rows(leaves[n], _axes(x)) for n, x in shardings.items()})
+    return trees.replaced(
+        tree, {n: _stack_terms(leaves[n], _find_unreduced_axes(x)) for n, x in shardings.items()}
+    )
 
 
 def from_rows(tree: Tree, shardings: Leaves) -> Tree:
-    def terms(rows: jax.Array, sharding: NamedSharding) -> jax.Array:
-        spec = PartitionSpec(_axes(sharding), *_entries(sharding))
-        return _on_devices(lambda row: jnp.squeeze(row, 0), sharding, spec, sharding.spec)(rows)
+    """Undoes `as_rows`."""
+
+    def make_unreduced(rows: jax.Array, sharding: NamedSharding) -> jax.Array:
+        spec = PartitionSpec(_find_unreduced_axes(sharding), *_list_entries(sharding))
+        return _map_over_devices(lambda row: jnp.squeeze(row, 0), sharding, spec, sharding.spec)(
+            rows
+        )
 
     leaves = trees.by_name(tree)
-    return trees.replaced(tree, {name: terms(leaves[name], x) for name, x in shardings.items()})
+    return trees.replaced(
+        tree, {name: make_unreduced(leaves[name], x) for name, x in shardings.items()}
+    )
 
 
 def stacked(leaf: Any, layout: Layout) -> Any:
-    """A row for each replica of `layout`, such that the rows add up to `leaf`."""
-    if (sharding := _sharding(leaf)) and sharding.spec.unreduced == set(layout.axes):
-        return _rows(leaf, layout.axes)
+    """Returns a row for each replica of `layout`, such that the rows add up to `leaf`."""
+    if (sharding := _read_sharding(leaf)) and sharding.spec.unreduced == set(layout.axes):
+        return _stack_terms(leaf, layout.axes)
     if not dtypes.is_inexact(leaf):
         return np.zeros((layout.replicas, *np.shape(leaf)), dtypes.dtype_of(leaf))
     leaf = jnp.asarray(plain(leaf))
@@ -67,13 +76,15 @@ def stacked(leaf: Any, layout: Layout) -> Any:
     return layout.over_replicas(jnp.where(is_first, leaf[None], 0))
 
 
-def _rows(leaf: jax.Array, axes: Axes) -> jax.Array:
-    sharding: Any = _sharding(leaf)
-    spec = PartitionSpec(axes, *_entries(sharding))
-    return _on_devices(lambda term: term[None], sharding, sharding.spec, spec)(leaf)
+def _stack_terms(leaf: jax.Array, axes: Axes) -> jax.Array:
+    """Returns the terms of an unreduced `leaf` as rows over `axes`, and moves no data."""
+    sharding: Any = _read_sharding(leaf)
+    spec = PartitionSpec(axes, *_list_entries(sharding))
+    return _map_over_devices(lambda term: term[None], sharding, sharding.spec, spec)(leaf)
 
 
-def _on_devices(fn: Any, sharding: NamedSharding, given: Any, returned: Any) -> Any:
+def _map_over_devices(fn: Any, sharding: NamedSharding, given: Any, returned: Any) -> Any:
+    """Returns `fn` as run on each device's shard, from the spec `given` to the spec `returned`."""
     mesh = sharding.mesh
     names = set(mesh.explicit_axes)
     return jax.jit(
@@ -83,16 +94,17 @@ def _on_devices(fn: Any, sharding: NamedSharding, given: Any, returned: Any) -> 
     )
 
 
-def _sharding(leaf: Any) -> NamedSharding | None:
+def _read_sharding(leaf: Any) -> NamedSharding | None:
+    """Returns the `NamedSharding` of an array of floats, and `None` for anything else."""
     if not (isinstance(leaf, jax.Array) and dtypes.is_inexact(leaf)):
         return None
     sharding = (jax.typeof(leaf) if is_traced(leaf) else leaf).sharding
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def _axes(sharding: NamedSharding) -> Axes:
+def _find_unreduced_axes(sharding: NamedSharding) -> Axes:
     return tuple(axis for axis in sharding.mesh.axis_names if axis in sharding.spec.unreduced)
 
 
-def _entries(sharding: NamedSharding) -> tuple[Any, ...]:
+def _list_entries(sharding: NamedSharding) -> tuple[Any, ...]:
     return tuple(sharding.spec.partitions)
