@@ -78,14 +78,12 @@ def compare(task: tasks.Task, methods: Sequence[Method], rounds: int) -> list[Re
         grid = {"rate": rates} | ({"outer rate": OUTER_RATES} if method.wrap else {})
         setting, trials = tune(grid, start, lambda x, _, run=run: run.measure_loss(x, TUNING_SEED))
         losses = [run.measure_loss(setting, seed + 1) for seed in range(max(rounds // 5, 1))]
-        start, baseline = {"outer rate": 1.3} | setting, baseline or losses
+        if not baseline:  # Each search starts from its rate, so that no method depends on another.
+            start, baseline = {"outer rate": 1.3} | setting, losses
         lost = 100 * float(np.mean(losses) / np.mean(baseline) - 1)
         fewer = run.compare_bytes(setting) if method.wrap else 1
-        figures = (
-            format_range(losses),
-            format_range(np.divide(losses, baseline) - 1, "+.2%"),
-            f"{fewer:.0f}",
-        )
+        shares = np.divide(losses, baseline) - 1
+        figures = format_range(losses), format_range(shares, "+.2%"), f"{fewer:.0f}"
         rows.append([method.name, f"{describe(setting)} ({trials} tried)", *figures])
         print(*rows[-1], sep=" | ", file=sys.stderr)
         if method.wrap:

@@ -72,9 +72,8 @@ class Contest(NamedTuple):
         training, grid = self.training, self.training.method.grid
         exchanges = training.count_exchanges() + ("period" in grid and "outer rate" not in grid)
         period = max(training.micro_batches / max(exchanges, 1), 1)
-        return training.micro_batches / self.make_cost_model(training.method.bits).steps_per_second(
-            period
-        )
+        speed = self.make_cost_model(training.method.bits).steps_per_second(period)
+        return training.micro_batches / speed
 
     def train_to_target(self, setting: Setting, limit: float, seed: int = TUNING_SEED) -> float:
         """Returns the predicted time, or inf if that would be over `limit`."""
