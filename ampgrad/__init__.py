@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ampgrad._api.averaging import average_params
 from ampgrad._api.casting import cast_params
 from ampgrad._api.clipping import clip_by_global_norm, zclip
 from ampgrad._api.compact import compact_state
@@ -11,15 +12,11 @@ from ampgrad._api.loading import set_master_params
 from ampgrad._api.local_sgd import adaptive_local_sgd, local_sgd
 from ampgrad._api.rounds import whole_round
 from ampgrad._api.shardings import state_shardings
-from ampgrad._api.steering import average_params, skip_spikes
 from ampgrad._api.sync_recipes import diloco, quadratic_sync_rule, slowmo, sparse_loco
-from ampgrad._api.transformation import apply_gradients
 from ampgrad._api.wrappers import (
     accumulate,
-    dynamic_loss_scale,
     master_weights,
     mixed_precision,
-    static_loss_scale,
 )
 from ampgrad._autocast.regions import keep_fp32
 from ampgrad._autocast.report import autocast_report
@@ -39,9 +36,12 @@ from ampgrad._flax.model_state import update_model_state, updating_model_state
 from ampgrad._gradients.differentiate import scale_loss, unscale, value_and_grad
 from ampgrad._gradients.pieces import in_pieces
 from ampgrad._gradients.planning import plan_window
+from ampgrad._guards.loss_scale import dynamic_loss_scale, static_loss_scale
+from ampgrad._guards.spikes import skip_spikes
 from ampgrad._replicas.arrays import replicate, unreplicate
 from ampgrad._replicas.batches import split_batch
 from ampgrad._replicas.per_replica import per_replica
+from ampgrad._step.transformation import apply_gradients
 
 if _typing.TYPE_CHECKING:
     from ampgrad import elastic

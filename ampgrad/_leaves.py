@@ -3,23 +3,20 @@
 - Trained: a floating array that has a gradient.
 - Frozen: it has none. That includes whatever is not an array, such as an activation function.
 - Integer: it was given a gradient, which means nothing.
-- An FP8 statistic of Flax's, whose "gradient" is its next value. It travels beside the gradients,
-  so nothing unscales, averages, decays or compresses it, and the user's optimizer sees `None`.
+- An FP8 statistic, as `_fp8.py` describes.
 """
 
 import dataclasses
-from collections.abc import Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ampgrad import _fp8
 from ampgrad._base import dtypes, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 
-_FP8_COLLECTION = "_overwrite_with_gradient"
-_FP8_HISTORY = "amax_history"
 _LONGEST_QUOTE = 300  # JAX prints whole trees.
 _STACKED = (
     "With `mesh`, pass {} stacked gradients: map the gradient function with ampgrad.per_replica("
@@ -55,6 +52,10 @@ class LeafTable:
         """Of the trained leaves, in at least fp32."""
         return {name: _widened(grad, self.params[name]) for name, grad in self.trained.items()}
 
+    def get_statistics(self) -> Leaves:
+        """Returns the FP8 statistics as the params hold them now, in at least fp32."""
+        return {name: dtypes.widened(self.params[name]) for name in self.statistics}
+
     def tree(self, leaves: Leaves) -> Tree:
         """In the structure of the params, with `None` for what `leaves` lacks."""
         return self.structure.unflatten(map(leaves.get, self.paths))
@@ -63,7 +64,8 @@ class LeafTable:
         parts = self.gradient_structure.flatten_up_to(self.tree(grads))
         return self.gradient_structure.unflatten(x if jax.tree.leaves(x) else None for x in parts)
 
-    def new_params(self, written: Leaves) -> Tree:
+    def new_params(self, values: Leaves, statistics: Leaves) -> Tree:
+        written = values | statistics
         new = trees.typed_like(written, {name: self.params[name] for name in written})
         return self.tree(self.params | new)
 
@@ -73,10 +75,8 @@ class LeafTable:
         def update(name: Name, param: Any) -> Any:
             if name in updates:
                 return updates[name] if param is None else trees.sharded_like(updates[name], param)
-            if name in statistics:  # A scale can shrink too far to reach, and must not land on 0.
-                step = dtypes.step_to(statistics[name], param)
-                vanishes = (statistics[name] > 0) & (step == -param)
-                return jnp.where(vanishes, step * (1 - 2.0**-23), step)
+            if name in statistics:
+                return _fp8.step_to(statistics[name], param)
             if isinstance(param, jax.Array | np.ndarray):
                 return None if dtypes.is_key(param) else jnp.zeros_like(param)
             return jnp.zeros(*self.integers[name]) if name in self.integers else None
@@ -116,7 +116,9 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
             integers[name] = shape, jnp.int32 if dtype == jax.dtypes.float0 else dtype
 
     places = trees.places(grads)
-    proposed = {n: _widened(x, known[n]) for n, x in floating.items() if is_statistic(n, places)}
+    proposed = {
+        n: _widened(x, known[n]) for n, x in floating.items() if _fp8.is_statistic(n, places)
+    }
     if proposed and params is None:
         raise ValueError("FP8 statistics need the params. Call update(grads, opt_state, params).")
     trained = {name: grad for name, grad in floating.items() if name not in proposed}
@@ -142,28 +144,3 @@ def _widened(grad: jax.Array, param: Any) -> jax.Array:
     like = jnp.float32 if param is None or dtypes.is_narrow(param) else jnp.result_type(param)
     with jax.numpy_dtype_promotion("standard"):
         return grad.astype(jnp.promote_types(grad.dtype, like))
-
-
-def is_statistic(name: Name, names: Container[Name]) -> bool:
-    """By their collection in Linen. NNX hides that, so also a history, and the scale beside it."""
-    last = name[-1] if name else ""
-    history = (*name[:-1], last.removesuffix("scale") + _FP8_HISTORY)
-    is_scale = last.endswith("scale") and history in names
-    return _FP8_COLLECTION in name or last.endswith(_FP8_HISTORY) or is_scale
-
-
-def statistics_in(tree: Tree) -> Leaves:
-    places = trees.places(tree)
-    return {name: x for name, x in trees.by_name(tree).items() if is_statistic(name, places)}
-
-
-def without_statistics(tree: Tree) -> Tree:
-    statistics = statistics_in(tree)
-    return trees.replaced(tree, dict.fromkeys(statistics)) if statistics else tree
-
-
-def hidden_statistics_error() -> ValueError:
-    return ValueError(
-        "The params hold FP8 statistics, which cannot follow a wrapper that is inside another "
-        "transformation. Nest the wrappers directly, with optax.chain or partition innermost."
-    )

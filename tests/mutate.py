@@ -18,7 +18,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-SOURCES = "_step", "_parts", "_comm/reduction.py", "_base/finite.py", "_base/gate.py"
+SOURCES = "_step", "_parts", "_sync", "_guards", "_base/finite.py", "_base/gate.py"
 # A run ends at its first failure, so the tests that are nearest to the mutant come first.
 OF_SYNCS = "sync", "properties", "released", "comm", "meshes", "step", "precision", "accumulation"
 OF_OTHERS = "accumulation", "precision", "step", "properties", "released", "sync", "comm", "meshes"

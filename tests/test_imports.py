@@ -9,20 +9,8 @@ import ampgrad
 
 PACKAGE = Path(ampgrad.__file__).parent
 LAYERS = [
-    *(
-        "_base",
-        "_sharding",
-        "_state",
-        "_wrappers",
-        "_core",
-        "_leaves",
-        "_compact",
-        "_shares",
-        "_comm",
-        "_parts",
-        "_step",
-        "_api",
-    ),
+    *("_base", "_sharding", "_comm", "_state", "_core", "_forms", "_fp8", "_leaves"),
+    *("_parts", "_sync", "_step", "_guards", "_api"),
     *("_jaxpr", "_window", "_gradients"),
     *("_autocast", "_replicas", "_diagnostics", "_checkpoints", "_flax", "elastic"),
 ]
@@ -53,5 +41,5 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 @pytest.mark.parametrize("part", names_in(PACKAGE / "_parts"))
 def test_parts_know_nothing_of_one_another(part):
-    own = {part, "storage"} if part == "masters" else {part}
+    own = {part, {"masters": "storage", "guard": "checks"}.get(part)}
     assert {names[1] for names in imported_by(f"_parts/{part}") if names[0] == "_parts"} <= own

@@ -15,7 +15,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._base.models import loaded_nnx
 from ampgrad._base.module_names import class_names, is_named, suggestions
 from ampgrad._base.trees import Name, Tree
-from ampgrad._leaves import is_statistic
+from ampgrad._fp8 import is_statistic
 
 Model = TypeVar("Model")
 Keep: TypeAlias = str | Iterable[str] | Callable[[tuple[str, ...], jax.Array], bool]

@@ -10,7 +10,6 @@ import optax
 from ampgrad._base import arguments, axes, counters, dtypes, finite, norms
 from ampgrad._base.arguments import AxisName, Scalar
 from ampgrad._base.trees import Tree
-from ampgrad._parts import checks
 
 
 class ZClipState(NamedTuple):
@@ -49,11 +48,10 @@ def clip_by_global_norm(
     given = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        with jax.named_scope(checks.SAFE_SCOPE):
-            measured = norms.square(updates, _model_axes(given))
-            limit = jnp.asarray(max_norm, measured.square.dtype)
-            passes = jnp.sqrt(measured.square) <= limit * measured.shrink
-            return _clipped(updates, measured, limit, passes), state
+        measured = norms.square(updates, _model_axes(given))
+        limit = jnp.asarray(max_norm, measured.square.dtype)
+        passes = jnp.sqrt(measured.square) <= limit * measured.shrink
+        return _clipped(updates, measured, limit, passes), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
 
@@ -112,7 +110,6 @@ def zclip(
         statistics = (jnp.zeros((), jnp.float32) for _ in range(2))
         return ZClipState(counters.zero(), counters.zero(), *statistics)
 
-    @jax.named_scope(checks.SAFE_SCOPE)
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, ZClipState]:
         measured = norms.square(updates, _model_axes(given))
         is_usable = finite.each(measured.square) & (measured.square > 0)

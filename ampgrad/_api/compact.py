@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ampgrad import _compact
-from ampgrad._api.transformation import stack_of, transformation_of
 from ampgrad._base import arguments, blocks, dtypes, fresh, memory, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._compact import Compaction
+from ampgrad._forms import compact
+from ampgrad._forms.compact import Compaction, CompactState
 from ampgrad._sharding import placement
-from ampgrad._state import WRAPPER_NAMES, CompactState, other_settings_error, outermost_states
-from ampgrad._step.stack import concrete
+from ampgrad._state.nesting import other_settings_error, outermost_states
+from ampgrad._state.slots import get_kind
+from ampgrad._step.stack import make_concrete
+from ampgrad._step.transformation import stack_of, transformation_of
 
 
 def compact_state(
@@ -75,7 +76,7 @@ def compact_state(
     own = stack_of(inner, "inner")
     compacted = _Compacted(own.optimizer, compaction)
     optimizer = optax.GradientTransformationExtraArgs(compacted.init, compacted.update)
-    return transformation_of(own._replace(optimizer=optimizer)) if own.state_types else optimizer
+    return transformation_of(own._replace(optimizer=optimizer)) if own.kinds else optimizer
 
 
 def checked_bits(name: str, bits: Any) -> int:
@@ -90,7 +91,7 @@ class _Compacted:
     compaction: Compaction
 
     def init(self, params: Tree) -> CompactState:
-        params = jax.tree.map(concrete, params)
+        params = jax.tree.map(make_concrete, params)
         arrays = {n: x for n, x in trees.by_name(params).items() if dtypes.is_inexact(x)}
 
         def plain(params: Tree) -> Tree:
@@ -106,18 +107,18 @@ class _Compacted:
         @jax.jit(keep_unused=True)  # So that the state is never held in fp32, and keeps the mesh.
         def coded(arrays: Leaves) -> CompactState:
             state = plain(trees.replaced(params, arrays))
-            return _compact.pack(state, formats, fields, self.compaction.seed)
+            return compact.pack(state, formats, fields, self.compaction.seed)
 
         return placement.placed_with(params, coded(arrays))
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, CompactState]:
-        if not _compact.is_compact(state):
+        if not compact.is_compact(state):
             raise other_settings_error("without compact_state")
-        if not _compact.has_bits(state, self.compaction.bits):
+        if not compact.has_bits(state, self.compaction.bits):
             raise other_settings_error(f"with other bits than {self.compaction.bits}")
-        coded = _compact.pairs(trees.by_name(state))
+        coded = compact.pairs(trees.by_name(state))
         integers = {
             name: jnp.zeros(jnp.shape(x), jnp.int32)
             for name, x in trees.by_name(updates).items()
@@ -131,16 +132,16 @@ class _Compacted:
             _refuse_copies({name[1:] for name in coded}, new, params)
             return result, trees.typed_like(new, old)
 
-        updates, new = _compact.stepped(memory.fetched(state), step, updates)
+        updates, new = compact.stepped(memory.fetched(state), step, updates)
         return trees.replaced(updates, integers), trees.typed_like(new, state)
 
 
 def _refuse_wrappers(state: Tree) -> None:
-    if any(map(_compact.is_compact, jax.tree.leaves(state, is_leaf=_compact.is_compact))):
+    if any(map(compact.is_compact, jax.tree.leaves(state, is_leaf=compact.is_compact))):
         raise ValueError("`inner` already contains compact_state, and only one may apply.")
     if hidden := outermost_states(state):
         raise ValueError(
-            f"{WRAPPER_NAMES[type(hidden[0])]} is hidden inside compact_state by another "
+            f"{get_kind(hidden[0]).name} is hidden inside compact_state by another "
             "transformation, so its state would be coded too. Put compact_state inside it."
         )
 

@@ -10,35 +10,29 @@ from jax.sharding import NamedSharding
 from ampgrad._base import dtypes, trees
 from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._state import TRACKED, is_wrapper_state
+from ampgrad._state import finding
+from ampgrad._state.slots import Like, Option, Role, Slot, list_kinds
 
-_OPTIMIZER, _COUNTERS, OUTER = "optimizer", "counters", "outer optimizer"
-_SPIKES, _TRACKED = "spike history", "tracked numbers"
-# By a wrapper's field, or key of its options. Whatever else it holds is small.
-_PARTS = {
-    "masters": "masters",
-    "window": "window sums",
-    "maxima": "window sums",
-    "residual": "error feedback",
-    "average": "average",
-    "last_step": "average",
-    "anchor": "anchor",
-    "late": "late changes",
-    "outer": OUTER,
-    "recent_norms": _SPIKES,
-    "recent_losses": _SPIKES,
-    "noise_sums": _TRACKED,
-}
-SMALL = _SPIKES, _TRACKED, _COUNTERS  # Whole on every device, whatever their shapes.
-ORDER = [*dict.fromkeys(x for x in _PARTS.values() if x not in SMALL), _OPTIMIZER, *SMALL]
-_STACKED = "stacked_"
+# Stands for the user's optimizer, which declares nothing.
+_OPTIMIZER = Slot(like=Like.PARAMS, label="optimizer")
 
 
 class Entry(NamedTuple):
     leaf: jax.ShapeDtypeStruct
-    part: str
+    slot: Slot
     param: Name | None
-    is_stacked: bool  # Whether it has a row for each replica.
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether it has a row for each replica."""
+        return isinstance(self.slot, Option) and self.slot.is_stacked
+
+
+def list_labels() -> list[str]:
+    """Returns the rows of a report in their order: the masters first, and the counters last."""
+    slots = [*(slot for kind in list_kinds() for slot in kind.slots), _OPTIMIZER]
+    slots.sort(key=lambda x: (x.label == Slot.label, x.is_small, x.role is not Role.MASTERS))
+    return list(dict.fromkeys(slot.label for slot in slots))
 
 
 def of(tx: Any, params: Tree) -> tuple[Leaves, Tree, dict[Name, Entry]]:
@@ -50,12 +44,12 @@ def of(tx: Any, params: Tree) -> tuple[Leaves, Tree, dict[Name, Entry]]:
         raise ValueError("params holds no arrays. Pass the optimizer first, and then the params.")
     state = jax.eval_shape(lambda arrays: tx.init(trees.replaced(params, arrays)), arrays)
 
-    owned, places, entries = owners(state, arrays), _places(state, ()), {}
-    for name, leaf in trees.by_name(state).items():
-        part = _part(places[name].removeprefix(_STACKED))
-        param = _outer_owner(name, arrays) if part == OUTER else owned.get(name)
-        is_stacked = places[name].startswith(_STACKED)
-        entries[name] = Entry(leaf, part, None if part in SMALL else param, is_stacked)
+    owned, leaves, entries = owners(state, arrays), trees.by_name(state), {}
+    slots = finding.find_slots(leaves, finding.find_by_type(state))
+    for name, leaf in leaves.items():
+        slot = slots[name][1] if name in slots else _OPTIMIZER
+        param = _outer_owner(name, arrays) if slot.like is Like.PIECES else owned.get(name)
+        entries[name] = Entry(leaf, slot, None if slot.is_small else param)
     return arrays, state, entries
 
 
@@ -65,26 +59,6 @@ def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(sharding.mesh, sharding.spec)  # Offloading changes no size.
     dtype = leaf.dtype if dtypes.is_key(leaf) else jnp.result_type(leaf)
     return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=sharding)
-
-
-def _places(tree: Tree, prefix: Name) -> dict[Name, str]:
-    """For each leaf, the field or option of a wrapper that holds it; empty for the optimizer's."""
-    found = {}
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_wrapper_state):
-        if not is_wrapper_state(node):
-            found[prefix + trees.leaf_name(path)] = ""
-            continue
-        state = prefix + trees.path_name(path)
-        for name in trees.by_name(node._replace(inner_state=None)):
-            found[state + name] = name[1] if name[0] == "options" else name[0]
-        found |= _places(node.inner_state, (*state, "inner_state"))
-    return found
-
-
-def _part(place: str) -> str:
-    if place.startswith(TRACKED):
-        return _TRACKED
-    return _PARTS.get(place, _COUNTERS) if place else _OPTIMIZER
 
 
 def _outer_owner(name: Name, params: Leaves) -> Name | None:

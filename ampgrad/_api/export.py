@@ -6,21 +6,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad import _shares
 from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.trees import Leaves
+from ampgrad._forms import shares
 from ampgrad._parts import average, masters
-from ampgrad._state import (
-    AverageState,
-    LocalSGDState,
-    MasterWeightsState,
+from ampgrad._parts.average import AverageState
+from ampgrad._parts.masters import MasterWeightsState
+from ampgrad._state.nesting import (
     StateOrHolder,
     all_states,
-    is_detached,
     optimizer_state,
     required_states,
     unboxed,
 )
+from ampgrad._sync.state import LocalSGDState, is_detached
 
 Params = TypeVar("Params")
 
@@ -135,12 +134,12 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
     states = [
         state
         for state in all_states(opt_state)
-        if isinstance(state, LocalSGDState) and "anchor" in state.options
+        if isinstance(state, LocalSGDState) and state.anchors_differ is not None
     ]
     anchors = {
         name: (anchor, is_detached(state) or jnp.max(unboxed(state.replicas)) > 0)
         for state in states
-        for name, anchor in trees.by_name(state.options["anchor"]).items()
+        for name, anchor in trees.by_name(state.anchor).items()
     }
     if not states:
         raise ValueError(
@@ -165,7 +164,7 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
 
 
 def _joined(opt_state: Any) -> Any:
-    return _shares.joined(optimizer_state(opt_state))
+    return shares.joined(optimizer_state(opt_state))
 
 
 def masters_in(opt_state: Any) -> Leaves:

@@ -9,27 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ampgrad import _shares
 from ampgrad._api import copies
 from ampgrad._api.export import masters_in
 from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._forms import shares
 from ampgrad._parts import masters
+from ampgrad._parts.average import AverageState
+from ampgrad._parts.masters import MasterWeightsState
 from ampgrad._parts.storage import STORAGES, storage_of
-from ampgrad._parts.sync import settings, what
 from ampgrad._sharding import placement, processes
-from ampgrad._state import (
-    AverageState,
-    LocalSGDState,
-    MasterWeightsState,
+from ampgrad._state import slots
+from ampgrad._state.nesting import (
     StateOrHolder,
-    is_detached,
     is_wrapper_state,
     optimizer_state,
     required_states,
     unboxed,
 )
+from ampgrad._sync import anchor
+from ampgrad._sync.fragments import Fragment, divided
+from ampgrad._sync.state import LocalSGDState, is_detached
 
 Params = TypeVar("Params")
 Loaded = dict[Name, Callable[[], jax.Array]]  # Each makes a master, for a part that needs it.
@@ -77,7 +78,7 @@ def set_master_params(
     """
     required_states(opt_state, MasterWeightsState, "master weights")
     leaves = trees.by_name(optimizer_state(opt_state))
-    if _shares.whole_shapes(leaves, one_row=False):
+    if shares.whole_shapes(leaves, one_row=False):
         raise ValueError(
             "This state is split by shard_state. Load weights before it is replicated."
         )
@@ -162,19 +163,19 @@ def _with_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> T
             for x in olds
         )
 
-    def without_own(node: Any) -> Any:
-        if not is_wrapper_state(node):
-            return node
-        return {
-            "inner_state": jax.tree.map(without_own, node.inner_state, is_leaf=is_wrapper_state)
-        }
-
     leaves = trees.by_name(state)
-    inner = jax.tree.map(without_own, state, is_leaf=is_wrapper_state)
+    inner = jax.tree.map(_without_own, state, is_leaf=is_wrapper_state)
     found, distances = copies.find(inner, params, has_values)
     new = {name: _like(loaded[x](), leaves[name]) for name, x in found.items() if x in loaded}
     new |= {name: _zeros(leaves[name]) for name, x in distances.items() if x in loaded}
     return trees.replaced(state, new)
+
+
+def _without_own(node: Any) -> Any:
+    """Leaves only what lies inside a wrapper's state, under the same name."""
+    if not is_wrapper_state(node):
+        return node
+    return {slots.INNER: jax.tree.map(_without_own, node.inner_state, is_leaf=is_wrapper_state)}
 
 
 def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
@@ -186,12 +187,10 @@ def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
         if isinstance(state, MasterWeightsState):
             state = state._replace(masters=trees.replaced(state.masters, keeps))
         elif isinstance(state, AverageState):
-            options = {
-                key: x._replace(reached=_overwritten(x.reached, loaded))
-                for key, x in state.options.items()
-            }
-            state = state._replace(average=_overwritten(state.average, loaded), options=options)
-        elif isinstance(state, LocalSGDState) and "anchor" in state.options:
+            last = state.last_step
+            last = last and last._replace(reached=_overwritten(last.reached, loaded))
+            state = slots.put(state, average=_overwritten(state.average, loaded), last_step=last)
+        elif isinstance(state, LocalSGDState) and state.anchor is not None:
             state = _anchored(state, loaded)
         return state._replace(inner_state=_restarted(state.inner_state, keeps, loaded))
 
@@ -200,39 +199,38 @@ def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
 
 def _anchored(state: LocalSGDState, loaded: Loaded) -> LocalSGDState:
     """Otherwise the next sync would take the jump to the new weights for the replicas' progress."""
-    options = state.options | {"anchor": _overwritten(state.options["anchor"], loaded)}
-    if late := trees.by_name(options.get("late")):  # These are changes to the old weights.
-        zeros = {name: _zeros(x) for name, x in late.items() if name in loaded}
-        options["late"] = trees.replaced(options["late"], zeros)
-    anchors = trees.by_name(options["anchor"])
-    if "outer" in options:
-        options["outer"] = _outer_copies(state, anchors, loaded)
+    late = {name: _zeros(x) for name, x in trees.by_name(state.late).items() if name in loaded}
+    anchors = trees.by_name(state.anchor)
+    state = slots.put(
+        state,
+        anchor=_overwritten(state.anchor, loaded),
+        late=trees.replaced(state.late, late),  # These are changes to the old weights.
+        outer=state.outer and _outer_copies(state, anchors, loaded),
+    )
     if not is_detached(state) and anchors.keys() <= loaded.keys():
         # The next step then takes the anchor again, and notices if the replicas' weights differ.
         replicas, lost = jax.tree.map(_zeros, (state.replicas, state.lost_replicas))
-        return state._replace(options=options, replicas=replicas, lost_replicas=lost)
-    if "anchor_rounded" in options:
-        weights = {name: loaded[name]() for name in anchors.keys() & loaded.keys()}
-        is_rounded = ~settings.fit_in(jnp.bfloat16, weights)
-        flag = options["anchor_rounded"]
-        options["anchor_rounded"] = jax.tree.map(lambda x: _like(x | is_rounded, x), flag)
-    return state._replace(options=options)
+        return state._replace(replicas=replicas, lost_replicas=lost)
+    if state.anchor_rounded is None:
+        return state
+    weights = {name: loaded[name]() for name in anchors.keys() & loaded.keys()}
+    is_rounded = ~anchor.fits_in(jnp.bfloat16, weights)
+    flag = jax.tree.map(lambda x: _like(x | is_rounded, x), state.anchor_rounded)
+    return slots.put(state, anchor_rounded=flag)
 
 
 def _outer_copies(state: LocalSGDState, anchors: Leaves, loaded: Loaded) -> Tree:
     """Each fragment's state holds only its pieces of the params."""
-    lead, outer = unboxed(state.steps).ndim, state.options["outer"]
+    lead, outer = unboxed(state.steps).ndim, state.outer
     shapes = {name: x.shape[lead:] for name, x in anchors.items()}
-    fragments = what.divided(shapes, len(outer), "strided" in state.options)
+    fragments = divided(shapes, len(outer), state.strided is not None)
 
-    def restarted(fragment: what.Fragment, own: Tree) -> Tree:
+    def restarted(fragment: Fragment, own: Tree) -> Tree:
         new = {}
         for name, leaf in trees.by_name(own).items():
             params = (x for x in fragment if x in loaded and copies.is_outer_copy(name[-1], x))
             for param in params:
-                piece = fragment[param]
-                piece = piece if piece.axis is None else piece._replace(axis=piece.axis + lead)
-                new[name] = _like(piece.of(loaded[param]()), leaf)
+                new[name] = _like(fragment[param].shift(lead).of(loaded[param]()), leaf)
         return trees.replaced(own, new)
 
     return tuple(map(restarted, fragments, outer))

@@ -11,19 +11,19 @@ import optax
 from jax.typing import DTypeLike
 
 from ampgrad._api.compact import checked_bits
-from ampgrad._api.transformation import checked_transformation, wrap
 from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
 from ampgrad._base.counters import LARGEST_COUNT
 from ampgrad._base.masks import Mask
 from ampgrad._comm.codecs import Codec, checked_codec
-from ampgrad._compact import Compaction
-from ampgrad._parts.sync.how import Merge
-from ampgrad._parts.sync.measured import MeasuredPeriod
-from ampgrad._parts.sync.moments import checked_periods
-from ampgrad._parts.sync.settings import Sync, When
-from ampgrad._parts.sync.vote import Rules
-from ampgrad._parts.sync.when import AdaptivePeriod, GivenPeriod, Timetable
+from ampgrad._forms.compact import Compaction
+from ampgrad._step.transformation import checked_transformation, wrap
+from ampgrad._sync.measured import MeasuredPeriod
+from ampgrad._sync.moments import checked_periods
+from ampgrad._sync.periods import AdaptivePeriod, GivenPeriod
+from ampgrad._sync.settings import Method, Sync, When
+from ampgrad._sync.timetable import Timetable
+from ampgrad._sync.vote import Rules
 
 
 class _Default(int):
@@ -132,9 +132,9 @@ def local_sgd(
     if not callable(when.period):
         _require_room(timetable.delay, timetable.fragments, "period", when.period)
     rules = _rules(weighted, reject_outliers, heal)
-    merge = _merge(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
+    method = _make_method(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
     return _local_sgd(
-        inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, merge
+        inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, method
     )
 
 
@@ -227,9 +227,9 @@ def adaptive_local_sgd(
     timetable = _timetable(fragments, delay, eager, when.initial_period)
     _require_room(timetable.delay, timetable.fragments, "initial_period", when.initial_period)
     rules = _rules(weighted, reject_outliers, heal)
-    merge = _merge(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
+    method = _make_method(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
     return _local_sgd(
-        inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, merge
+        inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, method
     )
 
 
@@ -283,7 +283,7 @@ def _rules(weighted: Any, factor: Any, heal: Any) -> Rules:
     return Rules(arguments.boolean("weighted", weighted), factor, arguments.boolean("heal", heal))
 
 
-def _merge(
+def _make_method(
     axis_name: Any,
     outer: Any,
     codec: Any,
@@ -292,7 +292,7 @@ def _merge(
     dtype: Any,
     rules: Rules,
     eager: Any,
-) -> Merge:
+) -> Method:
     mix = arguments.number("mix", mix, lambda x: 0 <= x < 1, "a share of at least 0, below 1")
     dtype = arguments.storage_dtype("anchor_dtype", dtype)
     if eager and dtype != "float32":
@@ -300,7 +300,7 @@ def _merge(
             "With eager=True each replica would round a bf16 anchor in its own way, and they "
             "would drift apart. Remove anchor_dtype."
         )
-    return Merge(
+    return Method(
         arguments.axis_names("axis_name", axis_name),
         None if outer is None else checked_transformation("outer", outer),
         checked_codec(codec),
@@ -320,7 +320,7 @@ def _local_sgd(
     mask: Any,
     pattern: Any,
     sync_state: Any,
-    merge: Merge,
+    method: Method,
 ) -> optax.GradientTransformationExtraArgs:
     pattern = arguments.one_of("fragment_pattern", pattern, ("contiguous", "strided"))
     sync = Sync(
@@ -330,6 +330,6 @@ def _local_sgd(
         mask=True if mask is None else masks.checked("mask", mask),
         is_strided=pattern == "strided" and timetable.fragments > 1,
         sync_state=checked_periods(sync_state),
-        merge=merge,
+        method=method,
     )
     return wrap(inner, sync)

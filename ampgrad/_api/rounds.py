@@ -7,12 +7,13 @@ import jax
 import numpy as np
 import optax
 
-from ampgrad._api.transformation import stack_of
 from ampgrad._base.trees import Tree
-from ampgrad._state import LocalSGDState, is_detached, layer
+from ampgrad._state.nesting import layer
 from ampgrad._step import rounds
 from ampgrad._step.plan import check_state
 from ampgrad._step.stack import Stack
+from ampgrad._step.transformation import stack_of
+from ampgrad._sync.state import LocalSGDState, is_detached
 
 Step = TypeVar("Step", bound=Callable[..., tuple[object, ...]])
 
@@ -77,7 +78,7 @@ def whole_round(step: Step, tx: optax.GradientTransformation) -> Step:
 
 def _lengths(stack: Stack) -> tuple[int, int]:
     """The steps of a round, and the calls of a step."""
-    sync = stack.outermost_sync()
+    sync = stack.get_outermost_sync()
     settings: dict[str, Any] = {
         "period": getattr(sync.when, "period", None),
         "every": stack.window.every if stack.window else 1,

@@ -8,15 +8,15 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from ampgrad import _compact, _shares
 from ampgrad._api import contents
-from ampgrad._api.transformation import stack_of
 from ampgrad._base import arguments, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.axes import Axes
 from ampgrad._base.trees import Leaves, Name
+from ampgrad._forms import compact, shares
 from ampgrad._sharding import annotations
 from ampgrad._sharding.layout import axes_of, spec_of
+from ampgrad._step.transformation import stack_of
 
 Spec = list[Axes]  # The mesh axes of each axis of an array.
 
@@ -74,17 +74,18 @@ def state_shardings(
 
     specs: dict[Name, Spec] = {}
     groups: dict[Any, list[Name]] = {}  # The arrays that are shaped after one param.
-    crossing, coded = [], {x for pair in _compact.pairs(trees.by_name(state)).items() for x in pair}
-    for name, (leaf, part, param, is_stacked) in entries.items():
+    crossing, coded = [], {x for pair in compact.pairs(trees.by_name(state)).items() for x in pair}
+    for name, entry in entries.items():
+        (leaf, slot, param), is_stacked = entry, entry.is_stacked
         shape = leaf.shape[is_stacked:]
         owner = None if param is None else arrays[param]
         is_alike = owner is not None and owner.ndim == len(shape)
         like = spec_of(owner) if is_alike else spec_of(leaf)[is_stacked:]
-        own = [tuple(x for x in axes_of(entry) if not (is_stacked and x in rows)) for entry in like]
+        own = [tuple(x for x in axes_of(over) if not (is_stacked and x in rows)) for over in like]
         spec = [names if fits(size, names) else () for size, names in zip(shape, own, strict=True)]
         crossing += [name] * (spec != own and name in coded)
         specs[name] = [rows] * is_stacked + spec
-        if math.prod(shape) > 1 and part not in contents.SMALL:
+        if math.prod(shape) > 1 and not slot.is_small:
             groups.setdefault((param, is_stacked) if is_alike else name, []).append(name)
 
     whole = []
@@ -132,7 +133,7 @@ def _split(specs: dict[Name, Spec], shapes: dict[Name, Any], data: Axes, mesh: A
         max(math.prod(mesh.shape[axis] for axis in names) for names in entries)
         for entries in zip(*map(specs.__getitem__, shapes), strict=True)
     )
-    axis = _shares.choose_axis(sizes, shards, math.prod(mesh.shape[axis] for axis in data))
+    axis = shares.choose_axis(sizes, shards, math.prod(mesh.shape[axis] for axis in data))
     for name in shapes if axis is not None else ():
         specs[name] = [(*x, *data) if i == axis else x for i, x in enumerate(specs[name])]
     return axis is not None

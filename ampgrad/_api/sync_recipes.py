@@ -15,7 +15,7 @@ from ampgrad._base import arguments
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
 from ampgrad._base.trees import Tree
 from ampgrad._comm.sparse import sparsify
-from ampgrad._parts.sync.when import QuadraticRule
+from ampgrad._sync.periods import QuadraticRule
 
 
 def diloco(

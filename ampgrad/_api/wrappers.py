@@ -1,31 +1,26 @@
-"""Accumulation, master weights and loss scales, and `mixed_precision`, which is all three."""
+"""Accumulation, master weights, and `mixed_precision`, which is both and a loss scale."""
 
 # ruff: noqa: B008 (NumPy scalars are immutable)
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from ampgrad._api.transformation import wrap
 from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule, spread
 from ampgrad._base.masks import Mask
 from ampgrad._comm.codecs import Codec, checked_codec
-from ampgrad._comm.reduction import Reduction
-from ampgrad._parts import tracking
-from ampgrad._parts.loss_scale import SMALLEST_SCALE, DynamicRule, LossScale, StaticRule
+from ampgrad._guards.loss_scale import check_scale, dynamic_loss_scale, static_loss_scale
 from ampgrad._parts.masters import Masters
 from ampgrad._parts.storage import STORAGES
-from ampgrad._parts.window import Window
+from ampgrad._parts.window.reduction import Reduction
+from ampgrad._parts.window.state import TRACKABLE, Window
 from ampgrad._sharding.layout import Layout
-
-_LARGEST_SCALE = float(jnp.finfo(jnp.float32).max)
+from ampgrad._step.transformation import wrap
 
 
 def mixed_precision(
@@ -113,7 +108,7 @@ def mixed_precision(
                 f"loss_scale={loss_scale!r} is static, so {', '.join(settings)} would have "
                 "no effect. Remove that, or pass loss_scale='dynamic'."
             )
-        scale = _checked_scale("loss_scale", loss_scale)
+        scale = check_scale("loss_scale", loss_scale)
         scaled = static_loss_scale(inner, scale, **checks)
     return accumulate(
         master_weights(scaled, storage=storage, seed=seed),
@@ -257,144 +252,6 @@ def master_weights(
     return wrap(inner, Masters(storage, arguments.integer("seed", seed, minimum=0)))
 
 
-def dynamic_loss_scale(
-    inner: optax.GradientTransformation,
-    *,
-    initial_scale: Scalar = 2.0**15,
-    growth_interval: int = 2000,
-    growth_factor: Scalar = 2.0,
-    backoff_factor: Scalar = 0.5,
-    backoff_after: int = 1,
-    min_scale: Scalar | None = 1.0,
-    max_scale: Scalar | None = 2.0**32,
-    model_axis_name: AxisName | None = None,
-    check: str = "gradient",
-    track_overflows: bool = False,
-    hysteresis: int | None = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Skips steps with a non-finite gradient, and keeps the loss scale as high as it can be.
-
-    Take gradients with `ampgrad.value_and_grad`, which reads the scale from the state. `update`
-    expects them unscaled. A skipped step changes nothing in `inner`.
-
-    Args:
-        inner: Any Optax transformation.
-        initial_scale: The first scale, within the bounds.
-        growth_interval: Clean steps in a row that multiply the scale by `growth_factor`.
-        growth_factor: At least 1.
-        backoff_factor: Above 0 and at most 1.
-        backoff_after: Skips in a row that multiply the scale by `backoff_factor`.
-        min_scale: The floor. With `None`, a change that would leave fp32's range is not made.
-        max_scale: The ceiling, likewise.
-        model_axis_name: The axis or axes over which the model is split by hand. All its shards
-            then skip together. Clip with `ampgrad.clip_by_global_norm`: Optax's sees one shard.
-        check: `"gradient"` skips a gradient that is not finite. It also skips one whose squared
-            norm is not, if `inner` remembers gradients, as Adam does, or takes their norm.
-            `"result"` skips those too, and any step whose new params or state would not be
-            finite, which costs a second pass.
-        track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
-        hysteresis: Megatron's rule, in place of `backoff_after`. The scale falls at this many
-            overflows since it last grew, in a row or not, and at every further one until it grows.
-
-    Returns:
-        The wrapped transformation.
-
-    References:
-        Micikevicius et al., "Mixed Precision Training", 2018, arXiv:1710.03740.
-
-    Examples:
-        >>> import ampgrad, jax.numpy as jnp, optax
-        >>> tx = ampgrad.dynamic_loss_scale(optax.sgd(1.0), initial_scale=4, growth_interval=2)
-        >>> opt_state = tx.init(0.0)
-        >>> for grad in 1.0, 1.0, jnp.nan:
-        ...     update, opt_state = tx.update(grad, opt_state)
-        ...     print(update, ampgrad.metrics(opt_state)["loss_scale"])
-        -1.0 4.0
-        -1.0 8.0
-        -0.0 4.0
-    """
-    overflows = arguments.integer("backoff_after", backoff_after, minimum=1)
-    if hysteresis is not None:
-        if not arguments.is_traced(overflows) and overflows != 1:
-            raise ValueError(
-                f"hysteresis={hysteresis!r} and backoff_after={backoff_after!r} are two rules for "
-                "when the scale falls. Pass only one."
-            )
-        overflows = arguments.integer("hysteresis", hysteresis, minimum=1)
-    rule = DynamicRule(
-        initial_scale=_checked_scale("initial_scale", initial_scale),
-        growth_interval=arguments.integer("growth_interval", growth_interval, minimum=1),
-        growth_factor=arguments.number(
-            "growth_factor", growth_factor, lambda x: 1 <= x < math.inf, "a factor of at least 1"
-        ),
-        backoff_factor=arguments.number(
-            "backoff_factor", backoff_factor, lambda x: 0 < x <= 1, "a factor above 0, up to 1"
-        ),
-        backoff_after=overflows,
-        is_cumulative=hysteresis is not None,
-        min_scale=None if min_scale is None else _checked_scale("min_scale", min_scale),
-        max_scale=None if max_scale is None else _checked_scale("max_scale", max_scale),
-    )
-    arguments.ordered("min_scale", rule.min_scale, "max_scale", rule.max_scale)
-    arguments.ordered("min_scale", rule.min_scale, "initial_scale", rule.initial_scale)
-    arguments.ordered("initial_scale", rule.initial_scale, "max_scale", rule.max_scale)
-    return _loss_scale(inner, rule, model_axis_name, check, track_overflows)
-
-
-def static_loss_scale(
-    inner: optax.GradientTransformation,
-    scale: Scalar,
-    *,
-    model_axis_name: AxisName | None = None,
-    check: str = "gradient",
-    track_overflows: bool = False,
-) -> optax.GradientTransformationExtraArgs:
-    """Like `dynamic_loss_scale`, with a scale that never moves. A scale of 1 suits bf16.
-
-    Args:
-        inner: Any Optax transformation.
-        scale: The scale. It wins over that of a restored state.
-        model_axis_name: As for `dynamic_loss_scale`.
-        check: As for `dynamic_loss_scale`.
-        track_overflows: Whether to count overflows by leaf, for `overflow_counts`.
-
-    Returns:
-        The wrapped transformation.
-
-    Examples:
-        >>> import ampgrad, jax.numpy as jnp, optax
-        >>> tx = ampgrad.static_loss_scale(optax.sgd(1.0), 128)
-        >>> _, opt_state = tx.update(jnp.inf, tx.init(0.0))
-        >>> report = ampgrad.metrics(opt_state)
-        >>> print(report["loss_scale"], report["skipped_steps"])
-        128.0 1
-    """
-    rule = StaticRule(_checked_scale("scale", scale))
-    return _loss_scale(inner, rule, model_axis_name, check, track_overflows)
-
-
 def _checked_track(track: Any) -> tuple[str, ...]:
     names = track if isinstance(track, Iterable) and not isinstance(track, str) else [track]
-    return tuple(sorted({arguments.one_of("track", name, tracking.NAMES) for name in names}))
-
-
-def _checked_scale(name: str, scale: Any) -> Any:
-    return arguments.number(
-        name,
-        scale,
-        lambda x: SMALLEST_SCALE <= x <= _LARGEST_SCALE,
-        "a positive scale in fp32's normal range, such as 2**15",
-    )
-
-
-def _loss_scale(
-    inner: Any,
-    rule: DynamicRule | StaticRule,
-    model_axis_name: Any,
-    check: Any,
-    track_overflows: Any,
-) -> optax.GradientTransformationExtraArgs:
-    model_axes = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
-    tracks = arguments.boolean("track_overflows", track_overflows)
-    checks_result = arguments.one_of("check", check, ("gradient", "result")) == "result"
-    return wrap(inner, LossScale(rule, model_axes, tracks, checks_result))
+    return tuple(sorted({arguments.one_of("track", name, TRACKABLE) for name in names}))

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from ampgrad._base import axes, dtypes, finite
 from ampgrad._base.models import loaded_nnx, nnx_objects, nnx_states
 from ampgrad._base.notes import Notes
-from ampgrad._base.trees import Leaves, Tree
+from ampgrad._base.trees import Tree
 
 # Linen's collections and NNX's types of variable, in Flax and in Qwix.
 COLLECTION = re.compile("(batch|quant)_?stats?", re.IGNORECASE)
 
 _BEFORE = Notes()  # For an array of NNX statistics, what they were before the batch.
-_CHOSEN = Notes()
 _ITSELF = object()  # A note that held its own array would keep it alive.
 
 
@@ -36,11 +35,6 @@ def kept(counts: Any, new: Tree, old: Tree) -> Tree:
         return jnp.where(axes.everywhere(counts, shared), new, old)
 
     return jax.tree.map(kept_leaf, new, old)
-
-
-def kept_fp8(counts: Any, proposed: Leaves, old: Leaves) -> Leaves:
-    """A layer that saw no batch has the "gradient" 0, which as a scale would ruin it."""
-    return {name: kept(counts & jnp.any(x != 0), x, old[name]) for name, x in proposed.items()}
 
 
 def stayed_finite(new: Tree, old: Tree) -> jax.Array:
@@ -99,16 +93,6 @@ def _in_nnx_states(trees: Iterable[Tree]) -> dict[Any, list[Any]]:
                     if is_nnx_statistic(path, node):
                         found[path].append(node)
     return found
-
-
-def mark_as_chosen(fp8: Leaves) -> None:
-    """These FP8 statistics are safe to assign."""
-    for statistic in fp8.values():
-        _CHOSEN.add(statistic, True)
-
-
-def are_chosen(fp8: Leaves) -> bool:
-    return all(map(_CHOSEN.get, fp8.values()))
 
 
 def before_the_batch(values: Tree) -> Tree:

@@ -7,22 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad import _wrappers
 from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import carry, forms, numbers, options
-from ampgrad._parts.sync import local
+from ampgrad._checkpoints import carry, numbers
+from ampgrad._checkpoints.masters import carry_master
+from ampgrad._forms import plain
 from ampgrad._replicas import merging, roles
 from ampgrad._sharding import processes
-from ampgrad._state import (
-    AccumulateState,
-    LocalSGDState,
-    MasterWeightsState,
-    StateOrHolder,
-    all_states,
-    optimizer_state,
-    outermost_states,
-)
+from ampgrad._state import finding
+from ampgrad._state.errors import CarryError, require_alike
+from ampgrad._state.nesting import StateOrHolder, optimizer_state, outermost_states
+from ampgrad._state.slots import Kind, Place, Role, list_kinds
+from ampgrad._sync import local
 
 
 def adopt(
@@ -62,92 +58,92 @@ def adopt(
         1 0.5
     """
     parts = discard if isinstance(discard, Iterable) and not isinstance(discard, str) else [discard]
-    discard = [arguments.one_of("discard", part, carry.PARTS) for part in parts]
+    discard = [arguments.one_of("discard", part, carry.list_parts()) for part in parts]
     opt_state = optimizer_state(opt_state)
     if not outermost_states(opt_state):
         raise ValueError(
             "opt_state holds no ampgrad wrapper. Call adopt(tx.init(params), plain_state), with "
             "the wrapped optimizer as tx."
         )
-    new, fresh = _Parts.of(opt_state), trees.by_name(opt_state)
-    wrapped = [_wrappers.place_of(state, new.wrappers) or () for state in new.wrappers]
-    old = _Parts.of(optimizer_state(plain_state), [*new.places(), *wrapped])
+    fresh, old_state = trees.by_name(opt_state), optimizer_state(plain_state)
+    new = _Named(plain.plain(fresh, decode=False), finding.find(opt_state))
+    wrapped = [finding.strip_wrappers(state, new.wrappers) or () for state in new.wrappers]
+    old_wrappers = finding.find(old_state, [*new.find_inner(), *wrapped])
+    old = _Named(plain.plain(trees.by_name(old_state)), old_wrappers)
 
-    inner, taken, losses = _inner(old, new), None, []
+    inner, taken, losses = _carry_inner(old, new), None, []
     while taken is None:  # So that one error names every part that would be lost.
         try:
-            taken = inner | _of_wrappers(old, new, _wide_params(opt_state), discard)
-        except carry.CarryError as error:
+            taken = inner | _carry_wrappers(old, new, _find_wide_params(opt_state, new), discard)
+        except CarryError as error:
             losses.append(str(error))
             discard.append(error.part)
     if losses:
         raise ValueError("\n".join(losses))
-    if _leaving_local_sgd(old, new):
-        taken |= _merged(taken, new, local.among(taken, optimizer_state(plain_state)))
-    taken = forms.converted(taken, fresh, trees.by_name(optimizer_state(plain_state)))
+    if _find_last_sync(old, new):
+        taken |= _merged(taken, new, local.among(taken, old_state))
+    taken = plain.converted(taken, fresh, trees.by_name(old_state))
     return trees.replaced(opt_state, {n: _like(n, x, fresh[n]) for n, x in taken.items()})
 
 
-class _Parts(NamedTuple):
+class _Named(NamedTuple):
+    """A state as plain leaves by name, and the wrappers among them."""
+
     leaves: Leaves
-    wrappers: _wrappers.Wrappers
+    wrappers: finding.Wrappers
 
-    @classmethod
-    def of(cls, state: Tree, plain: Collection[Name] | None = None) -> "_Parts":
-        """`plain` is given for the old state. Of the new one's codes, only the shapes matter."""
-        leaves = forms.plain(trees.by_name(state), decode=plain is not None)
-        return cls(leaves, _wrappers.find(state, plain))
+    def find_inner(self) -> dict[Name, Name]:
+        """Returns the names of the inner optimizer's leaves, by those without the wrappers."""
+        bare = {name: finding.strip_wrappers(name, self.wrappers) for name in self.leaves}
+        return {stripped: name for name, stripped in bare.items() if stripped is not None}
 
-    def places(self) -> dict[Name, Name]:
-        """The names of the inner optimizer's leaves, by those that they have without wrappers."""
-        places = {name: _wrappers.place_of(name, self.wrappers) for name in self.leaves}
-        return {place: name for name, place in places.items() if place is not None}
-
-    def states(self, kind: type) -> dict[Name | None, list[Name]]:
-        """The wrappers of one kind, by their place in the inner optimizer."""
+    def locate(self, kind: Kind) -> dict[Name | None, list[Name]]:
+        """Returns the wrappers of one kind, by where they sit in the inner optimizer."""
         found: dict[Name | None, list[Name]] = {}
         for state in (state for state, other in self.wrappers.items() if other is kind):
-            found.setdefault(_wrappers.place_of(state, self.wrappers), []).append(state)
+            found.setdefault(finding.strip_wrappers(state, self.wrappers), []).append(state)
         return found
 
-    def own(self, state: Name) -> Leaves:
-        return _wrappers.own_leaves(self.leaves, state)
+    def select(self, state: Name | None) -> Leaves:
+        return {} if state is None else finding.select_own(self.leaves, state)
 
 
-def _inner(old: _Parts, new: _Parts) -> Leaves:
-    places = new.places()
-    saved = names.unboxed({place: old.leaves[n] for place, n in old.places().items()}, places)
-    wanted = {place: new.leaves[name] for place, name in places.items()}
-    if found := names.differences(saved, wanted, "opt_state"):
-        raise carry.misfit(found)
-    return {name: saved[place] for place, name in places.items()}
+def _carry_inner(old: _Named, new: _Named) -> Leaves:
+    homes = new.find_inner()
+    saved = names.unboxed({bare: old.leaves[n] for bare, n in old.find_inner().items()}, homes)
+    require_alike(saved, {bare: new.leaves[name] for bare, name in homes.items()})
+    return {name: saved[bare] for bare, name in homes.items()}
 
 
-def _of_wrappers(old: _Parts, new: _Parts, wide: set[Name], discard: Collection[str]) -> Leaves:
-    taken = {} if "masters" in discard else _masters(old, new, wide)
-    for kind in _wrappers.COUNTED:
-        if kind is AccumulateState or carry.PART_OF_KIND[kind] not in discard:
-            for before, after in _pairs(kind, old, new, discard):
-                fresh = {} if after is None else new.own(after)
-                own = carry.carried(kind, old.own(before), fresh, discard)
-                taken |= names.prefixed(after or (), own)
-    if "local_sgd" not in discard and not all(map(options.is_zero, _leaving_local_sgd(old, new))):
-        raise carry.CarryError(
-            "plain_state is between two syncs, and without local SGD its replicas would never meet",
-            "Take a step with sync=True first",
-            "local_sgd",
-        )
+def _carry_wrappers(old: _Named, new: _Named, wide: set[Name], discard: list[str]) -> Leaves:
+    taken = {}
+    for kind in (x for x in list_kinds() if not carry.is_discarded(x, discard)):
+        if kind.place is Place.MASTERS:
+            taken |= _carry_masters(kind, old, new, wide)
+            continue
+        for before, after in _pair_up(kind, old, new, discard):
+            own = carry.carry_over(kind, old.select(before), new.select(after), discard)
+            taken |= names.prefixed(after or (), own)
+    for state, steps in _find_last_sync(old, new).items():
+        if (part := old.wrappers[state].discard) not in discard and not processes.is_zero(steps):
+            raise CarryError(
+                "plain_state is between two syncs, and without local SGD its replicas would never "
+                "meet",
+                "Take a step with sync=True first",
+                part,
+            )
     return taken
 
 
-def _leaving_local_sgd(old: _Parts, new: _Parts) -> list[Any]:
-    """If several replicas will sync no more, the steps since their last sync."""
-    syncs = [] if new.states(LocalSGDState) else _wrappers.of_kind(old.wrappers, LocalSGDState)
-    steps = [names.unboxed(old.own(state), ())[("steps_since_sync",)] for state in syncs[:1]]
-    return [x for x in steps if jnp.size(x) > 1]
+def _find_last_sync(old: _Named, new: _Named) -> Leaves:
+    """If several replicas will sync no more, returns their steps since, by the sync's name."""
+    if finding.find_at(new.wrappers, Place.SYNC):
+        return {}
+    outermost = list(finding.find_numbers(old.leaves, old.wrappers, Role.STEPS_APART).items())[:1]
+    return {state: old.leaves[name] for state, name in outermost if jnp.size(old.leaves[name]) > 1}
 
 
-def _merged(taken: Leaves, new: _Parts, unshared: set[Name]) -> Leaves:
+def _merged(taken: Leaves, new: _Named, unshared: set[Name]) -> Leaves:
     """Moments or loss scales that differ would drive data-parallel replicas apart for good."""
     own = roles.window_sums(taken, new.wrappers) | unshared
     stacked = {name: x for name, x in taken.items() if name not in own and jnp.ndim(x)}
@@ -155,56 +151,54 @@ def _merged(taken: Leaves, new: _Parts, unshared: set[Name]) -> Leaves:
     return {name: jnp.broadcast_to(x, stacked[name].shape) for name, x in single.items()}
 
 
-def _masters(old: _Parts, new: _Parts, wide: Collection[Name]) -> Leaves:
-    """Masters go by their params, so they may move into or out of a partition's branches."""
+def _carry_masters(kind: Kind, old: _Named, new: _Named, wide: Collection[Name]) -> Leaves:
+    """Matches masters by their params, so they may move into or out of a partition's branches."""
+    (path,) = (slot.path for slot in kind.slots if slot.role is Role.MASTERS)
     homes: dict[Name, dict[Name | None, Name]] = {}
-    for place, (state, *_) in new.states(MasterWeightsState).items():
-        for param in names.under(new.leaves, (*state, "masters")):
-            homes.setdefault(param, {})[place] = (*state, "masters", *param)
+    for where, (state, *_) in new.locate(kind).items():
+        for param in names.under(new.leaves, state + path):
+            homes.setdefault(param, {})[where] = state + path + param
 
     taken, known = {}, {*homes, *wide}
-    for place, (state, *_) in old.states(MasterWeightsState).items():
-        saved = names.unboxed(names.under(old.leaves, (*state, "masters")), known)
-        for param, kept in saved.items():
+    for where, (state, *_) in old.locate(kind).items():
+        for param, kept in names.unboxed(names.under(old.leaves, state + path), known).items():
             found = homes.get(param, {})
-            home = next(iter(found.values())) if len(found) == 1 else found.get(place)
+            home = next(iter(found.values())) if len(found) == 1 else found.get(where)
             if home is not None:
-                taken[home] = carry.master(param, kept, new.leaves[home])
+                taken[home] = carry_master(param, kept, new.leaves[home])
             elif param not in wide:
-                carry.master(param, kept, None)
-        for successor in new.states(MasterWeightsState).get(place, []):
-            wanted = names.under(new.leaves, (*successor, "options"))
-            saved = names.unboxed(names.under(old.leaves, (*state, "options")), wanted)
-            if not names.differences(saved, wanted, "opt_state"):
-                taken |= names.prefixed((*successor, "options"), saved)
+                carry_master(param, kept, None)
+        for successor in new.locate(kind).get(where, []):
+            others = (
+                {name: x for name, x in own.items() if not names.is_under(name, path)}
+                for own in (old.select(state), new.select(successor))
+            )
+            taken |= names.prefixed(successor, carry.carry_over(kind, *others, discard=[]))
     return taken
 
 
-def _wide_params(opt_state: Tree) -> set[Name]:
-    """Those that are their own masters."""
-    return {
-        trees.leaf_name(path)
-        for state in all_states(opt_state)
-        if isinstance(state, MasterWeightsState)
-        for path, kept in jax.tree.leaves_with_path(state.masters, is_leaf=trees.is_none)
-        if kept is None
-    }
+def _find_wide_params(opt_state: Tree, new: _Named) -> set[Name]:
+    """Returns those that are their own masters, and so leave a gap among the others'."""
+    entries = jax.tree.leaves_with_path(opt_state, is_leaf=trees.is_none)
+    gaps = {trees.leaf_name(path): None for path, x in entries if x is None}
+    homes = finding.find_role(new.wrappers, Role.MASTERS).values()
+    return {param for home in homes for param in names.under(gaps, home)}
 
 
-def _pairs(
-    kind: type, old: _Parts, new: _Parts, discard: Collection[str]
+def _pair_up(
+    kind: Kind, old: _Named, new: _Named, discard: Collection[str]
 ) -> Iterator[tuple[Name, Name | None]]:
-    """Each old wrapper with its successor: the one at its place, or the only one of its kind."""
-    before, after = old.states(kind), new.states(kind)
+    """Yields each old wrapper with its successor: the one in its position, or the only one."""
+    before, after = old.locate(kind), new.locate(kind)
     if len(before) == len(after) == 1:
         after = dict.fromkeys(before, *after.values())
-    part = carry.PART_OF_KIND[kind]
-    for place, states in before.items():
-        if len(successors := after.get(place, [])) == len(states):
+    part = kind.discard
+    for where, states in before.items():
+        if len(successors := after.get(where, [])) == len(states):
             yield from zip(states, successors, strict=True)
         elif (successors or after.keys() - before.keys()) and part not in discard:
-            raise carry.CarryError(
-                f"Cannot tell which {_wrappers.TITLES[kind]} in opt_state continues the one at "
+            raise CarryError(
+                f"Cannot tell which {kind.title} in opt_state continues the one at "
                 f"{names.shown(states[0])}",
                 "Keep the wrappers where they were",
                 part,

@@ -15,17 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampgrad import _wrappers
 from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._leaves import is_statistic
+from ampgrad._fp8 import is_statistic
 from ampgrad._replicas import keys, merging, roles
 from ampgrad._sharding import layout, processes
-from ampgrad._state import LocalSGDState
-from ampgrad._wrappers import Wrappers
+from ampgrad._state import finding
+from ampgrad._state.finding import Wrappers
+from ampgrad._state.slots import Option, Role
 
 Shape = tuple[int, ...]
-_SUMS = "window", "residual", "maxima", "noise_sums"
 
 
 class Resize(NamedTuple):
@@ -54,9 +53,9 @@ def planned(
         return None
 
     # A model that merely has fewer rows somewhere must not pass for one with fewer replicas.
-    stacks = [(*state, "options", f"stacked_{key}") for state in states for key in _SUMS]
-    if counters := _wrappers.all_counters(wanted, states):
-        rows = {name for name in wanted if names.is_under(name, *stacks)}
+    if counters := finding.find_counters(wanted, states):
+        slots = finding.find_slots(wanted, states).items()
+        rows = {name for name, (_, x) in slots if isinstance(x, Option) and x.is_stacked}
         is_replica_axis = not counters.isdisjoint(changed) or changed.keys() == rows
     else:
         is_replica_axis = all(name in changed for name, (shape, _) in shapes.items() if shape)
@@ -83,10 +82,10 @@ def resized(
         merged({n: x[start : start + size] for n, x in alike.items()}, states, local)
         for start in range(0, plan.before, size)
     ]
-    shares = roles.shares(alike, states)
+    sums = roles.shared_sums(alike, states)
     for name, leaf in alike.items():
         rows = np.stack([single.pop(name) for single in singles])
-        if name in shares and dtypes.is_inexact(leaf) and not is_statistic(name, alike):
+        if name in sums and dtypes.is_inexact(leaf) and not is_statistic(name, alike):
             with np.errstate(over="ignore", invalid="ignore"):  # An overflow is data here.
                 rows = (rows * (size / copies)).astype(leaf.dtype)
         results[name] = np.repeat(rows, copies, axis=0)
@@ -109,9 +108,7 @@ def merged(group: Leaves, states: Wrappers, local: set[Name]) -> Leaves:
 
 def sync_counter(leaves: Collection[Name], states: Wrappers) -> Name | None:
     """The leaf that tells how many replicas the outermost local SGD has synced."""
-    outermost = _wrappers.of_kind(states, LocalSGDState)[:1]
-    found = (x for state in outermost for x in _wrappers.counter_names(leaves, state, "replicas"))
-    return next(found, None)
+    return next(iter(finding.find_numbers(leaves, states, Role.REPLICAS).values()), None)
 
 
 def replica_axes(leaf: Any) -> tuple[tuple[str, int], ...]:

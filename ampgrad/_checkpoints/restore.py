@@ -8,20 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
-from ampgrad import _compact, _wrappers
 from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._checkpoints import folders, forms, numbers, options, weights
+from ampgrad._checkpoints import carry, folders, numbers, weights
 from ampgrad._checkpoints.folders import Checkpoint
 from ampgrad._checkpoints.resize import Resize, planned, replica_axes, resized, sync_counter
-from ampgrad._parts.sync import local
+from ampgrad._forms import compact, plain
 from ampgrad._replicas import keys
 from ampgrad._sharding import processes
-from ampgrad._state import LocalSGDState
-from ampgrad._wrappers import Wrappers
+from ampgrad._state import finding
+from ampgrad._state.finding import Wrappers
+from ampgrad._state.slots import Like, Option, Place
+from ampgrad._sync import local
 
-# For each leaf of an option, the name of its wrapper's state and its key there.
-Options = dict[Name, tuple[Name, str]]
+# For each leaf of an option, the name of its wrapper's state, and the option.
+Options = dict[Name, tuple[Name, Option]]
 Target = TypeVar("Target")
 
 
@@ -116,14 +117,14 @@ def _whole(
     unshared: set[Name],
 ) -> Leaves:
     stored = checkpoint.stored
-    saved, states = names.stored_leaves(stored), _wrappers.find(target)
+    saved, states = names.stored_leaves(stored), finding.find(target)
     wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
     in_form, known_as = abstract, names.leaf_names(target)
-    converts, one_row = forms.must_convert(saved, wanted), forms.share_one_state(saved, wanted)
-    homes = _compact.homes(wanted)
+    converts, one_row = plain.must_convert(saved, wanted), plain.share_one_state(saved, wanted)
+    homes = compact.homes(wanted)
     if converts:
         saved, wanted, abstract = (
-            forms.plain_shapes(leaves, one_row=one_row) for leaves in (saved, wanted, abstract)
+            plain.plain_shapes(leaves, one_row=one_row) for leaves in (saved, wanted, abstract)
         )
         known_as = {n: n if known_as[homes[n][0]] == homes[n][0] else n[:-1] for n in wanted}
     dropped, added = _changed_options(saved, wanted, states)
@@ -133,7 +134,7 @@ def _whole(
     # An optimizer may assign a Python boolean to its state, which then has no replica axis.
     wanted |= {n: False for n in loose if _is_number(saved[n]) and saved[n].dtype == bool}
 
-    if LocalSGDState in states.values():  # Its mask holds from now on.
+    if finding.find_at(states, Place.SYNC):  # Its mask holds from now on.
         unshared = local.among(set(known_as.values()), target)
     plan = planned(saved, wanted, states, {name for name in wanted if known_as[name] in unshared})
     if found := _misfits(saved, wanted, plan):
@@ -155,8 +156,8 @@ def _whole(
     else:
         arrays = {name: abstract[name] for name in wanted if name not in loose}
         read = checkpoint.read(arrays | _to_check(stored, dropped)) | checkpoint.on_host(loose)
-    leaves = forms.plain(read, one_row=one_row) if converts else read
-    _require_no_loss(path, leaves, dropped)
+    leaves = plain.plain(read, one_row=one_row) if converts else read
+    _require_no_loss(path, leaves, dropped, states)
     given = {name: _from_number(name, leaves[name], abstract[name]) for name in loose}
     leaves = {name: leaves[name] for name in wanted if name not in loose}
     if plan or converts:
@@ -170,12 +171,12 @@ def _whole(
             leaves |= {name: new[known_as[name]] for name in plan.leaves}
         if converts:  # What starts from zeros may have codes or shares too.
             leaves |= {
-                n: np.full(abstract[n].shape, options.first_value(n), abstract[n].dtype)
-                for n in added
+                n: np.full(abstract[n].shape, option.starts_at, abstract[n].dtype)
+                for n, (_, option) in added.items()
             }
-            leaves, added = forms.converted(leaves, in_form, read), {}
+            leaves, added = plain.converted(leaves, in_form, read), {}
         leaves = {name: _placed(leaf, in_form[name]) for name, leaf in leaves.items()}
-    leaves |= {name: _filled(abstract[name], options.first_value(name)) for name in added}
+    leaves |= {n: _filled(abstract[n], option.starts_at) for n, (_, option) in added.items()}
     return leaves | {homes[name][0] if converts else name: x for name, x in given.items()}
 
 
@@ -268,17 +269,18 @@ def _from_number(name: Name, saved: Any, like: Any) -> Any:
 
 
 def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[Options, Options]:
-    """The leaves of the options that were turned off, and of those turned on, that can be."""
+    """Returns the leaves of the options that were turned off, and of those that were turned on."""
     dropped, added = {}, {}
-    for state in states:
-        old, new = (_wrappers.own_leaves(leaves, state) for leaves in (saved, wanted))
-        for key in filter(options.starts_at_zero, _wrappers.option_keys({*old, *new})):
-            before, after = (names.under(own, ("options", key)) for own in (old, new))
-            is_recut = key in options.PER_FRAGMENT and _last_sizes(before) != _last_sizes(after)
-            if old and (is_recut or key == local.OPTION or not (before and after)):
-                prefix = (*state, "options", key)
-                dropped |= dict.fromkeys(names.prefixed(prefix, before), (state, key))
-                added |= dict.fromkeys(names.prefixed(prefix, after), (state, key))
+    for state, kind in states.items():
+        old, new = (finding.select_own(leaves, state) for leaves in (saved, wanted))
+        for option in (x for x in kind.options if old and x.starts_at is not None):
+            before, after = (names.under(own, option.path) for own in (old, new))
+            is_recut = option.like is Like.FRAGMENTS and _last_sizes(before) != _last_sizes(after)
+            if is_recut or option.like is Like.RECORD or not (before and after):
+                dropped |= dict.fromkeys(
+                    names.prefixed(state + option.path, before), (state, option)
+                )
+                added |= dict.fromkeys(names.prefixed(state + option.path, after), (state, option))
     return dropped, added
 
 
@@ -286,22 +288,21 @@ def _last_sizes(leaves: Leaves) -> list[tuple[int, ...]]:
     return [np.shape(leaf)[-1:] for leaf in leaves.values()]
 
 
-def _require_no_loss(path: Any, leaves: Leaves, dropped: Options) -> None:
-    for state, key in sorted(set(dropped.values())):
-        if lost := options.loss(key, names.unboxed(_wrappers.own_leaves(leaves, state), ())):
+def _require_no_loss(path: Any, leaves: Leaves, dropped: Options, states: Wrappers) -> None:
+    for state, option in dict.fromkeys(dropped.values()):
+        if lost := carry.find_loss(option, names.unboxed(finding.select_own(leaves, state), ())):
             raise _misfit_error(
                 path,
                 f"it holds {lost.what}, which the target has no place for",
                 f"Restore it with the old settings. {lost.remedy}, or move over with "
-                f"ampgrad.adopt(..., discard={lost.part!r}).",
+                f"ampgrad.adopt(..., discard={option.discard or states[state].discard!r}).",
             )
 
 
 def _to_check(stored: Tree, dropped: Options) -> Leaves:
+    """Returns blanks for the dropped leaves whose own values tell whether anything is lost."""
     saved = names.stored_leaves(stored)
-    return {
-        n: _blank(saved[n]) for n, (_, key) in dropped.items() if options.is_judged_by_value(key)
-    }
+    return {n: _blank(saved[n]) for n, (_, x) in dropped.items() if x.loss and not x.loss.shown_by}
 
 
 def _blank(saved: Any) -> np.ndarray:
@@ -362,7 +363,7 @@ def _misfit_error(path: Any, problem: str, advice: str) -> ValueError:
 
 
 def _advice(stored: Tree, target: Tree) -> str:
-    had, has = _wrappers.described(stored), _wrappers.described(target)
+    had, has = (list(finding.describe(tree)) for tree in (stored, target))
     if has and not had:
         return (
             "It is from a plain optimizer: restore it with that optimizer's state as the target, "

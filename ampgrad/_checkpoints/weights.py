@@ -7,23 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampgrad import _shares, _wrappers
 from ampgrad._base import dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._checkpoints import resize
 from ampgrad._checkpoints.folders import Checkpoint
+from ampgrad._forms import shares
 from ampgrad._parts import average, masters
+from ampgrad._parts.average import AverageState, LastStep
 from ampgrad._parts.storage import storage_of
-from ampgrad._state import LAST_STEP, AverageState, LastStep, LocalSGDState, MasterWeightsState
-from ampgrad._wrappers import Wrappers
+from ampgrad._state import finding
+from ampgrad._state.finding import Wrappers
+from ampgrad._state.slots import Role
 
-# The wrapper that keeps each kind of weights, and where.
-_HOLDERS = {
-    "masters": (MasterWeightsState, ("masters",)),
-    "average": (AverageState, ("average",)),
-    "anchor": (LocalSGDState, ("options", "anchor")),
-}
-KINDS = "params", *_HOLDERS
+_ROLES = {"masters": Role.MASTERS, "average": Role.AVERAGE, "anchor": Role.ANCHOR}
+KINDS = "params", *_ROLES
 _RESTORE_ALL = "Restore the whole run, and call master_params, averaged_params or anchor_params."
 
 
@@ -53,8 +50,8 @@ def select(
     checkpoint: Checkpoint, target: Tree, wanted: Leaves, kind: str
 ) -> tuple[Sources, int | None]:
     """Also returns the size of a replica axis that the target lacks."""
-    saved, states = names.stored_leaves(checkpoint.stored), _wrappers.find(checkpoint.stored)
-    optimizers = _wrappers.optimizers(saved, states)
+    saved, states = names.stored_leaves(checkpoint.stored), finding.find(checkpoint.stored)
+    optimizers = finding.find_optimizers(saved, states)
     outside = {name: x for name, x in saved.items() if not names.is_under(name, *optimizers)}
 
     own = _own_names(saved, wanted, outside)
@@ -66,7 +63,7 @@ def select(
     if kind == "params":
         return {name: Source(x) for name, x in own.items()}, replicas
 
-    if _shares.whole_shapes(saved, one_row=False):
+    if shares.whole_shapes(saved, one_row=False):
         raise MisfitError(f"shard_state has split its {kind} among the replicas", _RESTORE_ALL)
     better = _sources_in_states(saved, outside, states, kind, own)
     is_exact = kind == "masters" and not any(_is_narrow(saved[name]) for name in own.values())
@@ -74,9 +71,9 @@ def select(
         other = "only='masters' with resize=True" if kind == "anchor" else "only='params'"
         raise MisfitError(f"it holds no {kind} for these params", f"Pass {other}.")
     if kind == "anchor":  # Until the first step takes it, the masters are the shared model.
-        counters = _wrappers.all_counters(saved, states)
-        counts = checkpoint.on_host(x for x in counters if "replicas" in x[-2:])
-        taken = [name[: name.index("replicas", -2)] for name, x in counts.items() if np.any(x)]
+        counters = finding.find_numbers(saved, states, Role.REPLICAS)
+        counts = checkpoint.on_host(counters.values())
+        taken = [state for state, name in counters.items() if np.any(counts[name])]
         better = {name: x for name, x in better.items() if names.is_under(x.weight, *taken)}
         better = _sources_in_states(saved, outside, states, "masters", own) | better
     if kind == "average":
@@ -91,7 +88,7 @@ def join(source: Source, read: Leaves) -> Any:
     weight, kept, stored, share, reached = (None if x is None else own[x] for x in source)
     result = weight if kept is None else masters.current(weight, jnp.asarray(kept))
     if stored is not None:
-        last = {LAST_STEP: LastStep(jnp.asarray(share), jnp.array(False), reached)}
+        last = {AverageState.last_step.key: LastStep(jnp.asarray(share), jnp.array(False), reached)}
         state = AverageState(jnp.array(0), jnp.array(0), jnp.asarray(stored), last, None)
         result = average.settle(state, {}, {(): result})[()]
     return result if isinstance(weight, jax.Array) else np.asarray(result)
@@ -157,7 +154,7 @@ def _require_whole(
 
 def _replicas(saved: Leaves, states: Wrappers, pairs: list[tuple[Any, Any]]) -> int | None:
     """Stacked layers must not pass for replicas, so the counters, or all arrays, need the axis."""
-    counters = _wrappers.all_counters(saved, states)
+    counters = finding.find_counters(saved, states)
     arrays = [name for name, leaf in saved.items() if getattr(leaf, "storage", None)]
     sizes = {np.shape(saved[name])[:1] for name in counters or arrays}
     if len(sizes) != 1 or not (size := sizes.pop()):
@@ -187,9 +184,8 @@ def _sources_in_states(
 ) -> Sources:
     """By the saved name of each param that the target takes, and that has a master or average."""
     sources, taken = {}, set(own.values())
-    holder, field = _HOLDERS[kind]
-    for state in _wrappers.of_kind(states, holder):
-        kept = names.under(saved, (*state, *field))
+    for state, home in finding.find_role(states, _ROLES[kind]).items():
+        kept = names.under(saved, home)
         roots = _params_roots(state, kept, outside, kind)
         pairs = [(names.found(root + name, outside), name) for root in roots for name in kept]
         for param, name in ((x, name) for x, name in pairs if x is not None and x in taken):
@@ -197,17 +193,17 @@ def _sources_in_states(
                 problem = f"it does not show which optimizer trained {names.shown(param)}"
                 raise MisfitError(problem, _RESTORE_ALL)
             if kind != "masters":
-                sources[param] = Source((*state, *field, *name))
+                sources[param] = Source(home + name)
             else:
                 is_seed = storage_of(kept[name]) == "stochastic"
-                sources[param] = Source(param, None if is_seed else (*state, *field, *name))
+                sources[param] = Source(param, None if is_seed else home + name)
     return sources
 
 
 def _amended(plain: Source, full: Source, saved: Leaves, states: Wrappers) -> Source:
     """For an average, and the source of its param in full precision."""
-    state = next(x for x in states if names.is_under(plain.weight, (*x, "average")))
-    last = (*state, "options", LAST_STEP)
+    state, _ = finding.find_slots([plain.weight], states)[plain.weight]
+    last = state + AverageState.last_step.path
     if (share := names.found((*last, "share"), saved)) is None:
         return plain
     reached = names.found((*last, "reached", *plain.weight[len(state) + 1 :]), saved) or full.kept

@@ -8,7 +8,7 @@ from ampgrad._base import arguments, axes, dtypes, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
-from ampgrad._leaves import without_statistics
+from ampgrad._fp8 import without_statistics
 
 _HUGE = 1e15  # A mask's constant, whose square would hide all else.
 

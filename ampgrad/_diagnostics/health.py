@@ -9,15 +9,10 @@ import numpy as np
 
 from ampgrad._base import arguments, dtypes
 from ampgrad._diagnostics.overflows import counts_of
-from ampgrad._state import (
-    AccumulateState,
-    LocalSGDState,
-    LossScaleState,
-    StateOrHolder,
-    all_states,
-    optimizer_state,
-    unboxed,
-)
+from ampgrad._guards.loss_scale import LossScaleState
+from ampgrad._parts.window.state import AccumulateState
+from ampgrad._state.nesting import StateOrHolder, all_states, optimizer_state, unboxed
+from ampgrad._sync.state import LocalSGDState
 
 _MOST_NAMED = 5
 _MOST_COMPARED = 4  # The smallest arrays, since they are copied to the host.
@@ -64,7 +59,9 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
 def _check_mapping(opt_state: Any) -> None:
     """With `check_vma=False`, neither JAX nor the step can tell that such a state is wrong."""
     own = [
-        state.options if isinstance(state, AccumulateState) else state.inner_state
+        state._replace(inner_state=None)
+        if isinstance(state, AccumulateState)
+        else state.inner_state
         for state in all_states(opt_state)
         if isinstance(state, AccumulateState | LocalSGDState)
     ]
@@ -80,21 +77,21 @@ def _check_mapping(opt_state: Any) -> None:
 
 
 def _check_replicas(state: LocalSGDState, patience: int) -> None:
-    skips = -unboxed(state.lost_replicas)
+    skips = state.own_skips
     if stuck := _worst((skips >= patience).sum()):
         raise RuntimeError(
             f"{stuck} of {_worst(state.replicas)} replicas skipped their last steps, up to "
             f"{_worst(skips)}, because the gradients were not finite. Likely causes: NaN or inf in "
             "the data or params, or too high a learning rate."
         )
-    if (lost := _worst(state.options.get("broken_replicas", state.lost_replicas))) > 0:
+    if lost := _worst(state.left_out if state.broken_replicas is None else state.broken_replicas):
         raise RuntimeError(
             f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last sync "
             "and were left out. The likely cause is too high a learning rate. apply_gradients "
             "gives such a replica the shared params, and with heal=True a sound optimizer state "
             "too; no update can. If it lasts, restore a checkpoint."
         )
-    if _worst(state.options.get("anchors_differ", False)) and _worst(state.syncs):
+    if state.anchors_differ is not None and _worst(state.anchors_differ) and _worst(state.syncs):
         raise RuntimeError(
             "The replicas started from different params. With a codec or eager=True only their "
             "changes travel, so they will never agree. Start all from the same params, with "
@@ -124,7 +121,7 @@ def _check_scaling(state: LossScaleState) -> None:
 
 
 def _culprits(state: LossScaleState) -> str:
-    if "overflows" not in state.options:
+    if state.overflows is None:
         return "To see which leaves overflow, pass track_overflows=True."
     counts = counts_of(state)
     named = ", ".join(f"{name} ({count})" for name, count in counts.most_common(_MOST_NAMED))

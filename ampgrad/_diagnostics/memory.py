@@ -8,13 +8,14 @@ from typing import Any
 import optax
 from jax.sharding import NamedSharding
 
-from ampgrad import _compact, _shares
 from ampgrad._api import contents
-from ampgrad._api.transformation import stack_of
 from ampgrad._base import trees
 from ampgrad._base.tables import format_bytes, table
 from ampgrad._base.trees import Leaves
+from ampgrad._forms import compact, shares
 from ampgrad._sharding.layout import Layout, axes_of, spec_of
+from ampgrad._state.slots import Like
+from ampgrad._step.transformation import stack_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class MemoryReport:
         params: The bytes of the params, frozen ones included.
         parts: The bytes of each part that the state has: `"masters"`, `"window sums"`, a codec's
             `"error feedback"`, the params' `"average"`, local SGD's `"anchor"` and
-            `"outer optimizer"`, the inner `"optimizer"`, the `"spike history"` of `skip_spikes`,
+            `"outer optimizer"`, the inner `"optimizer"`, any history that a guard keeps,
             the `"tracked numbers"` of `track`, and the wrappers' `"counters"`.
     """
 
@@ -80,19 +81,20 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
     window = stack_of(tx, "tx").window
     arrays, state, entries = contents.of(tx, params)
     leaves, count = trees.by_name(state), _shares_of(window, arrays)
-    coded = {name for pair in _compact.pairs(leaves).items() for name in pair}
-    shared = {name for record in _shares.records(leaves) for name in record.marks}
+    coded = {name for pair in compact.pairs(leaves).items() for name in pair}
+    shared = {name for record in shares.records(leaves) for name in record.marks}
     parts: dict[str, int] = collections.Counter()
-    for name, (leaf, part, owner, is_stacked) in entries.items():
+    for name, entry in entries.items():
+        leaf, slot, owner = entry
         param = None if owner is None else arrays[owner]
-        if is_stacked:
+        if entry.is_stacked:
             shape = _row_shape(leaf, param, window and window.reduction.stack)
         else:
-            shape = _shard_shape(leaf, param, is_piece=part == contents.OUTER or name in coded)
+            shape = _shard_shape(leaf, param, is_piece=slot.like is Like.PIECES or name in coded)
         is_split = name in shared and any(size % count == 0 for size in shape)
-        parts[part] += math.prod(shape) * leaf.dtype.itemsize // (count if is_split else 1)
+        parts[slot.label] += math.prod(shape) * leaf.dtype.itemsize // (count if is_split else 1)
     own = (math.prod(_divided(x.shape, x)) * x.dtype.itemsize for x in arrays.values())
-    return MemoryReport(sum(own), {part: parts[part] for part in contents.ORDER if part in parts})
+    return MemoryReport(sum(own), {x: parts[x] for x in contents.list_labels() if x in parts})
 
 
 def _shares_of(window: Any, params: Leaves) -> int:

@@ -1,40 +1,20 @@
 """Reading an optimizer state."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from ampgrad import _compact, _shares
-from ampgrad._base import counters
 from ampgrad._base.trees import Tree
-from ampgrad._parts import tracking
-from ampgrad._state import (
-    AccumulateState,
-    LocalSGDState,
-    LossScaleState,
-    SpikeState,
+from ampgrad._forms import compact, shares
+from ampgrad._state.nesting import (
     StateOrHolder,
     optimizer_state,
     outermost_states,
     unboxed,
     without_wrappers,
 )
-
-Metrics = dict[str, jax.Array]
-Rules = dict[str, Callable[[jax.Array, jax.Array], jax.Array]]
-
-# How two wrappers side by side make one figure: that of the one which is worse off.
-WORST: Rules = {
-    **dict.fromkeys(("finite", "applied", "synced"), jnp.logical_and),
-    **dict.fromkeys(("skipped_steps", "consecutive_skips", "micro_step", "period"), jnp.maximum),
-    **dict.fromkeys(("loss_scale", "windows", "syncs", "live_replicas"), jnp.minimum),
-    **dict.fromkeys(("spikes", "healed", "value", "weight", "noise_scale"), jnp.maximum),
-    **dict.fromkeys(("sync_cost", "drift"), jnp.maximum),
-    **dict.fromkeys(("grad_norm", "update_norm"), jnp.hypot),
-}
+from ampgrad._state.slots import Combine, Metrics, get_kind, list_kinds
 
 
 def metrics(opt_state: StateOrHolder) -> dict[str, jax.Array]:
@@ -70,48 +50,24 @@ def metrics(opt_state: StateOrHolder) -> dict[str, jax.Array]:
         >>> float(report["loss_scale"]), bool(report["applied"])
         (4.0, False)
     """
-    return combined(optimizer_state(opt_state), WORST)
+    return collect(optimizer_state(opt_state))
 
 
-def combined(tree: Tree, rules: Rules) -> Metrics:
+def collect(tree: Tree, **rules: Combine) -> Metrics:
+    """Returns the metrics of `tree`. The `rules` overrule how two wrappers' figures become one."""
+    rules = {key: rule for kind in list_kinds() for key, rule in kind.metrics.items()} | rules
     found: Metrics = {}
     for state in outermost_states(tree):
-        for key, figure in _report(state, combined(state.inner_state, rules)).items():
+        for key, figure in _report(state, collect(state.inner_state, **rules)).items():
             found[key] = rules[key](found[key], figure) if key in found else figure
     return found
 
 
 def _report(state: Any, inner: Metrics) -> Metrics:
-    def field(name: str) -> jax.Array:
-        return unboxed(getattr(state, name))
-
-    if isinstance(state, LossScaleState):
-        names = "loss_scale", "skipped_steps", "consecutive_skips", "applied"
-        own = {name: field(name) for name in names} | {"finite": field("consecutive_skips") == 0}
-    elif isinstance(state, SpikeState):
-        own = {name: field(name) for name in ("spikes", "applied")}
-    elif isinstance(state, LocalSGDState):
-        # `whole_round` has left this sync to its next call.
-        is_owed = field("steps_since_sync") == counters.LARGEST_COUNT
-        own = {
-            "period": field("period"),
-            "syncs": counters.incremented(field("syncs"), is_owed),
-            "live_replicas": field("replicas") - jnp.maximum(field("lost_replicas"), 0),
-            "synced": is_owed | ((field("steps_since_sync") == 0) & (field("syncs") > 0)),
-        }
-        own |= {"healed": unboxed(state.options["healed"])} if "healed" in state.options else {}
-        if seen := state.options.get("measured"):
-            own |= {"sync_cost": unboxed(seen.sync_cost), "drift": unboxed(seen.relative_drift)}
-    elif isinstance(state, AccumulateState):
-        own = {name: field(name) for name in ("micro_step", "windows", "applied")}
-        own |= tracking.report(state.options)
-        # Inner wrappers do not run in mid-window, so their flags are from an earlier call.
-        if "finite" in inner:
-            own["finite"] = inner["finite"] | ~own["applied"]
-        if "synced" in inner:
-            own["synced"] = inner["synced"] & (own["micro_step"] == 0)
-    else:
-        own = {}
+    """Adds one wrapper's figures to those of the wrappers inside it."""
+    kind = get_kind(state)
+    own = {key: unboxed(getattr(state, key)) for key in kind.metrics if key in state._fields}
+    own |= kind.report(state, inner) if kind.report else {}
     if "applied" in own and "applied" in inner:
         own["applied"] = own["applied"] & inner["applied"]
     return inner | own
@@ -133,4 +89,4 @@ def inner_state(opt_state: StateOrHolder) -> optax.OptState:
         >>> type(ampgrad.inner_state(opt_state)).__name__
         'ScaleByAdamState'
     """
-    return _compact.unpacked(without_wrappers(_shares.joined(optimizer_state(opt_state))))
+    return compact.unpacked(without_wrappers(shares.joined(optimizer_state(opt_state))))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from ampgrad._base import trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._state import LossScaleState, StateOrHolder, required_states
+from ampgrad._guards.loss_scale import LossScaleState
+from ampgrad._state.nesting import StateOrHolder, required_states
 
 
 def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
@@ -30,7 +31,7 @@ def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
         {'head/w': 1}
     """
     states = required_states(opt_state, LossScaleState, "loss scale")
-    if not any("overflows" in state.options for state in states):
+    if all(state.overflows is None for state in states):
         raise ValueError(
             "This loss scale does not count overflows by leaf. Make it with track_overflows=True."
         )
@@ -42,7 +43,7 @@ def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
 
 def counts_of(state: LossScaleState) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
-    for name, count in trees.by_name(state.options.get("overflows")).items():
+    for name, count in trees.by_name(state.overflows).items():
         if is_traced(count):
             raise TypeError("overflow_counts runs on the host. Call it outside jit.")
         counts["/".join(name)] = jnp.max(count).item()

@@ -19,7 +19,7 @@ from ampgrad._diagnostics.range_counts import (
     limits_of,
     measured,
 )
-from ampgrad._leaves import without_statistics
+from ampgrad._fp8 import without_statistics
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

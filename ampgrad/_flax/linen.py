@@ -9,13 +9,14 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from ampgrad._api.transformation import apply_gradients, stack_of
+from ampgrad import _fp8
 from ampgrad._base import model_statistics, trees
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._flax import model_state
-from ampgrad._leaves import hidden_statistics_error, statistics_in
-from ampgrad._state import outermost_states
+from ampgrad._fp8 import hidden_statistics_error, statistics_in
+from ampgrad._state.nesting import outermost_states
 from ampgrad._step.plan import only_closes
+from ampgrad._step.transformation import apply_gradients, stack_of
 
 
 class TrainState(train_state.TrainState):
@@ -49,7 +50,7 @@ class TrainState(train_state.TrainState):
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: kwargs.pop(name) for name in names & kwargs.keys()}
         has_batch = not only_closes(grads, kwargs)
-        is_plain = not stack_of(self.tx, "tx").state_types
+        is_plain = not stack_of(self.tx, "tx").kinds
         has_fp8 = isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads
         step = _beside_fp8 if is_plain and has_fp8 else apply_gradients
         params, opt_state = step(self.tx, grads, self.opt_state, self.params, **kwargs)
@@ -81,7 +82,7 @@ class TrainState(train_state.TrainState):
         Returns:
             The state at step 0.
         """
-        if not stack_of(tx, "tx").state_types:
+        if not stack_of(tx, "tx").kinds:
             state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
             if outermost_states(state.opt_state) and statistics_in(params):
                 raise hidden_statistics_error()
@@ -94,7 +95,7 @@ def _beside_fp8(tx: Any, grads: Any, state: Any, params: Any, **extra_args: Any)
     """As in Flax, an optimizer with no wrapper sees only the collection "params"."""
     trained, state = apply_gradients(tx, grads["params"], state, params["params"], **extra_args)
     old, proposed = statistics_in(params), statistics_in(grads)
-    proposed = model_statistics.kept_fp8(True, proposed, old)
+    proposed = _fp8.choose(True, proposed, old)
     kept = model_state.kept(old, proposed, state, extra_args.get("weight"))
     return trees.replaced(params, trees.by_name({"params": trained}) | kept), state
 

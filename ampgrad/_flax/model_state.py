@@ -11,28 +11,26 @@ import jax.numpy as jnp
 from ampgrad._base import arguments, axes, dtypes, finite, gate, model_statistics, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
-from ampgrad._diagnostics.metrics import WORST, combined
-from ampgrad._parts.sync import constants
-from ampgrad._state import (
-    AccumulateState,
-    SpikeState,
+from ampgrad._diagnostics.metrics import collect
+from ampgrad._state.nesting import (
     StateOrHolder,
     all_states,
-    is_detached,
+    find_states,
     is_wrapper_state,
     optimizer_state,
     outermost_states,
     unboxed,
 )
+from ampgrad._state.slots import Place, get_kind
 from ampgrad._step import last_weight
 from ampgrad._step.skipping import passed_optaxs_check
+from ampgrad._sync import constants
+from ampgrad._sync.state import is_detached
 
 if TYPE_CHECKING:
     from flax import nnx
 
 ModelState = TypeVar("ModelState")
-# The state is averaged whenever any branch of the optimizer syncs, or ends a window.
-_RULES = WORST | {"synced": jnp.logical_or, "micro_step": jnp.minimum}
 IS_LOOKED_AFTER = contextvars.ContextVar("IS_LOOKED_AFTER", default=False)  # By a block around.
 
 
@@ -75,7 +73,8 @@ def update_model_state(
         1.0
     """
     names = arguments.axis_names("axis_name", axis_name, optional=True)
-    report = combined(optimizer_state(opt_state), _RULES)
+    # The state is averaged whenever any branch of the optimizer syncs, or ends a window.
+    report = collect(optimizer_state(opt_state), synced=jnp.logical_or, micro_step=jnp.minimum)
     if any(map(is_detached, all_states(optimizer_state(opt_state)))):  # It stays in its process.
         names = tuple(filter(axes.is_bound, names))
         del report["synced"]
@@ -175,12 +174,12 @@ def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes)
 def _was_refused(opt_state: Any) -> jax.Array:
     """Gradients are judged when their window closes, but a `value` shows at once."""
     state = optimizer_state(opt_state)
-    report = combined(state, WORST)
-    values = [unboxed(x.sums.value_sum) for x in _accumulators(state) if x.sums]
+    report = collect(state)
+    values = [unboxed(x.sums.value_sum) for x in find_states(state, Place.WINDOW) if x.sums]
     is_refused = ~(finite.throughout(values) & report.get("finite", True))
     is_refused |= (report.get("micro_step", 0) == 0) & jnp.logical_not(passed_optaxs_check(state))
-    for guard in (x for x in all_states(state) if isinstance(x, SpikeState)):
-        has_skipped = (unboxed(guard.spikes) > 0) & ~unboxed(guard.applied)
+    for guard in find_states(state, Place.GUARD):
+        has_skipped = (unboxed(getattr(guard, get_kind(guard).skips)) > 0) & ~unboxed(guard.applied)
         is_refused |= has_skipped & (report.get("micro_step", 0) == 0)
     return is_refused
 
@@ -190,16 +189,11 @@ def _last_weight(opt_state: Any) -> Any:
     state = optimizer_state(opt_state)
     if (weight := last_weight.recall(next(iter(outermost_states(state)), state))) is not None:
         return weight
-    if (window := next(_accumulators(state), None)) is None:
-        return combined(state, WORST).get("applied") if is_wrapper_state(state) else None
+    if (window := next(iter(find_states(state, Place.WINDOW)), None)) is None:
+        return collect(state).get("applied") if is_wrapper_state(state) else None
     if window.sums:
-        return ~jnp.signbit(unboxed(window.sums.value_weight_sum))
+        return window.sums.last_had_weight
     return unboxed(window.applied) | (unboxed(window.windows) == 0)
-
-
-def _accumulators(opt_state: Any) -> Iterator[AccumulateState]:
-    states = all_states(optimizer_state(opt_state))
-    return (state for state in states if isinstance(state, AccumulateState))
 
 
 def _averaged(state: Tree, names: axes.Axes) -> Tree:

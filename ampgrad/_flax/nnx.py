@@ -7,12 +7,12 @@ from typing import Any
 import optax
 from flax import nnx
 
-from ampgrad._api.transformation import apply_gradients
 from ampgrad._base import model_statistics
 from ampgrad._flax import model_state
-from ampgrad._state import LocalSGDState, LossScaleState, SpikeState, all_states
+from ampgrad._state.nesting import find_skipping_states
 from ampgrad._step.plan import only_closes
 from ampgrad._step.skipping import passed_optaxs_check
+from ampgrad._step.transformation import apply_gradients
 
 
 class Optimizer(nnx.Optimizer):
@@ -87,9 +87,7 @@ def _statistics_following(optimizer: Optimizer, model: Any, weight: Any) -> Iter
 
 
 def _may_skip(state: Any) -> bool:
-    guards = LossScaleState | SpikeState | LocalSGDState
-    has_guard = any(isinstance(x, guards) for x in all_states(state))
-    return has_guard or passed_optaxs_check(state) is not True
+    return bool(find_skipping_states(state)) or passed_optaxs_check(state) is not True
 
 
 def _require_old_values(model: Any, variables: list[Any]) -> None:

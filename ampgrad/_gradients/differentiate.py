@@ -13,20 +13,15 @@ from ampgrad._base import arguments, axes, dtypes, finite, scale_slips, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.dataflow import nested
 from ampgrad._base.trees import Tree
+from ampgrad._fp8 import statistics_in
 from ampgrad._gradients import cutting
 from ampgrad._gradients.lone import call_once
 from ampgrad._gradients.microbatches import Settings, mean_over
 from ampgrad._gradients.statistics import keeping_statistics, with_sound_fp8
-from ampgrad._leaves import statistics_in
+from ampgrad._guards.loss_scale import LossScaleState
+from ampgrad._parts.window.state import has_window_sums
 from ampgrad._sharding import unreduced
-from ampgrad._state import (
-    LossScaleState,
-    StateOrHolder,
-    has_window_sums,
-    optimizer_state,
-    required_states,
-    unboxed,
-)
+from ampgrad._state.nesting import StateOrHolder, optimizer_state, required_states, unboxed
 from ampgrad._window.running import Together
 from ampgrad._window.terms import in_context
 

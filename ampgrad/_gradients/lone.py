@@ -11,8 +11,8 @@ from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.models import Crossing, nnx_objects
 from ampgrad._base.trees import Tree
+from ampgrad._fp8 import statistics_in
 from ampgrad._jaxpr.calls import trace_call
-from ampgrad._leaves import statistics_in
 from ampgrad._window.running import Together, run_once
 from ampgrad._window.schedule import Signature
 

@@ -11,11 +11,11 @@ from jax import lax
 
 from ampgrad._base import axes, dtypes, model_statistics, models, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._fp8 import statistics_in
 from ampgrad._gradients import cutting
 from ampgrad._gradients.carrying import Objects
 from ampgrad._gradients.trips import check_trip
-from ampgrad._leaves import statistics_in
-from ampgrad._parts.window import require_valid_weight
+from ampgrad._parts.window.tally import require_valid_weight
 from ampgrad._window import terms
 from ampgrad._window.editing import widen_type
 from ampgrad._window.running import Together, Window, run_window

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from ampgrad import _fp8
 from ampgrad._base import dtypes, finite, model_statistics, trees
 from ampgrad._base.models import is_equinox_state
 from ampgrad._base.trees import Tree
-from ampgrad._leaves import statistics_in
+from ampgrad._fp8 import statistics_in
 from ampgrad._sharding import unreduced
-from ampgrad._state import optimizer_state
+from ampgrad._state.nesting import optimizer_state
 
 
 def keeping_statistics(
@@ -67,8 +68,8 @@ def with_sound_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
     collections = {name[0] for name in proposed}
     if any(collections.intersection(name) for name in trees.places(optimizer_state(holder))):
         return grads
-    new = model_statistics.kept_fp8(finite.throughout(grads), proposed, old)
-    model_statistics.mark_as_chosen(new)
+    new = _fp8.choose(finite.throughout(grads), proposed, old)
+    _fp8.mark_as_checked(new)
     others = {name: x for name, x in trees.by_name(grads).items() if name not in proposed}
     if floats := [name for name, x in others.items() if dtypes.is_inexact(x) and x.size]:
         name = min(floats, key=lambda name: others[name].size)

@@ -1,18 +1,49 @@
 """A moving average of the params in full precision."""
 
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ampgrad._base import counters, dtypes, finite, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._state import LAST_STEP, AverageState, LastStep, other_settings_error, unboxed
+from ampgrad._state import slots
+from ampgrad._state.nesting import other_settings_error, unboxed
+from ampgrad._state.slots import Like, Loss, Option, Place, Role, Slot
+
+_LOSS = Loss(
+    "an average of the params", "Keep average_params and `trainable`", shown_by="averaged_steps"
+)
+
+
+@slots.allow_pickling
+class LastStep(NamedTuple):
+    """What the average took in last, so that a later edit of the params can take its place."""
+
+    share: jax.Array  # Of the average. 0 leaves nothing to amend.
+    was_skipped: jax.Array  # The very last step did not enter it.
+    reached: Tree  # Like the average, with None where an fp32 master holds the same.
+
+
+class AverageState(NamedTuple):
+    steps: jax.Array
+    averaged_steps: jax.Array  # Those that moved the params.
+    # In at least fp32, with None for what is not trained.
+    average: Annotated[Tree, Slot(like=Like.PARAMS, label="average", role=Role.AVERAGE, loss=_LOSS)]
+    options: dict[str, Any]
+    inner_state: Tree
+
+    last_step = Option("last_step", like=Like.PARAMS, label="average", starts_at=0)
+
+
+slots.declare(AverageState, "average_params", Place.AVERAGE, discard="average")
 
 
 class Average(NamedTuple):
     decay: Any
+
+    state_type = AverageState
 
     def decay_at(self, averaged_steps: jax.Array) -> Any:
         decay: Any = self.decay(averaged_steps) if callable(self.decay) else self.decay
@@ -30,7 +61,8 @@ def init(params: Tree, mastered: Container[Name], inner_state: Tree) -> AverageS
     average = jax.tree.map(copy, params)
     zeros = {n: jnp.zeros_like(x) for n, x in trees.by_name(average).items() if n not in mastered}
     last = LastStep(jnp.zeros((), jnp.float32), jnp.array(False), trees.selected(average, zeros))
-    return AverageState(counters.zero(), counters.zero(), average, {LAST_STEP: last}, inner_state)
+    options = {AverageState.last_step.key: last}
+    return AverageState(counters.zero(), counters.zero(), average, options, inner_state)
 
 
 def settle(state: AverageState, kept: Leaves, params: Leaves) -> Leaves:
@@ -71,7 +103,7 @@ def amend(
 
 
 def restarted(state: AverageState, params: Leaves, restarts: Any) -> AverageState:
-    """A healed replica's average holds what went wrong, so it begins again at the params."""
+    """Begins the average again at the params, if the replica `restarts` from the others'."""
     if restarts is False:
         return state
     stored = {name: x for name, x in trees.by_name(state.average).items() if name in params}
@@ -108,10 +140,11 @@ def _follow(
     before = _last_step(state)
     last_share = jnp.where(counts, jnp.float32(share), before.share)
     last = LastStep(last_share, is_skipped, trees.replaced(before.reached, new))
-    return state._replace(
+    return slots.put(
+        state,
         averaged_steps=counters.incremented(state.averaged_steps, counts),
         average=trees.replaced(state.average, moved),
-        options={LAST_STEP: trees.typed_like(last, before)},
+        last_step=trees.typed_like(last, before),
     )
 
 
@@ -123,6 +156,6 @@ def _shift(average: jax.Array, share: Any, new: jax.Array, old: jax.Array, when:
 
 
 def _last_step(state: AverageState) -> LastStep:
-    if LAST_STEP not in state.options:
+    if state.last_step is None:
         raise other_settings_error("by an earlier version of average_params")
-    return state.options[LAST_STEP]
+    return state.last_step

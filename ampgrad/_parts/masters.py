@@ -1,7 +1,7 @@
 """Master weights: 16-bit params that are trained in more precision than they hold."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,35 @@ from ampgrad._base import counters, dtypes, gate, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
 from ampgrad._parts.storage import STORAGES, storage_of
-from ampgrad._state import LocalSGDState, MasterWeightsState, all_states, other_settings_error
+from ampgrad._state import slots
+from ampgrad._state.nesting import find_states, other_settings_error
+from ampgrad._state.slots import Like, Option, Place, Role, Slot
 
-OWN_STEPS = "rounding_steps"
 # Optax's states whose `count` is that of the steps. Another's may stand still.
 _COUNTING = "ScaleBy", "Muon", "Factored", "Inject"
+
+
+class MasterWeightsState(NamedTuple):
+    # With None for each leaf that needs no master. By storage: an fp32 copy, an int16 or int8
+    # remainder, a 16-bit compensation, or one uint32 that seeds the rounding.
+    masters: Annotated[Tree, Slot(like=Like.PARAMS, label="masters", role=Role.MASTERS)]
+    options: dict[str, Any]
+    inner_state: Tree
+
+    # With "remainder8" or "kahan", unless a state inside counts the steps.
+    rounding_steps = Option("rounding_steps", starts_at=0)
+
+
+slots.declare(
+    MasterWeightsState, "master_weights", Place.MASTERS, discard="masters", title="master weights"
+)
 
 
 class Masters(NamedTuple):
     storage: str
     seed: Any
+
+    state_type = MasterWeightsState
 
 
 class Dither(NamedTuple):
@@ -37,7 +56,7 @@ def init(masters: Masters, params: Tree, inner_state: Tree) -> MasterWeightsStat
         return STORAGES[masters.storage].initial(param, trees.leaf_name(path), masters.seed)
 
     must_count = STORAGES[masters.storage].shortened and not _counters(inner_state)
-    options = {OWN_STEPS: counters.zero()} if must_count else {}
+    options = {MasterWeightsState.rounding_steps.key: counters.zero()} if must_count else {}
     return MasterWeightsState(jax.tree.map_with_path(initial, params), options, inner_state)
 
 
@@ -45,17 +64,15 @@ def dither(masters: Masters | None, state: MasterWeightsState, inside: Tree) -> 
     """For a storage that needs it. `inside` holds the states within `state`."""
     if not (masters and STORAGES[masters.storage].shortened):
         return None
-    own = state.options.get(OWN_STEPS)
-    if not (found := jax.tree.leaves(_counters(inside) or own)):
+    if not (found := jax.tree.leaves(_counters(inside) or state.rounding_steps)):
         raise other_settings_error(f"without the count of steps that {masters.storage!r} needs")
     return Dither(masters.seed, functools.reduce(jnp.add, (x.astype(jnp.uint32) for x in found)))
 
 
 def _counters(inside: Tree) -> list[Any]:
     """Those that advance with each step. Local SGD's is the same on all replicas."""
-    for state in all_states(inside):
-        if isinstance(state, LocalSGDState):
-            return [state.steps]
+    if syncs := find_states(inside, Place.SYNC):
+        return [syncs[0].steps]
 
     def counts(node: Any) -> bool:
         return type(node).__name__.startswith(_COUNTING) and "count" in getattr(node, "_fields", ())
@@ -64,10 +81,10 @@ def _counters(inside: Tree) -> list[Any]:
     return [x for x in jax.tree.leaves(found) if not jnp.ndim(x)]
 
 
-def with_kept(state: MasterWeightsState, kept: Leaves, inner_state: Tree) -> MasterWeightsState:
-    """`state` after a step."""
-    options = jax.tree.map(counters.incremented, state.options)
-    return MasterWeightsState(trees.replaced(state.masters, kept), options, inner_state)
+def advance(state: MasterWeightsState, kept: Leaves) -> MasterWeightsState:
+    """Stores what is `kept` after a step, and counts that step."""
+    steps = jax.tree.map(counters.incremented, state.rounding_steps)
+    return slots.put(state, masters=trees.replaced(state.masters, kept), rounding_steps=steps)
 
 
 def stored(masters: Masters, state: MasterWeightsState, leaves: LeafTable) -> Leaves:
@@ -124,7 +141,7 @@ def store(
 
     A target that has no master is returned as it is.
     """
-    if not kept:
+    if not (kept and targets):
         return targets, kept
     storage = STORAGES[storage_of(next(iter(kept.values())))]
     staged = gate.staged if storage.is_staged else lambda tree: tree
@@ -163,19 +180,6 @@ def round_early(targets: Leaves, params: Leaves, kept: Leaves) -> Leaves:
 
 def round_again(targets: Leaves, params: Leaves) -> Leaves:
     return {name: _written(dtypes.rounded(targets[name], x.dtype), x) for name, x in params.items()}
-
-
-def healed(targets: Leaves, params: Leaves, is_healed: Any) -> Leaves:
-    """The params to store `targets` over. An inf in a broken replica was not there on purpose."""
-    if is_healed is False:
-        return params
-
-    def cleared(target: jax.Array, param: jax.Array) -> jax.Array:
-        blank = jnp.where(dtypes.is_inf(target), target, 0).astype(param.dtype)
-        return jnp.where(is_healed, trees.sharded_like(blank, param), param)
-
-    narrow = (name for name in targets if dtypes.is_narrow(params.get(name)))
-    return params | {name: cleared(targets[name], params[name]) for name in narrow}
 
 
 def _written(rounded: jax.Array, param: Any) -> jax.Array:

@@ -1,6 +1,5 @@
 """The user's own Optax transformation, which may hide further wrappers."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,26 +11,10 @@ from ampgrad._base import axes, dtypes, fresh, trees
 from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
-from ampgrad._state import (
-    AccumulateState,
-    LocalSGDState,
-    MasterWeightsState,
-    all_states,
-    is_wrapper_state,
-    outermost_states,
-)
+from ampgrad._state.nesting import find_states, is_wrapper_state, outermost_states
+from ampgrad._state.slots import Place
 
-RELAY_ARGUMENT = "ampgrad_relay"
 OF_WRAPPERS = {"weight", "flush", "sync", "value"}
-
-
-@dataclasses.dataclass
-class Relay:
-    """Tells the wrappers behind a foreign transformation whether the step is applied."""
-
-    active: Any
-    # The leaves that they update, as they see them, with the number of values in each.
-    reached: set[tuple[Name, int]] = dataclasses.field(default_factory=set)
 
 
 def init(tx: optax.GradientTransformation, params: Tree) -> Tree:
@@ -96,10 +79,6 @@ def _by_name(returned: Tree, given: Tree, grads: Leaves) -> Leaves:
     }
 
 
-def hides_collectives(state: Tree) -> bool:
-    return any(isinstance(hidden, AccumulateState | LocalSGDState) for hidden in all_states(state))
-
-
 def is_sharded_and_alone(reduced_over: axes.Axes) -> bool:
     """Whether this replica may skip alone, and has collectives that the compiler adds within it.
 
@@ -111,36 +90,6 @@ def is_sharded_and_alone(reduced_over: axes.Axes) -> bool:
     return bool(split - replica_axes and replica_axes - set(reduced_over))
 
 
-def undo_unless(relay: Relay, updates: Leaves, new: Tree, old: Tree) -> tuple[Leaves, Tree]:
-    """Undoes a step that is not applied, except in the hidden wrappers, which `relay` has told."""
-    if not relay.reached:
-        raise ValueError(
-            "A skipped step cannot reach an inner ampgrad wrapper, because a transformation "
-            "around it drops extra arguments. Move that transformation inside the wrapper."
-        )
-    others = _not_reached(relay, updates)
-    state = jax.tree.map(
-        lambda new, old: new if is_wrapper_state(new) else jnp.where(relay.active, new, old),
-        new,
-        old,
-        is_leaf=is_wrapper_state,
-    )
-    return updates | trees.zero_unless(relay.active, others), state
-
-
-def _not_reached(relay: Relay, updates: Leaves) -> Leaves:
-    """A link such as `optax.flatten` renames the leaves, but keeps the number of their values."""
-    own = {(name, x.size) for name, x in updates.items()}
-    others = {name: updates[name] for name, _ in sorted(own - relay.reached)}
-    renamed = sum(size for _, size in relay.reached - own)
-    if renamed and renamed < sum(x.size for x in others.values()):
-        raise ValueError(
-            "A transformation restructures some of the params for an inner ampgrad wrapper, so a "
-            "skipped step cannot tell them from the others. Move it inside that wrapper."
-        )
-    return {} if renamed else others
-
-
 def _widened(params: Leaves, state: Tree) -> Leaves:
     """On fp16 params Adam would keep fp16 moments, and the second would underflow to zero.
 
@@ -148,8 +97,7 @@ def _widened(params: Leaves, state: Tree) -> Leaves:
     """
     mastered = {
         name
-        for hidden in all_states(state)
-        if isinstance(hidden, MasterWeightsState)
+        for hidden in find_states(state, Place.MASTERS)
         for name in trees.by_name(hidden.masters)
     }
     if mastered - params.keys():

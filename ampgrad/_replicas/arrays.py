@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from ampgrad import _shares, _wrappers
 from ampgrad._base import arguments, memory, names, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.models import Crossing
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._parts.sync import local
+from ampgrad._forms import shares
 from ampgrad._replicas import keys, merging
 from ampgrad._sharding import annotations, processes
 from ampgrad._sharding.layout import Layout
+from ampgrad._state import finding
+from ampgrad._sync import local
 
 PyTree = TypeVar("PyTree")
 
@@ -55,7 +56,7 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
         processes.require_same("tree", tree, "Initialise it from the same seed on every process.")
 
     def all_replicated(packed: Tree) -> Tree:
-        shares, states = _shares_of(layout, trees.by_name(packed)), _wrappers.find(packed)
+        split, states = _shares_of(layout, trees.by_name(packed)), finding.find(packed)
 
         def replicated(name: trees.Name, leaf: Any) -> Any:
             if not split_keys or keys.must_agree(name, states):
@@ -70,7 +71,7 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
 
         def stacked(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
             name = trees.leaf_name(path)
-            new = shares[name] if name in shares else replicated(name, leaf)
+            new = split[name] if name in split else replicated(name, leaf)
             return memory.stored_like(leaf, new)
 
         return annotations.with_axis(jax.tree.map_with_path(stacked, packed), layout.axes)
@@ -89,13 +90,13 @@ def with_axis(layout: Layout, leaf: Any, *, splits: bool) -> Any:
 
 def _shares_of(layout: Layout, leaves: Leaves) -> Leaves:
     """The stacked arrays that `shard_state` splits, and its record of them."""
-    shares, replicas = {}, layout.replicas
-    for record in _shares.records(leaves):
+    split, replicas = {}, layout.replicas
+    for record in shares.records(leaves):
         if not set(record.axis_names) <= set(layout.axes):
             continue
         count = Layout(layout.mesh, tuple(record.axis_names)).replicas
         rows = jax.ShapeDtypeStruct((replicas, count), bool, sharding=layout.sharding(layout.axes))
-        owners = _shares.own_shares(record, rows, count)
+        owners = shares.own_shares(record, rows, count)
         marks = {record.flags: owners[:, None] == np.arange(count)}
         for name, axis in record.choose_axes(leaves, count).items():
             marks[record.marks[name]] = np.zeros((replicas, axis + 1), bool)
@@ -104,24 +105,24 @@ def _shares_of(layout: Layout, leaves: Leaves) -> Leaves:
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 shape = [size // count if i == axis else size for i, size in enumerate(leaf.shape)]
                 sharding = layout.sharding(layout.axes, *within)
-                shares[name] = jax.ShapeDtypeStruct(
+                split[name] = jax.ShapeDtypeStruct(
                     (replicas, *shape), leaf.dtype, sharding=sharding
                 )
             else:
-                shares[name] = divide(layout.placed(memory.on_device(leaf), *within))
+                split[name] = divide(layout.placed(memory.on_device(leaf), *within))
         is_abstract = isinstance(leaves[record.flags], jax.ShapeDtypeStruct)
-        shares |= {
+        split |= {
             name: rows.update(shape=mark.shape) if is_abstract else layout.placed(mark, layout.axes)
             for name, mark in marks.items()
         }
-    return shares
+    return split
 
 
 @functools.lru_cache(maxsize=64)
 def _divider(layout: Layout, within: Any, axis: int, owners: Any) -> Callable[..., jax.Array]:
     def divide(leaf: jax.Array) -> jax.Array:
-        shares = _shares.divided(leaf[None], axis, np.array(owners))
-        return layout.placed(shares, layout.axes, *within)
+        rows = shares.divided(leaf[None], axis, np.array(owners))
+        return layout.placed(rows, layout.axes, *within)
 
     return jax.jit(divide)
 
@@ -175,7 +176,7 @@ def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
     def single(packed: Tree) -> Tree:
         _require_common_axis(packed)
         packed = annotations.without_leading_axis(packed)
-        states, arrays, abstract = _wrappers.find(packed), {}, {}
+        states, arrays, abstract = finding.find(packed), {}, {}
         for name, leaf in trees.by_name(packed).items():
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 abstract[name] = _abstract_single(leaf)
@@ -190,7 +191,7 @@ def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
             )
         return trees.replaced(packed, abstract | merging.merged(arrays, states, mean=takes_mean))
 
-    return _while_packed(single, _shares.joined(tree))
+    return _while_packed(single, shares.joined(tree))
 
 
 def _abstract_single(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

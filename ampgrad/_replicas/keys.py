@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampgrad import _wrappers
 from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Name
-from ampgrad._state import LocalSGDState
-from ampgrad._wrappers import Wrappers
+from ampgrad._state import finding
+from ampgrad._state.finding import Wrappers
+from ampgrad._state.slots import INNER, Place
 
 
 def may_be_raw(leaf: Any, lead: int = 0) -> bool:
@@ -34,7 +34,7 @@ def is_named(name: Name) -> bool:
 
 def must_agree(name: Name, states: Wrappers) -> bool:
     """Whether all replicas take one step with this key. Only inside local SGD each has its own."""
-    syncs = [(*state, "inner_state") for state in _wrappers.of_kind(states, LocalSGDState)]
+    syncs = [(*state, INNER) for state in finding.find_at(states, Place.SYNC)]
     return names.is_under(name, *states) and not names.is_under(name, *syncs)
 
 

@@ -14,17 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ampgrad import _compact, _wrappers
 from ampgrad._base import blocks, dtypes, memory, names, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.derivatives import differentiated_as
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._leaves import is_statistic
+from ampgrad._forms import compact
+from ampgrad._fp8 import is_statistic
 from ampgrad._parts.storage import STORAGES, storage_of
 from ampgrad._replicas import roles
 from ampgrad._sharding.layout import spec_of
-from ampgrad._state import LossScaleState
-from ampgrad._wrappers import Wrappers
+from ampgrad._state import finding
+from ampgrad._state.finding import Wrappers
+from ampgrad._state.slots import Merge, Option, Slot
 
 Live = Any  # A flag for each replica that counts. Outside `jit`, `None` if all do.
 Rule = Callable[[jax.Array, Live], jax.Array]  # For a leaf with a replica axis.
@@ -34,8 +35,8 @@ def merged(
     leaves: Leaves, states: Wrappers, *, mean: bool = True, put: Callable[[Any], Any] | None = None
 ) -> Leaves:
     """Arrays with a common leading axis, without that axis. `put` takes each result as it comes."""
-    sums, shares = roles.window_sums(leaves, states), roles.shares(leaves, states)
-    scales = {(*state, "loss_scale") for state in _wrappers.of_kind(states, LossScaleState)}
+    slots = {name: slot for name, (_, slot) in finding.find_slots(leaves, states).items()}
+    shared = roles.shared_sums(leaves, states)
     live = _live_replicas(leaves, roles.model(leaves, states)) if mean else None
     results = {}
 
@@ -48,18 +49,24 @@ def merged(
     if mean:
         for kept, params in roles.params_of_masters(leaves, states).items():
             merge(_mean_master, (kept, *params), live)
-        for pair in _compact.pairs(leaves).items():
+        for pair in compact.pairs(leaves).items():
             merge(_mean_codes, pair, live)
     for name, leaf in leaves.items():
         if name in results:
             continue
-        rule = _largest if is_statistic(name, leaves) else _smallest if name in scales else _mean
-        rule = _mean_size if name in sums and name[-1] == "value_weight_sum" else rule
-        rule = rule if dtypes.is_inexact(leaf) and (mean or name in shares) else _first
+        slot = slots.get(name, Slot())
+        rule = _largest if is_statistic(name, leaves) else _choose_rule(name, slot)
+        rule = rule if dtypes.is_inexact(leaf) and (mean or name in shared) else _first
         # In a window, NaN is an overflow, which must still drop the window.
-        is_judged = rule is not _first and name not in sums
-        merge(_by_rule, [name], None if name in shares else live, rule, is_judged)
+        is_judged = rule is not _first and slot.merge is not Merge.SUM
+        merge(_by_rule, [name], None if name in shared else live, rule, is_judged)
     return results
+
+
+def _choose_rule(name: Name, slot: Slot) -> Rule:
+    if isinstance(slot, Option) and name[-1] == slot.signed_flag:
+        return _mean_size
+    return _smallest if slot.merge is Merge.SMALLEST else _mean
 
 
 def differing_local(leaves: Leaves, states: Wrappers, local: set[Name]) -> Name | None:

@@ -2,31 +2,23 @@
 
 import collections
 
-from ampgrad import _wrappers
 from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._parts.storage import storage_of
-from ampgrad._state import TRACKED, AccumulateState, LocalSGDState, MasterWeightsState
-from ampgrad._wrappers import Wrappers
+from ampgrad._state import finding
+from ampgrad._state.finding import Wrappers
+from ampgrad._state.slots import Merge, Role
 
 
 def window_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
-    windows = [(*state, "options") for state in _wrappers.of_kind(states, AccumulateState)]
-    return {
-        name
-        for window in windows
-        for name in leaves
-        if names.is_under(name, window) and not name[len(window)].startswith(TRACKED)
-    }
+    """Returns the leaves of which each replica holds one term."""
+    slots = finding.find_slots(leaves, states)
+    return {name for name, (_, slot) in slots.items() if slot.merge is Merge.SUM}
 
 
-def shares(leaves: Leaves, states: Wrappers) -> set[Name]:
-    """The sums that add up to one window over all replicas. Under local SGD each has its own."""
-    syncs = [
-        state
-        for state in _wrappers.of_kind(states, LocalSGDState)
-        if _wrappers.counter_names(leaves, state, "steps")
-    ]
+def shared_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
+    """Returns the sums that make one window over all replicas. Under local SGD each has its own."""
+    syncs = finding.find_numbers(leaves, states, Role.REPLICAS)
     shared = {
         state: kind
         for state, kind in states.items()
@@ -42,7 +34,7 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
     model is the item under such a key, or else the one that looks most like one, and in a tuple the
     first of several such trees. If that leaves a doubt, each leaf is judged by itself.
     """
-    optimizers = _wrappers.optimizers(leaves, states)
+    optimizers = finding.find_optimizers(leaves, states)
     floats = {name: x for name, x in leaves.items() if dtypes.is_inexact(x)}
     outside = [name for name in floats if not names.is_under(name, *optimizers)]
     named = {x[: i + 1] for x in outside for i, key in enumerate(x) if key in names.MODEL_KEYS}
@@ -69,22 +61,23 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
         found = items[first] if is_clear else []
     # A number for each replica may be a metric, unless the tree is nothing but such numbers.
     arrays = [name for name in found if floats[name].ndim > 1] or ([] if bundles else found)
-    masters = [(*state, "masters") for state in _wrappers.of_kind(states, MasterWeightsState)]
+    masters = finding.find_role(states, Role.MASTERS).values()
     arrays = [name for name in arrays if "loss" not in "".join(name)]
     return arrays + [name for name in floats if names.is_under(name, *masters)]
 
 
 def params_of_masters(leaves: Leaves, states: Wrappers) -> dict[Name, list[Name]]:
     """For what each master keeps, the 16-bit leaves that may be its param, the likeliest first."""
-    optimizers = _wrappers.optimizers(leaves, states)
+    optimizers = finding.find_optimizers(leaves, states)
     narrow = {
         name: x
         for name, x in leaves.items()
         if dtypes.is_narrow(x) and not names.is_under(name, *optimizers)
     }
     masters, roots = {}, {}
-    for state in _wrappers.of_kind(states, MasterWeightsState):
-        kept = names.under(leaves, (*state, "masters"))
+    homes = finding.find_role(states, Role.MASTERS)
+    for state, home in homes.items():
+        kept = names.under(leaves, home)
         if kept and all(storage_of(x) != "stochastic" for x in kept.values()):
             masters[state] = kept
             roots[state] = [
@@ -102,5 +95,5 @@ def params_of_masters(leaves: Leaves, states: Wrappers) -> dict[Name, list[Name]
             best += [root for root in own if root not in best]
         elif len(tied) == len(best):  # As in (params, state, other_params, other_state).
             best = [best[tied.index(state)]]
-        found |= {(*state, "masters", *n): [root + n for root in best] for n in masters[state]}
+        found |= {homes[state] + n: [root + n for root in best] for n in masters[state]}
     return found

@@ -64,3 +64,10 @@ def _checksum(leaf: Any) -> int:
         leaf = jax.random.key_data(leaf)
     host = np.asarray(leaf)
     return zlib.crc32(host.tobytes(), zlib.crc32(repr(host.shape).encode()))
+
+
+def is_zero(leaf: Any) -> bool:
+    """Whether all its values are 0. That is false where it cannot be known."""
+    if is_local(leaf):
+        return not np.asarray(leaf).any()
+    return not is_traced(leaf) and hasattr(leaf, "any") and not leaf.any()

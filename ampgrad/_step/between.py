@@ -1,18 +1,18 @@
 """The outermost local SGD of a stack, seen between two steps."""
 
 import dataclasses
-import itertools
-from typing import Any
 
 from ampgrad._base import dtypes, trees
-from ampgrad._base.trees import Leaves, Name, Tree
+from ampgrad._base.trees import Name, Tree
 from ampgrad._leaves import classify
-from ampgrad._parts import masters, window
-from ampgrad._parts.sync import skeleton
-from ampgrad._state import LocalSGDState, layer
-from ampgrad._step.commit import Moved, commit
+from ampgrad._state.nesting import layer, with_layer
+from ampgrad._step import commit
+from ampgrad._step.commit import Move
 from ampgrad._step.stack import Stack
+from ampgrad._step.syncing import Syncer
 from ampgrad._step.trainable import trained_params
+from ampgrad._sync import heal
+from ampgrad._sync.state import LocalSGDState
 
 Now = tuple[Tree, Tree]  # The params and the optimizer's whole state.
 
@@ -24,42 +24,23 @@ class Between:
         leaves = classify(trained, trained, ())
         moving = {name: x for name, x in leaves.trained.items() if name not in frozen}
         self.leaves = leaves = dataclasses.replace(leaves, trained=moving)
-        self._old = stack.layers(now[1].inner_state if stack.window else now[1]).fetched()
-        self._params = leaves.params | dict.fromkeys(leaves.statistics)
-        self._kept = (
-            masters.stored(stack.masters, self._old.masters, leaves) if stack.masters else {}
-        )
-        self.full = masters.join(self._params, self._kept)
+        inside = now[1].inner_state if stack.window else now[1]
+        self._start = commit.take_apart(stack, leaves, leaves.params, inside)
         self.state: LocalSGDState = layer(now[1], LocalSGDState)
-        self.shared = skeleton.find_shared(
-            self.sync, self.state, leaves, self.full, stack.model_axes
-        )
-        names = sorted({*leaves.trained, *itertools.chain(*self.shared.fragments)})
-        self.local = {name: dtypes.widened(self.full[name]) for name in names}
+        self.syncer = Syncer.bind(self.sync, self._start, leaves, self.state)
+        self.shared = self.syncer.shared
+        names = sorted({*leaves.trained, *self.shared.names})
+        # This replica's own params, in full precision.
+        self.local = {name: dtypes.widened(self.shared.params[name]) for name in names}
 
-    def stored(
-        self,
-        state: LocalSGDState,
-        targets: Leaves,
-        statistics: Leaves,
-        has_moved: Any,
-        is_healed: Any,
-    ) -> Now:
-        """As if the last step had ended at `targets`, which are in full precision."""
-        stack, (params, before) = self.stack, self.now
-        moved = Moved(targets, {}, {}, statistics, has_moved, is_healed)
-        values, whole = commit(
-            stack,
-            self._old,
-            self._params,
-            self._kept,
-            moved,
-            state,
-            writes_params=True,
-            amends=True,
-        )
-        if stack.window:
-            whole = window.forget_if_healed(
-                stack.window, before._replace(inner_state=whole), before
-            )
-        return trees.typed_like((trees.replaced(params, values | statistics), whole), self.now)
+    def replace_state(self, state: LocalSGDState) -> Now:
+        """Stores a state, with the params as they are."""
+        return self.now[0], with_layer(self.now[1], trees.typed_like(state, self.state))
+
+    def commit(self, move: Move, state: LocalSGDState) -> Now:
+        """Stores a state and a move, as if the last step had ended where that leads."""
+        params, before = self.now
+        values, whole = commit.commit(self._start, move, state, writes_params=True, amends=True)
+        if self.stack.window:
+            whole = heal.reset_outside(before._replace(inner_state=whole), before)
+        return trees.typed_like((trees.replaced(params, values | move.statistics), whole), self.now)

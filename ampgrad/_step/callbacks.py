@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from ampgrad._base import axes, dtypes, trees
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
-from ampgrad._parts.window import Window
+from ampgrad._parts.window.state import Window
 
 Function = Callable[..., Any]
 

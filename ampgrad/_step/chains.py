@@ -16,9 +16,10 @@ from ampgrad._base import callers, dataflow, dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.callers import Link, Running
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._parts.sync.when import QuadraticRule
-from ampgrad._state import MasterWeightsState, layer, outermost_states
+from ampgrad._parts.masters import MasterWeightsState
+from ampgrad._state.nesting import layer, nest, outermost_states, unnest
 from ampgrad._step.stack import Stack
+from ampgrad._sync.periods import QuadraticRule
 
 Step = Callable[[Stack, Tree, Tree, Tree, dict[str, Any]], tuple[Tree, Tree]]
 
@@ -68,12 +69,12 @@ def step_inside(step: Step, stack: Stack, state: Tree, chain: Running) -> tuple[
         grads, before = _chained(chain.before).update(
             grads, states, chain.params, **chain.extra_args
         )
-    depth, later = len(stack.state_types), tuple(link.state for link in chain.after)
+    layers, own = unnest(state, len(stack.kinds))
+    state = nest(layers, (own, tuple(link.state for link in chain.after)))
     stack = stack._replace(optimizer=optax.chain(stack.optimizer, _chained(chain.after)))
-    state = _with_innermost(state, depth, (_innermost(state, depth), later))
     params, state = step(stack, grads, state, chain.params, chain.extra_args)
-    own, later = _innermost(state, depth)
-    return params, [*before, _with_innermost(state, depth, own), *later]  # pyright: ignore[reportGeneralTypeIssues]
+    layers, (own, later) = unnest(state, len(layers))
+    return params, [*before, nest(layers, own), *later]  # pyright: ignore[reportGeneralTypeIssues]
 
 
 def refuse_spoilt_hyperparams() -> None:
@@ -147,13 +148,3 @@ def _chained(links: list[Link]) -> optax.GradientTransformationExtraArgs:
     """Their states exist already, so nothing calls `init`."""
     init = optax.identity().init
     return optax.chain(*(optax.GradientTransformationExtraArgs(init, x.update) for x in links))
-
-
-def _innermost(state: Tree, depth: int) -> Tree:
-    return _innermost(state.inner_state, depth - 1) if depth else state
-
-
-def _with_innermost(state: Tree, depth: int, new: Tree) -> Tree:
-    if not depth:
-        return new
-    return state._replace(inner_state=_with_innermost(state.inner_state, depth - 1, new))

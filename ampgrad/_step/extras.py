@@ -1,8 +1,9 @@
 """Extra arguments that look like ours, but that nothing would use."""
 
+import contextlib
 import difflib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import optax
@@ -10,24 +11,23 @@ import optax
 from ampgrad._base import dataflow, dtypes
 from ampgrad._base.trees import Tree
 from ampgrad._parts.optimizer import OF_WRAPPERS
-from ampgrad._state import has_window_sums
+from ampgrad._parts.window.state import has_window_sums
 
-Result = TypeVar("Result")
 Call = Callable[[dict[str, Any]], Any]
 
 # True inside a call whose arguments were checked as a whole, for the wrappers hidden in it.
 _IS_CHECKED: Any = jax.make_user_context(False)
 
 
-def call_checked(
-    call: Callable[[dict[str, Any]], Result],
-    extra_args: dict[str, Any],
-    others: Call = lambda _: None,
-) -> Result:
-    """`call(extra_args)`, unless one is a near miss that neither it nor `others` takes."""
+@contextlib.contextmanager
+def refuse_near_misses(
+    call: Call, extra_args: dict[str, Any], others: Call = lambda _: None
+) -> Iterator[None]:
+    """Refuses an argument that looks like one of ours, unless `call` or `others` takes it."""
     misses = {name: own for name in extra_args if (own := _meant(name, extra_args))}
     if not misses or _IS_CHECKED.value:
-        return call(extra_args)
+        yield
+        return
     with _IS_CHECKED(True):
         for name, own in misses.items():
             if not (_takes(call, extra_args, name) or _takes(others, extra_args, name)):
@@ -35,7 +35,7 @@ def call_checked(
                     f"The optimizer has no use for the argument `{name}`. Did you mean `{own}`? "
                     "If not, leave it out."
                 )
-        return call(extra_args)
+        yield
 
 
 def refuse_for_multi_steps(state: Tree, extra_args: dict[str, Any]) -> None:

@@ -1,113 +1,159 @@
-"""The user's optimizer behind its gate. Nothing moves unless the step applies."""
+"""The guards' verdict, and the user's optimizer behind its gate."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import axes, dtypes, gate, trees
+from ampgrad import _fp8
+from ampgrad._base import axes, dtypes, finite, gate, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._parts import checks, masters, optimizer
-from ampgrad._parts.checks import Verdict
-from ampgrad._step import skipping
+from ampgrad._parts import checks, guard, masters, optimizer
+from ampgrad._parts.guard import Evidence, Verdict
+from ampgrad._parts.window import tracking
+from ampgrad._parts.window.tracking import Figures
+from ampgrad._sharding import placement
+from ampgrad._state.nesting import nest
+from ampgrad._step import commit, hidden, skipping
+from ampgrad._step.commit import Move, Start
 from ampgrad._step.plan import Batch, Plan
 
-# Returns the params in full precision. A gate that captured those would hold an fp32 copy.
-FullParams = Callable[[], Leaves]
+Carry = tuple[Leaves, Leaves, Leaves, Tree]  # Gradients, params, masters' keeps, and the state.
 
 
 class GatedOptimizer:
-    """For one batch. `kept` is what the masters keep beside `params`."""
+    """Steps on one batch. Nothing moves unless the step applies."""
 
-    def __init__(self, plan: Plan, batch: Batch, params: Leaves, kept: Leaves) -> None:
-        self._plan, self._batch, self._params, self._kept = plan, batch, params, kept
-        self._full_params: FullParams = functools.partial(masters.join, params, kept)
-        self._update = functools.partial(_update, plan, params, batch)
+    def __init__(self, plan: Plan, start: Start, batch: Batch, whole_state: Tree) -> None:
+        stack, states = plan.stack, start.states
+        self._plan, self._start, self._batch, self._state = plan, start, batch, states.optimizer
+        self._grads = placement.beside_state(batch.grads, start.params, whole_state)
+        self._dither = masters.dither(stack.masters, states.masters, (states.syncs, self._state))
+        self._update = functools.partial(_update, plan, start.params, batch)
+        self._select = functools.partial(gate.select, always_run=plan.must_not_branch)
         # The check reads the optimizer's jaxpr, and the gate then finds it in this cache.
         self._traced_once = jax.jit(self._update)
 
-    def check_gradients(self, state: Tree) -> Verdict:
-        stack, batch = self._plan.stack, self._batch
+    def judge(self) -> Verdict:
+        """Checks the gradients, and asks the guards whether to take the step."""
+        plan, stack, grads, batch = self._plan, self._plan.stack, self._grads, self._batch
 
         def update(grads: Leaves, state: Tree) -> tuple[Leaves, Tree]:
-            return self._traced_once(grads, state, _arrays(self._full_params()))
+            return self._traced_once(grads, state, _select_arrays(self._start.join_masters()))
 
-        if not (stack.scale or skipping.is_needed(self._plan, update, batch.grads, state)):
-            return Verdict(True, dict)
-        return checks.of_gradients(batch.grads, batch.statistics, update, state, stack.model_axes)
+        check = checks.Check()
+        if stack.checks or skipping.is_needed(plan, update, grads, self._state):
+            with jax.named_scope("check_finite"):
+                check = checks.check_gradients(
+                    grads, batch.statistics, update, self._state, stack.model_axes
+                )
+        norm = functools.cache(lambda: tracking.measure_gradients(grads, stack.norm_axes))
+        evidence = Evidence(grads, norm, batch.extra_args.get("value"), check, stack.norm_axes)
+        verdict = self._ask_guards(evidence)
+        if verdict.applies is not True:
+            hidden.refuse_skipping(update, grads, self._state)
+        return verdict
 
-    def in_place(
-        self, applies: Any, state: Tree, dither: masters.Dither | None
-    ) -> tuple[Leaves, Leaves, Tree]:
-        """With nothing to follow, one gate writes the params, their masters and the state."""
+    def run(self, verdict: Verdict, after: Any) -> tuple[Move, Tree, Verdict, Figures]:
+        """Returns the move, the guards' states around the optimizer's, and the final verdict.
+
+        `after` is always true, and makes the optimizer wait for it.
+        """
+        plan, stack, updates = self._plan, self._plan.stack, {}
+        if plan.writes_params and not stack.reads_updates:
+            move, state = self._run_in_place(verdict.applies)
+        else:
+            updates, state = self._run_to_updates(verdict.applies & after)
+            if stack.checks_result:
+                verdict, updates, state = self._undo_unless_finite(verdict, updates, state)
+            if stack.syncs:
+                updates = {
+                    n: _spare_constants(x, self._start.params[n]) for n, x in updates.items()
+                }
+            move = self._make_move(self._start, updates, rounds_early=plan.writes_params)
+
+        applies, proposed = verdict.applies, self._batch.statistics
+        counts = applies & finite.throughout(proposed) if proposed else False
+        move = move._replace(
+            statistics=_fp8.choose(counts, proposed, plan.leaves.get_statistics()),
+            has_moved=applies & skipping.passed_optaxs_check(state),
+        )
+        norm = functools.partial(tracking.measure_updates, updates, move.targets, stack.norm_axes)
+        figures = Figures(applies, verdict.evidence.grad_norm, norm)
+        state = hidden.count_skip(state, applies)
+        return move, nest(verdict.states, state), verdict, figures
+
+    def _ask_guards(self, evidence: Evidence) -> Verdict:
+        guards, states = self._plan.stack.guards, self._start.states.guards
+        return guard.judge(guards, states, evidence, self._batch.has_weight)
+
+    def _run_in_place(self, applies: Any) -> tuple[Move, Tree]:
+        """Writes the params, their masters and the state in one gate, since nothing follows."""
         update = self._traced_once if is_traced(applies) else self._update
 
-        def step(carry: tuple[Leaves, Leaves, Leaves, Tree]) -> tuple[Leaves, Leaves, Leaves, Tree]:
+        def step(carry: Carry) -> Carry:
             grads, trained, kept, state = carry
-            full = masters.join(self._params | trained, kept)
-            updates, state = update(grads, state, _arrays(full))
-            targets = masters.shortened(moved_by(lambda: full, updates), trained, kept, dither)
-            return grads, *masters.store(targets, trained, kept, writes_params=True), state
+            start = self._start._replace(params=self._start.params | trained, kept=kept)
+            updates, state = update(grads, state, _select_arrays(start.join_masters()))
+            move = self._make_move(start, updates, rounds_early=False)
+            return grads, *commit.store(start, move, writes_params=True), state
 
-        grads = self._batch.grads
-        carry = grads, {name: self._params[name] for name in grads}, self._kept, state
+        trained = {name: self._start.params[name] for name in self._grads}
+        carry = self._grads, trained, self._start.kept, self._state
         _, trained, kept, state = self._select(applies, step, carry)
-        return trained, masters.count_skip(kept, trained, applies), state
+        return Move(
+            {}, {}, trained, {}, None, kept=masters.count_skip(kept, trained, applies)
+        ), state
 
-    def to_updates(self, applies: Any, ready: Any, state: Tree) -> tuple[Leaves, Tree]:
-        if applies is not True and optimizer.hides_collectives(state):
-            return self._relayed(applies, state)
-        runs = applies & ready
+    def _run_to_updates(self, runs: Any) -> tuple[Leaves, Tree]:
         update = self._traced_once if is_traced(runs) else self._update
         updates, state = self._select(
             runs,
-            lambda carry: update(carry[0], carry[1], _arrays(self._full_params())),
-            (self._batch.grads, state),  # The updates overwrite the gradients.
+            lambda carry: update(carry[0], carry[1], _select_arrays(self._start.join_masters())),
+            (self._grads, self._state),  # The updates overwrite the gradients.
         )
         return trees.zero_unless(runs, updates), state
 
-    def undone_unless_finite(
-        self, verdict: Verdict, updates: Leaves, old: Tree, new: Tree
+    def _undo_unless_finite(
+        self, verdict: Verdict, updates: Leaves, new: Tree
     ) -> tuple[Verdict, Leaves, Tree]:
-        model_axes = self._plan.stack.model_axes
-        verdict = checks.of_result(verdict, self._full_params(), updates, old, new, model_axes)
-        state = optax.tree.where(verdict.is_sound, *trees.with_cloned_keys((new, old)))
-        return verdict, trees.zero_unless(verdict.is_sound, updates), state
+        """Checks the result too, and asks the guards again."""
+        params, model_axes = self._start.join_masters(), self._plan.stack.model_axes
+        check = verdict.evidence.check
+        check = checks.check_result(check, params, updates, self._state, new, model_axes)
+        state = optax.tree.where(check.is_sound, *trees.with_cloned_keys((new, self._state)))
+        verdict = self._ask_guards(verdict.evidence._replace(check=check))
+        return verdict, trees.zero_unless(check.is_sound, updates), state
 
-    def _relayed(self, applies: Any, state: Tree) -> tuple[Leaves, Tree]:
-        """No replica may miss a hidden wrapper's collective, so it runs, and is told of a skip."""
-        relay, grads = optimizer.Relay(applies), trees.zero_unless(applies, self._batch.grads)
-        extra_args = self._batch.extra_args | {optimizer.RELAY_ARGUMENT: relay}
-        batch = self._batch._replace(extra_args=extra_args)
-        result = _update(self._plan, self._params, batch, grads, state, self._full_params())
-        return optimizer.undo_unless(relay, *result, state)
-
-    def _select(self, is_open: Any, body: Callable[[Any], Any], carry: Any) -> Any:
-        return gate.select(is_open, body, carry, always_run=self._plan.must_not_branch)
-
-
-def moved_by(full_params: FullParams, updates: Leaves) -> Leaves:
-    params = full_params() if updates else {}
-    return {
-        name: jnp.asarray(dtypes.widened(params[name]), update.dtype) + update
-        for name, update in updates.items()
-    }
+    def _make_move(self, start: Start, updates: Leaves, *, rounds_early: bool) -> Move:
+        """Turns updates into targets, except those that `update` can return as they are."""
+        params, kept = start.params, start.kept
+        own = {n: x for n, x in updates.items() if not (self._plan.writes_params or n in kept)}
+        targets = start.add_updates({n: x for n, x in updates.items() if n not in own})
+        targets = masters.shortened(targets, params, kept, self._dither)
+        final = masters.round_early(targets, params, kept) if rounds_early else {}
+        return Move(targets, own, final, {}, None)
 
 
 def _update(
     plan: Plan, params: Leaves, batch: Batch, grads: Leaves, state: Tree, full_params: Leaves
 ) -> tuple[Leaves, Tree]:
     stack, seen, has_gradient = plan.stack, params | full_params, batch.has_gradient or {}
-    with axes.split_over(stack.model_axes if stack.scale else None):
+    with axes.split_over(stack.checks and stack.model_axes):
         return optimizer.update(
             stack.optimizer, plan.leaves, batch.extra_args, grads, state, seen, has_gradient
         )
 
 
-def _arrays(params: Leaves) -> Leaves:
-    """Other leaves, such as an Equinox model's functions, cannot enter `jit`."""
+@jax.jit  # So that leaves of one shape are traced once.
+def _spare_constants(update: jax.Array, param: jax.Array) -> jax.Array:
+    """Zeroes the update of an inf. Weight decay would turn it into NaN on every replica at once."""
+    return jnp.where(trees.sharded_like(dtypes.is_inf(param), update), 0, update)
+
+
+def _select_arrays(params: Leaves) -> Leaves:
+    """Leaves out what cannot enter `jit`, such as an Equinox model's functions."""
     return {name: param for name, param in params.items() if isinstance(param, jax.Array)}

@@ -5,24 +5,21 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ampgrad import _fp8
 from ampgrad._base import arguments, axes, callers, dtypes, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable, classify
-from ampgrad._parts import optimizer, tracking, window
+from ampgrad._parts import optimizer
+from ampgrad._parts.window import state as window
+from ampgrad._parts.window.tally import require_valid_weight
+from ampgrad._parts.window.tracking import Figures
 from ampgrad._sharding import unreduced
-from ampgrad._state import (
-    WRAPPER_NAMES,
-    AccumulateState,
-    AverageState,
-    LocalSGDState,
-    MasterWeightsState,
-    all_states,
-    is_detached,
-    layer,
-)
-from ampgrad._step import assigned, callbacks
+from ampgrad._state.nesting import all_states, find_states, layer
+from ampgrad._state.slots import Place
+from ampgrad._step import callbacks, hidden
 from ampgrad._step.stack import Stack
+from ampgrad._sync.state import LocalSGDState, is_detached
 
 
 class Plan(NamedTuple):
@@ -31,7 +28,7 @@ class Plan(NamedTuple):
     extra_args: dict[str, Any]
     # Whether the result is the new params, for `apply_gradients`, or the updates, for `update`.
     writes_params: bool
-    active: Any  # False if a wrapper further out skips this step, or with no window, its weight.
+    has_weight: Any  # False for a call with no batch, or of a weight of 0 that no window sees.
     has_syncs: bool  # Whether there is any local SGD, hidden or not.
     rows_are_terms: bool  # Whether stacked gradients add up to one, as unreduced ones do.
     has_batch: bool  # False for a call that only closes the window.
@@ -68,9 +65,20 @@ class Batch(NamedTuple):
     statistics: Leaves  # The proposed FP8 statistics.
     extra_args: dict[str, Any]
     # False if it had no weight. That may differ between replicas, so it gates no collective.
-    active: Any
+    has_weight: Any
     has_all_leaves: bool = False  # Whether `grads` has those too that this call gave none.
     has_gradient: Leaves | None = None  # Which of the latter had one earlier in the window.
+
+
+class Result(NamedTuple):
+    values: Leaves  # The new params, or the updates, of the trained leaves.
+    statistics: Leaves  # The FP8 statistics to keep.
+
+
+class Stepped(NamedTuple):
+    result: Result
+    state: Tree  # Of all that is inside the window.
+    figures: Figures
 
 
 def make_plan(
@@ -83,16 +91,18 @@ def make_plan(
     writes_params: bool,
 ) -> Plan:
     if stack.syncs and is_detached(layer(state, LocalSGDState)):
-        stack = stack.detached()
-    if not writes_params and any(sync.merge.rules.heals for sync in stack.syncs):
+        stack = stack.detach()
+    if not writes_params and any(sync.method.rules.heals for sync in stack.syncs):
         raise ValueError(
             "heal=True must write the params, since no update can repair a NaN. Step with "
             "ampgrad.apply_gradients, or that method of ampgrad.TrainState or ampgrad.Optimizer, "
             "and put no optax.chain or other transformation around the wrappers."
         )
-    if stack.scale or stack.spikes or stack.syncs:
-        assigned.refuse_unchecked()
+    if stack.guards or stack.syncs:
+        _fp8.refuse_unchecked()
     reduction = stack.window.reduction if stack.window else None
+    if stack.syncs or stack.reduced_over or (stack.window and stack.window.keeps_sums):
+        hidden.refuse_if_skippable("local_sgd" if stack.syncs else "accumulate")
     has_batch = not only_closes(grads, extra_args)
     if not has_batch:
         grads, extra_args = _in_place_of_a_batch(stack, state, params, extra_args)
@@ -102,25 +112,20 @@ def make_plan(
     for names in stack.reduced_over, *(sync.axis_names for sync in stack.syncs):
         axes.require_local(floating if has_batch else None, axes.tracked(names))
     if stack.window:
-        tracking.require_own_options(stack.track, state.options)
+        window.require_fit(stack.window, state, leaves)
         _require_trackable(stack.track, extra_args, has_batch, rows_are_terms)
-
-    extra_args = dict(extra_args)
-    if stack.window:
         extra_args = callbacks.refuse_partial(stack.window, extra_args, grads)
-    if relay := extra_args.pop(optimizer.RELAY_ARGUMENT, None):
-        relay.reached.update((name, x.size) for name, x in leaves.trained.items())
-    active = has_batch and (relay.active if relay else True) & has_weight(state, extra_args)
+    counts = has_batch and has_weight(state, extra_args)
     call = _has_syncs(state), rows_are_terms, has_batch, _unmapped_axes(stack)
-    return Plan(stack, leaves, extra_args, writes_params, active, *call)
+    return Plan(stack, leaves, extra_args, writes_params, counts, *call)
 
 
 def has_weight(state: Tree, extra_args: dict[str, Any]) -> Any:
     """False for a weight of 0 that no window will see. Each call is then a window of its own."""
     weight = extra_args.get("weight")
-    if weight is None or any(isinstance(x, AccumulateState) for x in all_states(state)):
+    if weight is None or find_states(state, Place.WINDOW):
         return True
-    window.require_valid_weight(weight)
+    require_valid_weight(weight)
     if isinstance(weight, int | float):
         return bool(weight)
     return arguments.scalar_argument("weight", weight, bool)
@@ -150,8 +155,7 @@ def does_nothing(stack: Stack, grads: Tree, state: Tree, extra_args: dict[str, A
     """Whether the call only closes a window, and there is none, nor a sync to force."""
     if not only_closes(grads, extra_args):
         return False
-    hidden = all_states(state.inner_state if stack.window else state)
-    if any(isinstance(inner, AccumulateState) and inner.sums for inner in hidden):
+    if window.has_window_sums(state.inner_state if stack.window else state):
         raise ValueError(
             "grads=None cannot close the window of an accumulate that is inside another "
             "transformation. Put accumulate or mixed_precision outermost, or pass zero gradients "
@@ -161,7 +165,7 @@ def does_nothing(stack: Stack, grads: Tree, state: Tree, extra_args: dict[str, A
 
 
 def _has_syncs(state: Tree) -> bool:
-    return any(isinstance(inner, LocalSGDState) for inner in all_states(state))
+    return bool(find_states(state, Place.SYNC))
 
 
 def _in_place_of_a_batch(
@@ -172,7 +176,7 @@ def _in_place_of_a_batch(
         raise ValueError("grads=None needs the params. Call update(None, opt_state, params, ...).")
     if not (stack.window and (sums := state.sums)):
         return None, extra_args
-    maxima = trees.by_name(state.options.get(stack.window.reduction.key("maxima")))
+    maxima = trees.by_name(state.maxima)
     unseen = {  # By `init`, and so by the optimizer.
         trees.leaf_name(path)
         for path, total in jax.tree.leaves_with_path(sums.gradient_sum, is_leaf=trees.is_none)
@@ -219,21 +223,23 @@ def _without_unreduced(stack: Stack, grads: Tree) -> tuple[Tree, bool]:
 
 
 def check_state(stack: Stack, state: Tree, params: Tree) -> None:
-    for kind in stack.state_types:
-        name = WRAPPER_NAMES[kind]
-        if not isinstance(state, kind):
+    """Refuses a state that is not one replica's of this stack, and params that are missing."""
+    for kind in stack.kinds:
+        if not isinstance(state, kind.state):
             raise TypeError(
-                f"The state for {name} is a {type(state).__name__}, not the {kind.__name__} that "
-                "init() returned. Pass the gradients, the state and the params in this order, and "
-                "restore checkpoints with that state as the target."
+                f"The state for {kind.name} is a {type(state).__name__}, not the "
+                f"{kind.state.__name__} that init() returned. Pass the gradients, the state and "
+                "the params in this order, and restore checkpoints with that state as the target."
             )
-        # Every state but that of the masters starts with a scalar.
-        if kind is not MasterWeightsState and (shape := getattr(state[0], "shape", ())):
+        own: Any = state
+        if kind.counters and (shape := getattr(getattr(own, kind.counters[0]), "shape", ())):
             raise ValueError(
-                f"The state for {name} still has a replica axis {shape}. Run the step inside "
+                f"The state for {kind.name} still has a replica axis {shape}. Run the step inside "
                 "ampgrad.per_replica, or take one replica with ampgrad.unreplicate."
             )
-        shards = kind is AccumulateState and stack.window and stack.window.shards_state
-        if params is None and (shards or kind in (MasterWeightsState, AverageState, LocalSGDState)):
-            raise ValueError(f"{name} needs the params. Call update(grads, opt_state, params).")
-        state = state.inner_state
+        is_whole_window = kind.place is Place.WINDOW and own.shards is None
+        if params is None and not (is_whole_window or kind.is_guard):
+            raise ValueError(
+                f"{kind.name} needs the params. Call update(grads, opt_state, params)."
+            )
+        state = own.inner_state

@@ -24,11 +24,14 @@ from ampgrad._base import axes, gate, memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._comm import compressed
 from ampgrad._comm.compressed import Flags
-from ampgrad._parts.sync import skeleton, skips
-from ampgrad._parts.sync.when import Events
-from ampgrad._state import LocalSGDState, layer, with_layer
+from ampgrad._state import slots
+from ampgrad._state.nesting import layer, with_layer
+from ampgrad._step import syncing
 from ampgrad._step.between import Between, Now
+from ampgrad._step.commit import Move
 from ampgrad._step.stack import Stack
+from ampgrad._sync import clock
+from ampgrad._sync.state import LocalSGDState
 
 _SEEN_BY_STEPS = "applied_weight", "healed"
 
@@ -44,18 +47,18 @@ def run(
 ) -> tuple[Any, ...]:
     sync, traced_once = stack.syncs[0], jax.jit(step)
     timetable, overlaps = sync.timetable, sync.overlaps
-    due = -(-period * np.arange(1, timetable.fragments + 1) // timetable.fragments)
+    due = timetable.find_turn(np.arange(1, timetable.fragments + 1), period)
     leaves_at = due % period if overlaps else due
     arrives_at = (due + timetable.delay - 1) % period + 1 if timetable.delays else 0 * due - 1
     times = sorted({0, period, *leaves_at.tolist(), *arrives_at.tolist()} - {-1})
 
-    note = skeleton.Round()
+    note = clock.Round()
     scan = functools.partial(_scan, traced_once, note, batch)
     jax.eval_shape(
         lambda: scan((params, state), layer(state, LocalSGDState).lost_replicas, slice(0, 1))
     )
-    between = functools.partial(_Sync, stack, note.without_gradient)
-    now, outputs = between((params, state)).anchored(), []
+    between = functools.partial(Between, stack, note.without_gradient)
+    now, outputs = _take_anchor(between((params, state))), []
     if not overlaps:  # Single steps may have left a period open.
         last = np.arange(timetable.fragments) == timetable.fragments - 1
         close = functools.partial(_event, between, sends=last, arrives=last & False, after=())
@@ -67,7 +70,7 @@ def run(
         if time == period:
             break
         in_flight = overlaps and sends.any()
-        scans = min(compressed.stages(sync.merge.codec), stop - time) if in_flight else 1
+        scans = min(compressed.stages(sync.method.codec), stop - time) if in_flight else 1
         synced, after = now[1], []
         for ends in itertools.pairwise(np.linspace(time, stop, scans + 1, dtype=int) * every):
             now, output = scan(now, lost, slice(*map(int, ends)))
@@ -75,17 +78,16 @@ def run(
             after.append(layer(now[1], LocalSGDState).steps > 0)
         now = now[0], _shown(now[1], event(tuple(after))[1] if in_flight else synced)
 
-    own, left = layer(now[1], LocalSGDState), {}
-    if "wait" in own.options:  # So that single steps can go on. The first sends what is due.
-        left["wait"] = jnp.where(own.options["wait"] > 0, arrives_at.astype(np.int32), 0)
-    if "sent" in own.options:
-        left["sent"] = jnp.asarray(leaves_at > 0) & overlaps
-    final = trees.typed_like(with_layer(now[1], own._replace(options=own.options | left)), state)
+    own = layer(now[1], LocalSGDState)
+    if timetable.delays:  # So that single steps can go on. The first sends what is due.
+        own = slots.put(own, wait=jnp.where(own.wait > 0, arrives_at.astype(np.int32), 0))
+    own = slots.put(own, sent=jnp.asarray(leaves_at > 0) & overlaps)
+    final = trees.typed_like(with_layer(now[1], own), state)
     return now[0], final, *jax.tree.map(lambda *x: jnp.concatenate(x), *outputs)
 
 
 def _event(
-    between: Callable[[Now], "_Sync"],
+    between: Callable[[Now], Between],
     now: Now,
     sends: Any,
     arrives: Any,
@@ -95,7 +97,7 @@ def _event(
 ) -> Now:
     if not (sends.any() or arrives.any()):
         return now
-    new = between(now).exchanged(sends, arrives, after)
+    new = _exchange(between(now), sends, arrives, after)
     if is_first:  # A branch would keep the transfer from overlapping.
         return _where(_is_open(now), new, now)
     return new
@@ -107,7 +109,7 @@ def _is_open(now: Now) -> jax.Array:
 
 def _scan(
     step: Callable[..., Any],
-    note: skeleton.Round,
+    note: clock.Round,
     batch: Tree,
     now: Now,
     lost: jax.Array,
@@ -124,8 +126,8 @@ def _scan(
         return trees.typed_like(result[:2], carry), result[2:]
 
     own = layer(now[1], LocalSGDState)
-    seen = {key: own.options[key] for key in _SEEN_BY_STEPS if key in own.options}
-    hidden = own._replace(options=seen | {skeleton.IN_ROUND: note}, lost_replicas=lost)
+    seen = slots.keep_options(own, *_SEEN_BY_STEPS).options | {LocalSGDState.in_round.key: note}
+    hidden = own._replace(options=seen, lost_replicas=lost)
     rows = jax.tree.map(lambda x: x[calls], batch)
     return lax.scan(
         body, (now[0], with_layer(now[1], hidden)), rows, length=calls.stop - calls.start
@@ -135,49 +137,27 @@ def _scan(
 def _shown(stepped: Tree, synced: Tree) -> Tree:
     """The state after a scan, with the sync's own parts back in it."""
     own, held = layer(stepped, LocalSGDState), layer(synced, LocalSGDState)
-    options = held.options | {key: own.options[key] for key in _SEEN_BY_STEPS if key in own.options}
-    return with_layer(stepped, skips.with_lost(own._replace(options=options), held.lost_replicas))
+    own = slots.refill_options(slots.keep_options(own, *_SEEN_BY_STEPS), held)
+    return with_layer(stepped, own.set_left_out(held.left_out))
 
 
-class _Sync(Between):
-    def anchored(self) -> Now:
-        state, _ = skeleton.take_anchor(self.sync, self.shared, self.state, lambda: self.full)
-        replicas = jnp.full_like(state.replicas, axes.size(self.sync.axis_names))
-        return self.now[0], with_layer(self.now[1], state._replace(replicas=replicas))
+def _take_anchor(between: Between) -> Now:
+    state, _ = between.syncer.take_anchor(between.state)
+    replicas = jnp.full_like(state.replicas, axes.size(between.sync.axis_names))
+    return between.replace_state(state._replace(replicas=replicas))
 
-    def exchanged(self, sends: Any, arrives: Any, after: Flags) -> Now:
-        part, leaves, old = self.sync, self.leaves, self.state
-        events, state = self._events(sends, arrives)
-        step = skeleton.LocalStep(
-            is_applied=True,
-            has_weight=True,
-            value=None,
-            weight=None,
-            without_gradient=leaves.frozen,
-            checks_result=self.stack.checks_result,
-            all_axes=self.stack.synced_and_model_axes,
-            within=self.stack.within_replica,
-            after=after,
-        )
-        state = memory.fetched(skeleton.belatedly(state))
-        targets, state, is_left_out = skeleton.exchange(
-            part, self.shared, events, step, self.local, state
-        )
-        state = skeleton.after_belated(state, sends[-1])
-        statistics = {name: leaves.params[name] for name in leaves.statistics}
-        statistics = skeleton.share_statistics(part, self.shared, events, statistics, is_left_out)
-        is_healed = skeleton.was_healed(old, state)
-        return self.stored(state, targets, statistics, events.move_params, is_healed)
 
-    def _events(self, sends: Any, arrives: Any) -> tuple[Events, LocalSGDState]:
-        never, state = np.zeros_like(sends), self.state
-        if not self.sync.timetable.delays:
-            return Events(sends, None, ~never, False, never, never), state
-        wait = state.options["wait"]
-        flags: Any = [bool(is_time) and wait[index] > 0 for index, is_time in enumerate(arrives)]
-        wait = jnp.where(sends, 1, jnp.where(arrives, 0, wait))
-        events = Events(sends, flags, never, False, never, never)
-        return events, state._replace(options=state.options | {"wait": wait})
+def _exchange(between: Between, sends: Any, arrives: Any, after: Flags) -> Now:
+    """Runs the sync that the last step has left out."""
+    old, local = between.state, between.local
+    events, state = between.sync.timetable.schedule_given(old, sends, arrives)
+    shared = {name: local[name] for name in sorted(between.shared.names)}
+    move = Move(shared, {}, {}, between.leaves.get_statistics(), has_moved=False)
+    new, state = between.syncer.exchange(
+        events, move, clock.turn_back(state), unmoved=local, after=after
+    )
+    move = syncing.note_events(new, move, events, old, state)
+    return between.commit(move, clock.turn_forward(state, events))
 
 
 def _where(flag: jax.Array, new: Tree, old: Tree) -> Tree:

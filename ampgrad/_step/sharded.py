@@ -1,47 +1,88 @@
 """The step of a window whose replicas each keep a share of the state (ZeRO-1)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from ampgrad import _shares
-from ampgrad._base import axes, trees
+from ampgrad._base import axes, dtypes, trees
 from ampgrad._base.owners import owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives
-from ampgrad._parts.window import Window
+from ampgrad._forms import shares
+from ampgrad._parts.window.state import AccumulateState, Window
+from ampgrad._parts.window.tracking import Figures
 from ampgrad._sharding import partition
 from ampgrad._sharding.partition import Slice
-from ampgrad._state import AccumulateState, other_settings_error
+from ampgrad._state.nesting import other_settings_error
+from ampgrad._step.plan import Batch, Plan, Result, Stepped
+
+TakeStep = Callable[[Plan, Batch, Leaves, Tree], Stepped]
 
 
-def init(names: axes.Axes, state: AccumulateState) -> AccumulateState:
-    """Splits the state if the axes are bound. Otherwise `replicate` will."""
-    record = _shares.initial_record(names, state.inner_state)
-    state = state._replace(options=state.options | {_shares.OPTION: record})
-    try:
-        count = axes.size(names)
-    except NameError:
-        return state
-    leaves = trees.by_name(state)
-    (record,) = _shares.records(leaves)
-    new = {record.flags: jnp.arange(count) == lax.axis_index(names)}
-    for name, axis in record.choose_axes(leaves, count).items():
-        new[name] = partition.along(names, Slice(leaves[name]), axis)
-        new[record.marks[name]] = jnp.zeros(axis + 1, bool)
-    return trees.replaced(state, new)
+class Split(NamedTuple):
+    """The axis along which each array is split. Both are empty without `shard_state`."""
+
+    state: dict[Name, int]  # Inside the window.
+    params: dict[Name, int]  # And their gradients.
 
 
-def split_axes(part: Window, state: AccumulateState) -> dict[Name, int]:
-    """Of the leaves inside the window. Refuses a state that does not fit."""
-    if part.shards_state != (_shares.OPTION in state.options):
+def find_split(
+    part: Window, state: AccumulateState, params: Leaves, summed: Collection[Name]
+) -> Split:
+    """Splits each of the `summed` params as its largest array of state is."""
+    if not (split := _read_split(part, state)):
+        return Split({}, {})
+    leaves, owned = trees.by_name(state.inner_state), owners(state.inner_state, params)
+    alike = [
+        name
+        for name in split
+        if owned.get(name) in summed and leaves[name].ndim == jnp.ndim(params[owned[name]])
+    ]
+    alike.sort(key=lambda name: leaves[name].size)
+    return Split(split, {owned[name]: split[name] for name in alike})
+
+
+def map_over_shares(take_step: TakeStep, split: Split) -> TakeStep:
+    """Makes `take_step` run on this replica's shares, and gather the result.
+
+    With masters, the replicas gather 16-bit params even where updates are asked for.
+    """
+
+    def on_shares(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> Stepped:
+        own = plan._replace(writes_params=plan.writes_params or plan.stack.masters is not None)
+
+        def apply(grads: Leaves, params: Leaves, state: Tree) -> tuple[Leaves, Tree, Tree]:
+            result, state, seen = take_step(own, batch._replace(grads=grads), params, state)
+            values = result.values
+            if own.writes_params:
+                values = {
+                    name: x.astype(jnp.result_type(params[name])) for name, x in values.items()
+                }
+            # The compiler drops a norm that is not tracked.
+            norms = (seen.grad_norm(), seen.update_norm()) if plan.stack.track else ()
+            return values, state, (result.statistics, seen.applies, norms)
+
+        values, state, (statistics, applies, norms) = _run(
+            plan.stack.reduced_over, apply, batch.grads, params, state, *split
+        )
+        if own.writes_params and not plan.writes_params:
+            values = {n: dtypes.step_to(dtypes.widened(x), params[n]) for n, x in values.items()}
+        figures = Figures(applies, lambda: norms[0], lambda: norms[1])
+        return Stepped(Result(values, statistics), state, figures)
+
+    return on_shares if split.state else take_step
+
+
+def _read_split(part: Window, state: AccumulateState) -> dict[Name, int]:
+    """Returns the axis of each split leaf inside the window. Refuses a state that does not fit."""
+    if part.shards_state != (state.shards is not None):
         raise other_settings_error(f"with shard_state={not part.shards_state}")
     if not part.shards_state:
         return {}
     leaves, count = trees.by_name(state), axes.size(part.reduction.axis_names)
-    (record,) = _shares.records(leaves)
+    (record,) = shares.records(leaves)
     if (shape := leaves[record.flags].shape) != (count,):
         raise ValueError(
             f"This state has {f'{shape[0]} shares' if shape else 'not been split'}, but there are "
@@ -51,20 +92,7 @@ def split_axes(part: Window, state: AccumulateState) -> dict[Name, int]:
     return {name[1:]: axis for name, axis in record.split_axes(leaves, 0).items() if count > 1}
 
 
-def param_axes(split: dict[Name, int], state: Tree, params: Leaves) -> dict[Name, int]:
-    """Each param is split as its largest array of state is."""
-    if not split:
-        return {}
-    leaves, owned = trees.by_name(state), owners(state, params)
-    alike = [
-        name
-        for name in split
-        if name in owned and leaves[name].ndim == jnp.ndim(params[owned[name]])
-    ]
-    return {owned[name]: split[name] for name in sorted(alike, key=lambda name: leaves[name].size)}
-
-
-def run(
+def _run(
     names: axes.Axes,
     apply: Callable[[Leaves, Leaves, Tree], tuple[Leaves, Tree, Tree]],
     grads: Leaves,
@@ -73,7 +101,7 @@ def run(
     split: dict[Name, int],
     scattered: dict[Name, int],
 ) -> tuple[Leaves, Tree, Tree]:
-    """`apply(grads, params, state)`, which returns params or updates, a state and whole arrays.
+    """Runs `apply(grads, params, state)`, which gives params or updates, a state and whole arrays.
 
     The gradients and the state are shares, along the axes in `scattered` and `split`.
     """
@@ -96,11 +124,3 @@ def run(
             lambda x: partition.along(names, x, None), (new, others), is_leaf=partition.is_slice
         )
     return new, trees.replaced(state, leaves), others
-
-
-def refuse_syncs(names: axes.Axes, synced: axes.Axes) -> None:
-    if both := [axis for axis in names if axis in synced]:
-        raise ValueError(
-            f"shard_state=True splits the state over {both[0]!r}, which local SGD or the model is "
-            "also split over. Give accumulate or mixed_precision a data axis of its own."
-        )

@@ -8,35 +8,30 @@ from typing import Any
 
 import jax
 import optax
-from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr
 
-from ampgrad._base import axes, dataflow, dtypes, trees
+from ampgrad._base import axes, dataflow, trees
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._parts.checks import SAFE_SCOPE, Update
-from ampgrad._parts.sync import what
-from ampgrad._state import (
-    LocalSGDState,
-    LossScaleState,
-    SpikeState,
-    all_states,
-    unboxed,
-    without_wrappers,
-)
+from ampgrad._parts.checks import Update
+from ampgrad._state.nesting import all_states, unboxed, without_wrappers
+from ampgrad._state.slots import Place, get_kind
 from ampgrad._step.plan import Plan
+from ampgrad._sync.fragments import shared_part
+
+_EXPECT_NAN = optax.ZeroNansState, optax.ApplyIfFiniteState
 
 
 def is_needed(plan: Plan, update: Update, grads: Leaves, state: Tree) -> bool:
-    """Whether local SGD must skip, with no loss scale. `state` is what `update` runs on."""
-    stack = plan.stack
-    if not stack.syncs or stack.spikes or _heals_everything(plan):
+    """Whether local SGD must skip a step that is not finite, since nothing else sees to it."""
+    stack, hidden = plan.stack, list(map(get_kind, all_states(state)))
+    if not stack.syncs or _heals_everything(plan):
         return False
-    if any(isinstance(x, LossScaleState | SpikeState | LocalSGDState) for x in all_states(state)):
+    if any(kind.skips_non_finite for kind in (*stack.kinds, *hidden)):
         return False
-    if (jaxpr := dataflow.jaxpr_of(update, grads, state)) is None:
-        return True
-    names = stack.synced_and_model_axes
-    return not (_looks_for_nan(jaxpr, len(grads), state) or _communicates(jaxpr, names))
+    if any(kind.place is Place.SYNC for kind in hidden) or _expects_nan(state):
+        return False
+    jaxpr = dataflow.jaxpr_of(update, grads, state)
+    return jaxpr is None or not _communicates(jaxpr, stack.synced_and_model_axes)
 
 
 def passed_optaxs_check(state: Tree) -> Any:
@@ -46,29 +41,22 @@ def passed_optaxs_check(state: Tree) -> Any:
 
 
 def _heals_everything(plan: Plan) -> bool:
-    """Masters with only the params' range would hide an inf from the sync."""
+    """Whether a sync can mend every param. Masters of only the params' range would hide an inf."""
     sync, masters, leaves = plan.stack.syncs[0], plan.stack.masters, plan.leaves
-    if not sync.merge.rules.heals or (masters and masters.storage != "float32"):
+    if not sync.method.rules.heals or (masters and masters.storage != "float32"):
         return False
     params = leaves.tree(leaves.params | dict.fromkeys(leaves.statistics))
-    return leaves.trained.keys() <= trees.by_name(what.shared_part(sync.mask, params)).keys()
+    return leaves.trained.keys() <= trees.by_name(shared_part(sync.mask, params)).keys()
 
 
-def _looks_for_nan(jaxpr: Jaxpr, grads: int, state: Tree) -> bool:
-    """In the gradients, as `optax.zero_nans` does. Such an optimizer means to get them."""
-    is_moment = [False] * grads + list(map(dtypes.is_inexact, jax.tree.leaves(state)))
-    of_grads, _ = dataflow.following(jaxpr, [True] * grads, outside=SAFE_SCOPE)
-    of_moments, _ = dataflow.following(jaxpr, is_moment, outside=SAFE_SCOPE)
-
-    def is_test(eqn: JaxprEqn) -> bool:
-        is_isnan = eqn.primitive is lax.ne_p and eqn.invars[0] is eqn.invars[1]
-        return is_isnan or eqn.primitive is lax.is_finite_p
-
-    return sum(map(is_test, of_grads)) > sum(map(is_test, of_moments))
+def _expects_nan(state: Tree) -> bool:
+    """Whether the optimizer holds `optax.zero_nans` or `optax.apply_if_finite`."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _EXPECT_NAN))
+    return any(isinstance(node, _EXPECT_NAN) for node in nodes)
 
 
 def _communicates(jaxpr: Jaxpr, names: axes.Axes) -> bool:
-    """A replica that skipped such an optimizer would miss its collective."""
+    """Whether the optimizer has a collective of its own, which a skipping replica would miss."""
     equations = (x for x in dataflow.nested(jaxpr.eqns) if "vary" not in x.primitive.name)
     used = [eqn.params.get(key) for eqn in equations for key in ("axes", "axis_name")]
     return any(name in names for name in jax.tree.leaves(used))

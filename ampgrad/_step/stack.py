@@ -1,8 +1,7 @@
 """The settings of directly nested wrappers, side by side.
 
-A stack has one place for each kind of part, so the order in which they were written is lost, and
-they always run as window, masters, average, syncs, loss scale, spikes, optimizer. Their states nest
-in that order.
+A stack has one place for each kind of part, so the order in which they were written is lost. They
+always run, and their states nest, in the order of `Place`.
 """
 
 from typing import Any, NamedTuple
@@ -11,80 +10,37 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ampgrad._base import axes, dtypes, memory, trees
+from ampgrad import _fp8
+from ampgrad._base import axes, dtypes, trees
 from ampgrad._base.trees import Tree
-from ampgrad._leaves import hidden_statistics_error, statistics_in, without_statistics
-from ampgrad._parts import average, loss_scale, masters, optimizer, spikes, tracking, window
+from ampgrad._forms import shares
+from ampgrad._parts import average, masters, optimizer
 from ampgrad._parts.average import Average
-from ampgrad._parts.loss_scale import LossScale
+from ampgrad._parts.checks import Checks
+from ampgrad._parts.guard import Guard
 from ampgrad._parts.masters import Masters
-from ampgrad._parts.spikes import Spikes
-from ampgrad._parts.sync import settings as sync_settings
-from ampgrad._parts.sync.settings import Sync
-from ampgrad._parts.window import Window
+from ampgrad._parts.window import state as window
+from ampgrad._parts.window.state import Window
 from ampgrad._sharding import placement, unreduced
-from ampgrad._state import (
-    WRAPPER_NAMES,
-    AccumulateState,
-    AverageState,
-    LocalSGDState,
-    LossScaleState,
-    MasterWeightsState,
-    SpikeState,
-    all_states,
-    outermost_states,
-)
-from ampgrad._step import sharded
+from ampgrad._state.nesting import nest, outermost_states, unnest
+from ampgrad._state.slots import KINDS, Kind
+from ampgrad._step import hidden
 from ampgrad._step.trainable import trained_params
+from ampgrad._sync import initial
+from ampgrad._sync.settings import Sync
+from ampgrad._sync.state import LocalSGDState
 
-Part = Window | Masters | Average | Sync | LossScale | Spikes
-
-# The parts of which a stack has at most one, with their field in it and their state.
-_SINGLE: dict[type, tuple[str, type]] = {
-    Masters: ("masters", MasterWeightsState),
-    Average: ("average", AverageState),
-    LossScale: ("scale", LossScaleState),
-    Spikes: ("spikes", SpikeState),
-}
-
-# (outer, inner): what would go wrong. Other orders give the right numbers.
-_HARMFUL_ORDERS = {
-    (LocalSGDState, AccumulateState): "the period would count micro-batches",
-    (LocalSGDState, MasterWeightsState): "a sync would discard the masters' precision",
-    (LossScaleState, AccumulateState): "an overflow would drop a micro-batch, not its window",
-    (LossScaleState, LocalSGDState): "a replica that overflows would miss a sync and hang the rest",
-    (SpikeState, AccumulateState): "a spike would drop a micro-batch, not its window",
-    (SpikeState, LocalSGDState): "a replica with a spike would miss a sync and hang the rest",
-    (SpikeState, LossScaleState): "an overflow would pass for a spike, and not lower the scale",
-    (AverageState, AccumulateState): "the average would count micro-batches",
-    (AverageState, MasterWeightsState): "the rounded params would be averaged, not the masters",
-    (AverageState, LossScaleState): "the average would count skipped steps",
-    (AverageState, SpikeState): "the average would count skipped steps",
-    (LocalSGDState, AverageState): "the average would miss the syncs",
-}
-_ONLY_ONCE = [kind for _, kind in _SINGLE.values()]
+Part = Window | Masters | Average | Sync | Guard
 
 
 class Layers(NamedTuple):
-    """The states inside the window, each still with its `inner_state`."""
+    """The states inside the window, each without its `inner_state`."""
 
     masters: Any
     average: Any
     syncs: list[LocalSGDState]
-    scale: Any
-    spikes: Any
+    guards: list[Any]
     optimizer: Tree
-
-    def fetched(self) -> "Layers":
-        """With what every step reads on the device. A sync fetches its own copies."""
-
-        def own(state: Any) -> Any:
-            return state and memory.fetched(state._replace(inner_state=None))
-
-        optimizer = memory.fetched(self.optimizer)
-        return self._replace(
-            masters=own(self.masters), average=own(self.average), optimizer=optimizer
-        )
 
 
 class Stack(NamedTuple):
@@ -93,21 +49,13 @@ class Stack(NamedTuple):
     masters: Masters | None = None
     average: Average | None = None
     syncs: tuple[Sync, ...] = ()  # The outermost first.
-    scale: LossScale | None = None
-    spikes: Spikes | None = None
+    guards: tuple[Guard, ...] = ()  # Likewise.
 
     @property
-    def state_types(self) -> list[type]:
-        """From the outermost to the innermost."""
-        parts = [
-            (self.window, AccumulateState),
-            (self.masters, MasterWeightsState),
-            (self.average, AverageState),
-            *((sync, LocalSGDState) for sync in self.syncs),
-            (self.scale, LossScaleState),
-            (self.spikes, SpikeState),
-        ]
-        return [kind for part, kind in parts if part]
+    def kinds(self) -> list[Kind]:
+        """Those of its parts, from the outermost to the innermost."""
+        parts = self.window, self.masters, self.average, *self.syncs, *self.guards
+        return [KINDS[part.state_type] for part in parts if part]
 
     @property
     def track(self) -> tuple[str, ...]:
@@ -118,6 +66,15 @@ class Stack(NamedTuple):
         return self.window.trainable if self.window else None
 
     @property
+    def checks(self) -> Checks | None:
+        """The finite check, if a guard asks for it."""
+        return next((guard.checks for guard in self.guards if guard.checks), None)
+
+    @property
+    def checks_result(self) -> bool:
+        return self.checks is not None and self.checks.covers_result
+
+    @property
     def reduced_over(self) -> axes.Axes:
         """The bound axes along which the optimizer's gradients, and so its skips, are equal."""
         return self.window.reduction.axis_names if self.window else ()
@@ -125,7 +82,7 @@ class Stack(NamedTuple):
     @property
     def model_axes(self) -> axes.Axes:
         """The axes over which the model is split by hand."""
-        return self.scale.model_axes if self.scale else ()
+        return self.checks.model_axes if self.checks else ()
 
     @property
     def norm_axes(self) -> axes.Axes:
@@ -143,15 +100,11 @@ class Stack(NamedTuple):
         return tuple(dict.fromkeys([*self.model_axes, *self.reduced_over]))
 
     @property
-    def checks_result(self) -> bool:
-        return self.scale is not None and self.scale.checks_result
-
-    @property
     def reads_updates(self) -> bool:
         """Whether anything comes between the optimizer and the rounding of the masters."""
         return bool(self.syncs or self.average or self.checks_result or "update_norm" in self.track)
 
-    def outermost_sync(self) -> Sync:
+    def get_outermost_sync(self) -> Sync:
         if not self.syncs:
             raise ValueError(
                 "tx has no local SGD outermost. Pass what local_sgd, diloco or the like returned, "
@@ -159,33 +112,32 @@ class Stack(NamedTuple):
             )
         return self.syncs[0]
 
-    def detached(self) -> "Stack":
-        """With the outermost local SGD's syncs left to `ampgrad.elastic`."""
-        return self._replace(syncs=(self.syncs[0].detached(), *self.syncs[1:]))
+    def detach(self) -> "Stack":
+        """Leaves the outermost local SGD's syncs to `ampgrad.elastic`."""
+        return self._replace(syncs=(self.syncs[0].detach(), *self.syncs[1:]))
 
-    def layers(self, state: Tree) -> Layers:
+    def unnest(self, state: Tree) -> Layers:
         """Takes apart the state inside the window."""
-
-        def peel(part: Part | None) -> Any:
-            nonlocal state
-            own, state = (state, state.inner_state) if part else (None, state)
-            return own
-
-        outer = peel(self.masters), peel(self.average), list(map(peel, self.syncs))
-        return Layers(*outer, peel(self.scale), peel(self.spikes), state)
+        states, optimizer = unnest(state, len(self.kinds) - bool(self.window))
+        mastered, averaged = (states.pop(0) if x else None for x in (self.masters, self.average))
+        syncs = len(self.syncs)
+        return Layers(mastered, averaged, states[:syncs], states[syncs:], optimizer)
 
 
 def add(stack: Stack, part: Part) -> Stack:
-    """`stack`, wrapped in one more part."""
+    """Wraps `stack` in one more part."""
     if isinstance(part, Window):
         return stack._replace(window=window.merge(part, stack.window) if stack.window else part)
     if isinstance(part, Sync):
         return stack._replace(syncs=(part, *stack.syncs))
-    field, kind = _SINGLE[type(part)]
-    if getattr(stack, field):
-        raise _duplicate_error(kind)
-    change: Any = {field: part}
-    return stack._replace(**change)
+    if (kind := KINDS[part.state_type]) in stack.kinds:
+        raise hidden.duplicate_error(kind)
+    if isinstance(part, Masters):
+        return stack._replace(masters=part)
+    if isinstance(part, Average):
+        return stack._replace(average=part)
+    guards = sorted((part, *stack.guards), key=lambda guard: KINDS[guard.state_type].order)
+    return stack._replace(guards=tuple(guards))
 
 
 def init(stack: Stack, params: Tree) -> Tree:
@@ -195,21 +147,17 @@ def init(stack: Stack, params: Tree) -> Tree:
             "optax.lookahead takes the gradient of only its fast params, and updates both. Put "
             "the wrapper inside it, around the fast optimizer, with every=1 and no master weights."
         )
-    params = jax.tree.map(concrete, trained_params(stack.trainable, params))
-    statistics = statistics_in(params)
-    trained = without_statistics(params)
+    params = jax.tree.map(make_concrete, trained_params(stack.trainable, params))
+    statistics, trained = _fp8.statistics_in(params), _fp8.without_statistics(params)
     full = jax.tree.map(dtypes.widened, trained) if stack.masters else trained
 
     state = optimizer.init(stack.optimizer, full)
-    _refuse_hidden_harm(stack, state)
+    hidden.refuse_harmful_order(stack.kinds, state)
     if statistics and outermost_states(state):
-        raise hidden_statistics_error()
-    if stack.spikes:
-        state = spikes.init(stack.spikes, state)
-    if stack.scale:
-        state = loss_scale.init(stack.scale, params, state)
+        raise _fp8.hidden_statistics_error()
+    state = nest([guard.init(params) for guard in stack.guards], state)
     for sync in reversed(stack.syncs):
-        state = sync_settings.init(sync, full, state)
+        state = initial.init(sync, full, state)
     if stack.average:
         has_copies = stack.masters and stack.masters.storage == "float32"
         narrow = {name for name, x in trees.by_name(trained).items() if dtypes.is_narrow(x)}
@@ -217,54 +165,14 @@ def init(stack: Stack, params: Tree) -> Tree:
     if stack.masters:
         state = masters.init(stack.masters, trained, state)
     if stack.window:
-        state = _init_window(stack.window, trained, trees.selected(params, statistics), state)
+        state = window.init(stack.window, trained, trees.selected(params, statistics), state)
         if stack.window.shards_state:
-            sharded.refuse_syncs(stack.reduced_over, stack.synced_and_model_axes)
-            state = sharded.init(stack.reduced_over, state)
+            state = shares.begin(stack.reduced_over, stack.synced_and_model_axes, state)
     return placement.placed_with(params, state)
 
 
-def _init_window(part: Window, params: Tree, statistics: Tree, inner_state: Tree) -> Tree:
-    riders = {}
-    if "noise_scale" in part.track:
-        if not (part.keeps_sums or part.reduction.has_replicas):
-            raise ValueError(
-                "track has 'noise_scale', which compares the gradients within a window, but with "
-                "every=1 and no axis_name there is only one. Pass every=k, and make one call for "
-                "each micro-batch in place of value_and_grad(..., microbatches=k)."
-            )
-        riders[tracking.NOISE_SUMS] = tracking.initial_noise_sums()
-    state = window.init(part, params, statistics, riders, inner_state)
-    return state._replace(options=state.options | tracking.initial_options(part.track))
-
-
-def concrete(leaf: Any) -> Any:
-    """Zeros stand in for abstract params. Masters then adopt the real ones as an outside edit."""
+def make_concrete(leaf: Any) -> Any:
+    """Puts zeros in place of an abstract param. Masters take the real one for an outside edit."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
     return unreduced.plain(jnp.asarray(leaf)) if dtypes.is_inexact(leaf) else leaf
-
-
-def _refuse_hidden_harm(stack: Stack, optimizer_state: Tree) -> None:
-    """Constructors cannot see through a foreign transformation, but its state shows the order."""
-    for outer in stack.state_types:
-        for inner in all_states(optimizer_state):
-            kinds = outer, type(inner)
-            if kinds[0] is kinds[1] and kinds[0] in _ONLY_ONCE:
-                raise _duplicate_error(kinds[0])
-            if kinds in _HARMFUL_ORDERS:
-                outer_name, inner_name = (WRAPPER_NAMES[kind] for kind in kinds)
-                raise ValueError(
-                    f"{inner_name} is hidden inside {outer_name} by another transformation, so "
-                    f"{_HARMFUL_ORDERS[kinds]}. The right order, from the outside, is accumulate, "
-                    "master_weights, average_params, local_sgd, loss scale, skip_spikes. Nest them "
-                    "directly, and put optax.chain and the like innermost."
-                )
-
-
-def _duplicate_error(kind: type) -> ValueError:
-    included = "; mixed_precision includes both master weights and a loss scale"
-    return ValueError(
-        f"`inner` already contains {WRAPPER_NAMES[kind]}, and only one may apply. Remove one"
-        f"{included if kind in (MasterWeightsState, LossScaleState) else ''}."
-    )

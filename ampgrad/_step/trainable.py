@@ -11,7 +11,9 @@ import numpy as np
 from ampgrad._base import dtypes, masks, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
-from ampgrad._state import AccumulateState, MasterWeightsState, all_states
+from ampgrad._parts.masters import MasterWeightsState
+from ampgrad._parts.window.state import AccumulateState
+from ampgrad._state.nesting import all_states
 
 _START_AGAIN = (
     "To train other params, call init() again, and keep the precision of the old masters with "

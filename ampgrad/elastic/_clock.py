@@ -15,10 +15,12 @@ from optax import schedules
 
 from ampgrad._base import axes
 from ampgrad._base.trees import Tree
-from ampgrad._parts.sync.settings import Sync
-from ampgrad._parts.sync.vote import SOME_WEIGHT
-from ampgrad._state import ROUNDS, LocalSGDState, layer, with_layer
+from ampgrad._state import slots
+from ampgrad._state.nesting import layer, with_layer
 from ampgrad._step.between import Now
+from ampgrad._sync.clock import count_sent
+from ampgrad._sync.settings import Sync
+from ampgrad._sync.state import SOME_WEIGHT, LocalSGDState
 
 _SCHEDULES = (
     optax.ScaleByScheduleState,
@@ -83,9 +85,8 @@ def reader(sync: Sync) -> Callable[[Tree], jax.Array]:
 
     def counters(opt_state: Tree) -> jax.Array:
         state = layer(opt_state, LocalSGDState)
-        options = {key: state.options[key] for key in (ROUNDS, "sent") if key in state.options}
-        own = state.steps, state.steps_since_sync, state.syncs
-        bare = LocalSGDState(*own, None, None, None, options, None)  # pyright: ignore[reportArgumentType]
+        unread = dict.fromkeys(("period", "lost_replicas", "replicas", "inner_state"))
+        bare = slots.keep_options(state, "rounds", "sent")._replace(**unread)
         if not np.ndim(state.steps):
             return read(bare)
         with jax.set_mesh(None):  # All rows count alike, so one device is enough.
@@ -95,20 +96,20 @@ def reader(sync: Sync) -> Callable[[Tree], jax.Array]:
 
 
 def _counters(sync: Sync, state: LocalSGDState) -> jax.Array:
-    index = _next_fragment(state)
+    index = count_sent(state)
 
     def is_full(state: LocalSGDState) -> jax.Array:
         return (state.steps <= sync.warmup_steps) & (state.steps > 0)
 
     def is_due(state: LocalSGDState) -> jax.Array:
-        due = sync.timetable.due(jnp.int32(index + 1), _period(sync, state))
+        due = sync.timetable.find_turn(jnp.int32(index + 1), _period(sync, state))
         return state.steps_since_sync >= jnp.where(is_full(state), 1, due)
 
     at_once = is_full(state) | (sync.timetable.delay >= _period(sync, state))
     figures = (
         state.steps,
         _rounds_sent(sync, state),
-        state.options[ROUNDS],
+        state.rounds,
         is_due(state),
         is_due(_later(state, 1)),
         is_full(state),
@@ -118,33 +119,34 @@ def _counters(sync: Sync, state: LocalSGDState) -> jax.Array:
 
 
 def after_sending(sync: Sync, index: int, state: LocalSGDState) -> LocalSGDState:
-    is_last, options = index == sync.timetable.fragments - 1, dict(state.options)
-    if "sent" in options:
-        options["sent"] = (jnp.arange(sync.timetable.fragments) <= index) & (not is_last)
-    if "applied_weight" in options:
-        options["applied_weight"] = options["applied_weight"].at[index].set(0)
+    is_last = index == sync.timetable.fragments - 1
+    state = slots.put(state, sent=(jnp.arange(sync.timetable.fragments) <= index) & (not is_last))
+    if state.applied_weight is not None:
+        state = slots.put(state, applied_weight=state.applied_weight.at[index].set(0))
     if not is_last:
-        return state._replace(options=options)
+        return state
     # A fixed period keeps its phase when its end is sent late.
     period, position = _period(sync, state), state.steps_since_sync
     keeps_phase = not callable(getattr(sync.when, "period", None)) and position >= period
     position = jnp.where(keeps_phase, position % period, 0)
-    state = state._replace(steps_since_sync=position, syncs=state.syncs + 1, options=options)
+    state = state._replace(steps_since_sync=position, syncs=state.syncs + 1)
     return state._replace(period=sync.when.current(state))
 
 
 def rewound(sync: Sync, state: LocalSGDState) -> LocalSGDState:
     """Makes what was sent, and never received, due again."""
-    syncs, index = jnp.divmod(state.options[ROUNDS], sync.timetable.fragments)
+    syncs, index = jnp.divmod(state.rounds, sync.timetable.fragments)
     sent = jnp.arange(sync.timetable.fragments) < index
-    options = state.options | ({"sent": sent} if "sent" in state.options else {})
-    if "applied_weight" in options:  # Their weight left with them, but must not read as none.
-        in_flight = _rounds_sent(sync, state) - state.options[ROUNDS]
+    weights = state.applied_weight
+    if weights is not None:  # Their weight left with them, but must not read as none.
+        in_flight = _rounds_sent(sync, state) - state.rounds
         was_sent = (jnp.arange(len(sent)) - index) % len(sent) < in_flight
-        options["applied_weight"] += jnp.where(was_sent, SOME_WEIGHT, 0)
+        weights += jnp.where(was_sent, SOME_WEIGHT, 0)
     back = jnp.where(syncs < state.syncs, state.period, 0)
     position = state.steps_since_sync + back
-    return state._replace(steps_since_sync=position, syncs=syncs, options=options)
+    return slots.put(
+        state, steps_since_sync=position, syncs=syncs, sent=sent, applied_weight=weights
+    )
 
 
 def skip_to(now: Now, _: axes.Axes, steps: jax.Array) -> tuple[Now, None]:
@@ -169,12 +171,8 @@ def skip_to(now: Now, _: axes.Axes, steps: jax.Array) -> tuple[Now, None]:
     return (now[0], with_layer(now[1], _later(state, skipped)._replace(inner_state=inner))), None
 
 
-def _next_fragment(state: LocalSGDState) -> Any:
-    return state.options["sent"].sum(dtype=jnp.int32) if "sent" in state.options else 0
-
-
 def _rounds_sent(sync: Sync, state: LocalSGDState) -> jax.Array:
-    return state.syncs * sync.timetable.fragments + _next_fragment(state)
+    return state.syncs * sync.timetable.fragments + count_sent(state)
 
 
 def _later(state: LocalSGDState, steps: Any) -> LocalSGDState:

@@ -14,9 +14,10 @@ from jax.extend.core import Literal
 
 from ampgrad._base import dataflow, dtypes, trees
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._state import LocalSGDState, layer
+from ampgrad._state.nesting import layer
 from ampgrad._step.between import Between
 from ampgrad._step.stack import Stack
+from ampgrad._sync.state import LocalSGDState
 from ampgrad.elastic._message import PROTOCOL
 
 # A value is text, or for a function the numbers in it and then a digest of its operations.
@@ -28,7 +29,7 @@ _MOST_SHOWN = 4
 def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Description:
     """From shapes alone. The window and the devices are left out, since they may differ."""
     sync, state = stack.syncs[0], layer(now[1], LocalSGDState)
-    merge, codec, step = sync.merge, sync.merge.codec, jax.ShapeDtypeStruct((), jnp.int32)
+    method, codec, step = sync.method, sync.method.codec, jax.ShapeDtypeStruct((), jnp.int32)
     period: Any = getattr(sync.when, "period", None)
     settings = {
         "protocol": PROTOCOL,
@@ -38,18 +39,18 @@ def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Descriptio
         "fragments": sync.timetable.fragments,
         "fragment_pattern": "strided" if sync.is_strided else "contiguous",
         "delay": sync.timetable.delay,
-        "mix": merge.mix or 0,
-        "state_bits": merge.compaction and merge.compaction.bits,
-        "anchor_dtype": jnp.dtype(merge.anchor_dtype).name,
-        "weighted": merge.rules.weighted,
-        "reject_outliers": merge.rules.outlier_factor,
-        "heal": merge.rules.heals,
+        "mix": method.mix or 0,
+        "state_bits": method.compaction and method.compaction.bits,
+        "anchor_dtype": jnp.dtype(method.anchor_dtype).name,
+        "weighted": method.rules.weighted,
+        "reject_outliers": method.rules.outlier_factor,
+        "heal": method.rules.heals,
         "codec": codec
         and f"{codec.bits_per_value:g} bits in blocks of {codec.block_size}, error_feedback="
         f"{codec.error_feedback}, all_gather={codec.all_gather}",
     }
     found: Description = {name: str(value) for name, value in settings.items()}
-    anchors = trees.by_name(state.options["anchor"])
+    anchors = trees.by_name(state.anchor)
     for name, x in trees.by_name(now[0]).items():
         kind = "shared" if name in anchors else "local"
         found[f"param {'/'.join(name)}".strip()] = f"{x.dtype}{list(x.shape)}, {kind}"
@@ -63,8 +64,8 @@ def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Descriptio
     if codec:
         blocks = jax.ShapeDtypeStruct((2, int(codec.block_size)), jnp.float32)
         found["codec's function"] = _traced(lambda x: codec.decode(codec.encode(x)), blocks)
-    wide = jax.eval_shape(lambda x: jax.tree.map(dtypes.widened, x), state.options["anchor"])
-    found["outer"] = _optimizer(merge.outer, wide, step) if merge.outer else "None"
+    wide = jax.eval_shape(lambda x: jax.tree.map(dtypes.widened, x), state.anchor)
+    found["outer"] = _optimizer(method.outer, wide, step) if method.outer else "None"
     found["optimizer"] = _optimizer(stack.optimizer, jax.eval_shape(trained, now), step)
     layout = [(name, x.shape, str(x.dtype)) for name, x in shared.items()]
     found["layout of the state"] = f"{digest(layout):016x}"

@@ -14,8 +14,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from ampgrad._base import axes
 from ampgrad._base.trees import Tree
-from ampgrad._state import LocalSGDState, layer
+from ampgrad._state.nesting import layer
 from ampgrad._step.between import Now
+from ampgrad._sync.state import LocalSGDState
 
 ROWS = ("ampgrad_rows",)
 

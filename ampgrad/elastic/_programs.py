@@ -1,6 +1,5 @@
 """What a replica computes when it sends a fragment, receives one, or starts again."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,17 +7,18 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ampgrad import _compact
-from ampgrad._api.transformation import apply_gradients, transformation_of
 from ampgrad._base import axes, counters, dtypes, finite, memory, noise, norms, trees
-from ampgrad._base.trees import Leaves, Tree
+from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives
-from ampgrad._parts.sync import constants, heal, how, resting, skips, vote
-from ampgrad._parts.sync.what import cut, pasted
-from ampgrad._state import ROUNDS, LocalSGDState, with_layer
+from ampgrad._state import slots
 from ampgrad._step.between import Between, Now
+from ampgrad._step.commit import Move
 from ampgrad._step.stack import Stack
 from ampgrad._step.trainable import trained_params
+from ampgrad._step.transformation import apply_gradients, transformation_of
+from ampgrad._sync import constants, halves, heal, resting, vote
+from ampgrad._sync.fragments import cut
+from ampgrad._sync.halves import Halves, Held, Holdings, Mean
 from ampgrad.elastic import _clock, _coding
 from ampgrad.elastic._coding import Parts
 
@@ -52,67 +52,62 @@ class Outcome(NamedTuple):
 class _View(Between):
     def __init__(self, stack: Stack, now: Now) -> None:
         super().__init__(stack, set(), now)
-        self.options = self.state.options
-        self.anchors = trees.by_name(self.options["anchor"])
-        self.residuals = _compact.stored(self.options.get("residual"))
+        self.method = self.sync.method
+        self.shared = self.shared._replace(model_axes=(), all_axes=())  # No axis is bound here.
+        self.anchors = trees.by_name(self.state.anchor)
+        self.holdings = Holdings(self.state, self.shared.fragments)
 
-    def held(self, index: int) -> tuple[Leaves, Leaves, Tree]:
-        """A fragment's whole anchors and residuals, and its outer state."""
-        fragment, outer = self.shared.fragments[index], self.options.get("outer")
-        anchors = {name: self.anchors[name] for name in fragment}
-        residuals = {name: x for name, x in self.residuals.items() if name in fragment}
-        return memory.fetched((anchors, residuals, outer and outer[index]))
-
-    @functools.cached_property
-    def changes(self) -> Leaves:
-        return constants.changes(
-            memory.fetched(self.anchors), {n: self.local[n] for n in self.anchors}
-        )
+    def open(self, index: int, steps: Any, still: dict[Name, jax.Array]) -> tuple[Held, Halves]:
+        """Fetches what a fragment holds, for its sync after so many completed `steps`."""
+        held, state = memory.fetched(self.holdings[index]), self.state._replace(steps=steps)
+        return held, Halves(self.method, self.shared, state, index, held, still)
 
     def has_sound_local_params(self) -> jax.Array:
         local = [finite.without_inf(x) for n, x in self.local.items() if n not in self.anchors]
         return collectives.all_finite(local)
 
     def is_live(self) -> jax.Array:
-        return collectives.all_finite(self.changes) & self.has_sound_local_params()
+        shared = {name: self.local[name] for name in self.anchors}
+        changes = constants.changes(memory.fetched(self.anchors), shared)
+        return collectives.all_finite(changes) & self.has_sound_local_params()
 
 
 def send(
     stack: Stack, index: int, now: Now, rows: axes.Axes, mean_weight: jax.Array
 ) -> tuple[Now, Outgoing]:
     view = _View(stack, now)
-    merge, fragment = view.sync.merge, view.shared.fragments[index]
-    anchors, residuals, outer_state = view.held(index)
-    deltas, residuals = cut(fragment, view.changes), cut(fragment, _compact.load(residuals))
-    own, pieces, is_live = cut(fragment, view.local), cut(fragment, anchors), view.is_live()
+    method, is_live = view.method, view.is_live()
+    held, sync = view.open(index, view.state.steps, {})
+    fragment, residuals, own = sync.fragment, sync.residuals, sync.cut_params(view.local)
+    deltas, pieces = sync.propose(own), cut(fragment, held.anchors)
     still = [
         resting.is_at(own[name], pieces[name]) & jnp.all(residuals.get(name, 0) == 0)
         for name in sorted(fragment)
     ]
     still = axes.everywhere(jnp.array(still, bool) | ~is_live, rows)
-    weight = view.options["applied_weight"][index] if merge.rules.weighted else jnp.float32(1)
+    weight = view.state.applied_weight[index] if method.rules.weighted else jnp.float32(1)
     if rows:
         deltas, is_live, weight = _of_all_rows(stack, deltas, is_live, weight, rows)
-    rejects = merge.rules.outlier_factor is not None
+    rejects = method.rules.outlier_factor is not None
     change = norms.plain_norm(deltas, ()) if rejects else jnp.float32(0)
     is_live &= finite.each(change)
 
     factor = jnp.where(mean_weight > 0, weight / jnp.where(mean_weight > 0, mean_weight, 1), 1)
     fed = vote.Vote(is_live, factor=factor).weighed(deltas)
-    if merge.codec:
-        feedback = jnp.float32(merge.codec.error_feedback)
+    if method.codec:
+        feedback = jnp.float32(method.codec.error_feedback)
         fed |= {name: fed[name] + feedback * x for name, x in residuals.items()}
-    parts, misses = _coding.encoded(merge.codec, trees.zero_unless(is_live, fed))
+    parts, misses = _coding.encoded(method.codec, trees.zero_unless(is_live, fed))
     ballot = vote.Ballot(is_live, weight, jnp.where(is_live, change, 0))
-    state = trees.typed_like(_clock.after_sending(view.sync, index, view.state), view.state)
-    outgoing = Outgoing(parts, still, ballot, factor, _checksum((pieces, outer_state)), misses)
-    return (now[0], with_layer(now[1], state)), outgoing
+    checksum = _checksum((pieces, held.outer_state))
+    now = view.replace_state(_clock.after_sending(view.sync, index, view.state))
+    return now, Outgoing(parts, still, ballot, factor, checksum, misses)
 
 
 def _of_all_rows(
     stack: Stack, deltas: Leaves, is_live: jax.Array, weight: jax.Array, rows: axes.Axes
 ) -> tuple[Leaves, jax.Array, jax.Array]:
-    rules = stack.syncs[0].merge.rules._replace(outlier_factor=None)
+    rules = stack.syncs[0].method.rules._replace(outlier_factor=None)
     voted = vote.cast(rules, {}, is_live, weight, None, rows, ())
     deltas, live = collectives.live_mean(voted.weighed(deltas), is_live, rows)
     if rules.weighted:
@@ -133,40 +128,15 @@ def receive(
 ) -> tuple[Now, jax.Array]:
     """Also returns whether the replica must be healed."""
     view = _View(stack, now)
-    merge, fragment, options = view.sync.merge, view.shared.fragments[index], dict(view.options)
-    anchors, residuals, outer_state = view.held(index)
-    before = cut(fragment, jax.tree.map(dtypes.widened, anchors)), _compact.unpacked(outer_state)
+    method, fragment = view.method, view.shared.fragments[index]
     still = {name: seen.still[place] for place, name in enumerate(sorted(fragment))}
-    means, missed = _coding.finished(
-        merge.codec, before[0], total, misses, seen.rank, seen.replicas, seen.gain
-    )
-    ratio = seen.replicas, jnp.maximum(seen.senders, 1)
-    means = {n: x * ratio[0].astype(x.dtype) / ratio[1].astype(x.dtype) for n, x in means.items()}
-    means = resting.blanked(still, means)
+    held, sync = view.open(index, seen.steps - 1, still)
+    view.holdings[index] = new = sync.absorb(_finish_mean(view, sync, total, misses, seen, still))
 
-    context = _context(view, seen.steps - 1)
-    has_mean = (seen.senders > 0) & collectives.all_finite(means)
-    blank = resting.blanked(still, before[0]), before[1]
-    after = how.stepped(merge, context, blank, blank[0], means, has_mean, context.anchor_rounded)
-    after = resting.put_back(still, before[0], after[0]), after[1]
-    new_anchors, outer_state = how.stored(merge, context, fragment, anchors, outer_state, after)
-    options["anchor"] = trees.replaced(options["anchor"], new_anchors)
-    if "outer" in options:
-        options["outer"] = (*options["outer"][:index], outer_state, *options["outer"][index + 1 :])
-    if missed:
-        whole = _compact.load(residuals)
-        old = cut(fragment, whole)
-        was_sent = {name: seen.counts & (seen.senders > 0) & ~still[name] for name in missed}
-        new = {name: jnp.where(was_sent[name], x, old[name]) for name, x in missed.items()}
-        residuals = _compact.store(
-            residuals, pasted(fragment, whole, new), seen.steps - 1, signed=residuals
-        )
-        options["residual"] = _compact.with_stored(options["residual"], residuals)
-
-    own = {name: view.local[name] for name in fragment}
-    mix = None if merge.mix is None else jnp.where(seen.mixes, merge.mix, 0)
-    moved = how.arrive(merge._replace(mix=mix), fragment, context, new_anchors, own)
-    pieces = cut(fragment, own), cut(fragment, anchors)
+    own = halves.select(fragment, view.local)
+    mix = None if method.mix is None else jnp.where(seen.mixes, method.mix, 0)
+    moved = halves.arrive(view.shared, fragment, cut(fragment, new.anchors), mix, own)
+    pieces = cut(fragment, own), cut(fragment, held.anchors)
     stays = {
         name: ~(((seen.counted > 0) | seen.was_delayed) & seen.moves)
         | (still[name] & (seen.counts | resting.is_at(pieces[0][name], pieces[1][name])))
@@ -175,40 +145,57 @@ def receive(
     targets = resting.put_back(stays, own, moved)
 
     is_live = view.is_live()
-    options[ROUNDS] = counters.incremented(options[ROUNDS])
-    options["broken_replicas"] = axes.total((~is_live).astype(jnp.int32), rows)
-    if "usual_change" in options:
-        options["usual_change"] = options["usual_change"].at[index].set(seen.usual_change)
-    if "anchor_rounded" in options and index == len(view.shared.fragments) - 1:
-        options["anchor_rounded"] = jnp.array(False)
-    state = view.state._replace(options=options, replicas=seen.replicas)
-    state = skips.with_lost(state, seen.replicas - seen.counted)
+    state = slots.put(
+        view.holdings.store_in(view.state),
+        replicas=seen.replicas,
+        rounds=counters.incremented(view.state.rounds),
+        broken_replicas=axes.total((~is_live).astype(jnp.int32), rows),
+    ).set_left_out(seen.replicas - seen.counted)
+    state = halves.end_first_period(method, state, index == len(view.shared.fragments) - 1)
     must_heal = jnp.array(False)
-    if merge.rules.heals:
-        is_sound = is_live & heal.is_sound(memory.fetched(heal.copied(state.inner_state)))
+    if method.rules.heals:
+        is_sound = is_live & heal.is_sound(memory.fetched(heal.select_copied(state.inner_state)))
         is_sound = axes.everywhere(is_sound, rows) & (seen.counts | (seen.rank < 0))
         must_heal = ~is_sound & axes.everywhere(view.has_sound_local_params(), rows)
-    return view.stored(state, targets, {}, seen.moves, False), must_heal
+    return view.commit(Move(targets, {}, {}, {}, seen.moves), state), must_heal
+
+
+def _finish_mean(
+    view: _View, sync: Halves, total: Parts, misses: list[jax.Array], seen: Outcome, still: Leaves
+) -> Mean:
+    """Turns the sum of the messages into the mean that a mesh would have made."""
+    means, missed = _coding.finished(
+        view.method.codec, sync.anchors, total, misses, seen.rank, seen.replicas, seen.gain
+    )
+    ratio = seen.replicas, jnp.maximum(seen.senders, 1)
+    means = {n: x * ratio[0].astype(x.dtype) / ratio[1].astype(x.dtype) for n, x in means.items()}
+    means = resting.blanked(still, means)
+    was_sent = seen.counts & (seen.senders > 0)
+    residuals = {
+        n: jnp.where(was_sent & ~still[n], x, sync.residuals[n]) for n, x in missed.items()
+    }
+    exists = (seen.senders > 0) & collectives.all_finite(means)
+    return Mean(means, exists, residuals, seen.usual_change, late={})
 
 
 def restart(stack: Stack, now: Now, _: axes.Axes, heals: jax.Array) -> tuple[Now, None]:
     """Gives up the steps that the replica has not shared."""
     view = _View(stack, now)
-    options = dict(view.options, broken_replicas=counters.zero())
-    if "applied_weight" in options:
-        options["applied_weight"] = jnp.zeros_like(options["applied_weight"])
-    if "healed" in options:
-        options["healed"] = counters.incremented(options["healed"], heals)
-    usable = jax.tree.map(heal.usable, memory.fetched(heal.copied(view.state.inner_state)))
-    inner = trees.replaced(view.state.inner_state, usable)
-    state = view.state._replace(options=options, inner_state=inner)
-    return view.stored(state, _anchored(view), {}, True, True), None
+    state = heal.count(view.state, heals)
+    copied = memory.fetched(heal.select_copied(state.inner_state))
+    state = slots.put(
+        state,
+        broken_replicas=counters.zero(),
+        applied_weight=optax.tree.zeros_like(state.applied_weight),
+        inner_state=trees.replaced(state.inner_state, jax.tree.map(heal.make_usable, copied)),
+    )
+    return view.commit(Move(_anchored(view), {}, {}, {}, True, is_healed=True), state), None
 
 
 def settle(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
     """Makes the params the shared model."""
     view = _View(stack, now)
-    return view.stored(view.state, _anchored(view), {}, True, False), None
+    return view.commit(Move(_anchored(view), {}, {}, {}, True), view.state), None
 
 
 def flush(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
@@ -219,7 +206,7 @@ def is_settled(stack: Stack, now: Now, rows: axes.Axes) -> tuple[Now, jax.Array]
     """Whether the params are the shared model, as nearly as they can hold it."""
     view = _View(stack, now)
     anchors = memory.fetched(view.anchors)
-    shares = resting.precision(stack.masters and stack.masters.storage, view.leaves.params)
+    shares = view.shared.precision
     coarse = {name: view.local[name] for name in anchors if name in shares}
     flags = [resting.is_at(view.local[n], x) for n, x in anchors.items() if n not in shares]
     is_near = jnp.array([*flags, resting.are_near(coarse, anchors, shares)]).all()
@@ -229,9 +216,8 @@ def is_settled(stack: Stack, now: Now, rows: axes.Axes) -> tuple[Now, jax.Array]
 def rewind(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
     """Also returns a checksum of all that the replicas share."""
     view = _View(stack, now)
-    state = trees.typed_like(_clock.rewound(view.sync, view.state), view.state)
-    shared = memory.fetched((view.anchors, view.options.get("outer")))
-    return (now[0], with_layer(now[1], state)), _checksum(shared)
+    shared = memory.fetched((view.anchors, view.state.outer))
+    return view.replace_state(_clock.rewound(view.sync, view.state)), _checksum(shared)
 
 
 def frozen(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
@@ -246,13 +232,11 @@ def frozen(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
 def shared_leaves(stack: Stack, now: Now) -> Leaves:
     """What a newcomer takes from a live replica, by its name in the local SGD's state."""
     view = _View(stack, now)
-    keys = {ROUNDS, "sent", "anchor", "anchor_rounded", "outer", "usual_change"}
-    options = {key: x for key, x in view.options.items() if key in keys}
     inner = view.state.inner_state
-    local = heal.of_local_params(inner, view.shared.params, set(view.anchors))
-    copied = {("inner_state", *n): x for n, x in heal.copied(inner).items() if n not in local}
-    own: LocalSGDState = view.state._replace(options=options, inner_state=None)
-    return trees.by_name(own) | copied
+    local, copied = heal.find_local(inner, view.shared), heal.select_copied(inner)
+    options = "rounds", "sent", "anchor", "anchor_rounded", "outer", "usual_change"
+    own = slots.keep_options(view.state._replace(inner_state=None), *options)
+    return trees.by_name(own) | {(slots.INNER, *n): x for n, x in copied.items() if n not in local}
 
 
 def _anchored(view: _View) -> Leaves:
@@ -263,23 +247,6 @@ def _anchored(view: _View) -> Leaves:
         )
         for name, x in memory.fetched(view.anchors).items()
     }
-
-
-def _context(view: _View, completed_steps: jax.Array) -> how.Context:
-    return how.Context(
-        is_live=jnp.array(True),
-        completed_steps=completed_steps,
-        anchor_tree=view.options["anchor"],
-        anchors_differ=False,
-        anchor_rounded=view.options.get("anchor_rounded", False),
-        model_axes=(),
-        narrow=view.shared.narrow_dtypes,
-        precision={},
-        checks_result=view.stack.checks_result,
-        is_applied=True,
-        all_axes=(),
-        after=(),
-    )
 
 
 def _checksum(tree: Tree) -> jax.Array:

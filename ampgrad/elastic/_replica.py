@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ampgrad._api.transformation import stack_of
 from ampgrad._base import trees
 from ampgrad._base.trees import Tree
-from ampgrad._parts.sync import vote
-from ampgrad._parts.sync.when import GivenPeriod
-from ampgrad._state import LocalSGDState, is_detached, layer, with_layer
+from ampgrad._state.nesting import layer, with_layer
 from ampgrad._step import stack as stacks
 from ampgrad._step.between import Now
 from ampgrad._step.stack import Stack
+from ampgrad._step.transformation import stack_of
+from ampgrad._sync import vote
+from ampgrad._sync.periods import GivenPeriod
+from ampgrad._sync.state import LocalSGDState, is_detached
 from ampgrad.elastic import _clock, _coding, _description, _message, _placing, _programs
 from ampgrad.elastic._clock import Reading
 from ampgrad.elastic._message import Header, Message
@@ -69,9 +70,9 @@ def arrival_of(sent: Sent) -> int:
 class Replica:
     def __init__(self, tx: Any, params: Tree) -> None:
         self._given = _checked(stack_of(tx, "tx"))
-        self._stack = stack = self._given.detached()
+        self._stack = stack = self._given.detach()
         sync = stack.syncs[0]
-        self.fragments, self._rules = sync.timetable.fragments, sync.merge.rules
+        self.fragments, self._rules = sync.timetable.fragments, sync.method.rules
         shapes = jax.tree.map(_shape, params)
         now = shapes, jax.eval_shape(self.init, shapes)
         self._shared = jax.eval_shape(functools.partial(_programs.shared_leaves, stack), now)
@@ -87,7 +88,7 @@ class Replica:
         self._receive = [program(_programs.receive, index) for index in range(self.fragments)]
         self._restart, self._rewind = program(_programs.restart), program(_programs.rewind)
         self._settle, self._skip = program(_programs.settle), Program(_clock.skip_to)
-        self._add = jax.jit(functools.partial(_coding.added, sync.merge.codec), donate_argnums=0)
+        self._add = jax.jit(functools.partial(_coding.added, sync.method.codec), donate_argnums=0)
         self._decide = jax.jit(lambda all, usual: vote.decide(self._rules, all, all, usual))
         self.counters = _clock.reader(sync)
 
@@ -234,7 +235,7 @@ class Replica:
         figures[:, : len(headers)] = np.transpose(
             [(x.is_live, x.weight, x.change) for x in headers]
         )
-        usual = layer(now[1], LocalSGDState).options.get("usual_change")
+        usual = layer(now[1], LocalSGDState).usual_change
         usual = None if usual is None else np.ravel(jax.device_get(usual))[index]
         everyone = vote.Ballot(*jax.device_put((figures[0] > 0, *figures[1:])))
         voted = jax.device_get(self._decide(everyone, usual))
@@ -313,10 +314,10 @@ def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def _checked(stack: Stack) -> Stack:
-    sync = stack.outermost_sync()
+    sync = stack.get_outermost_sync()
     refused = {
         "adaptive_local_sgd": (not isinstance(sync.when, GivenPeriod), "Give local_sgd a period"),
-        "eager=True": (sync.merge.is_eager, "Hide the transfer with `delay`"),
+        "eager=True": (sync.method.is_eager, "Hide the transfer with `delay`"),
         "sync_state": (sync.sync_state, "Remove it; a newcomer still gets the moments"),
         "shard_state=True": (stack.window and stack.window.shards_state, "Shard with jax.jit"),
     }

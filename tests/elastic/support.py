@@ -10,7 +10,8 @@ import optax
 
 import ampgrad
 from ampgrad import elastic
-from ampgrad._state import LocalSGDState, layer
+from ampgrad._state.nesting import layer
+from ampgrad._sync.state import LocalSGDState
 from tests.support import AXIS, at, normal, stacked
 
 INNER = optax.sgd(0.25, momentum=0.5)

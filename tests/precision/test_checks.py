@@ -33,6 +33,8 @@ OPTAX_CLIP, OUR_CLIP = optax.clip_by_global_norm(1.0), ampgrad.clip_by_global_no
         (optax.chain(OPTAX_CLIP, optax.sgd(1.0, momentum=0.9)), HUGE),
         (optax.chain(OPTAX_CLIP, SGD), HUGE),
         (optax.stateless(jax.jit(lambda grads, _: grads / jnp.linalg.norm(grads))), HUGE),
+        (optax.chain(OUR_CLIP, SGD), HUGE),
+        (SGD, HUGE),
         (optax.adam(0.1), jnp.float32(1e21)),
         (optax.adam(0.1), jnp.complex64(1e21j)),
     ],
@@ -46,17 +48,9 @@ def test_a_gradient_whose_norm_overflows_is_skipped(inner, grads, jit):
     assert ampgrad.overflow_counts(state) == {"": 1}
 
 
-@pytest.mark.parametrize(
-    ("inner", "expected"),
-    [
-        (SGD, -1e19),
-        (optax.inject_hyperparams(optax.sgd)(1.0), -1e19),
-        (optax.chain(OUR_CLIP, SGD), 1 - 128**-0.5),
-    ],
-)
-def test_an_optimizer_that_it_cannot_harm_takes_the_step(inner, expected):
-    result = run(ampgrad.mixed_precision(inner), jnp.ones(128), HUGE[None])
-    assert_close(result.params[0], np.full(128, expected))
+def test_a_gradient_just_below_that_norm_is_applied():
+    result = run(ampgrad.mixed_precision(SGD), jnp.ones(128), HUGE[None] / 8)
+    assert_close(result.params[0], np.full(128, -1.25e18))
 
 
 def test_float64_has_its_own_range():
@@ -84,7 +78,7 @@ def opaque_sam():
     [
         (optax.normalize_by_update_norm(eps=0), jnp.bfloat16(1), 0.0, {}),
         (opaque_sam(), jnp.float32(1), 1.0, {"grad_fn": lambda params, _: params * NAN}),
-        (SGD, jnp.float32(3e38), -3e38, {}),
+        (optax.sgd(1e20), jnp.float32(3e38), -3e18, {}),
         # Only the state breaks.
         (optax.chain(optax.scale(1e30), optax.scale_by_rss()), jnp.float32(1), 1.0, {}),
     ],

@@ -111,7 +111,7 @@ def test_bad_use_is_explained():
         ampgrad.skip_spikes(SGD, window=1)
     with pytest.raises(ValueError, match="already contains skip_spikes"):
         ampgrad.skip_spikes(ampgrad.skip_spikes(SGD))
-    with pytest.raises(ValueError, match="would pass for a spike"):
+    with pytest.raises(ValueError, match="not lower the scale"):
         ampgrad.skip_spikes(optax.chain(ampgrad.dynamic_loss_scale(SGD))).init(0.0)
     with pytest.raises(ValueError, match="window=128, not 4"):
         stepped(ampgrad.skip_spikes(SGD, window=4), 0.0, 1.0, ampgrad.skip_spikes(SGD).init(0.0))

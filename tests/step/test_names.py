@@ -78,20 +78,9 @@ def test_a_schedule_and_an_optimizer_that_need_numbers_run_outside_jit():
     assert tx.update(jnp.nan, state, 1.0)[0] == 0
 
 
-LOCAL = ampgrad.local_sgd(SGD, AXIS, 1)
-
-
 @pytest.mark.parametrize("params", [{"w": jnp.ones(2), "b": 1.0}, Heads(1.0, 1.0)])
-def test_an_empty_window_joins_a_sync_that_flatten_hides(params):
-    tx = ampgrad.accumulate(optax.flatten(LOCAL), 1)
-    grads = stacked(stacked(params, 1), 2)
-    result = run_replicas(tx, stacked(params, 2), grads, weight=[[0], [1]])
+def test_a_sync_that_flatten_hides_reaches_every_leaf(params):
+    tx = ampgrad.accumulate(optax.flatten(ampgrad.local_sgd(SGD, AXIS, 1)), 1)
+    grads = jax.tree.map(lambda x: x.at[0].set(0), stacked(stacked(params, 1), 2))
+    result = run_replicas(tx, stacked(params, 2), grads)
     assert_close(at(result.params, slice(None), 0), stacked(optax.tree.scale(0.5, params), 2))
-
-
-def test_a_sync_that_hides_among_some_of_the_params_is_refused():
-    labels = {"w": "synced", "b": "decayed"}
-    parts = {"synced": optax.flatten(LOCAL), "decayed": optax.adamw(0.1)}
-    tx, params = ampgrad.accumulate(optax.partition(parts, labels), 1), {"w": 1.0, "b": 1.0}
-    with pytest.raises(ValueError, match="Move it inside that wrapper"):
-        run_replicas(tx, stacked(params, 2), stacked(stacked(params, 1), 2), weight=[[0], [1]])

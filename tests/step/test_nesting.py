@@ -83,7 +83,6 @@ def test_every_order_gives_the_same_program_and_so_the_same_bits(order):
         ampgrad.accumulate(ampgrad.mixed_precision(SGD), 2),
         ampgrad.mixed_precision(ampgrad.accumulate(SGD, 2)),
         ampgrad.accumulate(hidden(ampgrad.mixed_precision(SGD)), 2),
-        ampgrad.accumulate(hidden(ampgrad.accumulate(SGD, 2)), 1),
         ampgrad.master_weights(hidden(ampgrad.accumulate(SGD, 2))),
     ],
 )
@@ -134,27 +133,48 @@ def test_hidden_masters_see_the_16_bit_params(outer):
     assert ampgrad.master_params(result.state, result.params[-1]) == 1 - steps * 2.0**-12
 
 
-def test_an_empty_window_joins_a_hidden_sync_and_moves_nothing_else():
-    momentum = optax.sgd(1.0, momentum=0.5)
-    parts = {"shared": ampgrad.local_sgd(momentum, AXIS, 2), "own": momentum}
-    tx = ampgrad.accumulate(optax.partition(parts, {"shared": "shared", "own": "own"}), 1)
-    grads = [[1.0, NAN], [1.0, 1.0]]
-    result = run_replicas(
-        tx, dict.fromkeys(parts, jnp.zeros(2)), dict.fromkeys(parts, grads), weight=[[1, 0], [1, 1]]
+SYNCED = ampgrad.local_sgd(SGD, AXIS, 2)
+
+
+@pytest.mark.parametrize("outer", [lambda tx: ampgrad.accumulate(tx, 1), ampgrad.master_weights])
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.partition({"all": SYNCED}, "all"),
+        optax.flatten(SYNCED),
+        optax.GradientTransformation(SYNCED.init, lambda *args: SYNCED.update(*args)),
+    ],
+    ids=["partition", "flatten", "drops_arguments"],
+)
+def test_a_hidden_sync_runs_unless_a_weight_could_make_it_miss_a_step(outer, inner):
+    grads = [[1.0, 1.0], [3.0, 3.0]]
+    assert run_replicas(outer(inner), [0.0, 0.0], grads).params.tolist() == [[-1, -4], [-3, -4]]
+    with pytest.raises(ValueError, match=r"local_sgd is hidden inside .* Nest the wrappers"):
+        run_replicas(outer(inner), [0.0, 0.0], grads, weight=[[1, 1], [0, 1]])
+
+
+@pytest.mark.parametrize("settings", [{"every": 2}, {"every": 1, "axis_name": AXIS}])
+def test_a_hidden_window_that_must_see_every_call_is_refused_beside_a_weight(settings):
+    tx = ampgrad.accumulate(hidden(ampgrad.accumulate(SGD, **settings)), 1)
+    with pytest.raises(ValueError, match="accumulate is hidden inside another wrapper"):
+        run_replicas(tx, [0.0, 0.0], [[1.0], [1.0]], weight=[[1], [0]])
+
+
+def test_a_weight_of_zero_that_is_known_does_not_slip_past_a_hidden_sync():
+    tx = ampgrad.master_weights(hidden(SYNCED))
+    step = launch(lambda x: tx.update(x, tx.init(x), x, weight=0), 2)
+    with pytest.raises(ValueError, match="local_sgd is hidden inside"):
+        step(jnp.ones(2))
+
+
+def test_the_mask_that_the_error_suggests_syncs_beside_an_empty_window():
+    synced = ampgrad.local_sgd(optax.sgd(1.0, 0.5), AXIS, 2, mask={"shared": True, "own": False})
+    params, grads = (
+        dict.fromkeys(("shared", "own"), x) for x in (jnp.zeros(2), [[1, NAN], [1.0, 1]])
     )
+    result = run_replicas(ampgrad.accumulate(synced, 1), params, grads, weight=[[1, 0], [1, 1]])
     assert result.params["own"][:, -1].tolist() == [-1, -2.5]
     assert result.params["shared"][:, -1].tolist() == [-1.75, -1.75]
-    for _, trace in optax.tree.get_all_with_path(result.state, "trace"):
-        assert optax.tree.sum(trace) == 1 + 1.5
-
-
-def test_a_transformation_that_drops_the_empty_window_signal_is_refused():
-    synced = ampgrad.local_sgd(SGD, AXIS, 2)
-    tx = ampgrad.accumulate(
-        optax.GradientTransformation(synced.init, lambda *a: synced.update(*a)), 1
-    )
-    with pytest.raises(ValueError, match="drops extra arguments"):
-        run_replicas(tx, [0.0, 0.0], [[1.0], [1.0]], weight=[[1], [0]])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
-import jax.numpy as jnp
 import optax
 
 
 def unguarded(inner):
-    """It looks for NaN, so local SGD skips none of its steps, but it lets every fault through."""
-    looks = optax.stateless_with_tree_map(lambda x, _: jnp.where(jnp.isnan(x), x, x))
+    """With the state of `zero_nans`, so local SGD skips no step, but it lets every fault through."""
+    looks = optax.GradientTransformation(lambda _: optax.ZeroNansState(()), optax.identity().update)
     return optax.chain(looks, inner)

@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -91,3 +92,16 @@ def test_the_loss_too_travels_only_behind_a_gate():
     found = collectives(compile_replicated_step(tx, jnp.ones(100), value=1.0))
     assert_all_gated(found)
     assert sorted(sum(size for _, size in op.results) for op in found) == [2, 4 * 3, 101]
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, ampgrad.mixed_precision], ids=["bare", "window"])
+def test_the_sync_that_ends_a_run_needs_no_loss_and_keeps_the_period(wrap):
+    tx = ampgrad.adaptive_local_sgd(wrap(SGD), AXIS, 9)
+
+    def train(grad):
+        params, state = ampgrad.apply_gradients(tx, grad, tx.init(0 * grad), 0 * grad, value=2.0)
+        params, state = ampgrad.apply_gradients(tx, None, state, params, sync=True)
+        return params, ampgrad.metrics(state)["period"]
+
+    params, period = jax.vmap(train, axis_name=AXIS)(jnp.array([1.0, 3.0]))
+    assert (params.tolist(), period.tolist()) == ([-2, -2], [9, 9])

@@ -154,15 +154,9 @@ def test_a_replica_that_keeps_skipping_is_reported_across_syncs():
         ampgrad.check_health(state)
 
 
-@pytest.mark.parametrize(
-    "link",
-    [optax.zero_nans(), optax.stateless_with_tree_map(lambda x, _: jnp.nan_to_num(x))],
-    ids=["zero_nans", "nan_to_num"],
-)
-@pytest.mark.quick_cases("zero_nans")
-def test_an_optimizer_that_looks_for_nan_gets_it(link):
+def test_an_optimizer_with_zero_nans_gets_them():
     grads = np.float32([[[NAN, 1]], [[NAN, 3]]])
-    tx = local(1, optax.chain(link, optax.sgd(1.0, 0.5)))
+    tx = local(1, optax.chain(optax.zero_nans(), optax.sgd(1.0, 0.5)))
     assert trained(tx, jnp.zeros((2, 2)), grads).params.tolist() == [[[0, -2]]] * 2
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ampgrad
-from ampgrad._parts.sync.what import divided
+from ampgrad._sync.fragments import divided
 from tests.support import (
     AXIS,
     SGD,

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import ampgrad
-from ampgrad._parts.sync import measured
+from ampgrad._sync import measured
 from tests.support import (
     AXIS,
     IN_BOTH_WAYS,

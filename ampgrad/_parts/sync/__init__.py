@@ -1,1 +1,0 @@
-"""Local SGD: when replicas sync, what travels, and how it is applied."""

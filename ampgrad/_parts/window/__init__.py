@@ -1,0 +1,1 @@
+"""Gradient accumulation: a window of micro-batches, which closes into one step."""

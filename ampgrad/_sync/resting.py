@@ -1,0 +1,93 @@
+"""What has not trained since its last sync, and so must not be moved by the next.
+
+No state records that, so it is read from the counters and from the values themselves.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ampgrad._base import axes, dtypes, trees
+from ampgrad._base.trees import Leaves, Name
+from ampgrad._comm import collectives
+from ampgrad._sync import constants
+from ampgrad._sync.timetable import Events
+
+_TINY = float(jnp.finfo(jnp.float16).smallest_normal)
+
+
+class Idle(NamedTuple):
+    """Of a fragment in a forced sync. If that is wrong, it loses only its outer step."""
+
+    is_idle: Any = False  # It is plainly averaged, so momentum alone does not move it.
+    has_just_left: Any = False  # Its anchor is ahead of its params, which is no progress.
+
+
+def idle_fragment(
+    events: Events,
+    index: int,
+    params: Leaves,
+    anchors: Leaves,
+    precision: dict[Name, float],
+    is_applied: Any,
+    is_live: jax.Array,
+    all_axes: axes.Axes,
+) -> Idle:
+    if events.is_forced is False:
+        return Idle()
+    rounding = {name: 4 * float(jnp.finfo(anchors[name].dtype).eps) for name in params}
+    at_anchor = are_near(params, anchors, rounding | precision)
+    rests = jnp.logical_not(is_applied) & (events.just_sent[index] | at_anchor)
+    is_idle = events.is_forced & axes.everywhere(rests | ~is_live, all_axes)
+    return Idle(is_idle, is_idle & events.just_left[index])
+
+
+def precision(storage: str | None, params: Leaves) -> dict[Name, float]:
+    """By what share each 16-bit param, with what `storage` keeps beside it, may miss its anchor."""
+    if storage in ("float32", "remainder"):
+        return {}
+    gaps = {
+        name: float(jnp.finfo(x.dtype).eps) for name, x in params.items() if dtypes.is_narrow(x)
+    }
+    return {n: {None: x / 2, "stochastic": x}.get(storage, x * x) for n, x in gaps.items()}
+
+
+def are_near(params: Leaves, anchors: Leaves, shares: dict[Name, float]) -> jax.Array:
+    """Whether each is within that share of its anchor. Tiny fp16 values are evenly spaced."""
+    sizes = {n: jnp.maximum(jnp.abs(dtypes.widened(anchors[n])), _TINY) for n in params}
+    changes = constants.changes(anchors, params)
+    flags = [(jnp.abs(x) <= shares[name] * sizes[name]).all() for name, x in changes.items()]
+    return jnp.array(flags, bool).all()
+
+
+def still_leaves(
+    params: Leaves, anchors: Leaves, is_live: jax.Array, names: axes.Axes, all_axes: axes.Axes
+) -> dict[Name, jax.Array]:
+    """Whether each is the same on all live replicas, and there equals its anchor if it has one."""
+    if not params:
+        return {}
+    flags = collectives.equal(list(params.values()), is_live, names)
+    if anchors:
+        flags &= jnp.stack([is_at(x, anchors[name]) | ~is_live for name, x in params.items()])
+    return dict(zip(params, axes.everywhere(flags, all_axes), strict=True))
+
+
+def is_at(param: jax.Array, anchor: jax.Array) -> jax.Array:
+    if dtypes.is_narrow(anchor):
+        param = dtypes.unless_inf(param, dtypes.rounded(param, anchor.dtype))
+    return (param == dtypes.widened(anchor)).all()
+
+
+def blanked(still: dict[Name, jax.Array], leaves: Leaves) -> Leaves:
+    """Zeros take the place of frozen leaves, which may be infinite on purpose."""
+    return leaves | {n: trees.zero_unless(~still[n], x) for n, x in leaves.items() if n in still}
+
+
+def put_back(still: dict[Name, jax.Array], old: Leaves, new: Leaves) -> Leaves:
+    kept = {
+        n: jnp.where(still[n], jnp.asarray(old[n], x.dtype), x)
+        for n, x in new.items()
+        if n in still
+    }
+    return new | kept
