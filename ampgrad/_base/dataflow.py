@@ -47,24 +47,14 @@ def propagate(jaxpr: Jaxpr, arguments: Iterable[Marks], rule: Rule) -> list[Mark
     return [known.get(id(x), Marks()) for x in jaxpr.outvars]
 
 
-def following(
-    jaxpr: Jaxpr, arguments: Iterable[bool], *, outside: str
-) -> tuple[list[JaxprEqn], list[bool]]:
-    """Finds what depends on the chosen `arguments`.
-
-    Returns those equations that lie outside the named scope `outside`, and a flag for each result.
-    """
-    equations = []
+def following(jaxpr: Jaxpr, arguments: Iterable[bool]) -> list[bool]:
+    """Returns, for each result, whether it depends on the chosen `arguments`."""
 
     def rule(eqn: JaxprEqn, operands: list[Marks]) -> list[Marks]:
-        if body := _find_jit_body(eqn):
-            within, outputs = following(body, map(bool, operands), outside=outside)
-        else:
-            within, outputs = list(nested([eqn], outside=outside)), [True] * len(eqn.outvars)
-        equations.extend([] if is_in_scope(eqn, outside) else within)
-        return mark(outputs)
+        body = _find_jit_body(eqn)
+        return mark(following(body, map(bool, operands)) if body else [True] * len(eqn.outvars))
 
-    return equations, list(map(bool, propagate(jaxpr, mark(arguments), rule)))
+    return list(map(bool, propagate(jaxpr, mark(arguments), rule)))
 
 
 def mark(flags: Iterable[bool]) -> list[Marks]:
@@ -72,18 +62,17 @@ def mark(flags: Iterable[bool]) -> list[Marks]:
     return [Marks([True] if flag else []) for flag in flags]
 
 
-def nested(equations: Iterable[JaxprEqn], *, outside: str = "") -> Iterator[JaxprEqn]:
-    """Yields each equation and those within it, but none in the named scope `outside`."""
+def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yields each equation and those within it."""
     for eqn in equations:
-        if not (outside and is_in_scope(eqn, outside)):
-            yield eqn
-            yield from walk_bodies(eqn.params, outside=outside)
+        yield eqn
+        yield from walk_bodies(eqn.params)
 
 
-def walk_bodies(params: dict[str, Any], *, outside: str = "") -> Iterator[JaxprEqn]:
+def walk_bodies(params: dict[str, Any]) -> Iterator[JaxprEqn]:
     """Yields the equations in the bodies of the equation that has these `params`, at any depth."""
     for body in jaxprs_in_params(params):
-        yield from nested(body.eqns, outside=outside)
+        yield from nested(body.eqns)
 
 
 def is_in_scope(eqn: JaxprEqn, scope: str) -> bool:

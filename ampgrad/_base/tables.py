@@ -11,7 +11,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def format_bytes(size: float) -> str:
-    for unit, bytes_ in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
-        if size >= bytes_:
-            return f"{size / bytes_:.2f} {unit}"
-    return f"{size:.0f} B"
+    from rich import filesize  # Here, so that `import ampgrad` does not load Rich.
+
+    return filesize.decimal(size, precision=2)  # pyright: ignore[reportArgumentType]

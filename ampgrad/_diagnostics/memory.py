@@ -74,7 +74,7 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
         masters           4.00 GB     22%
         window sums       4.00 GB     22%
         optimizer         8.00 GB     44%
-        counters          35 B        0%
+        counters          35 bytes    0%
         State             16.00 GB    89%
         Params and state  18.00 GB    100%
     """

@@ -72,7 +72,7 @@ class Compaction(NamedTuple):
         traced, state = jax.make_jaxpr(
             lambda x: init(trees.replaced(params, x)), return_shape=True
         )(arrays)
-        _, are_copies = dataflow.following(traced.jaxpr, [True] * len(arrays), outside="")
+        are_copies = dataflow.following(traced.jaxpr, [True] * len(arrays))
         owned, formats, fields = owners(state, trees.by_name(params)), {}, set()
         least, annotated = _least_bits(state), _annotated(params)
         for (name, leaf), is_copy in zip(trees.by_name(state).items(), are_copies, strict=True):

@@ -192,9 +192,9 @@ slots.declare(
     discard="loss_scale",
     title="loss scale",
     metrics={
-        **dict.fromkeys(("skipped_steps", "consecutive_skips"), jnp.maximum),
-        **dict.fromkeys(("finite", "applied"), jnp.logical_and),
         "loss_scale": jnp.minimum,
+        "consecutive_skips": jnp.maximum,
+        "finite": jnp.logical_and,
     },
     report=_report,
     convert=_drop_unit_scale,

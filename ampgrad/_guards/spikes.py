@@ -97,7 +97,6 @@ slots.declare(
     "skip_spikes",
     Place.GUARD,
     discard="spikes",
-    metrics={"spikes": jnp.maximum, "applied": jnp.logical_and},
     convert=_fit_history,
     skips="spikes",
     skips_non_finite=True,

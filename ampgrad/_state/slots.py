@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from ampgrad._base.trees import Leaves, Name
 
@@ -201,7 +202,8 @@ def declare(
             One that names a field is read from that field.
         report: Works out the other figures, from the state and from those of the wrappers inside.
         convert: Fits a state of other settings to a new one, if equal shapes are not enough.
-        skips: For a guard, the field that counts the steps that it has skipped.
+        skips: For a guard, the field that counts the steps that it has skipped. `metrics` reports
+            it, and `applied`.
         skips_non_finite: Whether a guard skips every gradient that is not finite.
     """
     hints = typing.get_type_hints(state, include_extras=True)
@@ -216,6 +218,7 @@ def declare(
     own = [dataclasses.replace(x, key=field) for x, field in zip(declared, fields, strict=True)]
     for option in (x for x in vars(state).values() if isinstance(x, Option)):
         own += [option, *[dataclasses.replace(option, key=STACKED + option.key)] * option.may_stack]
+    of_guard = {skips: jnp.maximum, "applied": jnp.logical_and} if is_guard else {}
     KINDS[allow_pickling(state)] = Kind(
         state=state,
         name=name,
@@ -223,7 +226,7 @@ def declare(
         slots=tuple(own),
         title=title or name,
         discard=discard,
-        metrics=metrics or {},
+        metrics={**of_guard, **(metrics or {})},
         report=report,
         convert=convert,
         skips=skips,

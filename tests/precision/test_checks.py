@@ -139,7 +139,7 @@ def test_fast_math_does_not_fold_the_check_away(inner, honours_infs):
 
 @pytest.mark.slow
 def test_checking_the_result_covers_the_outer_step():
-    inner = ampgrad.mixed_precision(SGD, check="result")
+    inner = ampgrad.mixed_precision(optax.sgd(1e10), check="result")
     tx = ampgrad.local_sgd(inner, AXIS, 1, outer=optax.adam(1.0))
-    result = run_replicas(tx, [1.0, 1.0], [[1e21, 1.0]] * 2, launcher="vmap")
+    result = run_replicas(tx, [1.0, 1.0], [[1e11, 1e-10]] * 2, launcher="vmap")
     assert_close(result.params, np.array([[1, 0]] * 2), atol=1e-4)

@@ -2,6 +2,6 @@ import optax
 
 
 def unguarded(inner):
-    """With the state of `zero_nans`, so local SGD skips no step, but it lets every fault through."""
+    """With the state of `zero_nans`, so local SGD skips no step. It lets every fault through."""
     looks = optax.GradientTransformation(lambda _: optax.ZeroNansState(()), optax.identity().update)
     return optax.chain(looks, inner)
