@@ -30,7 +30,7 @@ def convert(old: Leaves, new: Leaves, discard: list[str]) -> tuple[Leaves, Leave
     old = {name: x for name, x in old.items() if name in new or not names.is_under(name, _ANCHOR)}
     if before != after:
         afresh += [(OPTIONS, key) for key in ("sent", "wait", "applied_weight", "usual_change")]
-        if names.under(new, _OUTER) and "outer" not in discard:
+        if names.under(old, _OUTER) and names.under(new, _OUTER) and "outer" not in discard:
             lead = np.ndim(old[("steps",)])
             recut = _recut_outer(names.under(old, _OUTER), anchors, before, after, lead)
             old = _drop(old, _OUTER) | names.prefixed(_OUTER, recut)

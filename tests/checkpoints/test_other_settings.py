@@ -151,6 +151,14 @@ def test_outer_state_is_cut_into_other_fragments():
     assert_same_bits(ampgrad.adopt(fresh, state(2, params, 7)), state(3, params, 7))
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
+def test_plain_local_sgd_gains_an_outer_optimizer_and_other_fragments(before, after):
+    old = ampgrad.local_sgd(SGD, AXIS, 4, fragments=before).init(PARAMS)
+    fresh = ampgrad.diloco(SGD, AXIS, 4, fragments=after).init(PARAMS)
+    steps = jnp.int32(8)
+    assert_same_bits(ampgrad.adopt(fresh, old._replace(steps=steps)), fresh._replace(steps=steps))
+
+
 def test_a_dynamic_scale_does_not_start_from_a_run_without_scaling():
     old = run(ampgrad.static_loss_scale(SGD, 1), 0.0, [1.0]).state
     state = ampgrad.adopt(ampgrad.dynamic_loss_scale(SGD).init(0.0), old)
