@@ -22,7 +22,10 @@ _CHECKED = Notes()
 
 
 def is_statistic(name: Name, names: Container[Name]) -> bool:
-    """Knows one by its collection in Linen. NNX hides that, so also a history and its scale."""
+    """Whether the leaf `name`, in a tree that has `names`, is an FP8 statistic.
+
+    Linen shows that by the collection. NNX hides it, so a history and its scale count too.
+    """
     last = name[-1] if name else ""
     history = (*name[:-1], last.removesuffix("scale") + _HISTORY)
     is_scale = last.endswith("scale") and history in names
@@ -35,6 +38,7 @@ def statistics_in(tree: Tree) -> Leaves:
 
 
 def without_statistics(tree: Tree) -> Tree:
+    """Returns `tree` with `None` in place of each FP8 statistic."""
     statistics = statistics_in(tree)
     return trees.replaced(tree, dict.fromkeys(statistics)) if statistics else tree
 
@@ -51,7 +55,10 @@ def choose(counts: Any, proposed: Leaves, old: Leaves) -> Leaves:
 
 
 def step_to(statistic: jax.Array, param: Any) -> jax.Array:
-    """Returns the update that assigns it. A scale may shrink too far to reach, but never to 0."""
+    """Returns the update that assigns `statistic` to `param`.
+
+    A scale may shrink too far for an update to reach, but the update never takes it to 0.
+    """
     step = dtypes.step_to(statistic, param)
     return jnp.where((statistic > 0) & (step == -param), step * (1 - 2.0**-23), step)
 
@@ -66,8 +73,8 @@ def share(
     whole = jax.tree.map_with_path(
         lambda path, x: statistics.get(trees.leaf_name(path), x), params, is_leaf=trees.is_none
     )
-    entries = masks.entries_of("mask", mask, whole)
-    sent = {n: x for n, x in statistics.items() if masks.entry_for(entries, n) is not False}
+    entries = masks.read_entries("mask", mask, whole)
+    sent = {n: x for n, x in statistics.items() if masks.find_entry(entries, n) is not False}
 
     def take_largest(own: Leaves) -> Leaves:
         counts = is_left_out is None or ~is_left_out | axes.everywhere(is_left_out, names)
@@ -77,7 +84,7 @@ def share(
 
 
 def mark_as_checked(statistics: Leaves) -> None:
-    """Notes that these are safe to assign."""
+    """Notes that these statistics are safe to assign."""
     for statistic in statistics.values():
         _CHECKED.add(statistic, True)
 
@@ -87,7 +94,7 @@ def refuse_unchecked() -> None:
 
     It hides them from the optimizer, so only the calling frame shows them.
     """
-    proposed = statistics_in(callers.train_state_grads())
+    proposed = statistics_in(callers.find_train_state_grads())
     if all(map(_CHECKED.get, proposed.values())):
         return
     if any(map(is_traced, jax.tree.leaves(proposed))) or not finite.throughout(proposed):

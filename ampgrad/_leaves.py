@@ -46,33 +46,41 @@ class LeafTable:
         return self.paths.keys() - {*self.trained, *self.statistics, *self.integers}
 
     def label(self, name: Name) -> str:
+        """Returns how an error names a leaf, as in `params['w']`."""
         return f"params{jax.tree_util.keystr(self.paths[name])}"
 
     def gradients(self) -> Leaves:
-        """Of the trained leaves, in at least fp32."""
-        return {name: _widened(grad, self.params[name]) for name, grad in self.trained.items()}
+        """Returns the gradients of the trained leaves, in at least fp32."""
+        return {
+            name: _widen_gradient(grad, self.params[name]) for name, grad in self.trained.items()
+        }
 
     def get_statistics(self) -> Leaves:
         """Returns the FP8 statistics as the params hold them now, in at least fp32."""
         return {name: dtypes.widened(self.params[name]) for name in self.statistics}
 
     def tree(self, leaves: Leaves) -> Tree:
-        """In the structure of the params, with `None` for what `leaves` lacks."""
+        """Returns `leaves` in the structure of the params, with `None` for what they lack."""
         return self.structure.unflatten(map(leaves.get, self.paths))
 
     def gradient_tree(self, grads: Leaves) -> Tree:
+        """Returns `grads` in the structure that the caller's gradients had."""
         parts = self.gradient_structure.flatten_up_to(self.tree(grads))
         return self.gradient_structure.unflatten(x if jax.tree.leaves(x) else None for x in parts)
 
     def new_params(self, values: Leaves, statistics: Leaves) -> Tree:
+        """Returns the params with these new `values` and `statistics`, each in its old type."""
         written = values | statistics
         new = trees.typed_like(written, {name: self.params[name] for name in written})
         return self.tree(self.params | new)
 
     def updates(self, updates: Leaves, statistics: Leaves) -> Tree:
-        """With zeros for the other arrays, which `optax.apply_updates` cannot skip."""
+        """Returns the tree of updates, with those that assign the `statistics`.
 
-        def update(name: Name, param: Any) -> Any:
+        The other arrays get zeros, since `optax.apply_updates` cannot skip them.
+        """
+
+        def make_update(name: Name, param: Any) -> Any:
             if name in updates:
                 return updates[name] if param is None else trees.sharded_like(updates[name], param)
             if name in statistics:
@@ -81,11 +89,14 @@ class LeafTable:
                 return None if dtypes.is_key(param) else jnp.zeros_like(param)
             return jnp.zeros(*self.integers[name]) if name in self.integers else None
 
-        return self.tree({name: update(name, param) for name, param in self.params.items()})
+        return self.tree({name: make_update(name, param) for name, param in self.params.items()})
 
 
 def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
-    """`rows` is the leading axis of stacked gradients, if any."""
+    """Checks `grads` against `params`, and sorts their leaves into a table.
+
+    `rows` is the leading axis of stacked gradients, if any.
+    """
     given = jax.tree.structure(grads, is_leaf=trees.is_none)
     if params is not None:
         require_same_structure(grads, params)
@@ -117,7 +128,7 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
 
     places = trees.places(grads)
     proposed = {
-        n: _widened(x, known[n]) for n, x in floating.items() if _fp8.is_statistic(n, places)
+        n: _widen_gradient(x, known[n]) for n, x in floating.items() if _fp8.is_statistic(n, places)
     }
     if proposed and params is None:
         raise ValueError("FP8 statistics need the params. Call update(grads, opt_state, params).")
@@ -128,7 +139,7 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
 
 
 def require_same_structure(grads: Tree, params: Tree) -> None:
-    """One `None` may stand for the gradient of a whole subtree."""
+    """Refuses `grads` that are not built like `params`. One `None` may stand for a subtree."""
     try:
         jax.tree.structure(grads, is_leaf=trees.is_none).flatten_up_to(params)
     except ValueError as error:
@@ -138,8 +149,8 @@ def require_same_structure(grads: Tree, params: Tree) -> None:
         ) from None
 
 
-def _widened(grad: jax.Array, param: Any) -> jax.Array:
-    """At least fp32, and complex or float64 if its param is."""
+def _widen_gradient(grad: jax.Array, param: Any) -> jax.Array:
+    """Returns `grad` in at least fp32, and complex or float64 if its param is."""
     grad = dtypes.widened(grad)
     like = jnp.float32 if param is None or dtypes.is_narrow(param) else jnp.result_type(param)
     with jax.numpy_dtype_promotion("standard"):

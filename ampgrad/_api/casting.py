@@ -80,17 +80,17 @@ def cast_params(params: Model, dtype: DTypeLike = jnp.bfloat16, *, keep: Keep = 
     References:
         Micikevicius et al., [Mixed Precision Training](https://arxiv.org/abs/1710.03740), 2018.
     """
-    dtype = _checked_dtype(dtype)
-    tree, classes, rebuild = _opened(params)
-    found = _params_in(tree, classes)
-    wide = _norms(found) | _chosen(found, keep)
+    dtype = _parse_dtype(dtype)
+    tree, classes, rebuild = _open_model(params)
+    found = _list_params(tree, classes)
+    wide = _find_norms(found) | _find_kept(found, keep)
     cast = {x.path: _cast(x.array, jnp.float32 if x.path in wide else dtype) for x in found}
     if dtype == jnp.float16:
         _require_no_overflow([x for x in found if x.path not in wide], cast)
     return rebuild(trees.replaced(tree, cast))
 
 
-def _checked_dtype(dtype: Any) -> Any:
+def _parse_dtype(dtype: Any) -> Any:
     fix = "Pass jnp.bfloat16, jnp.float16 or jnp.float32."
     try:
         checked = jnp.dtype(dtype)
@@ -101,8 +101,8 @@ def _checked_dtype(dtype: Any) -> Any:
     return checked
 
 
-def _opened(model: Any) -> tuple[Tree, Classes, Callable[[Tree], Any]]:
-    """The model with a state in place of each NNX module, each node's class, and the way back.
+def _open_model(model: Any) -> tuple[Tree, Classes, Callable[[Tree], Any]]:
+    """Returns the model with a state for each NNX module, each node's class, and the way back.
 
     Mapping over a module itself would untie the params that it shares.
     """
@@ -141,7 +141,8 @@ def _opened(model: Any) -> tuple[Tree, Classes, Callable[[Tree], Any]]:
     return tree, classes, rebuild
 
 
-def _params_in(tree: Tree, classes: Classes) -> list[_Param]:
+def _list_params(tree: Tree, classes: Classes) -> list[_Param]:
+    """Returns the floating arrays in `tree` that are params, and so may be cast."""
     leaves, found = trees.by_name(tree), []
     for path, leaf in leaves.items():
         is_array = hasattr(leaf, "dtype") and dtypes.is_of(leaf, jnp.floating)
@@ -164,8 +165,11 @@ def _is_state(path: Name, lineage: Sequence[type], classes: Classes) -> bool:
     return "batch_stats" in path or (("params",) in classes and path[0] != "params")
 
 
-def _norms(params: Sequence[_Param]) -> set[Name]:
-    """Only a param's own layer is asked: a `PreNormBlock` also holds the attention."""
+def _find_norms(params: Sequence[_Param]) -> set[Name]:
+    """Returns the params that belong to a norm.
+
+    Only a param's own layer is asked: a `PreNormBlock` also holds the attention.
+    """
     fields = collections.defaultdict(set)
     for param in params:
         fields[param.path[:-1]].update(param.path[-1:])
@@ -183,7 +187,8 @@ def _norms(params: Sequence[_Param]) -> set[Name]:
     return {param.path for param in params if is_in_norm(param)}
 
 
-def _chosen(params: Sequence[_Param], keep: Any) -> set[Name]:
+def _find_kept(params: Sequence[_Param], keep: Any) -> set[Name]:
+    """Returns the params that `keep` selects."""
     if callable(keep) and not isinstance(keep, type):
         return {param.path for param in params if keep(param.path, param.array)}
     names = keep if isinstance(keep, Iterable) and not isinstance(keep, str | dict) else [keep]

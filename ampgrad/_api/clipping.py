@@ -13,7 +13,7 @@ from ampgrad._base.trees import Tree
 
 
 class ZClipState(NamedTuple):
-    measured_steps: jax.Array  # Those that entered the statistics.
+    measured_steps: jax.Array  # Those that entered the mean and deviation.
     clipped_steps: jax.Array
     norm_mean: jax.Array
     norm_deviation: jax.Array  # Not the variance, which would overflow long before the norm.
@@ -48,10 +48,10 @@ def clip_by_global_norm(
     given = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        measured = norms.square(updates, _model_axes(given))
+        measured = norms.measure_square(updates, _choose_model_axes(given))
         limit = jnp.asarray(max_norm, measured.square.dtype)
         passes = jnp.sqrt(measured.square) <= limit * measured.shrink
-        return _clipped(updates, measured, limit, passes), state
+        return _clip(updates, measured, limit, passes), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
 
@@ -107,11 +107,11 @@ def zclip(
     given = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
 
     def init(params: Tree) -> ZClipState:
-        statistics = (jnp.zeros((), jnp.float32) for _ in range(2))
-        return ZClipState(counters.zero(), counters.zero(), *statistics)
+        zeros = (jnp.zeros((), jnp.float32) for _ in range(2))
+        return ZClipState(counters.zero(), counters.zero(), *zeros)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, ZClipState]:
-        measured = norms.square(updates, _model_axes(given))
+        measured = norms.measure_square(updates, _choose_model_axes(given))
         is_usable = finite.each(measured.square) & (measured.square > 0)
         root = jnp.sqrt(jnp.where(is_usable, measured.square, 1))
         norm = (root / measured.shrink).astype(jnp.float32)
@@ -123,21 +123,24 @@ def zclip(
         limit = state.norm_mean + margin * (margin / jnp.where(is_spike, excess, margin + 1))
         norm = jnp.where(is_spike, limit, norm)
 
-        state = _with_norm(state, norm, is_usable & finite.each(norm), is_warm, decay)
+        state = _record_norm(state, norm, is_usable & finite.each(norm), is_warm, decay)
         state = state._replace(clipped_steps=counters.incremented(state.clipped_steps, is_spike))
-        return _clipped(updates, measured, limit.astype(root.dtype), ~is_spike), state
+        return _clip(updates, measured, limit.astype(root.dtype), ~is_spike), state
 
     return optax.GradientTransformation(init, update)
 
 
-def _with_norm(
+def _record_norm(
     state: ZClipState, norm: jax.Array, counts: jax.Array, is_warm: jax.Array, decay: Any
 ) -> ZClipState:
-    """The plain mean and deviation during the warm-up, by Welford's rule, and then moving ones."""
+    """Takes `norm` into the state's mean and deviation, if it `counts`.
+
+    They are plain ones during the warm-up, by Welford's rule, and then moving ones.
+    """
     rate = jnp.where(is_warm, 1 - decay, 1 / (state.measured_steps.astype(jnp.float32) + 1))
     gap = jnp.where(counts, norm, state.norm_mean) - state.norm_mean
     weight = rate * (1 - rate) * jnp.where(is_warm, 1 - rate, 1)
-    deviation = _hypot(jnp.sqrt(1 - rate) * state.norm_deviation, jnp.sqrt(weight) * gap)
+    deviation = _compute_hypot(jnp.sqrt(1 - rate) * state.norm_deviation, jnp.sqrt(weight) * gap)
     return state._replace(
         measured_steps=counters.incremented(state.measured_steps, counts),
         norm_mean=state.norm_mean + rate * gap,
@@ -145,13 +148,14 @@ def _with_norm(
     )
 
 
-def _hypot(x: jax.Array, y: jax.Array) -> jax.Array:
-    """The derivative of `jnp.hypot` is NaN at the origin, where every run starts."""
+def _compute_hypot(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Returns `jnp.hypot`, but with a derivative at the origin, where every run starts."""
     is_origin = (x == 0) & (y == 0)
     return jnp.where(is_origin, 0, jnp.hypot(jnp.where(is_origin, 1, x), y))
 
 
-def _model_axes(given: axes.Axes) -> axes.Axes:
+def _choose_model_axes(given: axes.Axes) -> axes.Axes:
+    """Returns the `given` axes, or else those of the loss scale around, which must cover them."""
     if (together := axes.SKIP_TOGETHER.value) is None:
         return given
     if not set(given) <= set(together):
@@ -163,14 +167,14 @@ def _model_axes(given: axes.Axes) -> axes.Axes:
     return given or together
 
 
-def _clipped(grads: Tree, measured: norms.Square, limit: jax.Array, passes: jax.Array) -> Tree:
-    """`grads`, scaled to the norm `limit` unless it `passes`."""
+def _clip(grads: Tree, measured: norms.Square, limit: jax.Array, passes: jax.Array) -> Tree:
+    """Returns `grads`, scaled to the norm `limit` unless it `passes`."""
     square, shrink, fits = measured
     # The root of 0 has no derivative, so it must not be taken even where it is not used.
     norm = jnp.sqrt(jnp.where(passes, 1, square))
     shrink, factor = jnp.where(passes, 1, shrink), jnp.where(passes, 1, limit / norm)
 
-    def clipped(grad: Any) -> Any:
+    def clip_leaf(grad: Any) -> Any:
         if not dtypes.is_inexact(grad):
             return grad
         wide = dtypes.widened(jnp.asarray(grad))
@@ -178,4 +182,4 @@ def _clipped(grads: Tree, measured: norms.Square, limit: jax.Array, passes: jax.
         wide = jnp.where(fits, wide, wide * shrink.astype(wide.dtype))
         return (wide * factor.astype(wide.dtype)).astype(dtypes.dtype_of(grad))
 
-    return jax.tree.map(clipped, grads)
+    return jax.tree.map(clip_leaf, grads)

@@ -67,7 +67,7 @@ def compact_state(
         3.031 bytes per param
     """
     compaction = Compaction(
-        checked_bits("bits", bits),
+        parse_bits("bits", bits),
         arguments.static_integer("block_size", block_size, minimum=1, maximum=2**16),
         arguments.static_integer("min_size", min_size, minimum=0),
         arguments.integer("seed", seed, minimum=0),
@@ -79,7 +79,7 @@ def compact_state(
     return transformation_of(own._replace(optimizer=optimizer)) if own.kinds else optimizer
 
 
-def checked_bits(name: str, bits: Any) -> int:
+def parse_bits(name: str, bits: Any) -> int:
     if (bits := arguments.static_integer(name, bits, minimum=1)) not in blocks.BITS:
         raise ValueError(f"{name}={bits} is not supported. Pass 16, 8 or 4.")
     return bits
@@ -94,22 +94,22 @@ class _Compacted:
         params = jax.tree.map(make_concrete, params)
         arrays = {n: x for n, x in trees.by_name(params).items() if dtypes.is_inexact(x)}
 
-        def plain(params: Tree) -> Tree:
+        def init_plain(params: Tree) -> Tree:
             params = jax.tree.map(dtypes.widened, params)
             return placement.tied(params, fresh.initial_state(self.inner, params))
 
-        def untied(params: Tree) -> Tree:
+        def init_untied(params: Tree) -> Tree:
             return self.inner.init(jax.tree.map(dtypes.widened, params))
 
-        state, formats, fields = self.compaction.formats_for(untied, arrays, params)
+        state, formats, fields = self.compaction.formats_for(init_untied, arrays, params)
         _refuse_wrappers(state)
 
         @jax.jit(keep_unused=True)  # So that the state is never held in fp32, and keeps the mesh.
-        def coded(arrays: Leaves) -> CompactState:
-            state = plain(trees.replaced(params, arrays))
+        def init_coded(arrays: Leaves) -> CompactState:
+            state = init_plain(trees.replaced(params, arrays))
             return compact.pack(state, formats, fields, self.compaction.seed)
 
-        return placement.placed_with(params, coded(arrays))
+        return placement.placed_with(params, init_coded(arrays))
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
@@ -132,7 +132,7 @@ class _Compacted:
             _refuse_copies({name[1:] for name in coded}, new, params)
             return result, trees.typed_like(new, old)
 
-        updates, new = compact.stepped(memory.fetched(state), step, updates)
+        updates, new = compact.run_step(memory.fetched(state), step, updates)
         return trees.replaced(updates, integers), trees.typed_like(new, state)
 
 
@@ -147,7 +147,10 @@ def _refuse_wrappers(state: Tree) -> None:
 
 
 def _refuse_copies(coded: set[Name], state: Tree, params: Tree) -> None:
-    """L-BFGS starts its copy from zeros, so `init` cannot tell."""
+    """Refuses a step that puts the params themselves into a `coded` leaf of its state.
+
+    L-BFGS starts its copy from zeros, so `init` cannot tell.
+    """
     own = set(map(id, jax.tree.leaves(params)))
     if copies := sorted(n for n, x in trees.by_name(state).items() if n in coded and id(x) in own):
         raise ValueError(

@@ -35,10 +35,12 @@ def list_labels() -> list[str]:
     return list(dict.fromkeys(slot.label for slot in slots))
 
 
-def of(tx: Any, params: Tree) -> tuple[Leaves, Tree, dict[Name, Entry]]:
-    """The params' arrays and the state, both abstract, and an entry for each array of the state."""
+def describe(tx: Any, params: Tree) -> tuple[Leaves, Tree, dict[Name, Entry]]:
+    """Returns the params' arrays and the state, both abstract, and an entry per array of state."""
     arrays = {
-        n: _abstract(x) for n, x in trees.by_name(params).items() if dtypes.dtype_of(x) is not None
+        n: _to_abstract(x)
+        for n, x in trees.by_name(params).items()
+        if dtypes.dtype_of(x) is not None
     }
     if not arrays:
         raise ValueError("params holds no arrays. Pass the optimizer first, and then the params.")
@@ -48,12 +50,12 @@ def of(tx: Any, params: Tree) -> tuple[Leaves, Tree, dict[Name, Entry]]:
     slots = finding.find_slots(leaves, finding.find_by_type(state))
     for name, leaf in leaves.items():
         slot = slots[name][1] if name in slots else _OPTIMIZER
-        param = _outer_owner(name, arrays) if slot.like is Like.PIECES else owned.get(name)
+        param = _find_outer_owner(name, arrays) if slot.like is Like.PIECES else owned.get(name)
         entries[name] = Entry(leaf, slot, None if slot.is_small else param)
     return arrays, state, entries
 
 
-def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+def _to_abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     sharding = getattr(leaf, "sharding", None)
     if isinstance(sharding, NamedSharding):
         sharding = NamedSharding(sharding.mesh, sharding.spec)  # Offloading changes no size.
@@ -61,7 +63,10 @@ def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=sharding)
 
 
-def _outer_owner(name: Name, params: Leaves) -> Name | None:
-    """The outer optimizer's state is flat, with each leaf's path joined by dots."""
+def _find_outer_owner(name: Name, params: Leaves) -> Name | None:
+    """Returns the param that a leaf of the outer optimizer's state belongs to, or `None`.
+
+    That state is flat, with each leaf's path joined by dots.
+    """
     owners = [param for param in params if name[-1].endswith(".".join(("", *param))) or not param]
     return max(owners, key=len, default=None)

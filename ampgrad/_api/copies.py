@@ -25,7 +25,7 @@ _DISTANCES = {"MadgradState": "s", "COCOBState": "cumulative_gradients"}
 def find(
     state: Tree, params: Leaves, has_values: Callable[[Name, Any], bool]
 ) -> tuple[dict[Name, Name], dict[Name, Name]]:
-    """The param of each leaf that is a copy, and of each that is a distance from one.
+    """Returns the param of each leaf that is a copy, and of each that is a distance from one.
 
     `has_values` tells whether an array equals the param of that name.
     """
@@ -34,7 +34,7 @@ def find(
         if jnp.shape(leaves[name]) == jnp.shape(params[param]):
             fields[name[: len(name) - len(param)]][name] = param
 
-    copies, distances, of_optax = {}, {}, dict(_optax_fields(state, ()))
+    copies, distances, of_optax = {}, {}, dict(_walk_optax_fields(state, ()))
     for field, own in fields.items():
         is_named = bool(field) and _COPY.fullmatch(field[-1])
         if field and _DISTANCES.get(of_optax.get(field, "")) == field[-1]:
@@ -52,14 +52,20 @@ def find(
 
 
 def is_outer_copy(key: str, param: Name) -> bool:
-    """The outer optimizer's state is flat, with each leaf's path joined by dots."""
+    """Whether `key` of the outer optimizer's state holds a copy of `param`.
+
+    That state is flat, with each leaf's path joined by dots.
+    """
     ending = ".".join(("", *param))
     field = key.removesuffix(ending).rpartition(".")[2]
     return key.endswith(ending) and _COPY.fullmatch(field) is not None
 
 
 def _are_alike(own: dict[Name, Name], leaves: Leaves, has_values: Any) -> bool:
-    """Zeros prove nothing, since moments start as those."""
+    """Whether the leaves `own` all hold their params' values, and not only zeros.
+
+    Zeros prove nothing, since moments start as those.
+    """
     arrays = [leaves[name] for name in own]
     if any(is_traced(x) or not dtypes.is_inexact(x) for x in arrays):
         return False
@@ -67,8 +73,8 @@ def _are_alike(own: dict[Name, Name], leaves: Leaves, has_values: Any) -> bool:
     return is_equal and any(jnp.any(memory.on_device(x)) for x in arrays)
 
 
-def _optax_fields(tree: Tree, prefix: Name) -> Iterator[tuple[Name, str]]:
-    """The fields of Optax's own states, with the name of each state's type."""
+def _walk_optax_fields(tree: Tree, prefix: Name) -> Iterator[tuple[Name, str]]:
+    """Yields the fields of Optax's own states, with the name of each state's type."""
 
     def is_optax(node: Any) -> bool:
         return type(node).__module__.startswith("optax.")
@@ -80,4 +86,4 @@ def _optax_fields(tree: Tree, prefix: Name) -> Iterator[tuple[Name, str]]:
             ):
                 field = prefix + trees.path_name(path + keys)
                 yield field, type(node).__name__
-                yield from _optax_fields(child, field)
+                yield from _walk_optax_fields(child, field)

@@ -44,13 +44,13 @@ def master_params(opt_state: StateOrHolder, params: Params) -> Params:
         1 0.999
     """
     required_states(opt_state, MasterWeightsState, "master weights")
-    opt_state = _joined(opt_state)
+    opt_state = _join_shares(opt_state)
 
-    def master(path: jax.tree_util.KeyPath, kept: jax.Array, param: Any) -> jax.Array:
+    def read_master(path: jax.tree_util.KeyPath, kept: jax.Array, param: Any) -> jax.Array:
         masters.require_fit(f"params{jax.tree_util.keystr(path)}", kept, param)
         return masters.current(param, memory.on_device(kept))
 
-    return trees.widened_with(master, params, masters_in(opt_state), "a master")
+    return trees.widen_with(read_master, params, find_masters(opt_state), "a master")
 
 
 def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None) -> optax.Params:
@@ -77,7 +77,7 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
         >>> print(f"{average['frozen']:.3f} {average['trained']:.3f}")
         3.000 0.999
     """
-    whole = _joined(opt_state)
+    whole = _join_shares(opt_state)
     states = required_states(whole, AverageState, "average")
     if params is None and len(states) > 1:
         raise ValueError(
@@ -85,9 +85,9 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
             "them, call averaged_params(opt_state, params)."
         )
     stored = {name: x for state in states for name, x in trees.by_name(state.average).items()}
-    kept = memory.fetched(masters_in(whole))
+    kept = memory.fetched(find_masters(whole))
 
-    def full(path: jax.tree_util.KeyPath, own: jax.Array, param: Any) -> Any:
+    def read_param(path: jax.tree_util.KeyPath, own: jax.Array, param: Any) -> Any:
         if own.shape != jnp.shape(param):
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its average "
@@ -98,7 +98,7 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
 
     current = getattr(opt_state, "params", None) if params is None else params  # A TrainState's.
     if current is not None:
-        current = trees.widened_with(full, current, stored, "an average")
+        current = trees.widen_with(read_param, current, stored, "an average")
     averages, now = {}, trees.by_name(current)
     for state in states:
         averages |= average.settle(memory.fetched(state._replace(inner_state=None)), kept, now)
@@ -130,7 +130,7 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
         >>> print(params, ampgrad.anchor_params(opt_state, params))
         [4. 2.] [5. 5.]
     """
-    opt_state = _joined(opt_state)
+    opt_state = _join_shares(opt_state)
     states = [
         state
         for state in all_states(opt_state)
@@ -147,9 +147,9 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
             "keeps. Otherwise the shared model is ampgrad.unreplicate(params)."
         )
 
-    kept = masters_in(opt_state)
+    kept = find_masters(opt_state)
 
-    def shared(path: jax.tree_util.KeyPath, entry: tuple[Any, Any], param: Any) -> Any:
+    def read_anchor(path: jax.tree_util.KeyPath, entry: tuple[Any, Any], param: Any) -> Any:
         anchor, is_taken = memory.fetched(entry)
         if anchor.shape != jnp.shape(param):
             raise ValueError(
@@ -160,15 +160,15 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
         first = dtypes.widened(param) if master is None else masters.current(param, master)
         return jnp.where(is_taken, dtypes.widened(anchor), first)
 
-    return trees.widened_with(shared, params, anchors, "an anchor")
+    return trees.widen_with(read_anchor, params, anchors, "an anchor")
 
 
-def _joined(opt_state: Any) -> Any:
+def _join_shares(opt_state: Any) -> Any:
     return shares.joined(optimizer_state(opt_state))
 
 
-def masters_in(opt_state: Any) -> Leaves:
-    """What is kept beside each 16-bit param, by all the master weights in a state."""
+def find_masters(opt_state: Any) -> Leaves:
+    """Returns what is kept beside each 16-bit param, by all the master weights in a state."""
     return {
         name: kept
         for state in all_states(optimizer_state(opt_state))

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from ampgrad._api import copies
-from ampgrad._api.export import masters_in
+from ampgrad._api.export import find_masters
 from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
@@ -82,28 +82,31 @@ def set_master_params(
         raise ValueError(
             "This state is split by shard_state. Load weights before it is replicated."
         )
-    kept, old = masters_in(opt_state), trees.by_name(params)
+    kept, old = find_masters(opt_state), trees.by_name(params)
     trees.require_all(kept, old, "a master")
 
     new, keeps = {}, {}
-    for name, weight in _matched(old, full).items():
+    for name, weight in _match_weights(old, full).items():
         if name in kept:
-            masters.require_fit(f"params leaf {_shown(name)}", kept[name], old[name])
-            new[name], keeps[name] = _with_master(weight, old[name], kept[name])
+            masters.require_fit(f"params leaf {_show(name)}", kept[name], old[name])
+            new[name], keeps[name] = _load_master(weight, old[name], kept[name])
         else:
-            new[name] = _like(weight, old[name])
+            new[name] = _copy_like(weight, old[name])
 
-    def master(name: Name) -> jax.Array:
+    def read_master(name: Name) -> jax.Array:
         param = memory.on_device(new[name])
         return masters.current(param, memory.on_device(keeps[name])) if name in keeps else param
 
-    loaded = {name: functools.partial(master, name) for name in new}
-    state = _with_copies(optimizer_state(opt_state), old, kept, loaded)
-    return trees.replaced(params, new), _restarted(state, keeps, loaded)
+    loaded = {name: functools.partial(read_master, name) for name in new}
+    state = _load_copies(optimizer_state(opt_state), old, kept, loaded)
+    return trees.replaced(params, new), _restart_wrappers(state, keeps, loaded)
 
 
-def _matched(params: Leaves, full: Tree) -> Leaves:
-    """The weights by name, so that a plain dict can fill an NNX state."""
+def _match_weights(params: Leaves, full: Tree) -> Leaves:
+    """Returns the weights in `full` by name, and refuses any that do not fit `params`.
+
+    By name, a plain dict can fill an NNX state.
+    """
     weights = trees.by_name(full)
     if not weights:
         raise ValueError("full holds no weights. Call set_master_params(opt_state, params, full).")
@@ -112,11 +115,11 @@ def _matched(params: Leaves, full: Tree) -> Leaves:
     for name, param in params.items():
         is_skipped = any(name[:depth] in skipped for depth in range(len(name) + 1))
         if name not in weights and not is_skipped and hasattr(param, "shape"):
-            raise ValueError(f"full has no leaf {_shown(name)}. {fix}")
+            raise ValueError(f"full has no leaf {_show(name)}. {fix}")
     for name, weight in weights.items():
         if name not in params:
-            raise ValueError(f"full has a leaf {_shown(name)}, which params lacks. {fix}")
-        _require_alike(_shown(name), weight, params[name])
+            raise ValueError(f"full has a leaf {_show(name)}, which params lacks. {fix}")
+        _require_alike(_show(name), weight, params[name])
     return weights
 
 
@@ -126,8 +129,8 @@ def _require_alike(label: str, weight: Any, param: Any) -> None:
             f"full has shape {np.shape(weight)} at {label}, where params has {np.shape(param)}. "
             "Pass weights of the same model, and load them before ampgrad.replicate."
         )
-    kinds = jnp.floating, jnp.complexfloating
-    differs = any(dtypes.is_of(weight, kind) != dtypes.is_of(param, kind) for kind in kinds)
+    categories = jnp.floating, jnp.complexfloating
+    differs = any(dtypes.is_of(weight, x) != dtypes.is_of(param, x) for x in categories)
     if differs or isinstance(weight, jax.ShapeDtypeStruct):
         raise ValueError(
             f"full has a {type(weight).__name__} of {dtypes.dtype_of(weight)} at {label}, where "
@@ -135,26 +138,34 @@ def _require_alike(label: str, weight: Any, param: Any) -> None:
         )
 
 
-def _with_master(weight: Any, param: Any, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The new param, and what to keep beside it. Stochastic storage too rounds to the nearest."""
+def _load_master(weight: Any, param: Any, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the new param for `weight`, and what to keep beside it.
+
+    Stochastic storage too rounds to the nearest here.
+    """
     is_counter = storage_of(kept) == "stochastic"
-    master = _like(weight, memory.on_device(param if is_counter else kept), jnp.float32)
-    rounded, keep = _split(master, master if is_counter else memory.on_device(kept), param.dtype)
-    return _like(rounded, param), kept if is_counter else _like(keep, kept)
+    master = _copy_like(weight, memory.on_device(param if is_counter else kept), jnp.float32)
+    rounded, keep = _split_master(
+        master, master if is_counter else memory.on_device(kept), param.dtype
+    )
+    return _copy_like(rounded, param), kept if is_counter else _copy_like(keep, kept)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def _split(master: jax.Array, kept: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+def _split_master(master: jax.Array, kept: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     storage = STORAGES[storage_of(kept)]
     kept = storage.kept(master, dtype, kept)
     return dtypes.unless_inf(master, storage.rounded(master, dtype, kept)).astype(dtype), kept
 
 
-def _with_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> Tree:
-    """Otherwise the user's optimizer would pull the params back to the old weights."""
+def _load_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> Tree:
+    """Puts the `loaded` weights into the copies of the params that the user's optimizer keeps.
+
+    Otherwise it would pull the params back to the old weights.
+    """
 
     def has_values(name: Name, array: Any) -> bool:
-        """Of the master, or of the param, which `init` saw."""
+        """Whether `array` equals the old master, or the old param, which `init` saw."""
         olds = [params[name], *([kept[name]] if name in kept else [])]
         return any(
             not (is_traced(x) or isinstance(x, jax.ShapeDtypeStruct))
@@ -164,89 +175,99 @@ def _with_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> T
         )
 
     leaves = trees.by_name(state)
-    inner = jax.tree.map(_without_own, state, is_leaf=is_wrapper_state)
+    inner = jax.tree.map(_drop_own, state, is_leaf=is_wrapper_state)
     found, distances = copies.find(inner, params, has_values)
-    new = {name: _like(loaded[x](), leaves[name]) for name, x in found.items() if x in loaded}
-    new |= {name: _zeros(leaves[name]) for name, x in distances.items() if x in loaded}
+    new = {name: _copy_like(loaded[x](), leaves[name]) for name, x in found.items() if x in loaded}
+    new |= {name: _make_zeros_like(leaves[name]) for name, x in distances.items() if x in loaded}
     return trees.replaced(state, new)
 
 
-def _without_own(node: Any) -> Any:
-    """Leaves only what lies inside a wrapper's state, under the same name."""
+def _drop_own(node: Any) -> Any:
+    """Returns only what lies inside a wrapper's state, under the same name."""
     if not is_wrapper_state(node):
         return node
-    return {slots.INNER: jax.tree.map(_without_own, node.inner_state, is_leaf=is_wrapper_state)}
+    return {slots.INNER: jax.tree.map(_drop_own, node.inner_state, is_leaf=is_wrapper_state)}
 
 
-def _restarted(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
-    """Every wrapper's state in `tree`, with no copy of the old weights left in it."""
+def _restart_wrappers(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
+    """Returns `tree` with no copy of the old weights left in any wrapper's state."""
 
-    def restarted(state: Any) -> Any:
+    def restart(state: Any) -> Any:
         if not is_wrapper_state(state):
             return state
         if isinstance(state, MasterWeightsState):
             state = state._replace(masters=trees.replaced(state.masters, keeps))
         elif isinstance(state, AverageState):
             last = state.last_step
-            last = last and last._replace(reached=_overwritten(last.reached, loaded))
-            state = slots.put(state, average=_overwritten(state.average, loaded), last_step=last)
+            last = last and last._replace(reached=_overwrite(last.reached, loaded))
+            state = slots.put(state, average=_overwrite(state.average, loaded), last_step=last)
         elif isinstance(state, LocalSGDState) and state.anchor is not None:
-            state = _anchored(state, loaded)
-        return state._replace(inner_state=_restarted(state.inner_state, keeps, loaded))
+            state = _load_anchor(state, loaded)
+        return state._replace(inner_state=_restart_wrappers(state.inner_state, keeps, loaded))
 
-    return jax.tree.map(restarted, tree, is_leaf=is_wrapper_state)
+    return jax.tree.map(restart, tree, is_leaf=is_wrapper_state)
 
 
-def _anchored(state: LocalSGDState, loaded: Loaded) -> LocalSGDState:
-    """Otherwise the next sync would take the jump to the new weights for the replicas' progress."""
-    late = {name: _zeros(x) for name, x in trees.by_name(state.late).items() if name in loaded}
+def _load_anchor(state: LocalSGDState, loaded: Loaded) -> LocalSGDState:
+    """Moves local SGD's anchor to the `loaded` weights.
+
+    Otherwise the next sync would take the jump to them for the replicas' progress.
+    """
+    late = {
+        name: _make_zeros_like(x) for name, x in trees.by_name(state.late).items() if name in loaded
+    }
     anchors = trees.by_name(state.anchor)
     state = slots.put(
         state,
-        anchor=_overwritten(state.anchor, loaded),
+        anchor=_overwrite(state.anchor, loaded),
         late=trees.replaced(state.late, late),  # These are changes to the old weights.
-        outer=state.outer and _outer_copies(state, anchors, loaded),
+        outer=state.outer and _load_outer_copies(state, anchors, loaded),
     )
     if not is_detached(state) and anchors.keys() <= loaded.keys():
         # The next step then takes the anchor again, and notices if the replicas' weights differ.
-        replicas, lost = jax.tree.map(_zeros, (state.replicas, state.lost_replicas))
+        replicas, lost = jax.tree.map(_make_zeros_like, (state.replicas, state.lost_replicas))
         return state._replace(replicas=replicas, lost_replicas=lost)
     if state.anchor_rounded is None:
         return state
     weights = {name: loaded[name]() for name in anchors.keys() & loaded.keys()}
     is_rounded = ~anchor.fits_in(jnp.bfloat16, weights)
-    flag = jax.tree.map(lambda x: _like(x | is_rounded, x), state.anchor_rounded)
+    flag = jax.tree.map(lambda x: _copy_like(x | is_rounded, x), state.anchor_rounded)
     return slots.put(state, anchor_rounded=flag)
 
 
-def _outer_copies(state: LocalSGDState, anchors: Leaves, loaded: Loaded) -> Tree:
-    """Each fragment's state holds only its pieces of the params."""
+def _load_outer_copies(state: LocalSGDState, anchors: Leaves, loaded: Loaded) -> Tree:
+    """Returns the outer optimizer's state, with the `loaded` weights in its copies of the params.
+
+    Each fragment's state holds only its pieces of the params.
+    """
     lead, outer = unboxed(state.steps).ndim, state.outer
     shapes = {name: x.shape[lead:] for name, x in anchors.items()}
     fragments = divided(shapes, len(outer), state.strided is not None)
 
-    def restarted(fragment: Fragment, own: Tree) -> Tree:
+    def restart(fragment: Fragment, own: Tree) -> Tree:
         new = {}
         for name, leaf in trees.by_name(own).items():
             params = (x for x in fragment if x in loaded and copies.is_outer_copy(name[-1], x))
             for param in params:
-                new[name] = _like(fragment[param].shift(lead).of(loaded[param]()), leaf)
+                new[name] = _copy_like(fragment[param].shift(lead).of(loaded[param]()), leaf)
         return trees.replaced(own, new)
 
-    return tuple(map(restarted, fragments, outer))
+    return tuple(map(restart, fragments, outer))
 
 
-def _zeros(old: Any) -> Any:
-    return _like(np.zeros(old.shape, old.dtype), old)
+def _make_zeros_like(old: Any) -> Any:
+    return _copy_like(np.zeros(old.shape, old.dtype), old)
 
 
-def _overwritten(copy: Tree, loaded: Loaded) -> Tree:
+def _overwrite(copy: Tree, loaded: Loaded) -> Tree:
     old = trees.by_name(copy)
-    return trees.replaced(copy, {n: _like(loaded[n](), x) for n, x in old.items() if n in loaded})
+    return trees.replaced(
+        copy, {n: _copy_like(loaded[n](), x) for n, x in old.items() if n in loaded}
+    )
 
 
-def _like(new: Any, old: Any, dtype: Any = None) -> Any:
-    """A copy of `new` where `old` lies, by default in its dtype. No device holds it whole."""
+def _copy_like(new: Any, old: Any, dtype: Any = None) -> Any:
+    """Copies `new` to where `old` lies, by default in its dtype. No device holds it whole."""
     if not hasattr(old, "shape"):
         return new
     dtype = dtype or jax.dtypes.canonicalize_dtype(old.dtype, allow_extended_dtype=True)
@@ -261,5 +282,5 @@ def _like(new: Any, old: Any, dtype: Any = None) -> Any:
     return processes.placed(new, sharding) if sharding else jnp.asarray(new)
 
 
-def _shown(name: Name) -> str:
+def _show(name: Name) -> str:
     return repr("/".join(name))

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from ampgrad._api.compact import checked_bits
+from ampgrad._api.compact import parse_bits
 from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
 from ampgrad._base.counters import LARGEST_COUNT
@@ -127,13 +127,13 @@ def local_sgd(
         [-1. -3.]
         [-4. -4.]
     """
-    when = GivenPeriod(arguments.integer_or_schedule("period", period))
-    timetable = _timetable(fragments, delay, eager, when.period)
+    when = GivenPeriod(arguments.parse_length("period", period))
+    timetable = _make_timetable(fragments, delay, eager, when.period)
     if not callable(when.period):
         _require_room(timetable.delay, timetable.fragments, "period", when.period)
-    rules = _rules(weighted, reject_outliers, heal)
+    rules = _make_rules(weighted, reject_outliers, heal)
     method = _make_method(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
-    return _local_sgd(
+    return _wrap_in_sync(
         inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, method
     )
 
@@ -223,17 +223,19 @@ def adaptive_local_sgd(
         >>> print(ampgrad.metrics(opt_state)["period"])
         [2 2]
     """
-    when = _adaptive(rule, initial_period, min_period, max_period, learning_rate, sync_cost)
-    timetable = _timetable(fragments, delay, eager, when.initial_period)
+    when = _make_adaptive_period(
+        rule, initial_period, min_period, max_period, learning_rate, sync_cost
+    )
+    timetable = _make_timetable(fragments, delay, eager, when.initial_period)
     _require_room(timetable.delay, timetable.fragments, "initial_period", when.initial_period)
-    rules = _rules(weighted, reject_outliers, heal)
+    rules = _make_rules(weighted, reject_outliers, heal)
     method = _make_method(axis_name, outer, codec, mix, state_bits, anchor_dtype, rules, eager)
-    return _local_sgd(
+    return _wrap_in_sync(
         inner, when, warmup_steps, timetable, mask, fragment_pattern, sync_state, method
     )
 
 
-def _adaptive(
+def _make_adaptive_period(
     rule: Any, initial: Any, shortest: Any, longest: Any, rate: Any, cost: Any
 ) -> AdaptivePeriod | MeasuredPeriod:
     rule = arguments.one_of("rule", rule, ("paddle", "adacomm", "measured"))
@@ -243,7 +245,7 @@ def _adaptive(
     shortest = arguments.integer("min_period", shortest, minimum=1)
     longest = arguments.integer("max_period", longest, minimum=1)
     arguments.ordered("min_period", shortest, "max_period", longest)
-    rate = arguments.rate("learning_rate", 1 if rate is None else rate)
+    rate = arguments.parse_rate("learning_rate", 1 if rate is None else rate)
     if cost is not None:
         if rule != "measured":
             raise ValueError(f"rule={rule!r} does not read sync_cost. Pass rule='measured'.")
@@ -254,7 +256,7 @@ def _adaptive(
     return AdaptivePeriod(initial, rate, shortest, longest, rule)
 
 
-def _timetable(fragments: Any, delay: Any, eager: Any, period: Any) -> Timetable:
+def _make_timetable(fragments: Any, delay: Any, eager: Any, period: Any) -> Timetable:
     delay = arguments.integer("delay", delay, minimum=0)
     if arguments.boolean("eager", eager):
         if not any(map(arguments.is_traced, (delay, period))) and delay not in (0, period):
@@ -268,6 +270,7 @@ def _timetable(fragments: Any, delay: Any, eager: Any, period: Any) -> Timetable
 
 
 def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:
+    """Refuses a period that is too short for its `fragments` or its `delay`."""
     arguments.ordered("fragments", fragments, name, period)
     if not any(map(arguments.is_traced, (delay, period))) and delay >= period:
         raise ValueError(
@@ -276,7 +279,7 @@ def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:
         )
 
 
-def _rules(weighted: Any, factor: Any, heal: Any) -> Rules:
+def _make_rules(weighted: Any, factor: Any, heal: Any) -> Rules:
     if factor is not None:
         expected = "a factor above 1, such as 3, or None"
         factor = arguments.number("reject_outliers", factor, lambda x: 1 < x < math.inf, expected)
@@ -305,14 +308,14 @@ def _make_method(
         None if outer is None else checked_transformation("outer", outer),
         checked_codec(codec),
         mix if arguments.is_traced(mix) or mix else None,
-        None if bits is None else Compaction(checked_bits("state_bits", bits)),
+        None if bits is None else Compaction(parse_bits("state_bits", bits)),
         dtype,
         rules,
         bool(eager),
     )
 
 
-def _local_sgd(
+def _wrap_in_sync(
     inner: Any,
     when: When,
     warmup_steps: Any,
@@ -327,7 +330,7 @@ def _local_sgd(
         when=when,
         warmup_steps=arguments.integer("warmup_steps", warmup_steps, minimum=0),
         timetable=timetable,
-        mask=True if mask is None else masks.checked("mask", mask),
+        mask=True if mask is None else masks.parse("mask", mask),
         is_strided=pattern == "strided" and timetable.fragments > 1,
         sync_state=checked_periods(sync_state),
         method=method,

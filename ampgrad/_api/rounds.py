@@ -55,7 +55,7 @@ def whole_round(step: Step, tx: optax.GradientTransformation) -> Step:
     if not callable(step):
         raise TypeError(f"step={step!r} is not callable. Call whole_round(step, tx).")
     stack = stack_of(tx, "tx")
-    period, every = _lengths(stack)
+    period, every = _read_lengths(stack)
 
     def run(params: Tree, opt_state: Tree, *batch: Tree) -> tuple[Any, ...]:
         check_state(stack, opt_state, params)
@@ -76,8 +76,8 @@ def whole_round(step: Step, tx: optax.GradientTransformation) -> Step:
     return result
 
 
-def _lengths(stack: Stack) -> tuple[int, int]:
-    """The steps of a round, and the calls of a step."""
+def _read_lengths(stack: Stack) -> tuple[int, int]:
+    """Returns the steps of a round and the calls of a step, and refuses what no round can hold."""
     sync = stack.get_outermost_sync()
     settings: dict[str, Any] = {
         "period": getattr(sync.when, "period", None),

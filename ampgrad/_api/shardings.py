@@ -62,11 +62,11 @@ def state_shardings(
     """
     window = stack_of(tx, "tx").window
     data = arguments.axis_names("axis_name", axis_name, optional=True)
-    kind = "pinned_host" if arguments.boolean("offload", offload) else None
+    memory_kind = "pinned_host" if arguments.boolean("offload", offload) else None
     if window and window.shards_state:
         raise ValueError("tx has shard_state=True, which splits the state itself. Use only one.")
-    arrays, state, entries = contents.of(tx, annotations.with_named_shardings(params))
-    mesh = _mesh_of(arrays, data)
+    arrays, state, entries = contents.describe(tx, annotations.with_named_shardings(params))
+    mesh = _find_mesh(arrays, data)
     rows = window.reduction.stack.axes if window and window.reduction.stack else ()
 
     def fits(size: int, names: Axes) -> bool:
@@ -98,14 +98,15 @@ def state_shardings(
     large = {name for members in groups.values() for name in members}
     shardings = {
         name: NamedSharding(
-            mesh, _as_partition_spec(spec), memory_kind=kind if name in large else None
+            mesh, _as_partition_spec(spec), memory_kind=memory_kind if name in large else None
         )
         for name, spec in specs.items()
     }
     return annotations.without_variables(trees.replaced(state, shardings))
 
 
-def _mesh_of(params: Leaves, data: Axes) -> Any:
+def _find_mesh(params: Leaves, data: Axes) -> Any:
+    """Returns the one mesh that `params` lie on, which must have the axes `data`."""
     meshes = {x.sharding.mesh for x in params.values() if isinstance(x.sharding, NamedSharding)}
     if any(isinstance(mesh, AbstractMesh) for mesh in meshes):  # `eval_shape` forgets the devices.
         devices = jax.sharding.get_mesh()
@@ -124,7 +125,10 @@ def _mesh_of(params: Leaves, data: Axes) -> Any:
 
 
 def _split(specs: dict[Name, Spec], shapes: dict[Name, Any], data: Axes, mesh: Any) -> bool:
-    """Adds `data` to the same axis of all these arrays, if one divides in all."""
+    """Adds `data` to the same axis of all these arrays' `specs`, if one divides in all.
+
+    Returns whether the arrays are now split over `data`.
+    """
     used = {axis for name in shapes for names in specs[name] for axis in names}
     if not (data := tuple(axis for axis in data if axis not in used)):
         return True

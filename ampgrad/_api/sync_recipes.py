@@ -59,9 +59,9 @@ def diloco(
         >>> print(ampgrad.anchor_params(opt_state, params))
         [-1.9 -1.9]
     """
-    rate = arguments.rate("outer_learning_rate", outer_learning_rate)
-    outer = optax.sgd(rate, _checked_momentum(outer_momentum), nesterov=True)
-    return local_sgd(inner, axis_name, period, outer=outer, **_passed_on(diloco, settings))
+    rate = arguments.parse_rate("outer_learning_rate", outer_learning_rate)
+    outer = optax.sgd(rate, _parse_momentum(outer_momentum), nesterov=True)
+    return local_sgd(inner, axis_name, period, outer=outer, **_parse_settings(diloco, settings))
 
 
 def slowmo(
@@ -108,11 +108,13 @@ def slowmo(
         [-2. -2.]
         [-5. -5.]
     """
-    inner_rate = arguments.rate("learning_rate", 1 if learning_rate is None else learning_rate)
+    inner_rate = arguments.parse_rate(
+        "learning_rate", 1 if learning_rate is None else learning_rate
+    )
     outer_rate = arguments.number(
         "outer_learning_rate", outer_learning_rate, lambda x: 0 < x < math.inf, "a positive rate"
     )
-    momentum = optax.trace(_checked_momentum(outer_momentum))
+    momentum = optax.trace(_parse_momentum(outer_momentum))
 
     def update(
         deltas: Tree, state: Tree, params: Tree = None, *, completed_steps: jax.Array, **_: Any
@@ -126,7 +128,7 @@ def slowmo(
         return optax.tree.scale(-outer_rate, steps), state
 
     outer = optax.GradientTransformationExtraArgs(momentum.init, update)  # pyright: ignore[reportArgumentType]
-    return local_sgd(inner, axis_name, period, outer=outer, **_passed_on(slowmo, settings))
+    return local_sgd(inner, axis_name, period, outer=outer, **_parse_settings(slowmo, settings))
 
 
 def sparse_loco(
@@ -174,12 +176,12 @@ def sparse_loco(
         >>> print(optax.apply_updates(params, updates)[0])
         [-2.  0.  1.]
     """
-    passed = _passed_on(sparse_loco, settings)
+    passed = _parse_settings(sparse_loco, settings)
     if "codec" in passed:
         raise TypeError("sparse_loco makes its own `codec`. Pass yours to local_sgd.")
     feedback: Any = error_feedback
     codec = sparsify(density, bits=bits, error_feedback=feedback)
-    outer = optax.sgd(arguments.rate("outer_learning_rate", outer_learning_rate))
+    outer = optax.sgd(arguments.parse_rate("outer_learning_rate", outer_learning_rate))
     return local_sgd(inner, axis_name, period, outer=outer, codec=codec, **passed)
 
 
@@ -218,7 +220,7 @@ def quadratic_sync_rule(
         4 16 10
     """
     return QuadraticRule(
-        arguments.rate("learning_rate", learning_rate),
+        arguments.parse_rate("learning_rate", learning_rate),
         arguments.number("growth", growth, lambda x: 0 < x < math.inf, "a positive number"),
         arguments.integer("min_period", min_period, minimum=1),
         arguments.integer("warmup_steps", warmup_steps, minimum=0),
@@ -226,13 +228,14 @@ def quadratic_sync_rule(
     )
 
 
-def _passed_on(recipe: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    settings = arguments.spread(settings, "settings")
+def _parse_settings(recipe: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `**settings` of a `recipe`, checked, to pass on to `local_sgd`."""
+    settings = arguments.flatten_settings(settings, "settings")
     if "outer" in settings:
         raise TypeError(f"{recipe.__name__} makes its own `outer`. Pass yours to local_sgd.")
     arguments.require_known(settings, recipe, passed_to=local_sgd, taken="outer")
     return settings
 
 
-def _checked_momentum(momentum: Any) -> Any:
+def _parse_momentum(momentum: Any) -> Any:
     return arguments.number("outer_momentum", momentum, lambda x: 0 <= x < 1, "0 to below 1")

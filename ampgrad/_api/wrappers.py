@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ampgrad._base import arguments, masks
-from ampgrad._base.arguments import AxisName, Scalar, Schedule, spread
+from ampgrad._base.arguments import AxisName, Scalar, Schedule, flatten_settings
 from ampgrad._base.masks import Mask
 from ampgrad._comm.codecs import Codec, checked_codec
 from ampgrad._guards.loss_scale import check_scale, dynamic_loss_scale, static_loss_scale
@@ -90,7 +90,7 @@ def mixed_precision(
         1.0
         0.75
     """
-    settings = spread(scale_settings, "scale_settings")
+    settings = flatten_settings(scale_settings, "scale_settings")
     arguments.require_known(settings, mixed_precision, passed_to=dynamic_loss_scale)
     settings |= {} if hysteresis is None else {"hysteresis": hysteresis}
     checks: Any = {
@@ -199,9 +199,9 @@ def accumulate(
     reduction = Reduction(bound, stack, checked_codec(codec))
     if reduction.codec and not reduction.has_replicas:
         raise ValueError("`codec` compresses the reduction over replicas. Pass axis_name too.")
-    every = arguments.integer_or_schedule("every", every)
+    every = arguments.parse_length("every", every)
     average = arguments.boolean("average", average)
-    trainable = None if trainable is None else masks.checked("trainable", trainable)
+    trainable = None if trainable is None else masks.parse("trainable", trainable)
     if (shard_state := arguments.boolean("shard_state", shard_state)) and not bound:
         raise ValueError(
             "shard_state=True splits the state over a bound axis. Pass axis_name, without mesh. "
@@ -209,7 +209,7 @@ def accumulate(
         )
     dtype = arguments.storage_dtype("accumulator_dtype", accumulator_dtype)
     lean = dtype, arguments.integer("seed", seed, minimum=0), shard_state
-    return wrap(inner, Window(every, average, reduction, _checked_track(track), trainable, *lean))
+    return wrap(inner, Window(every, average, reduction, _parse_track(track), trainable, *lean))
 
 
 def master_weights(
@@ -252,6 +252,6 @@ def master_weights(
     return wrap(inner, Masters(storage, arguments.integer("seed", seed, minimum=0)))
 
 
-def _checked_track(track: Any) -> tuple[str, ...]:
+def _parse_track(track: Any) -> tuple[str, ...]:
     names = track if isinstance(track, Iterable) and not isinstance(track, str) else [track]
     return tuple(sorted({arguments.one_of("track", name, TRACKABLE) for name in names}))

@@ -25,18 +25,18 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _is_scalar_of(value: Any, *kinds: type) -> bool:
+def _is_scalar_of(value: Any, *categories: type) -> bool:
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         dtype, shape = value.dtype, value.shape
     else:
         dtype, shape = np.dtype(type(value) if type(value) in (int, float) else object), ()
-    return shape == () and any(jnp.issubdtype(dtype, kind) for kind in kinds)
+    return shape == () and any(jnp.issubdtype(dtype, category) for category in categories)
 
 
 def integer(
     name: str, value: Any, *, minimum: int, maximum: int = LARGEST_COUNT, otherwise: str = ""
 ) -> Any:
-    """Returns a Python int, or the JAX array that it was given.
+    """Returns a valid setting as a Python int, or in int32 if it is a JAX array.
 
     Arrays stay arrays because `optax.inject_hyperparams` passes a concrete one to `init` and a
     traced one to `update`, and both must choose the same state structure.
@@ -51,7 +51,10 @@ def integer(
 
 
 def static_integer(name: str, value: Any, *, minimum: int, maximum: int = LARGEST_COUNT) -> int:
-    """For a setting that decides shapes. One that memory grows with needs a `maximum`."""
+    """Returns a setting that decides shapes as a Python int, and refuses a traced one.
+
+    Give a `maximum` if memory grows with the setting.
+    """
     if is_traced(value):
         raise TypeError(
             f"{name} is traced, but decides the shapes of arrays. Pass a Python int; for "
@@ -60,17 +63,21 @@ def static_integer(name: str, value: Any, *, minimum: int, maximum: int = LARGES
     return int(integer(name, value, minimum=minimum, maximum=maximum))
 
 
-def spread(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    """`optax.inject_hyperparams` passes `**name` on as one argument of that name."""
+def flatten_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Returns `settings`, with the entries of the dict under `name` in place of that dict.
+
+    `optax.inject_hyperparams` passes `**name` on as one argument of that name.
+    """
     return {key: value for key, value in settings.items() if key != name} | settings.get(name, {})
 
 
 def require_known(
     settings: Iterable[str], own: Any, *, passed_to: Callable[..., Any], taken: str = ""
 ) -> None:
-    """For the `**settings` of the function `own`. Otherwise the error would name `passed_to`.
+    """Refuses a name in `settings` that neither `own` nor `passed_to` takes.
 
-    `own` passes the setting `taken` itself.
+    The function `own` forwards its `**settings` to `passed_to`, which Python's error would name
+    instead. `taken` is a setting that `own` passes itself.
     """
     parameters = [*inspect.signature(passed_to).parameters.values()]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
@@ -84,14 +91,15 @@ def require_known(
             raise TypeError(f"{own.__name__} has no argument `{setting}`. {fix}")
 
 
-def integer_or_schedule(name: str, value: Any) -> Any:
+def parse_length(name: str, value: Any) -> Any:
+    """Returns a number of steps that is at least 1, or a schedule of one as it is."""
     if callable(value):
         return value
     return integer(name, value, minimum=1, otherwise=", or a schedule that returns one")
 
 
 def number(name: str, value: Any, accepts: Callable[[float], bool], expected: str) -> Any:
-    """Returns a Python float, or the tracer that it was given, in fp32."""
+    """Returns a valid setting as a Python float, or in fp32 if it is traced."""
     if not _is_scalar_of(value, jnp.integer, jnp.floating):
         raise TypeError(f"{name}={value!r} is not a number. Pass {expected}.")
     if is_traced(value):
@@ -101,7 +109,8 @@ def number(name: str, value: Any, accepts: Callable[[float], bool], expected: st
     return float(value)
 
 
-def rate(name: str, value: Any) -> Any:
+def parse_rate(name: str, value: Any) -> Any:
+    """Returns a positive learning rate, or a schedule as it is."""
     if callable(value):
         return value
     return number(name, value, lambda x: 0 < x < math.inf, "a positive rate, or a schedule")
@@ -120,7 +129,7 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def storage_dtype(name: str, value: Any) -> Any:
-    """fp32 or bf16. fp16 has too little range for unscaled values."""
+    """Returns the dtype, if it is fp32 or bf16. fp16 has too little range for unscaled values."""
     dtype = value if isinstance(value, str) else getattr(value, "dtype", value)
     for allowed in jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16):
         if isinstance(dtype, str | type | np.dtype) and dtype in (
@@ -143,6 +152,7 @@ def ordered(low_name: str, low: Any, high_name: str, high: Any) -> None:
 
 
 def axis_names(name: str, value: Any, *, optional: bool = False) -> tuple[Hashable, ...]:
+    """Returns one axis name or several as a tuple, which may be empty only if `optional`."""
     if value is None and optional:
         return ()
     names = tuple(value) if isinstance(value, tuple | list) else (value,)
@@ -156,7 +166,7 @@ def axis_names(name: str, value: Any, *, optional: bool = False) -> tuple[Hashab
 
 
 def scalar_argument(name: str, value: Any, dtype: Any) -> jax.Array:
-    """Checks and casts an extra argument of `update`."""
+    """Returns an extra argument of `update` as an array of `dtype`. It must be a scalar."""
     if np.shape(value) != ():
         raise ValueError(
             f"`{name}` has shape {np.shape(value)}. Pass update() one scalar for the micro-batch."

@@ -19,10 +19,12 @@ SKIP_TOGETHER: Any = jax.make_user_context(None)
 
 
 def split_over(model_axes: Axes | None) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which the shards along `model_axes` are known to skip steps together."""
     return contextlib.nullcontext() if model_axes is None else SKIP_TOGETHER(model_axes)
 
 
 def size(axes: Axes) -> int:
+    """Returns the product of the sizes of `axes`, and explains the fix if one is not bound."""
     try:
         return math.prod(lax.axis_size(axis) for axis in axes)
     except NameError as error:
@@ -42,40 +44,42 @@ def is_bound(axis: Hashable) -> bool:
 
 
 def varying(x: Any) -> frozenset[Hashable]:
-    """The axes over which `x` may differ; empty wherever JAX does not track them."""
+    """Returns the axes over which `x` may differ, or none wherever JAX does not track them."""
     return jax.typeof(x).mat.varying
 
 
 def vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
+    """Returns `x`, typed as varying over `axes` too."""
     missing = tuple(axis for axis in axes if axis not in varying(x))
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def tracked(axes: Axes) -> frozenset[Hashable]:
-    """Those of `axes` for which JAX tracks what varies."""
+    """Returns those of `axes` for which JAX tracks what varies. All must be bound."""
     size(axes)
     return frozenset().union(*(varying(lax.axis_index(axis)) for axis in axes))
 
 
 def total(tree: Any, axes: Axes) -> Any:
-    """The sum over `axes`, in which a value that is equal on all replicas counts once for each."""
+    """Sums over `axes`. A value that is equal on all replicas counts once for each."""
     required = tracked(axes)
     return lax.psum(jax.tree.map(lambda x: vary(x, required), tree), axes)
 
 
 def all_gather(x: Any, axes: Axes, **how: Any) -> jax.Array:
-    """`lax.all_gather`, typed as equal on all replicas wherever JAX tracks that."""
+    """Runs `lax.all_gather`, with a result typed as equal on all replicas if JAX tracks that."""
     required = tracked(axes)
     return lax.all_gather(vary(x, required), axes, to="invarying" if required else "varying", **how)
 
 
 def gathered(x: jax.Array, axes: Axes) -> jax.Array:
-    """Every replica's small `x`, stacked. As a sum, it works wherever `total` does."""
+    """Stacks every replica's small `x`. It does so by a sum, so it works wherever `psum` does."""
     is_own = np.arange(size(axes), dtype=np.int32) == lax.axis_index(axes)
     return total(jnp.where(is_own.reshape(-1, *[1] * x.ndim), x[None], 0), axes)
 
 
 def everywhere(flags: jax.Array, axes: Axes) -> jax.Array:
+    """Whether each of `flags` is true on all replicas along `axes`."""
     return total((~flags).astype("int32"), axes) == 0 if axes else flags
 
 

@@ -36,14 +36,14 @@ class Hyperparam(NamedTuple):
 
 
 def links_of(update: Callable[..., Any], state: Any) -> list[Link]:
-    """Those of an `optax.chain` or `named_chain`; none for any other transformation."""
+    """Returns the links of an `optax.chain` or `named_chain`, and none for anything else."""
     if not (inspect.isfunction(update) and update.__module__.startswith("optax.")):
         return []
-    return _links({**inspect.getclosurevars(update).nonlocals, "state": state})
+    return _read_links({**inspect.getclosurevars(update).nonlocals, "state": state})
 
 
 def chain_state(update: Callable[..., Any], old: Any, states: list[Any]) -> Any:
-    """The state of such a chain, from those of its links."""
+    """Returns the state of such a chain, in the form of `old`, from the `states` of its links."""
     if isinstance(old, tuple):
         return tuple(states)
     names = [name for name, _ in inspect.getclosurevars(update).nonlocals["transforms"]]
@@ -51,17 +51,17 @@ def chain_state(update: Callable[..., Any], old: Any, states: list[Any]) -> Any:
 
 
 def chains() -> Iterator[Running]:
-    """From the innermost outwards."""
-    for found in _optax_frames():
-        if links := _links(found):
+    """Yields the Optax chains that are calling into this package, from the innermost outwards."""
+    for found in _walk_optax_frames():
+        if links := _read_links(found):
             index = len(found["new_state"])
             given = (found[name] for name in ("updates", "params", "extra_args"))
             yield Running(links[:index], links[index + 1 :], *given)
 
 
 def hyperparams() -> Iterator[Hyperparam]:
-    """Those of `optax.inject_hyperparams`, while it initialises."""
-    for found in _optax_frames():
+    """Yields the hyperparams of an enclosing `optax.inject_hyperparams`, while it initialises."""
+    for found in _walk_optax_frames():
         if {"inner_factory", "numeric_hps", "sched_hps", "hparams"} <= found.keys():
             schedules = {n: getattr(x, "schedule_fn", x) for n, x in found["sched_hps"].items()}
             for name, given in (found["numeric_hps"] | schedules).items():
@@ -69,25 +69,26 @@ def hyperparams() -> Iterator[Hyperparam]:
 
 
 def optimizers() -> set[str]:
-    """The names of Optax's files that call into this package, such as "lookahead"."""
-    return {found["__name__"].rpartition(".")[2].lstrip("_") for found in _optax_frames()}
+    """Returns the names of Optax's files that are calling this package, such as "lookahead"."""
+    return {found["__name__"].rpartition(".")[2].lstrip("_") for found in _walk_optax_frames()}
 
 
 def pmap_axes() -> Any:
-    """The arguments of the enclosing `pmap`, with each array's axis or `None` in its place."""
-    for module, found in _frames():
+    """Returns the arguments of the enclosing `pmap`, with each array's axis or `None` for it."""
+    for module, found in _walk_frames():
         if module.endswith(".pmap") and {"in_tree", "in_axes_flat"} <= (own := found()).keys():
             return own["in_tree"].unflatten(own["in_axes_flat"])
     return None
 
 
-def train_state_grads() -> Any:
-    """All that the enclosing method of Flax's `TrainState` was given as gradients, or `None`."""
-    own = (found for module, found in _frames() if module == "flax.training.train_state")
+def find_train_state_grads() -> Any:
+    """Returns all gradients given to the enclosing method of Flax's `TrainState`, or `None`."""
+    own = (found for module, found in _walk_frames() if module == "flax.training.train_state")
     return next(own, dict)().get("grads")
 
 
-def _links(found: Variables) -> list[Link]:
+def _read_links(found: Variables) -> list[Link]:
+    """Returns the links of the chain whose variables are `found`, or none if it is no chain."""
     state = found.get("state")
     if "update_fns" in found and isinstance(state, tuple):
         return [Link(*pair) for pair in zip(found["update_fns"], state, strict=False)]
@@ -96,15 +97,15 @@ def _links(found: Variables) -> list[Link]:
     return []
 
 
-def _optax_frames() -> Iterator[Variables]:
-    """Those that call into this package, up to the first of any other code."""
-    outside = itertools.dropwhile(lambda frame: frame[0].startswith("ampgrad."), _frames())
+def _walk_optax_frames() -> Iterator[Variables]:
+    """Yields the variables of Optax's frames that call this package, up to any other code's."""
+    outside = itertools.dropwhile(lambda frame: frame[0].startswith("ampgrad."), _walk_frames())
     own = itertools.takewhile(lambda frame: frame[0].startswith("optax."), outside)
     return (found() | {"__name__": module} for module, found in own)
 
 
-def _frames() -> Iterator[tuple[str, Callable[[], Variables]]]:
-    """Each caller's module, and a function that reads its variables."""
+def _walk_frames() -> Iterator[tuple[str, Callable[[], Variables]]]:
+    """Yields each caller's module, and a function that reads its variables."""
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back):
         yield frame.f_globals.get("__name__", ""), lambda frame=frame: dict(frame.f_locals)

@@ -9,11 +9,12 @@ LARGEST_COUNT = 2**31 - 1
 
 
 def zero() -> jax.Array:
-    """A new buffer each time: one buffer in two fields could not be donated."""
+    """Returns a counter at 0 in a new buffer, since one buffer in two fields cannot be donated."""
     return jnp.zeros((), jnp.int32)
 
 
 def incremented(counter: jax.Array, when: Any = True) -> jax.Array:
+    """Adds 1 to `counter` where `when` holds. It stops at the largest int32."""
     return jnp.where(when & (counter < LARGEST_COUNT), counter + 1, counter)
 
 
@@ -32,5 +33,5 @@ def whole_steps(length: Any) -> jax.Array:
 
 
 def length_at(length: Any, completed: jax.Array) -> jax.Array:
-    """Reads a window length or period that may be a schedule."""
+    """Returns a window length or period, which may be a schedule of the `completed` count."""
     return whole_steps(length(completed) if callable(length) else length)

@@ -9,7 +9,7 @@ from jax import lax
 
 
 def dtype_of(leaf: Any) -> Any:
-    """The dtype of an array or number; `None` for any other leaf."""
+    """Returns the dtype of an array or number, and `None` for any other leaf."""
     if isinstance(leaf, int | float | complex):
         return jnp.result_type(leaf)
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
@@ -17,9 +17,10 @@ def dtype_of(leaf: Any) -> Any:
     return None
 
 
-def is_of(leaf: Any, kind: Any) -> bool:
+def is_of(leaf: Any, category: Any) -> bool:
+    """Whether `leaf` is an array or number of a dtype in `category`, such as `jnp.floating`."""
     dtype = dtype_of(leaf)
-    return dtype is not None and jnp.issubdtype(dtype, kind)
+    return dtype is not None and jnp.issubdtype(dtype, category)
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -41,25 +42,31 @@ def is_single(leaf: Any) -> bool:
 
 
 def widened(leaf: Any) -> Any:
+    """Casts a float of fewer than 32 bits to fp32, and returns any other leaf as it is."""
     return jnp.asarray(leaf).astype(jnp.float32) if is_narrow(leaf) else leaf
 
 
 def is_inf(x: Any) -> jax.Array:
-    """`jnp.isinf` compares with an inf, which stops a clean run under `jax.debug_infs`."""
+    """Whether each value is infinite.
+
+    `jnp.isinf` compares with an inf, which stops a clean run under `jax.debug_infs`.
+    """
     x = jnp.asarray(x)
     return jnp.abs(x) > jnp.finfo(x.dtype).max
 
 
 def unless_inf(old: Any, new: jax.Array) -> jax.Array:
+    """Returns `new`, with the values of `old` wherever those are infinite."""
     return jnp.where(is_inf(old), old, new)
 
 
 def real_parts(x: jax.Array) -> list[jax.Array]:
+    """Returns the real and imaginary parts of `x`, or `x` alone if it is real."""
     return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 
 
 def stacked(floats: list[jax.Array]) -> jax.Array:
-    """`jnp.stack` in the widest dtype among them, even where JAX is told not to promote."""
+    """Stacks `floats` in the widest dtype among them, even where JAX is told not to promote."""
     if not floats:
         return jnp.zeros(0, jnp.float32)
     widest = max((x.dtype for x in floats), key=lambda dtype: dtype.itemsize)
@@ -75,11 +82,12 @@ def from_bits(bits: jax.Array) -> jax.Array:
 
 
 def saturated(x: jax.Array, dtype: Any) -> jax.Array:
+    """Clips `x` to the finite range of `dtype`."""
     return jnp.clip(x, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
 
 
 def rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    """The nearest finite value of the narrow `dtype`, still in fp32.
+    """Returns the nearest finite value of the narrow `dtype`, still in fp32.
 
     XLA may delete a cast down and up again as "excess precision". It keeps `reduce_precision`,
     which however flushes the narrow type's subnormals, so those are rounded by hand.
@@ -95,6 +103,9 @@ def rounded(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def step_to(target: jax.Array, param: Any) -> jax.Array:
-    """The update that takes `param` to `target`. An infinite param stays, rather than turn NaN."""
+    """Returns the update that takes `param` to `target`.
+
+    An infinite param stays as it is, rather than turn NaN.
+    """
     param = widened(param)
     return jnp.where(is_inf(param), 0, target - param)

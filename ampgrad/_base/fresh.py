@@ -12,26 +12,28 @@ from ampgrad._base.trees import Tree
 
 
 def initial_state(tx: optax.GradientTransformation, params: Tree) -> Tree:
+    """Returns `tx.init(params)`, with strong types and with a buffer of its own for each leaf."""
     # Some optimizers keep the params they are given, and a shared buffer cannot be donated.
     params = jax.tree.map(lambda p: jnp.copy(p) if isinstance(p, jax.Array) else p, params)
-    return _unaliased(jax.tree.map(_strongly_typed, tx.init(params)))
+    return _copy_aliases(jax.tree.map(_strengthen_type, tx.init(params)))
 
 
-def _strongly_typed(leaf: Any) -> Any:
-    """A weak type would turn strong in the first step, and the second would compile again.
+def _strengthen_type(leaf: Any) -> Any:
+    """Returns a weakly typed leaf, or a Python boolean, as a strongly typed array.
 
-    A Python boolean has none, but `replicate` would take it for a setting and give it no axis.
+    A weak type would turn strong in the first step, and the second would compile again. A Python
+    boolean has none, but `replicate` would take it for a setting and give it no axis.
     """
     if dtypes.dtype_of(leaf) is None or not (isinstance(leaf, bool) or jax.typeof(leaf).weak_type):
         return leaf
     return lax.convert_element_type(leaf, dtypes.dtype_of(leaf))
 
 
-def _unaliased(state: Tree) -> Tree:
+def _copy_aliases(state: Tree) -> Tree:
     """Copies an array that stands in two places, and keys, which the user may hold as well."""
     seen: set[int] = set()
 
-    def own(leaf: Any) -> Any:
+    def copy_if_needed(leaf: Any) -> Any:
         if dtypes.is_key(leaf):  # Under `jit`, `copy` fails on a key that was closed over.
             data = jnp.copy(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
@@ -39,4 +41,4 @@ def _unaliased(state: Tree) -> Tree:
         seen.add(id(leaf))
         return leaf.copy() if is_shared and isinstance(leaf, jax.Array) else leaf
 
-    return jax.tree.map(own, state)
+    return jax.tree.map(copy_if_needed, state)

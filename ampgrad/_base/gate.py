@@ -34,7 +34,8 @@ class _Body:
     def __call__(self, captured: Arrays, carry: Arrays) -> Arrays:
         return jax.core.eval_jaxpr(self.jaxpr, (), *captured, *carry)
 
-    def on_zeros_unless(self, is_open: jax.Array, carry: Arrays) -> Arrays:
+    def zero_suspects(self, is_open: jax.Array, carry: Arrays) -> Arrays:
+        """Returns `carry`, with zeros for the leaves that may be NaN if the gate is shut."""
         return [*trees.zero_unless(is_open, carry[: self.suspects]), *carry[self.suspects :]]
 
 
@@ -57,44 +58,47 @@ def branch(
     `as_cond` spares an accelerator the loop's second wait when the gate opens. But XLA copies the
     carry of a shut `lax.cond`, unless `body` overwrites each leaf in the pass that last reads it.
     """
-    forms = _Forms(_cpu_loop, _cond if as_cond else _loop, _differentiable_cond)
-    return _gate(forms, is_open, body, carry)
+    forms = _Forms(_run_cpu_loop, _run_cond if as_cond else _run_loop, _run_differentiable_cond)
+    return _run_gated(forms, is_open, body, carry)
 
 
 def select(
     is_open: Any, body: Callable[[Any], Any], carry: tuple[Any, ...], *, always_run: bool = False
 ) -> Any:
-    """Like `branch`, but `body` may run and be discarded; with `always_run`, on the CPU too.
+    """Returns what `branch` does, but may run `body` and discard the result.
 
-    `carry[0]` may be NaN when the gate is shut.
+    With `always_run`, it does so on the CPU too. `carry[0]` may be NaN when the gate is shut.
     """
-    forms = _Forms(_select if always_run else _cpu_loop, _select, _differentiable_select)
-    return _gate(forms, is_open, body, carry, suspects=len(jax.tree.leaves(carry[0])))
+    forms = _Forms(
+        _run_select if always_run else _run_cpu_loop, _run_select, _run_differentiable_select
+    )
+    return _run_gated(forms, is_open, body, carry, suspects=len(jax.tree.leaves(carry[0])))
 
 
 def staged(tree: Carry) -> Carry:
-    """On the CPU, computes each leaf in a pass of its own. Elsewhere that would prevent fusion."""
+    """Has the CPU compute each leaf in a pass of its own. Elsewhere that would prevent fusion."""
     barriers = functools.partial(jax.tree.map, lax.optimization_barrier)
     return lax.platform_dependent(tree, cpu=barriers, default=lambda tree: tree)
 
 
-def _gate(
+def _run_gated(
     forms: _Forms, is_open: Any, body: Callable[[Carry], Carry], carry: Carry, suspects: int = 0
 ) -> Carry:
+    """Traces `body` once, and runs it behind `is_open` in whichever of `forms` applies."""
     if not is_traced(is_open):
         return trees.typed_like(body(carry), carry) if is_open else carry
 
     leaves, structure = jax.tree.flatten(carry)
 
     @jax.jit  # One equation, so the body is traced once however many forms and gates hold it.
-    def gated(*leaves: jax.Array) -> Arrays:
+    def run_body(*leaves: jax.Array) -> Arrays:
         before = structure.unflatten(leaves)
         return jax.tree.leaves(trees.typed_like(body(before), before))
 
     # Inside shard_map, the carry must enter as varying as it can leave.
     leaves = [axes.vary(jnp.asarray(leaf), axes.varying(is_open)) for leaf in leaves]
     while True:
-        traced: Any = jax.make_jaxpr(gated)(*leaves)
+        traced: Any = jax.make_jaxpr(run_body)(*leaves)
         wider = [
             axes.vary(leaf, result.mat.varying)
             for leaf, result in zip(leaves, traced.out_avals, strict=True)
@@ -106,34 +110,37 @@ def _gate(
     captured, evaluate = list(traced.consts), functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
     run = _Body(jax.make_jaxpr(evaluate)(captured, *leaves).jaxpr, suspects)
     operands = trees.with_cloned_keys((captured, leaves))
-    return structure.unflatten(_by_platform(forms, run, is_open, *operands))
+    return structure.unflatten(_run_by_platform(forms, run, is_open, *operands))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _by_platform(forms: _Forms, run: _Body, *operands: Any) -> Arrays:
+def _run_by_platform(forms: _Forms, run: _Body, *operands: Any) -> Arrays:
     cpu, accelerator = functools.partial(forms.cpu, run), functools.partial(forms.accelerator, run)
     if forms.cpu is forms.accelerator:
         return cpu(*operands)
     return lax.platform_dependent(*operands, cpu=cpu, default=accelerator)
 
 
-@_by_platform.defjvp
+@_run_by_platform.defjvp
 def _differentiate(forms: _Forms, run: _Body, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
-    """A loop has no reverse mode, and a discarded NaN would still reach a derivative."""
+    """Differentiates a gate in its `differentiable` form.
+
+    A loop has no reverse mode, and a discarded NaN would still reach a derivative.
+    """
     form = functools.partial(forms.differentiable, run, primals[0])
     return jax.jvp(form, tuple(primals[1:]), tuple(tangents[1:]))
 
 
-def _cond(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
-    def opened(captured: Arrays, carry: Arrays) -> Arrays:
+def _run_cond(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
+    def run_open(captured: Arrays, carry: Arrays) -> Arrays:
         # XLA turns a branch of elementwise work and sums into a selection, which always runs.
         *others, last = run(captured, carry)
         return [*others, lax.optimization_barrier(last)]
 
-    return lax.cond(is_open, opened, lambda _, carry: carry, captured, carry)
+    return lax.cond(is_open, run_open, lambda _, carry: carry, captured, carry)
 
 
-def _loop(
+def _run_loop(
     run: _Body,
     is_open: jax.Array,
     captured: Arrays,
@@ -149,27 +156,32 @@ def _loop(
     )[1]
 
 
-def _cpu_loop(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
-    """JAX 0.12 takes a loop of one trip for a small one, unless it sorts.
+def _run_cpu_loop(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
+    """Runs the loop with a sort in its test, so that JAX 0.12 does not take it for a small one.
 
-    It would compile the body into one kernel, which runs on one thread and takes minutes to compile
-    for a large model.
+    It would compile the body of a small loop into one kernel, which runs on one thread and takes
+    minutes to compile for a large model.
     """
-    return _loop(run, is_open, captured, carry, lambda flag: jnp.sort(jnp.stack([flag, flag]))[0])
+    return _run_loop(
+        run, is_open, captured, carry, lambda flag: jnp.sort(jnp.stack([flag, flag]))[0]
+    )
 
 
-def _select(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
+def _run_select(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
     # A line search might not end on NaN. Others are spared the zeros, which cost a pass of their
     # own: without them, the pass that decides `is_open` also takes a clip's norm.
     loops = any(eqn.primitive is lax.while_p for eqn in dataflow.nested(run.jaxpr.eqns))
-    given = run.on_zeros_unless(is_open, carry) if loops else carry
-    return _chosen(is_open, run(captured, given), carry)
+    given = run.zero_suspects(is_open, carry) if loops else carry
+    return _choose(is_open, run(captured, given), carry)
 
 
-def _differentiable_select(
+def _run_differentiable_select(
     run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays
 ) -> Arrays:
-    """A discarded run may have a NaN derivative, which must not flow back into its inputs."""
+    """Runs the body and selects, with no derivative through a run that is discarded.
+
+    Such a run may have a NaN derivative, which must not flow back into its inputs.
+    """
 
     def cut_off(x: jax.Array) -> jax.Array:
         # The body was traced for these types, and a selection must not make one vary more.
@@ -177,23 +189,29 @@ def _differentiable_select(
             return x
         return jnp.where(is_open, x, lax.stop_gradient(x))
 
-    captured, given = jax.tree.map(cut_off, (captured, run.on_zeros_unless(is_open, carry)))
-    return _chosen(is_open, run(captured, given), carry)
+    captured, given = jax.tree.map(cut_off, (captured, run.zero_suspects(is_open, carry)))
+    return _choose(is_open, run(captured, given), carry)
 
 
-def _differentiable_cond(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
-    """JAX cannot transpose a `cond` whose flag `vmap` has batched after it was differentiated."""
-    opened = functools.partial(_differentiable_select, run, is_open)
-    return lax.cond(_any_in_batch(is_open), opened, lambda _, carry: carry, captured, carry)
+def _run_differentiable_cond(
+    run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays
+) -> Arrays:
+    """Runs the differentiable selection in a `cond`, if the gate is open anywhere in a `vmap`.
+
+    JAX cannot transpose a `cond` whose flag `vmap` has batched after it was differentiated.
+    """
+    opened = functools.partial(_run_differentiable_select, run, is_open)
+    return lax.cond(_is_any_in_batch(is_open), opened, lambda _, carry: carry, captured, carry)
 
 
 @jax.custom_batching.custom_vmap
-def _any_in_batch(flag: jax.Array) -> jax.Array:
+def _is_any_in_batch(flag: jax.Array) -> jax.Array:
+    """Whether `flag` is true, or under `vmap` any flag of the batch."""
     return flag
 
 
-_any_in_batch.def_vmap(lambda _, __, flags: (_any_in_batch(flags.any()), False))
+_is_any_in_batch.def_vmap(lambda _, __, flags: (_is_any_in_batch(flags.any()), False))
 
 
-def _chosen(is_open: jax.Array, new: Arrays, old: Arrays) -> Arrays:
+def _choose(is_open: jax.Array, new: Arrays, old: Arrays) -> Arrays:
     return [lax.select(is_open, *pair) for pair in zip(new, old, strict=True)]

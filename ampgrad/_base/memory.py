@@ -8,7 +8,7 @@ from ampgrad._base.arguments import is_traced
 
 
 def kind_of(leaf: Any) -> str | None:
-    """The kind of memory of an offloaded array, and otherwise `None`."""
+    """Returns JAX's `memory_kind` of an offloaded array, and `None` for any other leaf."""
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return None
     if is_traced(leaf):
@@ -18,8 +18,8 @@ def kind_of(leaf: Any) -> str | None:
 
 
 def on_device(leaf: Any) -> Any:
-    """An accelerator computes only on its own memory."""
-    return _moved(leaf, "device", jax.memory.Space.Device) if kind_of(leaf) else leaf
+    """Brings an offloaded leaf to its device, since an accelerator computes only on its memory."""
+    return _move(leaf, "device", jax.memory.Space.Device) if kind_of(leaf) else leaf
 
 
 def fetched(tree: Any) -> Any:
@@ -27,11 +27,12 @@ def fetched(tree: Any) -> Any:
 
 
 def stored_like(original: Any, array: Any) -> Any:
+    """Offloads `array` if `original` is offloaded."""
     kind = kind_of(original)
-    return _moved(array, kind, jax.memory.Space.Host) if kind and not kind_of(array) else array
+    return _move(array, kind, jax.memory.Space.Host) if kind and not kind_of(array) else array
 
 
-def _moved(array: Any, kind: str, space: Any) -> Any:
+def _move(array: Any, kind: str, space: Any) -> Any:
     if is_traced(array):
         return jax.device_put(array, space)
     sharding = array.sharding.with_memory_kind(kind)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import axes, dtypes, finite
-from ampgrad._base.models import loaded_nnx, nnx_objects, nnx_states
+from ampgrad._base.models import list_nnx_states, loaded_nnx, nnx_objects
 from ampgrad._base.notes import Notes
 from ampgrad._base.trees import Tree
 
@@ -22,28 +22,32 @@ _ITSELF = object()  # A note that held its own array would keep it alive.
 
 
 def kept(counts: Any, new: Tree, old: Tree) -> Tree:
-    """`new` if the batch counts, and otherwise `old`, except that random streams advance.
+    """Returns `new` if the batch `counts`, and otherwise `old`. Random streams always advance.
 
     Counters and flags go with the floats, since a moving average is debiased by its count.
     """
 
-    def kept_leaf(new: Any, old: Any) -> Any:
+    def keep_leaf(new: Any, old: Any) -> Any:
         if new is old or dtypes.dtype_of(new) is None or _is_stream(new):
             return new
         # Statistics that are the same on all replicas must stay so.
         shared = tuple(sorted(axes.varying(counts) - axes.varying(new), key=repr))
         return jnp.where(axes.everywhere(counts, shared), new, old)
 
-    return jax.tree.map(kept_leaf, new, old)
+    return jax.tree.map(keep_leaf, new, old)
 
 
 def stayed_finite(new: Tree, old: Tree) -> jax.Array:
+    """Whether every value that was finite in `old` still is in `new`."""
     return finite.throughout(jax.tree.map(finite.newly_broken, old, new))
 
 
 def is_nnx_statistic(path: Any, variable: Any) -> bool:
-    """An NNX filter, which can be a default without Flax being imported."""
-    return any(COLLECTION.fullmatch(kind.__name__) for kind in type(variable).__mro__)
+    """Whether an NNX variable holds statistics.
+
+    It is an NNX filter that can be a default argument without Flax being imported.
+    """
+    return any(COLLECTION.fullmatch(cls.__name__) for cls in type(variable).__mro__)
 
 
 class Watched:
@@ -54,6 +58,7 @@ class Watched:
 
     @classmethod
     def of_objects(cls, trees: Iterable[Tree]) -> Self:
+        """Finds the statistics of all NNX objects in `trees`."""
         objects = []
         for tree in trees:
             with contextlib.suppress(ValueError):  # JAX cannot flatten a dict of mixed keys.
@@ -65,7 +70,7 @@ class Watched:
         return [variable.get_value() for variable in self.variables]
 
     def write(self, values: list[Tree], before: list[Tree]) -> None:
-        """Leaves a note that they were `before` until the batch at hand."""
+        """Assigns `values` to the variables, and notes that they were `before` until this batch."""
         for variable, value in zip(self.variables, values, strict=True):
             if value is not variable.get_value():
                 variable.set_value(value)
@@ -74,21 +79,22 @@ class Watched:
 
 
 def split_statistics(given: Iterable[Tree], result: Tree) -> tuple[Watched, list[Tree]]:
-    """Those that come back in an `nnx.State`, and their values in the one that was `given`."""
-    old, new = _in_nnx_states(given), _in_nnx_states([result])
+    """Returns the statistics in the `nnx.State`s of `result`, and their values in those `given`."""
+    old, new = _find_in_nnx_states(given), _find_in_nnx_states([result])
 
-    def shapes(variables: list[Any]) -> Tree:
+    def list_shapes(variables: list[Any]) -> Tree:
         return [jax.tree.map(jnp.shape, variable.get_value()) for variable in variables]
 
-    paths = [x for x in new if len(old[x]) == 1 and shapes(old[x]) == shapes(new[x])]
+    paths = [x for x in new if len(old[x]) == 1 and list_shapes(old[x]) == list_shapes(new[x])]
     return Watched([new[x][0] for x in paths]), [old[x][0].get_value() for x in paths]
 
 
-def _in_nnx_states(trees: Iterable[Tree]) -> dict[Any, list[Any]]:
+def _find_in_nnx_states(trees: Iterable[Tree]) -> dict[Any, list[Any]]:
+    """Returns the variables of statistics in all `nnx.State`s of `trees`, by their paths."""
     found = collections.defaultdict(list)
     for tree in trees if (nnx := loaded_nnx()) else ():
         with contextlib.suppress(ValueError):  # JAX cannot flatten a dict of mixed keys.
-            for state in nnx_states(tree):
+            for state in list_nnx_states(tree):
                 for path, node in nnx.to_flat_state(state):
                     if is_nnx_statistic(path, node):
                         found[path].append(node)
@@ -96,14 +102,15 @@ def _in_nnx_states(trees: Iterable[Tree]) -> dict[Any, list[Any]]:
 
 
 def before_the_batch(values: Tree) -> Tree:
-    """What `Watched.write` has noted for these, or else they themselves."""
+    """Returns the old values that `Watched.write` has noted for `values`, or else these."""
     return jax.tree.map(lambda x: x if (was := _BEFORE.get(x, _ITSELF)) is _ITSELF else was, values)
 
 
 def are_noted(values: Tree) -> bool:
+    """Whether `Watched.write` has noted an old value for each of `values`."""
     return all(_BEFORE.get(x) is not None for x in jax.tree.leaves(values))
 
 
 def _is_stream(leaf: Any) -> bool:
-    """A key, a raw key, or NNX's count of the keys that it has drawn."""
+    """Whether `leaf` is a key, a raw key, or NNX's count of the keys that it has drawn."""
     return dtypes.is_key(leaf) or dtypes.dtype_of(leaf) == jnp.uint32

@@ -22,7 +22,7 @@ from ampgrad._base.trees import Tree
 @dataclasses.dataclass(frozen=True)
 class _Static:
     value: Any
-    kind: type  # Keeps 1, 1.0 and True apart in jit's cache.
+    cls: type  # Keeps 1, 1.0 and True apart in jit's cache.
 
 
 @jax.tree_util.register_dataclass
@@ -35,20 +35,24 @@ class _Split:
 class Crossing:
     """Carries trees into a JAX transformation and out again, keeping changes to NNX objects.
 
-    Within `opened`, pack outside and unpack inside; then pack inside and unpack outside.
+    Within `open`, pack outside and unpack inside; then pack inside and unpack outside.
     """
 
     def __init__(self) -> None:
         self._tag: object | None = None
 
     def opened(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns the context within which NNX carries changes back to the original objects."""
         if not (nnx := loaded_nnx()):
             return contextlib.nullcontext()
         self._tag = self._tag or object()
         return nnx.update_context(self._tag)
 
     def pack(self, tree: Tree) -> Tree:
-        """Leaves only arrays and numbers as leaves. NNX objects keep their shared references."""
+        """Returns `tree` with only arrays and numbers as leaves.
+
+        NNX keeps its shared references.
+        """
         if nnx := loaded_nnx():
             with nnx.split_context(self._tag) as context:
                 tree = jax.tree.map(
@@ -58,7 +62,7 @@ class Crossing:
                     tree,
                     is_leaf=_is_nnx,
                 )
-        return jax.tree.map(_with_statics, tree, is_leaf=_is_equinox_module)
+        return jax.tree.map(_wrap_statics, tree, is_leaf=_is_equinox_module)
 
     def unpack(self, tree: Tree, *, inside: bool = False) -> Tree:
         tree = _map_over(_Static, lambda node: node.value, tree)
@@ -80,7 +84,7 @@ def with_flags_as_arrays(packed: Tree, before: Tree) -> Tree:
     }
 
     def as_array(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        is_flag = isinstance(node, _Static) and node.kind is bool
+        is_flag = isinstance(node, _Static) and node.cls is bool
         is_state = is_flag and not fields.isdisjoint(trees.leaf_name(path)[-1:])
         return jnp.asarray(node.value) if is_state else node
 
@@ -88,6 +92,7 @@ def with_flags_as_arrays(packed: Tree, before: Tree) -> Tree:
 
 
 def loaded_nnx() -> Any:
+    """Returns the module `flax.nnx` if the program has imported it, and otherwise `None`."""
     return sys.modules.get("flax.nnx")
 
 
@@ -104,25 +109,25 @@ def allow_empty_variables(state: Tree) -> None:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
     has_gaps = not all(map(jax.tree.leaves, nodes))
 
-    def sharding(variable: Any) -> Any:
+    def get_sharding(variable: Any) -> Any:
         value = variable.get_raw_value()
         return value.sharding if jax.tree.leaves(value) else jax.P()
 
     if has_gaps and any(map(is_traced, jax.tree.leaves(state))):
-        nnx.OptVariable.sharding = property(sharding)
+        nnx.OptVariable.sharding = property(get_sharding)
 
 
 def nnx_objects(tree: Tree) -> list[Any]:
     return list(filter(is_nnx_object, jax.tree.leaves(tree, is_leaf=_is_nnx)))
 
 
-def nnx_states(tree: Tree) -> list[Any]:
+def list_nnx_states(tree: Tree) -> list[Any]:
     nodes = jax.tree.leaves(tree, is_leaf=_is_nnx)
     return [node for node in nodes if _is_nnx(node) and not is_nnx_object(node)]
 
 
 def with_nnx_objects(tree: Tree, objects: list[Any]) -> Tree:
-    """`tree`, with `objects` in the places of those that `nnx_objects` finds."""
+    """Returns `tree` with `objects` in the places of those that `list_nnx_objects` finds."""
     remaining = iter(objects)
     return jax.tree.map(lambda x: next(remaining) if is_nnx_object(x) else x, tree, is_leaf=_is_nnx)
 
@@ -141,7 +146,10 @@ def watched(objects: Any) -> Callable[[], bool]:
 
 
 def _is_nnx(node: Any) -> bool:
-    """An `nnx.State` is a plain value, so the search for objects stops there."""
+    """Whether `node` is an NNX object or an `nnx.State`.
+
+    A state is a plain value, so the search for objects must stop there.
+    """
     nnx = loaded_nnx()
     return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable | nnx.State)
 
@@ -160,16 +168,17 @@ def _is_equinox_module(node: Any) -> bool:
     return equinox is not None and isinstance(node, equinox.Module)
 
 
-def _with_statics(node: Any) -> Any:
+def _wrap_statics(node: Any) -> Any:
+    """Wraps what is no data in a `_Static`, so that a JAX transformation does not trace it."""
     if _is_equinox_module(node):  # Its numbers are settings, as under `eqx.filter_jit`.
         return jax.tree.map(lambda x: x if hasattr(x, "dtype") else _Static(x, type(x)), node)
     is_data = dtypes.dtype_of(node) is not None and not isinstance(node, bool)
     return node if is_data else _Static(node, type(node))
 
 
-def _map_over(kind: type, fn: Callable[[Any], Any], tree: Tree) -> Tree:
+def _map_over(cls: type, fn: Callable[[Any], Any], tree: Tree) -> Tree:
     return jax.tree.map(
-        lambda node: fn(node) if isinstance(node, kind) else node,
+        lambda node: fn(node) if isinstance(node, cls) else node,
         tree,
-        is_leaf=lambda node: isinstance(node, kind),
+        is_leaf=lambda node: isinstance(node, cls),
     )

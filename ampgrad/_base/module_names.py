@@ -20,7 +20,10 @@ def is_named(levels: Sequence[Collection[str]], name: str) -> bool:
 
 
 def suggestions(name: str, known: Iterable[str]) -> str:
-    """A sentence for an error, or nothing. For a small model, it lists every name."""
+    """Returns a sentence for an error with the `known` names closest to `name`, or nothing.
+
+    For a small model, it lists every name.
+    """
     others = set(known) - {name, ""}
     close = difflib.get_close_matches(name, others, n=_MOST_SUGGESTIONS, cutoff=0)
     rest = f", and there are {len(others) - len(close)} more" if len(others) > len(close) else ""

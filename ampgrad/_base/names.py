@@ -13,16 +13,20 @@ _MOST_SHOWN = 4
 
 
 def stored_leaves(tree: Tree) -> Leaves:
+    """Returns the leaves of `tree`, by the names that a checkpoint stores them under."""
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def leaf_names(tree: Tree) -> dict[Name, Name]:
-    """The name that the step knows each leaf by, from the name that it is stored under."""
+    """Returns the name that the step knows each leaf by, from the name that it is stored under."""
     return {path_name(path): leaf_name(path) for path, _ in jax.tree.leaves_with_path(tree)}
 
 
 def unboxed(saved: Leaves, wanted: Container[Name]) -> Leaves:
-    """In dicts, a Flax variable looks like a param called `value`. `wanted` tells them apart."""
+    """Drops the `value` that a Flax variable adds to a name, unless `wanted` has that name.
+
+    In dicts, such a variable looks like a param called `value`.
+    """
     return {
         name[:-1] if name[-1:] == ("value",) and name not in wanted else name: leaf
         for name, leaf in saved.items()
@@ -34,7 +38,7 @@ def is_under(name: Name, *prefixes: Name) -> bool:
 
 
 def under(leaves: Leaves, prefix: Name) -> Leaves:
-    """The leaves of one subtree, by their names within it."""
+    """Returns the leaves of one subtree, by their names within it."""
     return {name[len(prefix) :]: x for name, x in leaves.items() if is_under(name, prefix)}
 
 
@@ -43,31 +47,31 @@ def prefixed(prefix: Name, leaves: Leaves) -> Leaves:
 
 
 def found(name: Name, leaves: Container[Name]) -> Name | None:
-    """`name` as it is among `leaves`. Either side may have the leaf in a Flax variable."""
+    """Returns `name` as it is among `leaves`, or `None`. Either may be in a Flax variable."""
     bare = name[:-1] if name[-1:] == ("value",) else name
     return next((x for x in (name, (*name, "value"), bare) if x in leaves), None)
 
 
 def roots(leaves: Collection[Name], members: Collection[Name]) -> list[Name]:
-    """The subtrees of `leaves` that have all `members`, the shallowest first."""
+    """Returns the subtrees of `leaves` that have all `members`, the shallowest first."""
     subtrees = {name[:depth] for name in leaves for depth in range(len(name) + 1)}
     own = (x for x in subtrees if all(found(x + name, leaves) is not None for name in members))
     return sorted(own, key=lambda root: (len(root), root))
 
 
 def likeliest(candidates: list[Name], state: Name) -> list[Name]:
-    """Of several models of the same shapes, those that `state` most likely belongs to."""
+    """Returns those of several models of the same shapes that `state` most likely belongs to."""
 
-    def shared(root: Name) -> int:
+    def count_common_keys(root: Name) -> int:
         return max(depth for depth in range(len(root) + 1) if root[:depth] == state[:depth])
 
-    depth = max(map(shared, candidates), default=0)
-    nearest = [root for root in candidates if shared(root) == depth]
+    depth = max(map(count_common_keys, candidates), default=0)
+    nearest = [root for root in candidates if count_common_keys(root) == depth]
     return [root for root in nearest if "/".join(root[depth:]) in MODEL_KEYS] or nearest
 
 
 def differences(saved: Mapping[Name, Any], wanted: Mapping[Name, Any], owner: str) -> list[str]:
-    """Names and shapes that differ between a saved tree and that of `owner`."""
+    """Describes each name and shape that differs between a saved tree and that of `owner`."""
     faults = [f"{shown(name)} is saved, but not in {owner}" for name in saved if name not in wanted]
     for name, leaf in wanted.items():
         if name not in saved:

@@ -17,27 +17,29 @@ _GOLDEN, _PLASTIC = np.uint32(0x9E3779B9), np.uint32(0xC13FA9A9)
 
 
 def leaf_seed(name: Name, seed: Any = 0) -> jax.Array:
-    return mixed(mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ salt(name))
+    return mixed(mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ hash_name(name))
 
 
-def salt(name: Name) -> np.uint32:
+def hash_name(name: Name) -> np.uint32:
     return np.uint32(zlib.crc32("/".join(name).encode()))
 
 
 def bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
-    return mixed(_positions(shape, np.uint32(0)) * _GOLDEN + mixed(seed))
+    """Returns 32 random bits for each value of an array of `shape`."""
+    return mixed(_number_positions(shape, np.uint32(0)) * _GOLDEN + mixed(seed))
 
 
 def evenly(shape: tuple[int, ...], seed: jax.Array, step: jax.Array) -> jax.Array:
-    """Like `bits`, but each value's draws cover their range evenly as `step` counts up.
+    """Returns random bits that, for each value, cover their range evenly as `step` counts up.
 
     The errors of rounding a steady drift then cancel, where independent ones would add up.
     """
-    # Sharing its positions with `bits` would lead XLA to fuse the wrong kernels.
-    return _positions(shape, seed) * _PLASTIC + step * _GOLDEN
+    # Reusing the positions of `draw_bits` would lead XLA to fuse the wrong kernels.
+    return _number_positions(shape, seed) * _PLASTIC + step * _GOLDEN
 
 
-def _positions(shape: tuple[int, ...], start: Any) -> jax.Array:
+def _number_positions(shape: tuple[int, ...], start: Any) -> jax.Array:
+    """Returns each value's flat index in an array of `shape`, offset by `start` such arrays."""
     index = jnp.full(shape, start, jnp.uint32)
     for axis, size in enumerate(shape):
         index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
@@ -45,15 +47,17 @@ def _positions(shape: tuple[int, ...], start: Any) -> jax.Array:
 
 
 def uniform(bits: jax.Array) -> jax.Array:
+    """Turns random bits into floats from 0 to below 1."""
     return (bits >> 8).astype(jnp.float32) * 2.0**-24
 
 
 def rounded(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
-    """Like `dtypes.rounded`, but up or down at random, without bias."""
+    """Rounds as `dtypes.round_to` does, but up or down at random, without bias."""
     return rounded_by(bits(x.shape, seed), x, dtype)
 
 
 def rounded_by(draws: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
+    """Rounds `x` up or down to a value of `dtype`, still in fp32, as the random `draws` decide."""
     info, x = jnp.finfo(dtype), dtypes.saturated(x, dtype)
     dropped = 23 - info.nmant
     raised = dtypes.to_bits(x) + (draws >> (32 - dropped)).astype(jnp.int32)
@@ -68,14 +72,14 @@ def rounded_by(draws: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def stored_like(old: jax.Array, new: jax.Array, name: Name, seed: Any) -> jax.Array:
-    """`new`, rounded at random if `old` is narrow. An overflow stays one."""
+    """Returns `new`, rounded at random to the dtype of a narrow `old`. An overflow stays one."""
     if not dtypes.is_narrow(old):
         return new
     return dtypes.unless_inf(new, rounded(new, old.dtype, leaf_seed(name, seed))).astype(old.dtype)
 
 
 def mixed(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser."""
+    """Scrambles the bits of each word, with MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

@@ -20,12 +20,13 @@ class Square(NamedTuple):
     fits: jax.Array
 
 
-def square(tree: Tree, model_axes: axes.Axes) -> Square:
+def measure_square(tree: Tree, model_axes: axes.Axes) -> Square:
+    """Returns the squared norm of `tree`, or that of the shrunk `tree` if it would overflow."""
     # Shrunk by this, the largest values of the widest dtype still have a finite sum of squares.
     floats = filter(dtypes.is_inexact, jax.tree.leaves(tree))
     exponent = max([128, *(jnp.finfo(dtypes.dtype_of(x)).maxexp for x in floats)])
     shrinking = 2.0 ** -(exponent // 2 + 22)
-    plain, shrunk = _squares(tree, shrinking, model_axes)
+    plain, shrunk = _sum_squares(tree, shrinking, model_axes)
     fits = finite.each(plain)
     shrink = jnp.where(fits, 1, jnp.asarray(shrinking, plain.dtype))
     # A NaN must come from `plain`: on large arrays, the CPU's `maximum` drops it from `shrunk`.
@@ -33,19 +34,22 @@ def square(tree: Tree, model_axes: axes.Axes) -> Square:
 
 
 def norm(tree: Tree, model_axes: axes.Axes) -> jax.Array:
-    """In fp32, to be watched rather than differentiated."""
-    squared, shrink, _ = square(lax.stop_gradient(tree), model_axes)
+    """Returns the norm of `tree` in fp32, with no derivative: it is only to be watched."""
+    squared, shrink, _ = measure_square(lax.stop_gradient(tree), model_axes)
     return (jnp.sqrt(squared) / shrink).astype(jnp.float32)
 
 
 def plain_norm(tree: Tree, model_axes: axes.Axes) -> jax.Array:
-    """Like `norm`, but inf from 2**64. Its one sum can join the pass that computes `tree`."""
-    (squared,) = _squares(lax.stop_gradient(tree), None, model_axes)
+    """Returns what `measure` does, but inf from 2**64 on.
+
+    In return it takes only one sum, which can join the pass that computes `tree`.
+    """
+    (squared,) = _sum_squares(lax.stop_gradient(tree), None, model_axes)
     return jnp.sqrt(squared).astype(jnp.float32)
 
 
 def checksum(leaf: jax.Array) -> jax.Array:
-    """One word that tells whether two devices hold the same bits."""
+    """Returns one word that tells whether two devices hold the same bits."""
     x = jnp.stack(dtypes.real_parts(dtypes.widened(lax.stop_gradient(leaf))))
     words = lax.bitcast_convert_type(x, jnp.uint32)
     weighted = (words ^ (words >> 16)) * (noise.bits(words.shape, jnp.uint32(0)) | 1)
@@ -53,9 +57,10 @@ def checksum(leaf: jax.Array) -> jax.Array:
 
 
 def _count_copies(parts: list[jax.Array], model_axes: list[Hashable]) -> jax.Array:
-    """How many shards hold each part whole. Under `pmap` or `vmap`, only equal bits show that.
+    """Returns how many shards hold each of `parts` whole.
 
-    If all parts are equal, so are the shards of the model, since something in it is split.
+    Under `pmap` or `vmap`, only equal bits show that. If all parts are equal, so are the shards of
+    the model, since something in it is split.
     """
     sums, copies = jnp.stack(list(map(checksum, parts))), jnp.ones(len(parts), jnp.int32)
     for axis in model_axes:
@@ -65,8 +70,8 @@ def _count_copies(parts: list[jax.Array], model_axes: list[Hashable]) -> jax.Arr
     return copies
 
 
-def _squares(tree: Tree, shrinking: float | None, model_axes: axes.Axes) -> jax.Array:
-    """The squared norm of `tree`, and with `shrinking` that of the shrunk `tree`, in one pass."""
+def _sum_squares(tree: Tree, shrinking: float | None, model_axes: axes.Axes) -> jax.Array:
+    """Returns the squared norm of `tree`, and with `shrinking` also the shrunk one, in one pass."""
     tracked = axes.tracked(model_axes)
     groups: dict[axes.Axes, list[jax.Array]] = collections.defaultdict(list)
     for leaf in filter(dtypes.is_inexact, jax.tree.leaves(tree)):
@@ -74,7 +79,7 @@ def _squares(tree: Tree, shrinking: float | None, model_axes: axes.Axes) -> jax.
         split_over = tuple(axis for axis in model_axes if axis not in whole_along)
         groups[split_over] += dtypes.real_parts(dtypes.widened(jnp.asarray(leaf)))
 
-    def total(parts: list[jax.Array], split_over: axes.Axes) -> jax.Array:
+    def sum_group(parts: list[jax.Array], split_over: axes.Axes) -> jax.Array:
         forms = [parts]
         if shrinking:  # The maximum keeps XLA from squaring a scalar before it is shrunk.
             forms.append([jnp.maximum(jnp.abs(x) * shrinking, 0) for x in parts])
@@ -85,5 +90,5 @@ def _squares(tree: Tree, shrinking: float | None, model_axes: axes.Axes) -> jax.
         own = jnp.stack([by_leaf.sum() for by_leaf in sums])
         return axes.total(own, split_over) if split_over else own
 
-    totals = [total(parts, split_over) for split_over, parts in groups.items() or [((), [])]]
+    totals = [sum_group(parts, split_over) for split_over, parts in groups.items() or [((), [])]]
     return dtypes.stacked(totals).sum(0)

@@ -10,7 +10,7 @@ from ampgrad._base.arguments import is_traced
 
 
 class Notes:
-    """A note lasts as long as its array. It does not cross into or out of a `jit`."""
+    """Keeps a note for as long as its array lives. It does not cross into or out of a `jit`."""
 
     def __init__(self) -> None:
         self._notes: dict[int, tuple[weakref.ref[Any], Any]] = {}

@@ -14,24 +14,24 @@ from ampgrad._base.trees import Name, Tree
 
 
 def owners(state: Tree, params: Collection[Name]) -> dict[Name, Name]:
-    """The name of its param, for each leaf of `state` that has one."""
-    return {root + name: name for root, names in _mirrors(state, params) for name in names}
+    """Returns the name of its param, for each leaf of `state` that has one."""
+    return {root + name: name for root, names in _find_mirrors(state, params) for name in names}
 
 
 def left_out(state: Tree, params: Collection[Name]) -> set[Name]:
-    """The params that were `None` when the optimizer was initialised, as far as `state` shows."""
+    """Returns the params that were `None` in the optimizer's `init`, as far as `state` shows."""
     entries = jax.tree.leaves_with_path(state, is_leaf=trees.is_none)
     nones = {trees.leaf_name(path) for path, node in entries if node is None}
     return {
         param
-        for root, _ in _mirrors(state, params)
+        for root, _ in _find_mirrors(state, params)
         for param in params
-        if not nones.isdisjoint(_places(root, param))
+        if not nones.isdisjoint(_list_places(root, param))
     }
 
 
-def _mirrors(state: Tree, params: Collection[Name]) -> Iterator[tuple[Name, set[Name]]]:
-    """Each field that mirrors the params, with those it has a leaf for. Outer ones come last."""
+def _find_mirrors(state: Tree, params: Collection[Name]) -> Iterator[tuple[Name, set[Name]]]:
+    """Yields each field that mirrors the params, with those it has a leaf for, inner ones first."""
     entries = jax.tree.leaves_with_path(state, is_leaf=_is_empty)
     empty = {trees.leaf_name(path) for path, node in entries if _is_empty(node)}
     below: dict[Name, set[Name]] = collections.defaultdict(set)
@@ -39,13 +39,13 @@ def _mirrors(state: Tree, params: Collection[Name]) -> Iterator[tuple[Name, set[
         for depth in range(len(name) + 1):
             below[name[:depth]].add(name[depth:])
     for root, names in sorted(below.items(), key=lambda entry: -len(entry[0])):
-        has_place = (x in names or not empty.isdisjoint(_places(root, x)) for x in params)
+        has_place = (x in names or not empty.isdisjoint(_list_places(root, x)) for x in params)
         if all(name in params for name in names) and all(has_place):
             yield root, names
 
 
-def _places(root: Name, param: Name) -> Iterator[Name]:
-    """Where an empty node may stand for a param: at its name, or at that of a subtree around it."""
+def _list_places(root: Name, param: Name) -> Iterator[Name]:
+    """Returns where an empty node may stand for a param: at its name, or at a subtree around it."""
     return (root + param[:depth] for depth in range(len(param) + 1))
 
 

@@ -20,10 +20,11 @@ def is_none(node: Any) -> bool:
 
 
 def zero_unless(condition: Any, tree: Tree) -> Tree:
-    """Selects rather than multiplies, since 0 * inf is NaN.
+    """Returns `tree` if `condition` holds, and otherwise zeros.
 
-    The zero is negative because only `x + -0.0` is `x` for every float. The compiler knows that,
-    and on the CPU drops the whole of `apply_updates` from a step that is not applied.
+    It selects rather than multiplies, since 0 * inf is NaN. The zero is negative because only `x +
+    -0.0` is `x` for every float. The compiler knows that, and on the CPU drops the whole of
+    `apply_updates` from a step that is not applied.
     """
     if condition is True:
         return tree
@@ -34,9 +35,9 @@ def zero_unless(condition: Any, tree: Tree) -> Tree:
 
 
 def typed_like(new: Tree, old: Tree) -> Tree:
-    """Gives `new` the dtypes, placement and varying axes of `old`, or `old` where it is `None`."""
+    """Gives `new` the dtypes, placement and varying axes of `old`, whose leaves fill any `None`."""
 
-    def leaf_like(new: Any, old: Any) -> Any:
+    def cast_leaf(new: Any, old: Any) -> Any:
         if new is None:
             return old
         if dtypes.dtype_of(old) is None:
@@ -46,7 +47,7 @@ def typed_like(new: Tree, old: Tree) -> Tree:
             new = lax.convert_element_type(new, want.dtype)
         return memory.stored_like(old, axes.vary(sharded_like(new, old), want.mat.varying))
 
-    return jax.tree.map(leaf_like, new, old, is_leaf=is_none)
+    return jax.tree.map(cast_leaf, new, old, is_leaf=is_none)
 
 
 def sharded_like(new: Any, old: Any) -> Any:
@@ -59,49 +60,54 @@ def sharded_like(new: Any, old: Any) -> Any:
 
 
 def with_cloned_keys(tree: Tree) -> Tree:
-    """A step that is discarded returns its old keys, which `jax.debug_key_reuse` must allow."""
+    """Returns `tree` with a clone of each random key.
+
+    A step that is discarded returns its old keys, which `jax.debug_key_reuse` must allow.
+    """
     if not any(map(dtypes.is_key, jax.tree.leaves(tree))):
         return tree
     return jax.tree.map(lambda x: jax.random.clone(x) if dtypes.is_key(x) else x, tree)
 
 
 def path_name(path: jax.tree_util.KeyPath) -> Name:
-    """A leaf's path as a checkpoint stores it."""
+    """Returns a leaf's path as a checkpoint stores it."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def leaf_name(path: jax.tree_util.KeyPath) -> Name:
-    """A leaf's path, the same whether or not Flax has boxed the leaf in a variable."""
+    """Returns a leaf's path, the same whether or not Flax has boxed the leaf in a variable."""
     is_boxed = bool(path) and path[-1] == jax.tree_util.GetAttrKey("value")
     return path_name(path[:-1] if is_boxed else path)
 
 
 def by_name(tree: Tree) -> Leaves:
+    """Returns the leaves of `tree` in a flat dict, by their names."""
     return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def places(tree: Tree) -> set[Name]:
-    """The names of the leaves, and of those that `None` or an Optax mask has taken away."""
+    """Returns the names of the leaves, and of those that `None` or an Optax mask has taken away."""
     entries = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None or type(x) is MaskedNode)
     return {leaf_name(path) for path, _ in entries}
 
 
 def replaced(tree: Tree, leaves: Leaves) -> Tree:
+    """Returns `tree` with `leaves` in the places of those that have their names."""
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(leaf_name(path), leaf), tree)
 
 
 def filled_from(whole: Tree, part: Tree) -> Tree:
-    """`part`, with what `whole` has wherever it is `None`."""
+    """Returns `part`, with what `whole` has wherever it is `None`."""
     return jax.tree.map(lambda x, other: other if x is None else x, part, whole, is_leaf=is_none)
 
 
 def selected(tree: Tree, leaves: Leaves) -> Tree:
-    """`leaves` in the structure of `tree`, with `None` everywhere else."""
+    """Returns `leaves` in the structure of `tree`, with `None` everywhere else."""
     return jax.tree.map_with_path(lambda path, _: leaves.get(leaf_name(path)), tree)
 
 
 def require_all(kept: Leaves, params: Leaves, what: str) -> None:
-    """Requires a param for each leaf of state, which is `what`."""
+    """Requires a param for each leaf of the state `kept`, which the error calls `what`."""
     if unused := sorted(kept.keys() - params.keys()):
         raise ValueError(
             f"params has no leaf {'/'.join(unused[0])!r}, which has {what}. Pass the tree that the "
@@ -109,15 +115,15 @@ def require_all(kept: Leaves, params: Leaves, what: str) -> None:
         )
 
 
-def widened_with(join: Callable[..., Any], params: Tree, kept: Leaves, what: str) -> Tree:
-    """`params` in at least fp32, with `join(path, entry, param)` where `kept` has an entry.
+def widen_with(join: Callable[..., Any], params: Tree, kept: Leaves, what: str) -> Tree:
+    """Returns `params` in at least fp32, with `join(path, entry, param)` where `kept` has one.
 
-    By name, because under `optax.partition` each state holds only some of the leaves.
+    It matches entries by name, because under `optax.partition` each state holds only some leaves.
     """
     require_all(kept, by_name(params), what)
 
-    def wide(path: jax.tree_util.KeyPath, param: Any) -> Any:
+    def widen_leaf(path: jax.tree_util.KeyPath, param: Any) -> Any:
         entry = kept.get(leaf_name(path))
         return dtypes.widened(param) if entry is None else join(path, entry, param)
 
-    return jax.tree.map_with_path(wide, params)
+    return jax.tree.map_with_path(widen_leaf, params)

@@ -5,10 +5,13 @@ from typing import Any
 
 
 def is_closed(body: Any) -> bool:
-    """In JAX 0.10 a primitive's body is a `ClosedJaxpr` or a `Jaxpr`; 0.12 has only one class."""
+    """Whether a primitive's body carries its constants.
+
+    In JAX 0.10 a body is a `ClosedJaxpr` or a `Jaxpr`; 0.12 has only one class.
+    """
     return hasattr(body, "consts")
 
 
 def opened(body: Any) -> tuple[Any, Sequence[Any]]:
-    """The jaxpr and the constants of a primitive's body."""
+    """Returns the jaxpr and the constants of a primitive's body."""
     return (body.jaxpr, body.consts) if is_closed(body) else (body, ())

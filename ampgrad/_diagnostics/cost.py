@@ -92,8 +92,8 @@ class CostModel:
         Returns:
             The steps between syncs, at least 1.
         """
-        share = arguments.number(
+        fraction = arguments.number(
             "communication_share", communication_share, lambda x: 0 < x < 1, "a share such as 0.1"
         )
-        exact = self.sync_seconds / self.step_seconds * (1 - share) / share
+        exact = self.sync_seconds / self.step_seconds * (1 - fraction) / fraction
         return max(math.ceil(round(exact, 9)), 1)

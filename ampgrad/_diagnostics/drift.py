@@ -48,15 +48,15 @@ def replica_drift(
             "returned, or inside a step, the axis_name."
         )
 
-    def mean(tree: Tree) -> Tree:
+    def average(tree: Tree) -> Tree:
         if not names:
             return jax.tree.map(lambda x: x.mean(0), tree)
         return jax.tree.map(lambda x: x / axes.size(names), collectives.total(tree, names))
 
-    def squared_norm(x: jax.Array, first_axis: int) -> jax.Array:
+    def sum_squares(x: jax.Array, first_axis: int) -> jax.Array:
         return jnp.square(jnp.abs(x)).sum(range(first_axis, x.ndim))
 
-    def minus(x: jax.Array, other: jax.Array) -> jax.Array:
+    def subtract(x: jax.Array, other: jax.Array) -> jax.Array:
         other = other if names else other[None]
         return jnp.where(x == other, 0, x - other)  # A constant may be infinite.
 
@@ -65,17 +65,20 @@ def replica_drift(
         first = collectives.total(trees.zero_unless(jax.lax.axis_index(names) == 0, own), names)
     else:
         first = jax.tree.map(lambda x: jnp.where(_is_first(x), x, 0).sum(0), own)
-    offsets = jax.tree.map(minus, own, first)
-    shift = mean(offsets)
-    distances = jax.tree.map(minus, offsets, shift)
-    spread = mean(jax.tree.map(lambda x: squared_norm(x, 0 if names else 1), distances))
+    offsets = jax.tree.map(subtract, own, first)
+    shift = average(offsets)
+    distances = jax.tree.map(subtract, offsets, shift)
+    spread = average(jax.tree.map(lambda x: sum_squares(x, 0 if names else 1), distances))
     centre = jax.tree.map(jnp.add, first, shift)
-    size = jax.tree.map(lambda x: squared_norm(jnp.where(abs(x) > _HUGE, 0, x), 0), centre)
+    size = jax.tree.map(lambda x: sum_squares(jnp.where(abs(x) > _HUGE, 0, x), 0), centre)
     if not per_leaf:
         spread, size = sum(jax.tree.leaves(spread)), sum(jax.tree.leaves(size))
     return jax.tree.map(lambda a, b: jnp.where(a == 0, 0, jnp.sqrt(a / b)), spread, size)
 
 
 def _is_first(rows: jax.Array) -> jax.Array:
-    """JAX does not index an axis that is sharded over an Explicit one."""
+    """Whether each row is the first, as a mask.
+
+    JAX does not index an axis that is sharded over an Explicit one.
+    """
     return jnp.expand_dims(jnp.arange(len(rows)) == 0, range(1, rows.ndim))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ampgrad._base import arguments, dtypes
-from ampgrad._diagnostics.overflows import counts_of
+from ampgrad._diagnostics.overflows import read_overflows
 from ampgrad._guards.loss_scale import LossScaleState
 from ampgrad._parts.window.state import AccumulateState
 from ampgrad._state.nesting import StateOrHolder, all_states, optimizer_state, unboxed
@@ -53,11 +53,14 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
         elif isinstance(state, LocalSGDState):
             _check_replicas(state, patience)
     if scales:  # Only the smallest scales the loss, so the others may well grow to their maximum.
-        _check_scaling(min(scales, key=lambda state: _worst(state.loss_scale)))
+        _check_scaling(min(scales, key=lambda state: _read_max(state.loss_scale)))
 
 
 def _check_mapping(opt_state: Any) -> None:
-    """With `check_vma=False`, neither JAX nor the step can tell that such a state is wrong."""
+    """Refuses a state that is typed as replicated, but differs between devices.
+
+    With `check_vma=False`, neither JAX nor the step can tell that such a state is wrong.
+    """
     own = [
         state._replace(inner_state=None)
         if isinstance(state, AccumulateState)
@@ -78,20 +81,26 @@ def _check_mapping(opt_state: Any) -> None:
 
 def _check_replicas(state: LocalSGDState, patience: int) -> None:
     skips = state.own_skips
-    if stuck := _worst((skips >= patience).sum()):
+    if stuck := _read_max((skips >= patience).sum()):
         raise RuntimeError(
-            f"{stuck} of {_worst(state.replicas)} replicas skipped their last steps, up to "
-            f"{_worst(skips)}, because the gradients were not finite. Likely causes: NaN or inf in "
-            "the data or params, or too high a learning rate."
+            f"{stuck} of {_read_max(state.replicas)} replicas skipped their last steps, up to "
+            f"{_read_max(skips)}, because the gradients were not finite. Likely causes: NaN or inf "
+            "in the data or params, or too high a learning rate."
         )
-    if lost := _worst(state.left_out if state.broken_replicas is None else state.broken_replicas):
+    if lost := _read_max(
+        state.left_out if state.broken_replicas is None else state.broken_replicas
+    ):
         raise RuntimeError(
-            f"{lost} of {_worst(state.replicas)} replicas had non-finite params at the last sync "
-            "and were left out. The likely cause is too high a learning rate. apply_gradients "
+            f"{lost} of {_read_max(state.replicas)} replicas had non-finite params at the last "
+            "sync and were left out. The likely cause is too high a learning rate. apply_gradients "
             "gives such a replica the shared params, and with heal=True a sound optimizer state "
             "too; no update can. If it lasts, restore a checkpoint."
         )
-    if state.anchors_differ is not None and _worst(state.anchors_differ) and _worst(state.syncs):
+    if (
+        state.anchors_differ is not None
+        and _read_max(state.anchors_differ)
+        and _read_max(state.syncs)
+    ):
         raise RuntimeError(
             "The replicas started from different params. With a codec or eager=True only their "
             "changes travel, so they will never agree. Start all from the same params, with "
@@ -100,19 +109,19 @@ def _check_replicas(state: LocalSGDState, patience: int) -> None:
 
 
 def _check_skips(state: LossScaleState, patience: int) -> None:
-    if _worst(state.skips_at_minimum) >= patience:
+    if _read_max(state.skips_at_minimum) >= patience:
         raise RuntimeError(
-            f"The last {_worst(state.consecutive_skips)} steps were skipped, and the loss scale "
+            f"The last {_read_max(state.consecutive_skips)} steps were skipped, and the loss scale "
             "is at its minimum, so scaling is not what overflows. Likely causes: NaN or inf in "
             "the data or params, a forward pass that overflows fp16 (compute the loss in fp32, or "
-            f"use bf16), or too high a learning rate. {_culprits(state)}"
+            f"use bf16), or too high a learning rate. {_describe_overflows(state)}"
         )
 
 
 def _check_scaling(state: LossScaleState) -> None:
-    if _worst(state.at_maximum):
+    if _read_max(state.at_maximum):
         warnings.warn(
-            f"The loss scale is at its maximum, {_worst(state.loss_scale):g}. In fp16 that "
+            f"The loss scale is at its maximum, {_read_max(state.loss_scale):g}. In fp16 that "
             "usually means that the loss is never scaled: use ampgrad.value_and_grad in place of "
             "jax.value_and_grad. bf16 and fp32 need no dynamic scale: pass loss_scale=1.",
             RuntimeWarning,
@@ -120,17 +129,17 @@ def _check_scaling(state: LossScaleState) -> None:
         )
 
 
-def _culprits(state: LossScaleState) -> str:
+def _describe_overflows(state: LossScaleState) -> str:
     if state.overflows is None:
         return "To see which leaves overflow, pass track_overflows=True."
-    counts = counts_of(state)
+    counts = read_overflows(state)
     named = ", ".join(f"{name} ({count})" for name, count in counts.most_common(_MOST_NAMED))
     more = f", and {len(counts) - _MOST_NAMED} more" if len(counts) > _MOST_NAMED else ""
     return f"Leaves that overflowed, and how often: {named}{more}."
 
 
-def _worst(field: Any) -> Any:
-    """The largest value over all replicas."""
+def _read_max(field: Any) -> Any:
+    """Returns the largest value over all replicas, as a Python number."""
     array = unboxed(field)
     if arguments.is_traced(array):
         raise TypeError("check_health runs on the host. Call it outside jit, or log metrics().")

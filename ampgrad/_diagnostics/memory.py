@@ -79,8 +79,8 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
         Params and state  18.00 GB    100%
     """
     window = stack_of(tx, "tx").window
-    arrays, state, entries = contents.of(tx, params)
-    leaves, count = trees.by_name(state), _shares_of(window, arrays)
+    arrays, state, entries = contents.describe(tx, params)
+    leaves, count = trees.by_name(state), _count_shares(window, arrays)
     coded = {name for pair in compact.pairs(leaves).items() for name in pair}
     shared = {name for record in shares.records(leaves) for name in record.marks}
     parts: dict[str, int] = collections.Counter()
@@ -88,46 +88,54 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
         leaf, slot, owner = entry
         param = None if owner is None else arrays[owner]
         if entry.is_stacked:
-            shape = _row_shape(leaf, param, window and window.reduction.stack)
+            shape = _find_row_shape(leaf, param, window and window.reduction.stack)
         else:
-            shape = _shard_shape(leaf, param, is_piece=slot.like is Like.PIECES or name in coded)
+            shape = _find_shard_shape(
+                leaf, param, is_resized=slot.like is Like.PIECES or name in coded
+            )
         is_split = name in shared and any(size % count == 0 for size in shape)
         parts[slot.label] += math.prod(shape) * leaf.dtype.itemsize // (count if is_split else 1)
-    own = (math.prod(_divided(x.shape, x)) * x.dtype.itemsize for x in arrays.values())
+    own = (math.prod(_divide_like(x.shape, x)) * x.dtype.itemsize for x in arrays.values())
     return MemoryReport(sum(own), {x: parts[x] for x in contents.list_labels() if x in parts})
 
 
-def _shares_of(window: Any, params: Leaves) -> int:
-    """Into how many shares `shard_state` splits the state, if the params' mesh tells."""
+def _count_shares(window: Any, params: Leaves) -> int:
+    """Returns into how many shares `shard_state` splits the state, if the params' mesh tells."""
     meshes = [x.sharding.mesh for x in params.values() if isinstance(x.sharding, NamedSharding)]
     if not (meshes and window and window.shards_state):
         return 1
     return math.prod(meshes[0].shape.get(axis, 1) for axis in window.reduction.axis_names)
 
 
-def _shard_shape(leaf: Any, param: Any, *, is_piece: bool) -> tuple[int, ...]:
-    """Tracing shows the sharding over Explicit axes. That over Auto axes comes from the param."""
+def _find_shard_shape(leaf: Any, param: Any, *, is_resized: bool) -> tuple[int, ...]:
+    """Returns the shape of `leaf` on one device.
+
+    Tracing shows the sharding over Explicit axes. That over Auto axes comes from the param.
+    """
     is_like = param is not None and (
-        leaf.ndim == param.ndim if is_piece else leaf.shape == param.shape
+        leaf.ndim == param.ndim if is_resized else leaf.shape == param.shape
     )
-    shapes = _divided(leaf.shape, leaf), _divided(leaf.shape, param if is_like else None)
+    shapes = _divide_like(leaf.shape, leaf), _divide_like(leaf.shape, param if is_like else None)
     return min(shapes, key=math.prod)
 
 
-def _row_shape(rows: Any, param: Any, stack: Layout | None) -> tuple[int, ...]:
-    """Each replica holds one row of a stacked sum. A hidden wrapper's is counted as not sharded."""
+def _find_row_shape(rows: Any, param: Any, stack: Layout | None) -> tuple[int, ...]:
+    """Returns the shape on one device of a stacked sum, of which each replica holds one row.
+
+    A hidden wrapper's row is counted as not sharded.
+    """
     if stack is None or param is None or rows.shape[1:] != param.shape:
         return rows.shape[1:]
     return stack.sharding(*stack.spec_within_replica(param)).shard_shape(param.shape)
 
 
-def _divided(shape: tuple[int, ...], like: Any) -> tuple[int, ...]:
-    """`shape` on one device, if it is sharded as `like` is wherever that divides it."""
+def _divide_like(shape: tuple[int, ...], like: Any) -> tuple[int, ...]:
+    """Returns `shape` on one device, if it is sharded as `like` is wherever that divides it."""
     if not isinstance(sharding := getattr(like, "sharding", None), NamedSharding):
         return shape
 
-    def divided(size: int, entry: Any) -> int:
+    def divide(size: int, entry: Any) -> int:
         shards = math.prod(sharding.mesh.shape.get(axis, 1) for axis in axes_of(entry))
         return size if size % shards else size // shards
 
-    return tuple(map(divided, shape, spec_of(like)))
+    return tuple(map(divide, shape, spec_of(like)))

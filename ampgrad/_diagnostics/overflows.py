@@ -37,11 +37,12 @@ def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
         )
     counts: collections.Counter[str] = collections.Counter()
     for state in states:
-        counts.update(counts_of(state))
+        counts.update(read_overflows(state))
     return dict(counts.most_common())
 
 
-def counts_of(state: LossScaleState) -> collections.Counter[str]:
+def read_overflows(state: LossScaleState) -> collections.Counter[str]:
+    """Returns how often each leaf overflowed under one loss scale, for those that ever did."""
     counts: collections.Counter[str] = collections.Counter()
     for name, count in trees.by_name(state.overflows).items():
         if is_traced(count):

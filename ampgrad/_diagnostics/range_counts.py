@@ -38,11 +38,11 @@ class LeafRange(NamedTuple):
     overflows: dict[str, int]
 
 
-def limits_of(format: str) -> Any:
+def get_limits(format: str) -> Any:
     return jnp.finfo(FORMATS[arguments.one_of("format", format, tuple(FORMATS))])
 
 
-def combined(rows: Collection[LeafRange]) -> LeafRange:
+def combine_counts(rows: Collection[LeafRange]) -> LeafRange:
     return LeafRange(
         size=sum(row.size for row in rows),
         zeros=sum(row.zeros for row in rows),
@@ -53,8 +53,8 @@ def combined(rows: Collection[LeafRange]) -> LeafRange:
     )
 
 
-def measured(values: np.ndarray, scale: float) -> tuple[LeafRange, np.ndarray]:
-    """The counts, and the exponent of each finite value that is not zero."""
+def count_values(values: np.ndarray, scale: float) -> tuple[LeafRange, np.ndarray]:
+    """Returns the counts of `values`, and the exponent of each finite one that is not zero."""
     values = (
         np.concatenate([np.real(values), np.imag(values)]) if np.iscomplexobj(values) else values
     )

@@ -4,27 +4,35 @@ import math
 from typing import Any
 
 from ampgrad._base.tables import table
-from ampgrad._diagnostics.range_counts import FORMATS, LeafRange, limits_of
+from ampgrad._diagnostics.range_counts import FORMATS, LeafRange, get_limits
 
 
-def tabulated(rows: list[tuple[str, LeafRange]]) -> str:
+def tabulate(rows: list[tuple[str, LeafRange]]) -> str:
     header = ["Leaf", "Largest", "Zero", "Non-finite", *(f"{name} under/over" for name in FORMATS)]
-    return table(header, [[name, *_cells(row)] for name, row in rows])
+    return table(header, [[name, *_format_cells(row)] for name, row in rows])
 
 
-def _cells(row: LeafRange) -> list[str]:
-    def share(count: int) -> str:
+def _format_cells(row: LeafRange) -> list[str]:
+    def format_fraction(count: int) -> str:
         if not count:
             return "-"
         return "<0.1%" if count < row.size / 1000 else f"{count / row.size:.1%}"
 
-    lost = (f"{share(row.underflows[name])} / {share(row.overflows[name])}" for name in FORMATS)
-    return [f"{row.largest:.2g}", share(row.zeros), share(row.non_finite), *lost]
+    lost = (
+        f"{format_fraction(row.underflows[name])} / {format_fraction(row.overflows[name])}"
+        for name in FORMATS
+    )
+    return [
+        f"{row.largest:.2g}",
+        format_fraction(row.zeros),
+        format_fraction(row.non_finite),
+        *lost,
+    ]
 
 
-def plotted(exponents: dict[int, int], total: LeafRange, scale: float, format: str, ax: Any) -> Any:
-    limits = limits_of(format)
-    ax = _new_axes() if ax is None else ax
+def plot(exponents: dict[int, int], total: LeafRange, scale: float, format: str, ax: Any) -> Any:
+    limits = get_limits(format)
+    ax = _make_axes() if ax is None else ax
     ax.bar(
         [exponent + math.log2(scale) for exponent in exponents],
         [100 * count / total.size for count in exponents.values()],
@@ -48,7 +56,7 @@ def plotted(exponents: dict[int, int], total: LeafRange, scale: float, format: s
     return ax
 
 
-def _new_axes() -> Any:
+def _make_axes() -> Any:
     try:
         from matplotlib import pyplot
     except ImportError:

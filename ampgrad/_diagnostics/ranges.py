@@ -15,9 +15,9 @@ from ampgrad._diagnostics.range_counts import (
     FORMATS,
     LOWEST_EXPONENT,
     LeafRange,
-    combined,
-    limits_of,
-    measured,
+    combine_counts,
+    count_values,
+    get_limits,
 )
 from ampgrad._fp8 import without_statistics
 
@@ -44,7 +44,7 @@ class RangeReport:
     @property
     def total(self) -> LeafRange:
         """The counts of all leaves together."""
-        return combined(self.leaves.values())
+        return combine_counts(self.leaves.values())
 
     def suggested_scale(self, format: str = "fp16") -> float:
         """The largest power of two that keeps every gradient below half the format's maximum.
@@ -55,14 +55,14 @@ class RangeReport:
         Returns:
             That loss scale, or the report's own if every gradient is zero.
         """
-        top = float(limits_of(format).max)
+        top = float(get_limits(format).max)
         if not self.total.largest:
             return self.scale
         exponent = math.floor(math.log2(top / 2 / self.total.largest))
         return 2.0 ** min(max(exponent, -126), 127)
 
     def __str__(self) -> str:
-        rows = range_display.tabulated([*self.leaves.items(), ("All", self.total)])
+        rows = range_display.tabulate([*self.leaves.items(), ("All", self.total)])
         scales = (
             f"2^{math.log2(self.suggested_scale(f)):.0f} for {f}" for f in FORMATS if f != "bf16"
         )
@@ -78,7 +78,7 @@ class RangeReport:
         Returns:
             The axes that it drew on.
         """
-        return range_display.plotted(self.exponents, self.total, self.scale, format, ax)
+        return range_display.plot(self.exponents, self.total, self.scale, format, ax)
 
 
 def range_report(grads: optax.Updates, scale: Scalar = 1.0) -> RangeReport:
@@ -106,7 +106,7 @@ def range_report(grads: optax.Updates, scale: Scalar = 1.0) -> RangeReport:
     leaves, histogram = {}, np.zeros(128 - LOWEST_EXPONENT, np.int64)
     for name, grad in trees.by_name(without_statistics(grads)).items():
         if dtypes.is_inexact(grad) and np.size(grad):
-            leaves["/".join(name)], exponents = measured(np.asarray(grad).ravel(), factor)
+            leaves["/".join(name)], exponents = count_values(np.asarray(grad).ravel(), factor)
             histogram += np.bincount(exponents - LOWEST_EXPONENT, minlength=len(histogram))
     if not leaves:
         raise ValueError("grads has no floating leaves. Pass a tree of gradients.")

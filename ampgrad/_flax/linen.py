@@ -52,12 +52,12 @@ class TrainState(train_state.TrainState):
         has_batch = not only_closes(grads, kwargs)
         is_plain = not stack_of(self.tx, "tx").kinds
         has_fp8 = isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads
-        step = _beside_fp8 if is_plain and has_fp8 else apply_gradients
+        step = _step_beside_fp8 if is_plain and has_fp8 else apply_gradients
         params, opt_state = step(self.tx, grads, self.opt_state, self.params, **kwargs)
         old = trees.by_name({name: getattr(self, name) for name in fields})
-        if has_batch and (new := _batch_statistics(trees.by_name(fields), old)):
+        if has_batch and (new := _find_batch_statistics(trees.by_name(fields), old)):
             old = {name: old[name] for name in new}
-            kept = model_state.kept(old, new, opt_state, kwargs.get("weight"))
+            kept = model_state.choose(old, new, opt_state, kwargs.get("weight"))
             fields = trees.replaced(fields, kept)
         own: dict[str, Any] = {"step": self.step + has_batch, "params": params}
         return self.replace(**own | {"opt_state": opt_state} | fields)
@@ -91,17 +91,25 @@ class TrainState(train_state.TrainState):
         return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)  # pyright: ignore[reportArgumentType]
 
 
-def _beside_fp8(tx: Any, grads: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
-    """As in Flax, an optimizer with no wrapper sees only the collection "params"."""
+def _step_beside_fp8(
+    tx: Any, grads: Any, state: Any, params: Any, **extra_args: Any
+) -> tuple[Any, Any]:
+    """Steps the collection "params", and assigns the FP8 statistics beside it.
+
+    As in Flax, an optimizer with no wrapper sees only that collection.
+    """
     trained, state = apply_gradients(tx, grads["params"], state, params["params"], **extra_args)
     old, proposed = statistics_in(params), statistics_in(grads)
     proposed = _fp8.choose(True, proposed, old)
-    kept = model_state.kept(old, proposed, state, extra_args.get("weight"))
+    kept = model_state.choose(old, proposed, state, extra_args.get("weight"))
     return trees.replaced(params, trees.by_name({"params": trained}) | kept), state
 
 
-def _batch_statistics(new: Leaves, old: Leaves) -> Leaves:
-    """Known by their collection, or as BatchNorm's pair. Other fields may log even a bad batch."""
+def _find_batch_statistics(new: Leaves, old: Leaves) -> Leaves:
+    """Returns the statistics among `new`, known by their collection or as BatchNorm's pair.
+
+    Other fields are left out, since they may log even a bad batch.
+    """
 
     def is_statistic(name: Name) -> bool:
         is_paired = {(*name[:-1], "mean"), (*name[:-1], "var")} <= new.keys()

@@ -78,20 +78,20 @@ def update_model_state(
     if any(map(is_detached, all_states(optimizer_state(opt_state)))):  # It stays in its process.
         names = tuple(filter(axes.is_bound, names))
         del report["synced"]
-    _check(old, new, report, names)
-    weight = _last_weight(opt_state) if weight is None else weight
-    state = kept(old, new, opt_state, weight)
+    _check_arguments(old, new, report, names)
+    weight = _find_last_weight(opt_state) if weight is None else weight
+    state = choose(old, new, opt_state, weight)
     if not names:
         return state
     floats = jax.tree.map(lambda x: jnp.asarray(x) if dtypes.is_inexact(x) else None, state)
     due = report["synced"] if "synced" in report else report.get("micro_step", 0) == 0
     with jax.named_scope("model_state"):
-        floats = gate.branch(due, lambda floats: _averaged(floats, names), floats)
+        floats = gate.branch(due, lambda floats: _average(floats, names), floats)
     return trees.filled_from(state, floats)
 
 
-def kept(old: Tree, new: Tree, opt_state: Any, weight: Any) -> Tree:
-    """`new` if the batch that `opt_state` has just taken counts, and otherwise `old`."""
+def choose(old: Tree, new: Tree, opt_state: Any, weight: Any) -> Tree:
+    """Returns `new` if the batch that `opt_state` has just taken counts, and otherwise `old`."""
     with jax.named_scope("model_state"):
         counts = model_statistics.stayed_finite(new, old) & ~_was_refused(opt_state)
         if weight is not None:
@@ -149,7 +149,7 @@ def updating_model_state(
     nnx.update(model, update_model_state(old, new, optimizer, axis_name, weight=weight))
 
 
-def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes) -> None:
+def _check_arguments(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes) -> None:
     if any(flag.ndim for flag in report.values()):
         raise ValueError(
             "The optimizer state still has a replica axis. Update the model state inside the "
@@ -172,7 +172,10 @@ def _check(old: Tree, new: Tree, report: dict[str, jax.Array], names: axes.Axes)
 
 
 def _was_refused(opt_state: Any) -> jax.Array:
-    """Gradients are judged when their window closes, but a `value` shows at once."""
+    """Whether the optimizer has refused the last batch.
+
+    Gradients are judged when their window closes, but a `value` that is not finite shows at once.
+    """
     state = optimizer_state(opt_state)
     report = collect(state)
     values = [unboxed(x.sums.value_sum) for x in find_states(state, Place.WINDOW) if x.sums]
@@ -184,8 +187,11 @@ def _was_refused(opt_state: Any) -> jax.Array:
     return is_refused
 
 
-def _last_weight(opt_state: Any) -> Any:
-    """Or only whether there was any, which is what a state shows after another function's call."""
+def _find_last_weight(opt_state: Any) -> Any:
+    """Returns the last batch's weight, or `None` if nothing shows it.
+
+    After a step in another compiled function, the state shows only whether there was any.
+    """
     state = optimizer_state(opt_state)
     if (weight := last_weight.recall(next(iter(outermost_states(state)), state))) is not None:
         return weight
@@ -196,7 +202,8 @@ def _last_weight(opt_state: Any) -> Any:
     return unboxed(window.applied) | (unboxed(window.windows) == 0)
 
 
-def _averaged(state: Tree, names: axes.Axes) -> Tree:
+def _average(state: Tree, names: axes.Axes) -> Tree:
+    """Returns the mean of `state` over the replicas that hold no NaN."""
     is_live = finite.throughout(jax.tree.map(finite.without_inf, state))
     leaves = jax.tree.map(dtypes.widened, trees.by_name(state))
     return trees.replaced(state, constants.mean(leaves, is_live, names))

@@ -46,7 +46,7 @@ class Optimizer(nnx.Optimizer):
         Returns:
             The updates that were added to the params.
         """
-        with _statistics_following(self, model, extra_args.get("weight")):
+        with _guard_statistics(self, model, extra_args.get("weight")):
             return super().update(model, grads, **extra_args)
 
     def apply_gradients(
@@ -65,7 +65,7 @@ class Optimizer(nnx.Optimizer):
             grads = nnx.state(grads, self.wrt, graph=self.graph)
         *arrays, extra_args = nnx.as_pure((grads, self.opt_state, params, extra_args))
         params, opt_state = apply_gradients(self.tx, *arrays, **extra_args)  # pyright: ignore[reportArgumentType]
-        following = _statistics_following(self, model, extra_args.get("weight"))
+        following = _guard_statistics(self, model, extra_args.get("weight"))
         with following if has_batch else contextlib.nullcontext():
             nnx.update(model, params)
             nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
@@ -73,8 +73,11 @@ class Optimizer(nnx.Optimizer):
 
 
 @contextlib.contextmanager
-def _statistics_following(optimizer: Optimizer, model: Any, weight: Any) -> Iterator[None]:
-    """Around a step, which comes after the forward pass has written the statistics."""
+def _guard_statistics(optimizer: Optimizer, model: Any, weight: Any) -> Iterator[None]:
+    """Gives the model its old statistics back if the step in the block does not count its batch.
+
+    The forward pass has written them before that step.
+    """
     watched = model_statistics.Watched.of_objects(
         [] if model_state.IS_LOOKED_AFTER.get() else [model]
     )
@@ -82,7 +85,7 @@ def _statistics_following(optimizer: Optimizer, model: Any, weight: Any) -> Iter
         _require_old_values(model, watched.variables)
     yield
     if new := watched.read():
-        state = model_state.kept(model_statistics.before_the_batch(new), new, optimizer, weight)
+        state = model_state.choose(model_statistics.before_the_batch(new), new, optimizer, weight)
         watched.write(state, state)
 
 
@@ -91,6 +94,7 @@ def _may_skip(state: Any) -> bool:
 
 
 def _require_old_values(model: Any, variables: list[Any]) -> None:
+    """Refuses statistics that a forward pass may have changed with no note of their old values."""
     unknown = {id(x) for x in variables if not model_statistics.are_noted(x.get_value())}
     nodes = dict(nnx.iter_graph(model)) if unknown else {}
     for path, node in nodes.items():

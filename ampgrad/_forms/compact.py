@@ -53,42 +53,43 @@ class Compaction(NamedTuple):
     # For how many shards there is always room. Replicas with other meshes share local SGD's state.
     spared: int = tiling.SPARED_SHARDS
 
-    def format_for(self, leaf: Any, param: Any, is_annotated: bool) -> blocks.Format | None:
-        """`None` for a leaf that stays as it is."""
+    def choose_format(self, leaf: Any, param: Any, is_annotated: bool) -> blocks.Format | None:
+        """Returns the format in which to code `leaf`, or `None` if it stays as it is."""
         if not (dtypes.is_single(leaf) and jnp.ndim(leaf) and leaf.size >= max(self.min_size, 1)):
             return None
         known = layout.shards_of(param)
-        hidden = math.lcm(_hidden_shards(param, is_annotated), self.spared)
+        hidden = math.lcm(_count_hidden_shards(param, is_annotated), self.spared)
         possible = tuple(map(math.lcm, known, (math.gcd(size, hidden) for size in leaf.shape)))
         return blocks.choose_format(leaf.shape, known, possible, self.bits, self.block_size)
 
     def formats_for(
         self, init: Callable[[Tree], Tree], arrays: Leaves, params: Tree
     ) -> tuple[Tree, dict[Name, blocks.Format], set[Name]]:
-        """The abstract `init(params)`, the formats of what to code in it, and their fields.
+        """Returns the abstract `init(params)`, the formats of what to code, and their fields.
 
-        That is what has the shape of its param, among the floating `arrays`, and is no copy of it.
+        A leaf is coded if it has the shape of its param, among the floating `arrays`, and is no
+        copy of it.
         """
         traced, state = jax.make_jaxpr(
             lambda x: init(trees.replaced(params, x)), return_shape=True
         )(arrays)
         are_copies = dataflow.following(traced.jaxpr, [True] * len(arrays))
         owned, formats, fields = owners(state, trees.by_name(params)), {}, set()
-        least, annotated = _least_bits(state), _annotated(params)
+        least, annotated = _find_least_bits(state), _find_annotated(params)
         for (name, leaf), is_copy in zip(trees.by_name(state).items(), are_copies, strict=True):
             param = arrays.get(owned[name]) if name in owned else None
             is_alike = param is not None and jnp.shape(param) == leaf.shape and not is_copy
             own = self._replace(bits=max(self.bits, least.get(name, 0)))
             if not is_alike or own.bits not in blocks.BITS:
                 continue
-            if form := own.format_for(leaf, param, owned[name] in annotated):
+            if form := own.choose_format(leaf, param, owned[name] in annotated):
                 formats[name] = form
                 fields.add(name[: len(name) - len(owned[name])])
         return state, formats, fields
 
 
-def _hidden_shards(param: Any, is_annotated: bool) -> int:
-    """Into how many shards any axis may be split, without its type showing it."""
+def _count_hidden_shards(param: Any, is_annotated: bool) -> int:
+    """Returns into how many shards any axis of `param` may be split without its type showing it."""
     sharding = getattr(jax.typeof(param) if is_traced(param) else param, "sharding", None)
     mesh = getattr(sharding, "mesh", None)
     if mesh is None or mesh.empty:
@@ -99,21 +100,26 @@ def _hidden_shards(param: Any, is_annotated: bool) -> int:
     return math.prod(free) if layout.hidden_axes(mesh) else 1
 
 
-def _annotated(params: Tree) -> set[Name]:
-    """Those that Flax will shard by their boxes, which their scales inherit."""
-    return _within(params, lambda x: hasattr(x, "get_partition_spec") or hasattr(x, "out_sharding"))
+def _find_annotated(params: Tree) -> set[Name]:
+    """Returns the params that Flax will shard by their boxes, which their scales inherit."""
+    return _find_within(
+        params, lambda x: hasattr(x, "get_partition_spec") or hasattr(x, "out_sharding")
+    )
 
 
-def _least_bits(state: Tree) -> dict[Name, int]:
+def _find_least_bits(state: Tree) -> dict[Name, int]:
+    """Returns the fewest bits that a leaf may be coded in, for those that have such a limit."""
     return {
         name: bits
-        for bits, kinds in _LEAST_BITS.items()
-        for name in _within(state, lambda x, kinds=kinds: type(x).__name__.startswith(kinds))
+        for bits, prefixes in _LEAST_BITS.items()
+        for name in _find_within(
+            state, lambda x, prefixes=prefixes: type(x).__name__.startswith(prefixes)
+        )
     }
 
 
-def _within(tree: Tree, is_chosen: Callable[[Any], bool]) -> set[Name]:
-    """The names of the leaves under the chosen nodes."""
+def _find_within(tree: Tree, is_chosen: Callable[[Any], bool]) -> set[Name]:
+    """Returns the names of the leaves under the chosen nodes."""
     chosen = jax.tree.map(lambda x: x if is_chosen(x) else None, tree, is_leaf=is_chosen)
     return set(trees.by_name(chosen))
 
@@ -125,7 +131,10 @@ def is_compact(node: Any) -> bool:
 def pack(
     tree: Tree, formats: Mapping[Name, blocks.Format], fields: set[Name], seed: Any
 ) -> CompactState:
-    """Rounds to the nearest. `fields` are the subtrees that hold the leaves of `formats`."""
+    """Codes the leaves of `tree` that have `formats`, rounding to the nearest.
+
+    `fields` are the subtrees that hold those leaves.
+    """
     leaves = trees.by_name(tree)
     zero = lax.optimization_barrier(jnp.float32(0))  # Or XLA takes minutes to code constants.
     coded = {
@@ -133,12 +142,12 @@ def pack(
         for name, form in formats.items()
     }
 
-    def scales(root: jax.tree_util.KeyPath, field: Tree) -> Tree:
-        def scale(path: jax.tree_util.KeyPath, _: Any) -> Any:
+    def arrange_scales(root: jax.tree_util.KeyPath, field: Tree) -> Tree:
+        def get_scales(path: jax.tree_util.KeyPath, _: Any) -> Any:
             name = trees.leaf_name(root + path)
             return coded[name][1] if name in coded else optax.MaskedNode()
 
-        return jax.tree.map_with_path(scale, field)
+        return jax.tree.map_with_path(get_scales, field)
 
     entries = jax.tree.leaves_with_path(
         tree, is_leaf=lambda path, _: trees.path_name(path) in fields, is_leaf_takes_path=True
@@ -146,7 +155,7 @@ def pack(
     return CompactState(
         rounding_seed=noise.leaf_seed((), seed),
         block_scales={
-            _key(trees.path_name(root)): scales(root, field)
+            _to_key(trees.path_name(root)): arrange_scales(root, field)
             for root, field in entries
             if trees.path_name(root) in fields
         },
@@ -163,8 +172,8 @@ def unpack(state: CompactState) -> Tree:
     return trees.replaced(state.coded_state, decoded)
 
 
-def stepped(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
-    """Runs `step` on the decoded tree.
+def run_step(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
+    """Runs `step` on the decoded tree, and returns its result and the next tree, coded again.
 
     Three kernels read the next tree: those of the result, the scales and the codes. XLA would
     rather store it in fp32 than compute it for each, so each gets a run of its own, on scales that
@@ -173,35 +182,41 @@ def stepped(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
     tree, is_eager = unpack(state), not is_traced(state.rounding_seed)
     step = step if is_eager else jax.jit(step)  # Traced once.
     jaxpr = dataflow.jaxpr_of(step, grads, tree)
-    signed = _signed_in(jaxpr, grads, tree)
+    signed = _find_signed_in(jaxpr, grads, tree)
     if jaxpr:
         _refuse_differences(jaxpr, state, grads)
     equations = dataflow.nested(jaxpr.eqns if jaxpr else [])
     has_callback = any(re.search("callback|debug", eqn.primitive.name) for eqn in equations)
     result, tree = step(grads, trees.with_cloned_keys(tree))
     if is_eager or has_callback:
-        return result, _repacked(state, [tree] * 3, signed)
+        return result, _repack(state, [tree] * 3, signed)
 
-    def again(zero: jax.Array) -> Tree:
-        def disguised(scales: jax.Array) -> jax.Array:
+    def rerun(zero: jax.Array) -> Tree:
+        def disguise(scales: jax.Array) -> jax.Array:
             words = lax.bitcast_convert_type(scales, zero.dtype)
             return lax.bitcast_convert_type(words ^ zero, scales.dtype)
 
-        same = state._replace(block_scales=jax.tree.map(disguised, state.block_scales))
+        same = state._replace(block_scales=jax.tree.map(disguise, state.block_scales))
         return step(grads, trees.with_cloned_keys(unpack(same)))[1]
 
     seed = state.rounding_seed
     zeros = [((seed * (seed + odd)) & 1).astype(jnp.int16) for odd in (1, 3)]  # Both are even.
-    return result, _repacked(state, [tree, *map(again, zeros)], signed)
+    return result, _repack(state, [tree, *map(rerun, zeros)], signed)
 
 
 def signed_leaves(step: Step, grads: Tree, tree: Tree) -> set[Name]:
-    """Those of `tree` that can be negative. Any other may be a second moment."""
-    return _signed_in(dataflow.jaxpr_of(step, grads, tree), grads, tree)
+    """Returns the leaves of `tree` that `step` can make negative.
+
+    Any other may be a second moment.
+    """
+    return _find_signed_in(dataflow.jaxpr_of(step, grads, tree), grads, tree)
 
 
-def _signed_in(jaxpr: Jaxpr | None, grads: Tree, tree: Tree) -> set[Name]:
-    """`jaxpr` is that of a `Step`, so its last results are the next tree's leaves."""
+def _find_signed_in(jaxpr: Jaxpr | None, grads: Tree, tree: Tree) -> set[Name]:
+    """Returns what `find_signed` does, given the step's `jaxpr`.
+
+    Its last results are the next tree's leaves.
+    """
     if jaxpr is None:
         return set()
     names, follows = trees.by_name(tree), signs.following(jaxpr, len(jax.tree.leaves(grads)))
@@ -209,6 +224,7 @@ def _signed_in(jaxpr: Jaxpr | None, grads: Tree, tree: Tree) -> set[Name]:
 
 
 def _refuse_differences(jaxpr: Jaxpr, state: CompactState, grads: Tree) -> None:
+    """Refuses a step that takes the root of a difference of coded leaves."""
     coded = {name[1:] for name in pairs(trees.by_name(state))}
     are_coded = [name in coded for name in trees.by_name(state.coded_state)]
     if signs.takes_root_of_difference(jaxpr, [False] * len(jax.tree.leaves(grads)) + are_coded):
@@ -218,13 +234,17 @@ def _refuse_differences(jaxpr: Jaxpr, state: CompactState, grads: Tree) -> None:
         )
 
 
-def _repacked(state: CompactState, copies: list[Tree], signed: set[Name]) -> CompactState:
-    """Of three equal trees, one gives the leaves that are not coded, one scales and one codes."""
+def _repack(state: CompactState, copies: list[Tree], signed: set[Name]) -> CompactState:
+    """Returns `state` with the next tree coded in it, rounded at random.
+
+    Of three equal `copies` of that tree, one gives the leaves that are not coded, one the scales
+    and one the codes.
+    """
     old, (for_scales, for_codes) = trees.by_name(state), map(trees.by_name, copies[1:])
     seed = old[(_SEED,)]
     new: Leaves = {(_SEED,): seed + 1}
     # Seeds that the CPU compiler cannot see let leaves of one shape share their kernels.
-    seeds = gate.staged({codes: seed + noise.salt(codes[1:]) for codes in pairs(old)})
+    seeds = gate.staged({codes: seed + noise.hash_name(codes[1:]) for codes in pairs(old)})
     for codes, scales in pairs(old).items():
         form, name = blocks.format_of(old[codes], old[scales]), codes[1:]
         new[scales] = blocks.find_scales(for_scales[name], form, name in signed)
@@ -234,24 +254,25 @@ def _repacked(state: CompactState, copies: list[Tree], signed: set[Name]) -> Com
 
 
 def unpacked(tree: Tree) -> Tree:
-    """`tree`, with each compact state in it decoded."""
+    """Returns `tree`, with each compact state in it decoded."""
     return jax.tree.map(lambda x: unpack(x) if is_compact(x) else x, tree, is_leaf=is_compact)
 
 
 def has_bits(tree: Tree, bits: int | None) -> bool:
     """Whether the codes in `tree` fit this setting. A few leaves have 8 bits in place of 4."""
     leaves = trees.by_name(tree)
-    found = {blocks.bits_of(leaves[codes]) for codes in pairs(leaves)}
+    found = {blocks.get_bits(leaves[codes]) for codes in pairs(leaves)}
     return found <= (set() if bits is None else {bits, max(bits, 8)})
 
 
 def stored(tree: Tree) -> dict[Name, Stored]:
-    """The arrays that hold each leaf, by the name that it has once `tree` is decoded."""
+    """Returns the arrays that hold each leaf, by the name that it has once `tree` is decoded."""
     leaves = trees.by_name(tree)
     return {name: tuple(map(leaves.get, home)) for name, home in homes(leaves).items()}
 
 
 def with_stored(tree: Tree, new: dict[Name, Stored]) -> Tree:
+    """Returns `tree` with `new` arrays, which are named as by `get_stored`."""
     home = homes(trees.by_name(tree))
     pairs = (pair for name, x in new.items() for pair in zip(home[name], x, strict=True))
     return trees.replaced(tree, dict(pairs))
@@ -264,49 +285,54 @@ def load(held: dict[Name, Stored]) -> Leaves:
 def store(
     held: dict[Name, Stored], values: Leaves, step: jax.Array, signed: Collection[Name] = ()
 ) -> dict[Name, Stored]:
-    """`held` with new `values`. Replicas that pass the same `step` round alike.
+    """Returns `held` with new `values` coded in it. Replicas with the same `step` round alike.
 
     The `signed` ones can be negative, and so can those whose old scales tell so.
     """
 
-    def coded(name: Name, x: jax.Array) -> Stored:
+    def encode(name: Name, x: jax.Array) -> Stored:
         if len(held[name]) == 1:
             return (x,)
         is_signed = name in signed or blocks.can_be_negative(*held[name])
         form = blocks.format_of(*held[name])
         return blocks.encode(x, form, noise.leaf_seed(name, step), is_signed)
 
-    return held | {name: trees.typed_like(coded(name, x), held[name]) for name, x in values.items()}
+    return held | {
+        name: trees.typed_like(encode(name, x), held[name]) for name, x in values.items()
+    }
 
 
 def homes(leaves: Leaves) -> dict[Name, tuple[Name, ...]]:
-    """The names of the arrays that hold each leaf, by the name that it has once it is decoded."""
-    states, scales = _states(leaves), pairs(leaves)
-    hidden = {*scales.values(), *seeds(leaves)}
+    """Returns the names of the arrays that hold each leaf, by its name once it is decoded."""
+    states, scales = _find_states(leaves), pairs(leaves)
+    hidden = {*scales.values(), *find_seeds(leaves)}
 
-    def plain(name: Name) -> Name:
+    def to_plain_name(name: Name) -> Name:
         return tuple(key for i, key in enumerate(name) if key != _CODED or name[:i] not in states)
 
     return {
-        plain(name): (name, scales[name]) if name in scales else (name,)
+        to_plain_name(name): (name, scales[name]) if name in scales else (name,)
         for name in leaves
         if name not in hidden
     }
 
 
 def pairs(leaves: Leaves) -> dict[Name, Name]:
-    """The name of the scales, by that of their codes, for all compact states among `leaves`."""
+    """Returns the name of the scales by that of their codes, for all compact states in `leaves`."""
     found = {}
-    for state in _states(leaves):
+    for state in _find_states(leaves):
         depth = len(state)
         own = [name for name in leaves if name[:depth] == state]
-        codes = {_key(x[depth + 1 :]): x for x in own if x[depth] == _CODED}
+        codes = {_to_key(x[depth + 1 :]): x for x in own if x[depth] == _CODED}
         found |= {codes[".".join(x[depth + 1 :])]: x for x in own if x[depth] == _SCALES}
     return found
 
 
-def seeds(leaves: Leaves) -> list[Name]:
-    """A checkpoint keeps no types, so compact states are known by these."""
+def find_seeds(leaves: Leaves) -> list[Name]:
+    """Returns the names of the rounding seeds.
+
+    A checkpoint keeps no types, so compact states are known by these.
+    """
     return [
         name
         for name, leaf in leaves.items()
@@ -314,10 +340,13 @@ def seeds(leaves: Leaves) -> list[Name]:
     ]
 
 
-def _states(leaves: Leaves) -> set[Name]:
-    return {name[: name.index(_SEED)] for name in seeds(leaves)}
+def _find_states(leaves: Leaves) -> set[Name]:
+    return {name[: name.index(_SEED)] for name in find_seeds(leaves)}
 
 
-def _key(name: Name) -> str:
-    """Unlike the field's own name, it hides nothing from `optax.tree.get`."""
+def _to_key(name: Name) -> str:
+    """Returns the key of a field's scales.
+
+    Unlike the field's own name, it hides nothing from `optax.tree.get`.
+    """
     return ".".join(("scales", *name))

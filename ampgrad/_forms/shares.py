@@ -41,35 +41,36 @@ class Record(NamedTuple):
 
     @property
     def axis_names(self) -> list[str]:
-        return _key(self.flags).removeprefix(_OVER).split(".")
+        return _get_key(self.flags).removeprefix(_OVER).split(".")
 
     def split_axes(self, leaves: Leaves, lead: int) -> dict[Name, int]:
-        """`lead` is the number of replica axes."""
+        """Returns the axis along which each split array is split, after `lead` replica axes."""
         sizes = {name: np.shape(leaves[mark])[lead:] for name, mark in self.marks.items()}
         return {name: size[0] - 1 for name, size in sizes.items() if size}
 
     def choose_axes(self, wholes: Leaves, count: int) -> dict[Name, int]:
-        """Where to split each array that `count` divides. They have no replica axis.
+        """Returns the axis to split each array along, for those `wholes` that `count` divides.
 
-        Codes, their scales and whatever is shaped like their values go by an axis that divides in
-        all of them, or the step would gather them.
+        The arrays have no replica axis. Codes, their scales and whatever is shaped like their
+        values go by an axis that divides in all of them, or the step would gather them.
         """
         shapes, common = {name: tuple(wholes[name].shape) for name in self.marks}, {}
         for pair in compact.pairs(wholes).items():
             codes, scales = (wholes[name] for name in pair)
-            shapes |= dict.fromkeys(pair, shape := blocks.shape_of(codes, scales))
+            shapes |= dict.fromkeys(pair, shape := blocks.get_shape(codes, scales))
             common[shape] = tuple(map(math.gcd, codes.shape, scales.shape))
 
-        def axis_of(name: Name) -> int | None:
+        def choose_for(name: Name) -> int | None:
             own, shards = wholes[name].shape, layout.shards_of(wholes[name])
             axis = choose_axis(common.get(shapes[name], own), shards, count)
             return choose_axis(own, shards, count) if axis is None else axis
 
-        chosen = {name: axis_of(name) for name in self.marks}
+        chosen = {name: choose_for(name) for name in self.marks}
         return {name: axis for name, axis in chosen.items() if axis is not None}
 
-    def replica_axes(self, leaves: Leaves) -> int:
-        counter = (*(_window_of(self.flags) or ()), "micro_step")
+    def count_replica_axes(self, leaves: Leaves) -> int:
+        """Returns how many replica axes lead each array, as the window's counter shows."""
+        counter = (*(_find_window(self.flags) or ()), "micro_step")
         return len(leaves.get(counter, leaves.get((*counter, "value"))).shape)  # pyright: ignore[reportOptionalMemberAccess]
 
 
@@ -110,36 +111,43 @@ def _make_record(names: axes.Axes, inner_state: Tree) -> Tree:
 
 
 def records(leaves: Leaves) -> Iterator[Record]:
-    """Names may end in the `value` of a Flax variable."""
-    own = [name for name in leaves if _window_of(name) is not None]
-    for flags in (name for name in own if _key(name).startswith(_OVER)):
-        window = _window_of(flags) or ()
+    """Yields the record of each window in `leaves`, whose names may end in Flax's `value`."""
+    own = [name for name in leaves if _find_window(name) is not None]
+    for flags in (name for name in own if _get_key(name).startswith(_OVER)):
+        window = _find_window(flags) or ()
         inner = (*window, "inner_state")
         inside = {".".join(n[len(inner) :]): n for n in leaves if n[: len(inner)] == inner}
-        keys = {_key(n).removeprefix(_OF): n for n in own if _window_of(n) == window and n != flags}
+        keys = {
+            _get_key(n).removeprefix(_OF): n
+            for n in own
+            if _find_window(n) == window and n != flags
+        }
         marks = {inside.get(key) or inside[f"{key}.value"]: mark for key, mark in keys.items()}
         yield Record(flags, marks)
 
 
 def choose_axis(shape: tuple[int, ...], shards: tuple[int, ...], count: int) -> int | None:
-    """The first axis that `count` divides, if possible one that has no `shards` yet."""
+    """Returns the first axis that `count` divides, if possible one that has no `shards` yet."""
     fitting = [
         axis for axis, size in enumerate(shape) if size and size % (count * shards[axis]) == 0
     ]
     return min(fitting, key=lambda axis: shards[axis] > 1, default=None)
 
 
-def whole(leaves: Leaves, *, one_row: bool = False) -> Leaves:
-    """With whole arrays in place of shares. With `one_row`, only the first replica's are kept."""
+def join_leaves(leaves: Leaves, *, one_row: bool = False) -> Leaves:
+    """Returns `leaves` with whole arrays in place of shares.
+
+    With `one_row`, only the first replica's are kept.
+    """
     leaves = dict(leaves)
     for record in records(leaves):
-        lead = record.replica_axes(leaves)
+        lead = record.count_replica_axes(leaves)
         if np.ndim(flags := leaves[record.flags]) == lead:
             continue
         split = record.split_axes(leaves, lead)
         if lead:
             owners = own_shares(record, flags, flags.shape[-1])
-            new = {n: _joined(leaves[n], x, owners, one_row) for n, x in split.items()}
+            new = {n: _join_rows(leaves[n], x, owners, one_row) for n, x in split.items()}
             leaves |= {name: leaves[name][:1] for name in record.marks if one_row} | new
         else:
             names = tuple(record.axis_names)
@@ -156,16 +164,16 @@ def whole(leaves: Leaves, *, one_row: bool = False) -> Leaves:
 
 
 def joined(tree: Tree) -> Tree:
-    """`tree` with whole arrays in place of shares, for all replicas or inside one."""
+    """Returns `tree` with whole arrays in place of shares, for all replicas or inside one."""
     leaves = trees.by_name(tree)
-    return trees.replaced(tree, whole(leaves)) if any(records(leaves)) else tree
+    return trees.replaced(tree, join_leaves(leaves)) if any(records(leaves)) else tree
 
 
 def whole_shapes(leaves: Leaves, *, one_row: bool) -> dict[Name, tuple[int, ...]]:
-    """Those that `whole` changes."""
+    """Returns the new shape of each array that `join_leaves` would change."""
     shapes = {}
     for record in records(leaves):
-        lead = record.replica_axes(leaves)
+        lead = record.count_replica_axes(leaves)
         split, count = record.split_axes(leaves, lead), np.shape(leaves[record.flags])[-1:]
         for name in record.marks if one_row else split:
             shape = [1, *leaves[name].shape[1:]] if one_row else list(leaves[name].shape)
@@ -176,12 +184,12 @@ def whole_shapes(leaves: Leaves, *, one_row: bool) -> dict[Name, tuple[int, ...]
 
 
 def split_like(wholes: Leaves, like: Leaves) -> Leaves:
-    """Undoes `whole`, for arrays with a replica axis."""
+    """Splits `wholes` into shares as those of `like` are, for arrays with a replica axis."""
     new = dict(wholes)
     for record in records(like):
         new |= {mark: np.zeros(like[mark].shape, bool) for mark in record.marks.values()}
         flags = like[record.flags]
-        if flags.ndim == record.replica_axes(like):
+        if flags.ndim == record.count_replica_axes(like):
             new[record.flags] = np.zeros(flags.shape, bool)
             continue
         owners, split = own_shares(record, flags, flags.shape[-1]), record.split_axes(like, 1)
@@ -193,7 +201,7 @@ def split_like(wholes: Leaves, like: Leaves) -> Leaves:
 
 
 def own_shares(record: Record, flags: Any, count: int) -> np.ndarray:
-    """Which share each replica holds, given the flags, or at least their shape and sharding."""
+    """Returns which share each replica holds, given the flags or their shape and sharding."""
     if processes.is_local(flags):
         return np.asarray(flags).argmax(1)
     sharding = getattr(jax.typeof(flags) if is_traced(flags) else flags, "sharding", None)
@@ -212,10 +220,10 @@ def own_shares(record: Record, flags: Any, count: int) -> np.ndarray:
 
 
 def divided(wholes: Any, axis: int | None, owners: np.ndarray) -> Any:
-    """Each replica's share of its own row of `wholes`, or of the only row."""
-    wholes = _with_all_rows(wholes)
+    """Stacks each replica's share of its own row of `wholes`, or of the only row."""
+    wholes = _gather_rows(wholes)
 
-    def share(replica: int, own: int) -> Any:
+    def cut_share(replica: int, own: int) -> Any:
         row = wholes[replica % len(wholes)]
         if axis is None:
             return row
@@ -223,21 +231,27 @@ def divided(wholes: Any, axis: int | None, owners: np.ndarray) -> Any:
         return row[(*[slice(None)] * axis, slice(own * size, (own + 1) * size))]
 
     return wholes.__array_namespace__().stack(
-        [*itertools.starmap(share, enumerate(owners.tolist()))]
+        [*itertools.starmap(cut_share, enumerate(owners.tolist()))]
     )
 
 
-def _groups(owners: np.ndarray) -> list[list[int]]:
-    """In any order of a mesh's axes, the k-th holders of each share belong together."""
+def _group_replicas(owners: np.ndarray) -> list[list[int]]:
+    """Returns the groups of replicas whose shares make up one state.
+
+    In any order of a mesh's axes, the k-th holders of each share belong together.
+    """
     return np.argsort(owners, kind="stable").reshape(owners.max() + 1, -1).T.tolist()
 
 
 def _require_agreement(wholes: Any, owners: np.ndarray) -> None:
+    """Refuses rows of `wholes` that differ between replicas which are to hold one state."""
     if not (processes.is_local(wholes) and len(wholes) > 1):
         return
     rows = np.asarray(wholes)
     if any(
-        rows[x].tobytes() != rows[first].tobytes() for first, *own in _groups(owners) for x in own
+        rows[x].tobytes() != rows[first].tobytes()
+        for first, *own in _group_replicas(owners)
+        for x in own
     ):
         raise ValueError(
             "Replicas whose states differ would share one under shard_state=True. Keep the number "
@@ -245,9 +259,10 @@ def _require_agreement(wholes: Any, owners: np.ndarray) -> None:
         )
 
 
-def _joined(shares: Any, axis: int, owners: np.ndarray, one_row: bool) -> Any:
-    groups = _groups(owners)
-    xp, shares = shares.__array_namespace__(), _with_all_rows(shares)
+def _join_rows(shares: Any, axis: int, owners: np.ndarray, one_row: bool) -> Any:
+    """Returns each replica's whole array, joined from its group's `shares` along `axis`."""
+    groups = _group_replicas(owners)
+    xp, shares = shares.__array_namespace__(), _gather_rows(shares)
     wholes = [xp.concatenate([shares[replica] for replica in group], axis) for group in groups]
     if len(groups) == 1:
         return xp.broadcast_to(wholes[0], (1 if one_row else len(owners), *wholes[0].shape))
@@ -255,8 +270,11 @@ def _joined(shares: Any, axis: int, owners: np.ndarray, one_row: bool) -> Any:
     return xp.stack([rows[replica] for replica in sorted(rows)])
 
 
-def _with_all_rows(rows: Any) -> Any:
-    """JAX does not index an axis that is sharded over an Explicit one."""
+def _gather_rows(rows: Any) -> Any:
+    """Returns `rows` on the device, with a first axis that is not sharded over an Explicit one.
+
+    JAX does not index such an axis.
+    """
     if not isinstance(rows, jax.Array):
         return rows
     rows = memory.on_device(rows)
@@ -267,11 +285,13 @@ def _with_all_rows(rows: Any) -> Any:
     return jax.reshard(rows, NamedSharding(mesh, jax.P(None, *sharding.spec[1:])))
 
 
-def _key(name: Name) -> str:
+def _get_key(name: Name) -> str:
+    """Returns the last key of `name`, before any `value` of a Flax variable."""
     return name[-2] if name[-1] == "value" else name[-1]
 
 
-def _window_of(name: Name) -> Name | None:
+def _find_window(name: Name) -> Name | None:
+    """Returns the name of the window whose record has the leaf `name`, or `None`."""
     name = name[:-1] if name[-1:] == ("value",) else name
     is_own = name[-3:-1] == RECORD.path and name[-1].startswith((_OVER, _OF))
     return name[:-3] if is_own else None

@@ -79,7 +79,7 @@ def find_role(states: Wrappers, role: Role) -> dict[Name, Name]:
 
 
 def find_numbers(leaves: Collection[Name], states: Wrappers, role: Role) -> dict[Name, Name]:
-    """Like `find_role`, for a number. Returns its name among `leaves`, in a variable or not."""
+    """Returns what `find_role` does for a number, named as in `leaves`: in a variable or not."""
     found = {state: names.found(name, leaves) for state, name in find_role(states, role).items()}
     return {state: name for state, name in found.items() if name is not None}
 
