@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import ampgrad
+from ampgrad._state import slots
 from ampgrad.demo.flags import parse_flags
 from tests.support import (
     AXIS,
@@ -53,6 +55,8 @@ def rendered(text):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@mock.patch.dict(slots.KINDS)  # One example declares a guard.
+@mock.patch.dict(slots.STORED_CLASSES)
 def test_examples(page, capsys):
     """They run in order, as one program. Text right after one that prints is its output."""
     namespace, printed = {"__name__": "__main__"}, ""
