@@ -154,8 +154,8 @@ def _load_master(weight: Any, param: Any, kept: jax.Array) -> tuple[jax.Array, j
 @functools.partial(jax.jit, static_argnames="dtype")
 def _split_master(master: jax.Array, kept: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     storage = STORAGES[storage_of(kept)]
-    kept = storage.kept(master, dtype, kept)
-    return dtypes.unless_inf(master, storage.rounded(master, dtype, kept)).astype(dtype), kept
+    kept = storage.keep(master, dtype, kept)
+    return dtypes.unless_inf(master, storage.round(master, dtype, kept)).astype(dtype), kept
 
 
 def _load_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> Tree:
@@ -249,7 +249,7 @@ def _load_outer_copies(state: LocalSGDState, anchors: Leaves, loaded: Loaded) ->
         for name, leaf in trees.by_name(own).items():
             params = (x for x in fragment if x in loaded and copies.is_outer_copy(name[-1], x))
             for param in params:
-                new[name] = _copy_like(fragment[param].shift(lead).of(loaded[param]()), leaf)
+                new[name] = _copy_like(fragment[param].shift(lead).cut(loaded[param]()), leaf)
         return trees.replaced(own, new)
 
     return tuple(map(restart, fragments, outer))

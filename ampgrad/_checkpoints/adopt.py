@@ -81,9 +81,9 @@ def adopt(
     if losses:
         raise ValueError("\n".join(losses))
     if _find_last_sync(old, new):
-        taken |= _merged(taken, new, local.among(taken, old_state))
+        taken |= _merge_replicas(taken, new, local.find(taken, old_state))
     taken = plain.converted(taken, fresh, trees.by_name(old_state))
-    return trees.replaced(opt_state, {n: _like(n, x, fresh[n]) for n, x in taken.items()})
+    return trees.replaced(opt_state, {n: _copy_like(n, x, fresh[n]) for n, x in taken.items()})
 
 
 class _Named(NamedTuple):
@@ -136,18 +136,21 @@ def _carry_wrappers(old: _Named, new: _Named, wide: set[Name], discard: list[str
 
 
 def _find_last_sync(old: _Named, new: _Named) -> Leaves:
-    """If several replicas will sync no more, returns their steps since, by the sync's name."""
+    """Returns the steps since the last sync, by its name, if several replicas sync no more."""
     if finding.find_at(new.wrappers, Place.SYNC):
         return {}
     outermost = list(finding.find_numbers(old.leaves, old.wrappers, Role.STEPS_APART).items())[:1]
     return {state: old.leaves[name] for state, name in outermost if jnp.size(old.leaves[name]) > 1}
 
 
-def _merged(taken: Leaves, new: _Named, unshared: set[Name]) -> Leaves:
-    """Moments or loss scales that differ would drive data-parallel replicas apart for good."""
-    own = roles.window_sums(taken, new.wrappers) | unshared
+def _merge_replicas(taken: Leaves, new: _Named, unshared: set[Name]) -> Leaves:
+    """Gives every replica the merged state, except for window sums and local leaves.
+
+    Moments or loss scales that differ would drive data-parallel replicas apart for good.
+    """
+    own = roles.find_window_sums(taken, new.wrappers) | unshared
     stacked = {name: x for name, x in taken.items() if name not in own and jnp.ndim(x)}
-    single = merging.merged(stacked, new.wrappers)
+    single = merging.merge_leaves(stacked, new.wrappers)
     return {name: jnp.broadcast_to(x, stacked[name].shape) for name, x in single.items()}
 
 
@@ -178,7 +181,7 @@ def _carry_masters(kind: Kind, old: _Named, new: _Named, wide: Collection[Name])
 
 
 def _find_wide_params(opt_state: Tree, new: _Named) -> set[Name]:
-    """Returns those that are their own masters, and so leave a gap among the others'."""
+    """Returns the params that are their own masters, and so leave a gap among the others'."""
     entries = jax.tree.leaves_with_path(opt_state, is_leaf=trees.is_none)
     gaps = {trees.leaf_name(path): None for path, x in entries if x is None}
     homes = finding.find_role(new.wrappers, Role.MASTERS).values()
@@ -207,11 +210,12 @@ def _pair_up(
             yield from ((state, None) for state in states)
 
 
-def _like(name: Name, saved: Any, fresh: Any) -> Any:
+def _copy_like(name: Name, saved: Any, fresh: Any) -> Any:
+    """Returns a copy of `saved` with the dtype and the sharding of `fresh`."""
     if not isinstance(fresh, jax.Array):
         return saved
     if dtypes.is_inexact(saved) and not dtypes.is_inexact(fresh) and processes.is_local(saved):
-        saved = numbers.exactly(name, saved, fresh.dtype, "opt_state")
+        saved = numbers.cast_exactly(name, saved, fresh.dtype, "opt_state")
     # A copy, so that donating the new state leaves the old one whole.
     is_key = dtypes.is_key(fresh)
     copy = saved.copy() if is_key else jnp.array(saved, fresh.dtype)

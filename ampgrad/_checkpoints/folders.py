@@ -21,20 +21,20 @@ class Checkpoint(NamedTuple):
     folders: dict[Name, Any]  # By the place of their trees in `stored`.
 
     def read(self, requested: Leaves) -> Leaves:
-        """Straight onto the devices of the `requested` abstract arrays."""
+        """Reads leaves straight onto the devices of the `requested` abstract arrays."""
         import orbax.checkpoint as ocp
 
-        return self._restored(requested, ocp.checkpoint_utils.construct_restore_args)
+        return self._restore(requested, ocp.checkpoint_utils.construct_restore_args)
 
-    def on_host(self, requested: Iterable[Name]) -> Leaves:
+    def read_on_host(self, requested: Iterable[Name]) -> Leaves:
         import orbax.checkpoint as ocp
 
         def as_numpy(item: Tree) -> Tree:
             return jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
 
-        return self._restored(dict.fromkeys(requested, 0), as_numpy)
+        return self._restore(dict.fromkeys(requested, 0), as_numpy)
 
-    def _restored(self, requested: Leaves, arguments_for: Any) -> Leaves:
+    def _restore(self, requested: Leaves, arguments_for: Any) -> Leaves:
         import orbax.checkpoint as ocp
 
         leaves = {}
@@ -52,10 +52,10 @@ class Checkpoint(NamedTuple):
         return leaves
 
 
-def opened(
+def open_checkpoint(
     path: str | os.PathLike[str], wanted: Collection[Name], with_all: bool
 ) -> tuple[Checkpoint, Name]:
-    """What a target with the `wanted` leaves refers to, and the target's place in that.
+    """Returns what a target with the `wanted` leaves refers to, and the target's place in that.
 
     `with_all` adds the step's other items, since one of them may hold the optimizer's state.
     """
@@ -64,12 +64,12 @@ def opened(
     name = os.fspath(path)
     folder = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
     if (folder / _TREE_MARK).exists():
-        items = _items(folder.parent) if with_all else {}
+        items = _list_items(folder.parent) if with_all else {}
         if len(items) > 1 and folder.name in items:
-            return _of_items(items), (folder.name,)
-        return _of_tree(folder), ()
+            return _open_items(items), (folder.name,)
+        return _open_tree(folder), ()
 
-    items, keys = _items(folder), {key for name in wanted for key in name[:1]}
+    items, keys = _list_items(folder), {key for name in wanted for key in name[:1]}
     if (folder / "default" / _TREE_MARK).exists():
         items["default"] = folder / "default"
     if not items:
@@ -79,12 +79,12 @@ def opened(
         )
     names_items = bool(keys) and keys <= items.keys()
     if len(items) == 1 or "default" in items:
-        main = _of_tree(items.get("default") or next(iter(items.values())))
+        main = _open_tree(items.get("default") or next(iter(items.values())))
         if not names_items or names.stored_leaves(main.stored).keys() >= set(wanted):
             return main, ()
     if names_items:
-        return _of_items({key: x for key, x in items.items() if with_all or key in keys}), ()
-    whole = _of_items(items)
+        return _open_items({key: x for key, x in items.items() if with_all or key in keys}), ()
+    whole = _open_items(items)
     saved = names.stored_leaves(whole.stored)
     fitting = [key for key in items if all(names.found((key, *x), saved) for x in wanted)]
     if len(fitting) != 1:
@@ -92,10 +92,10 @@ def opened(
             f"{name} holds several items: {', '.join(sorted(items))}. Pass a target with those "
             f"that you want under their names, such as {{{max(items)!r}: ...}}."
         )
-    return opened(folder / fitting[0], wanted, with_all)
+    return open_checkpoint(folder / fitting[0], wanted, with_all)
 
 
-def _items(folder: Any) -> dict[str, Any]:
+def _list_items(folder: Any) -> dict[str, Any]:
     import orbax.checkpoint as ocp
 
     # Without the mark, the folders in it would be steps. An unfinished step may lack items.
@@ -104,13 +104,13 @@ def _items(folder: Any) -> dict[str, Any]:
     return {x.name: x for x in folder.iterdir() if x.is_dir() and (x / _TREE_MARK).exists()}
 
 
-def _of_tree(folder: Any) -> Checkpoint:
+def _open_tree(folder: Any) -> Checkpoint:
     import orbax.checkpoint as ocp
 
     return Checkpoint(ocp.StandardCheckpointHandler().metadata(folder).tree, {(): folder})
 
 
-def _of_items(items: dict[str, Any]) -> Checkpoint:
+def _open_items(items: dict[str, Any]) -> Checkpoint:
     keys = sorted(items)  # All processes must read them in one order.
-    stored = {key: _of_tree(items[key]).stored for key in keys}
+    stored = {key: _open_tree(items[key]).stored for key in keys}
     return Checkpoint(stored, {(key,): items[key] for key in keys})

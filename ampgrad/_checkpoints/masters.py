@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Name
-from ampgrad._parts.storage import STORAGES, remainder_ulps, storage_of
+from ampgrad._parts.storage import STORAGES, storage_of, to_ulps
 from ampgrad._state.errors import CarryError, require_alike
 
 _REMAINDERS = {"remainder", "remainder8"}
@@ -31,12 +31,15 @@ def carry_master(name: Name, kept: Any, fresh: Any | None) -> Any:
 
 
 def _convert(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
-    """`kept` in the storage of `fresh`; `None` if that takes the param, which neither holds."""
+    """Returns `kept` in the storage of `fresh`, or `None` if that takes the param.
+
+    Neither of two lean storages holds the param.
+    """
     old, new = storage_of(kept), storage_of(fresh)
     if kept.dtype == fresh.dtype:
         return kept
     if {old, new} == _REMAINDERS:
-        return _remainder_like(fresh, remainder_ulps(jnp.asarray(kept)))
+        return _to_remainder(fresh, to_ulps(jnp.asarray(kept)))
     if "float32" not in (old, new):
         return None
 
@@ -44,17 +47,17 @@ def _convert(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
     dtype = jnp.bfloat16 if storage_of(lean) in _REMAINDERS else lean.dtype
     wide = jnp.asarray(kept) if old == "float32" else jnp.asarray(fresh)
     param = jnp.where(jnp.isinf(wide), wide, dtypes.rounded(wide, dtype)).astype(dtype)
-    master, storage = STORAGES[old].joined(param, jnp.asarray(kept)), STORAGES[new]
+    master, storage = STORAGES[old].join(param, jnp.asarray(kept)), STORAGES[new]
     if new == "remainder8":
         ulps = dtypes.to_bits(master) - dtypes.to_bits(dtypes.widened(param))
-        return _remainder_like(fresh, ulps)
+        return _to_remainder(fresh, ulps)
     # The storages round a tie differently. One fp32 ulp toward the param settles it.
-    survives = storage.joined(param, storage.kept(master, dtype, fresh)) == master
+    survives = storage.join(param, storage.keep(master, dtype, fresh)) == master
     master = jnp.where(survives, master, jnp.nextafter(master, dtypes.widened(param)))
-    return storage.kept(master, dtype, fresh)
+    return storage.keep(master, dtype, fresh)
 
 
-def _remainder_like(fresh: jax.Array, ulps: jax.Array) -> jax.Array:
-    """The nearest that does not round the master on to another param."""
-    limits, unit = jnp.iinfo(fresh.dtype), remainder_ulps(jnp.ones((), fresh.dtype))
+def _to_remainder(fresh: jax.Array, ulps: jax.Array) -> jax.Array:
+    """Returns the nearest remainder that does not round the master on to another param."""
+    limits, unit = jnp.iinfo(fresh.dtype), to_ulps(jnp.ones((), fresh.dtype))
     return jnp.clip(jnp.round(ulps / unit), limits.min, limits.max).astype(fresh.dtype)

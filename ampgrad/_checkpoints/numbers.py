@@ -14,7 +14,10 @@ def is_number(leaf: Any) -> bool:
 
 
 def as_number(saved: Any, like: Any) -> Any:
-    """A Python number, of the type of `like` if that holds it: `0` may stand for any number."""
+    """Returns a Python number, of the type of `like` if that holds it.
+
+    In a target, `0` may stand for any number.
+    """
     value = np.asarray(saved).item()
     try:
         return type(like)(value) if type(like)(value) == value else value
@@ -22,8 +25,11 @@ def as_number(saved: Any, like: Any) -> Any:
         return value
 
 
-def exactly(name: Name, saved: Any, dtype: Any, owner: str) -> np.ndarray:
-    """`saved` in `dtype`. A float may only be rounded to fp32, as JAX does with a Python one."""
+def cast_exactly(name: Name, saved: Any, dtype: Any, owner: str) -> np.ndarray:
+    """Casts `saved` to `dtype`, and refuses to change its value.
+
+    A float may only be rounded to fp32, as JAX does with a Python one.
+    """
     saved = np.asarray(saved)
     with np.errstate(all="ignore"):
         result = (saved if np.dtype(dtype).kind == "c" else saved.real).astype(dtype)
@@ -41,7 +47,7 @@ def exactly(name: Name, saved: Any, dtype: Any, owner: str) -> np.ndarray:
 
 
 def require_held(name: Name, dtype: Any) -> None:
-    """JAX would narrow a 64-bit array without a word."""
+    """Refuses a 64-bit dtype that JAX would narrow without a word."""
     if (held := jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)) != dtype:
         raise ValueError(
             f"{names.shown(name)} is {dtype} in the target, which JAX would narrow to {held}. Make "

@@ -34,17 +34,17 @@ class Resize(NamedTuple):
     saved_axes: tuple[tuple[str, int], ...]  # Of the mesh, along it.
 
 
-def planned(
+def plan_resize(
     saved: Leaves, wanted: Leaves, states: Wrappers, local: Collection[Name]
 ) -> Resize | None:
-    """The change of replica count, if that explains every shape that differs."""
+    """Returns the change of replica count, if that explains every shape that differs."""
     if saved.keys() != wanted.keys():
         return None
     shapes = {name: (np.shape(saved[name]), np.shape(wanted[name])) for name in wanted}
     changed = {name: pair for name, pair in shapes.items() if pair[0] != pair[1]}
     counts = {(old[:1], new[:1]) for old, new in changed.values()}
     if len(counts) != 1 or not all(
-        old[1:] == new[1:] or (name in local and _dealt_along(old, new))
+        old[1:] == new[1:] or (name in local and _find_dealt_axis(old, new))
         for name, (old, new) in changed.items()
     ):
         return None
@@ -59,30 +59,30 @@ def planned(
         is_replica_axis = not counters.isdisjoint(changed) or changed.keys() == rows
     else:
         is_replica_axis = all(name in changed for name, (shape, _) in shapes.items() if shape)
-    axes = replica_axes(saved.get(sync_counter(saved, states) or ()))
+    axes = read_replica_axes(saved.get(find_sync_counter(saved, states) or ()))
     return Resize(before[0], after[0], frozenset(changed), axes) if is_replica_axis else None
 
 
-def resized(
+def apply_resize(
     saved: Leaves, target: Leaves, plan: Resize, states: Wrappers, local: set[Name]
 ) -> Leaves:
-    """Takes and returns the plan's arrays on the host. Both sides have no Flax boxes."""
+    """Moves the plan's arrays to the new replica count, on the host and without Flax's boxes."""
     results, alike = {}, {}
     for name, leaf in saved.items():
         if leaf.shape[1:] != target[name].shape[1:]:
-            results[name] = _dealt(leaf, target[name].shape)
+            results[name] = _deal(leaf, target[name].shape)
         elif keys.is_key(name, leaf, lead=1):
-            results[name] = _streams(leaf, target[name], plan, keys.must_agree(name, states))
+            results[name] = _make_streams(leaf, target[name], plan, keys.must_agree(name, states))
         else:
             alike[name] = leaf
 
     groups = math.gcd(plan.before, plan.after) if _keeps_groups(saved, target, plan, states) else 1
     size, copies = plan.before // groups, plan.after // groups
     singles = [
-        merged({n: x[start : start + size] for n, x in alike.items()}, states, local)
+        merge({n: x[start : start + size] for n, x in alike.items()}, states, local)
         for start in range(0, plan.before, size)
     ]
-    sums = roles.shared_sums(alike, states)
+    sums = roles.find_shared_sums(alike, states)
     for name, leaf in alike.items():
         rows = np.stack([single.pop(name) for single in singles])
         if name in sums and dtypes.is_inexact(leaf) and not is_statistic(name, alike):
@@ -92,27 +92,30 @@ def resized(
     return results
 
 
-def merged(group: Leaves, states: Wrappers, local: set[Name]) -> Leaves:
-    """One replica, on the host. A device holds only one leaf at a time, in its own dtype."""
+def merge(group: Leaves, states: Wrappers, local: set[Name]) -> Leaves:
+    """Merges a group into one replica, on the host.
+
+    A device holds only one leaf at a time, in its own dtype.
+    """
     if all(len(leaf) == 1 for leaf in group.values()):
         return {name: leaf[0] for name, leaf in group.items()}
-    if (name := merging.differing_local(group, states, local)) is not None:
+    if (name := merging.find_differing_local(group, states, local)) is not None:
         raise ValueError(
             f"{names.shown(name)} is kept local by `mask`, and its replicas differ, so their "
             "mean would lose what each has learnt. To keep it all, give it as many values in "
             "the target as were saved: when resizing, more experts for each replica, and with "
             "`only`, the replica axis."
         )
-    return merging.merged(group, states, put=np.asarray)
+    return merging.merge_leaves(group, states, put=np.asarray)
 
 
-def sync_counter(leaves: Collection[Name], states: Wrappers) -> Name | None:
-    """The leaf that tells how many replicas the outermost local SGD has synced."""
+def find_sync_counter(leaves: Collection[Name], states: Wrappers) -> Name | None:
+    """Returns the name of the leaf that tells how many replicas the outermost local SGD synced."""
     return next(iter(finding.find_numbers(leaves, states, Role.REPLICAS).values()), None)
 
 
-def replica_axes(leaf: Any) -> tuple[tuple[str, int], ...]:
-    """The mesh axes of the leading axis and their sizes, for an array or Orbax's metadata."""
+def read_replica_axes(leaf: Any) -> tuple[tuple[str, int], ...]:
+    """Returns the leading axis's mesh axes and their sizes, for an array or Orbax's metadata."""
     sharding = getattr(leaf, "sharding", None)
     if isinstance(sharding, jax.NamedSharding):
         spec, sizes = sharding.spec, sharding.mesh.shape
@@ -130,20 +133,21 @@ def replica_axes(leaf: Any) -> tuple[tuple[str, int], ...]:
 
 
 def _keeps_groups(saved: Leaves, target: Leaves, plan: Resize, states: Wrappers) -> bool:
-    if (name := sync_counter(saved, states)) is None or not (synced := int(saved[name].max())):
+    """Whether neighbours may be merged in groups. Otherwise all replicas form one."""
+    if (name := find_sync_counter(saved, states)) is None or not (synced := int(saved[name].max())):
         return True
-    axes = replica_axes(target[name])
+    axes = read_replica_axes(target[name])
     if synced == plan.before and len(axes) <= 1:
         return True
     # Each group must be a run of neighbours on both sides.
-    size, own = plan.before // synced, roles.window_sums(saved, states)
+    size, own = plan.before // synced, roles.find_window_sums(saved, states)
     shared = (x for name, x in saved.items() if dtypes.is_inexact(x) and name not in own)
     is_first = axes[:1] == plan.saved_axes[:1] and [x for _, x in axes[:1]] == [synced]
     return is_first and all(x.tobytes() == x[::size].repeat(size, 0).tobytes() for x in shared)
 
 
-def _dealt_along(old: Shape, new: Shape) -> int | None:
-    """The axis whose entries, such as experts, the replicas share out in another way."""
+def _find_dealt_axis(old: Shape, new: Shape) -> int | None:
+    """Returns the axis whose entries, such as experts, are dealt to the replicas in another way."""
     if math.prod(old) != math.prod(new):
         return None
     if len(old) != len(new):  # A replica's only expert may have no axis.
@@ -152,28 +156,28 @@ def _dealt_along(old: Shape, new: Shape) -> int | None:
     return differing[0] if len(differing) == 1 else None
 
 
-def _dealt(leaf: np.ndarray, shape: Shape) -> np.ndarray:
-    if (axis := _dealt_along(leaf.shape, shape) or 1) == 1:
+def _deal(leaf: np.ndarray, shape: Shape) -> np.ndarray:
+    if (axis := _find_dealt_axis(leaf.shape, shape) or 1) == 1:
         return leaf.reshape(shape)
     moved = shape[0], shape[axis], *shape[1:axis], *shape[axis + 1 :]
     return np.moveaxis(np.moveaxis(leaf, axis, 1).reshape(moved), 1, axis)
 
 
-def _streams(saved: Any, like: Any, plan: Resize, must_agree: bool) -> Any:
-    """Each replica gets a stream that none has used, unless the key is meant to be shared."""
+def _make_streams(saved: Any, like: Any, plan: Resize, must_agree: bool) -> Any:
+    """Gives each replica a stream that none has used, unless the key is meant to be shared."""
     firsts = saved[np.arange(plan.after) * plan.before // plan.after]
     # One replica does not show whether its key is shared, and an abstract target does not either.
-    verdicts = [_differ(x) for x in (saved, like) if processes.is_local(x) and len(x) > 1]
+    verdicts = [_are_different(x) for x in (saved, like) if processes.is_local(x) and len(x) > 1]
     if must_agree:
         return saved[np.zeros(plan.after, int)]
     if verdicts and not any(verdicts):
         return firsts
     # Flax folds a count that rises from 0 into these keys, so stay far away from it.
     salts = np.uint32(2**32 - 1) - np.arange(plan.after, dtype=np.uint32)
-    new = keys.streams(firsts, jnp.asarray(salts))
+    new = keys.make_streams(firsts, jnp.asarray(salts))
     return new if dtypes.is_key(new) else np.asarray(new)
 
 
-def _differ(rows: Any) -> bool:
+def _are_different(rows: Any) -> bool:
     data = np.asarray(jax.random.key_data(rows) if dtypes.is_key(rows) else rows)
     return bool((data != data[0]).any())

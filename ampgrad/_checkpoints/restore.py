@@ -12,7 +12,13 @@ from ampgrad._base import arguments, dtypes, names, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._checkpoints import carry, folders, numbers, weights
 from ampgrad._checkpoints.folders import Checkpoint
-from ampgrad._checkpoints.resize import Resize, planned, replica_axes, resized, sync_counter
+from ampgrad._checkpoints.resize import (
+    Resize,
+    apply_resize,
+    find_sync_counter,
+    plan_resize,
+    read_replica_axes,
+)
 from ampgrad._forms import compact, plain
 from ampgrad._replicas import keys
 from ampgrad._sharding import processes
@@ -87,28 +93,33 @@ def restore(
     """
     resize = arguments.boolean("resize", resize)
     kind = None if only is None else arguments.one_of("only", only, weights.KINDS)
-    checkpoint, place = folders.opened(path, names.stored_leaves(target), kind in weights.KINDS[1:])
+    checkpoint, place = folders.open_checkpoint(
+        path, names.stored_leaves(target), kind in weights.KINDS[1:]
+    )
     nested = {place[0]: target} if place else target
-    abstract = names.stored_leaves(jax.tree.map(_abstract, nested))
+    abstract = names.stored_leaves(jax.tree.map(_to_abstract, nested))
     resize = resize or kind == "anchor"
-    unshared = {place + name for name in _saved_as_local(path, target)} if resize else set()
+    unshared = {place + name for name in _find_local(path, target)} if resize else set()
     if kind:
-        leaves = _weights(path, checkpoint, nested, abstract, kind, resize, unshared)
+        leaves = _restore_weights(path, checkpoint, nested, abstract, kind, resize, unshared)
     else:
-        leaves = _whole(path, checkpoint, nested, abstract, resize, unshared)
+        leaves = _restore_whole(path, checkpoint, nested, abstract, resize, unshared)
     return jax.tree.map_with_path(
         lambda path, like: _as_movable(leaves[place + trees.path_name(path)], like), target
     )
 
 
-def _saved_as_local(path: Any, target: Tree) -> set[Name]:
-    """By the saved state, which may be in another item of the step."""
-    step, place = folders.opened(path, names.stored_leaves(target), with_all=True)
-    found = local.among(names.prefixed(place, trees.by_name(target)), step.stored)
+def _find_local(path: Any, target: Tree) -> set[Name]:
+    """Returns the leaves that the saved state keeps local.
+
+    It may be in another item of the step.
+    """
+    step, place = folders.open_checkpoint(path, names.stored_leaves(target), with_all=True)
+    found = local.find(names.prefixed(place, trees.by_name(target)), step.stored)
     return {name[len(place) :] for name in found}
 
 
-def _whole(
+def _restore_whole(
     path: Any,
     checkpoint: Checkpoint,
     target: Tree,
@@ -116,6 +127,7 @@ def _whole(
     resize: bool,
     unshared: set[Name],
 ) -> Leaves:
+    """Returns all of the target's leaves, resized and converted as it asks."""
     stored = checkpoint.stored
     saved, states = names.stored_leaves(stored), finding.find(target)
     wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
@@ -127,7 +139,7 @@ def _whole(
             plain.plain_shapes(leaves, one_row=one_row) for leaves in (saved, wanted, abstract)
         )
         known_as = {n: n if known_as[homes[n][0]] == homes[n][0] else n[:-1] for n in wanted}
-    dropped, added = _changed_options(saved, wanted, states)
+    dropped, added = _find_changed_options(saved, wanted, states)
     saved = {name: leaf for name, leaf in saved.items() if name not in dropped}
     wanted = {name: leaf for name, leaf in wanted.items() if name not in added}
     loose = {name for name in wanted if _is_loose(saved.get(name), abstract[name])}
@@ -135,10 +147,12 @@ def _whole(
     wanted |= {n: False for n in loose if _is_number(saved[n]) and saved[n].dtype == bool}
 
     if finding.find_at(states, Place.SYNC):  # Its mask holds from now on.
-        unshared = local.among(set(known_as.values()), target)
-    plan = planned(saved, wanted, states, {name for name in wanted if known_as[name] in unshared})
-    if found := _misfits(saved, wanted, plan):
-        raise _misfit_error(path, names.summary(found), _advice(stored, target))
+        unshared = local.find(set(known_as.values()), target)
+    plan = plan_resize(
+        saved, wanted, states, {name for name in wanted if known_as[name] in unshared}
+    )
+    if found := _list_misfits(saved, wanted, plan):
+        raise _misfit_error(path, names.summary(found), _advise(stored, target))
     if plan and not resize:
         raise ValueError(
             f"Checkpoint {os.fspath(path)} has {plan.before} replicas, and the target has "
@@ -152,22 +166,24 @@ def _whole(
             numbers.require_held(name, like.dtype)
 
     if plan or converts:
-        read = checkpoint.on_host(names.stored_leaves(stored))
+        read = checkpoint.read_on_host(names.stored_leaves(stored))
     else:
         arrays = {name: abstract[name] for name in wanted if name not in loose}
-        read = checkpoint.read(arrays | _to_check(stored, dropped)) | checkpoint.on_host(loose)
+        read = checkpoint.read(
+            arrays | _request_evidence(stored, dropped)
+        ) | checkpoint.read_on_host(loose)
     leaves = plain.plain(read, one_row=one_row) if converts else read
     _require_no_loss(path, leaves, dropped, states)
     given = {name: _from_number(name, leaves[name], abstract[name]) for name in loose}
     leaves = {name: leaves[name] for name in wanted if name not in loose}
     if plan or converts:
-        leaves = _with_keys(leaves, abstract)
+        leaves = _wrap_keys(leaves, abstract)
         if plan:
             stacked = {known_as[name]: x for name, x in leaves.items() if name in plan.leaves}
             # The values of the target's keys show which are meant to be shared.
             like = {known_as[name]: x for name, x in abstract.items()}
             like |= {n: x for n, x in trees.by_name(target).items() if keys.is_key(n, x, lead=1)}
-            new = resized(stacked, like, plan, states, unshared)
+            new = apply_resize(stacked, like, plan, states, unshared)
             leaves |= {name: new[known_as[name]] for name in plan.leaves}
         if converts:  # What starts from zeros may have codes or shares too.
             leaves |= {
@@ -175,20 +191,22 @@ def _whole(
                 for n, (_, option) in added.items()
             }
             leaves, added = plain.converted(leaves, in_form, read), {}
-        leaves = {name: _placed(leaf, in_form[name]) for name, leaf in leaves.items()}
-    leaves |= {n: _filled(abstract[n], option.starts_at) for n, (_, option) in added.items()}
+        leaves = {name: _place(leaf, in_form[name]) for name, leaf in leaves.items()}
+    leaves |= {n: _fill(abstract[n], option.starts_at) for n, (_, option) in added.items()}
     return leaves | {homes[name][0] if converts else name: x for name, x in given.items()}
 
 
 def _require_same_groups(
     path: Any, checkpoint: Checkpoint, abstract: Leaves, states: Wrappers
 ) -> None:
-    """Replicas that differ must not land on a data-parallel axis, where they would never meet."""
-    if (name := sync_counter(abstract, states)) is None:
+    """Refuses to put replicas that differ on a data-parallel axis, where they would never meet."""
+    if (name := find_sync_counter(abstract, states)) is None:
         return
-    old, new = (replica_axes(x[name]) for x in (names.stored_leaves(checkpoint.stored), abstract))
+    old, new = (
+        read_replica_axes(x[name]) for x in (names.stored_leaves(checkpoint.stored), abstract)
+    )
     if len(old) > 1 and new and new != old and dict(new).keys() <= dict(old).keys():
-        synced = checkpoint.on_host([name])[name]
+        synced = checkpoint.read_on_host([name])[name]
         if 1 < synced.max() < len(synced):
             raise _misfit_error(
                 path,
@@ -197,7 +215,7 @@ def _require_same_groups(
             )
 
 
-def _weights(
+def _restore_weights(
     path: Any,
     checkpoint: Checkpoint,
     target: Tree,
@@ -206,6 +224,7 @@ def _weights(
     resize: bool,
     unshared: set[Name],
 ) -> Leaves:
+    """Returns the target's leaves from one `kind` of saved weights."""
     saved = names.stored_leaves(checkpoint.stored)
     wanted = {name: _as_stored(leaf) for name, leaf in abstract.items()}
     try:
@@ -224,30 +243,30 @@ def _weights(
         for part in source.parts:
             dtype = saved[part].dtype or bool  # A string has none.
             is_wide = jax.dtypes.canonicalize_dtype(dtype) != dtype
-            if replicas or name in loose or is_wide or part == source.share:
+            if replicas or name in loose or is_wide or part == source.fraction:
                 on_host[part] = None
             else:
                 arrays[part] = _as_saved(abstract[name], saved[part])
-    read = checkpoint.read(arrays) | checkpoint.on_host(on_host)
+    read = checkpoint.read(arrays) | checkpoint.read_on_host(on_host)
     leaves = {name: weights.join(source, read) for name, source in sources.items()}
     if replicas:
         leaves = weights.merge(leaves, wanted, names.leaf_names(target), unshared)
-        leaves = _with_keys(leaves, abstract)
+        leaves = _wrap_keys(leaves, abstract)
     return {
         name: _from_number(name, leaves.pop(name), like)
         if name in loose
-        else _placed(weights.cast(name, leaves.pop(name), like), like)
+        else _place(weights.cast(name, leaves.pop(name), like), like)
         for name, like in abstract.items()
     }
 
 
 def _as_saved(like: Any, saved: Any) -> Any:
-    """A float is read in the dtype that it was saved in, and cast afterwards."""
+    """Returns what to ask Orbax for. A float is read in its saved dtype, and cast afterwards."""
     if not (dtypes.is_inexact(like) and hasattr(like, "shape")):
         return like
     if isinstance(like, jax.ShapeDtypeStruct):
         return like.update(dtype=saved.dtype)
-    return _blank(saved)
+    return _make_blank(saved)
 
 
 def _is_number(saved: Any) -> bool:
@@ -265,17 +284,21 @@ def _is_loose(saved: Any, like: Any) -> bool:
 def _from_number(name: Name, saved: Any, like: Any) -> Any:
     if numbers.is_number(like):
         return numbers.as_number(saved, like)
-    return _filled(like, numbers.exactly(name, saved, like.dtype, "the target"))
+    return _fill(like, numbers.cast_exactly(name, saved, like.dtype, "the target"))
 
 
-def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[Options, Options]:
+def _find_changed_options(
+    saved: Leaves, wanted: Leaves, states: Wrappers
+) -> tuple[Options, Options]:
     """Returns the leaves of the options that were turned off, and of those that were turned on."""
     dropped, added = {}, {}
     for state, kind in states.items():
         old, new = (finding.select_own(leaves, state) for leaves in (saved, wanted))
         for option in (x for x in kind.options if old and x.starts_at is not None):
             before, after = (names.under(own, option.path) for own in (old, new))
-            is_recut = option.like is Like.FRAGMENTS and _last_sizes(before) != _last_sizes(after)
+            is_recut = option.like is Like.FRAGMENTS and _list_last_sizes(
+                before
+            ) != _list_last_sizes(after)
             if is_recut or option.like is Like.RECORD or not (before and after):
                 dropped |= dict.fromkeys(
                     names.prefixed(state + option.path, before), (state, option)
@@ -284,7 +307,7 @@ def _changed_options(saved: Leaves, wanted: Leaves, states: Wrappers) -> tuple[O
     return dropped, added
 
 
-def _last_sizes(leaves: Leaves) -> list[tuple[int, ...]]:
+def _list_last_sizes(leaves: Leaves) -> list[tuple[int, ...]]:
     return [np.shape(leaf)[-1:] for leaf in leaves.values()]
 
 
@@ -299,18 +322,20 @@ def _require_no_loss(path: Any, leaves: Leaves, dropped: Options, states: Wrappe
             )
 
 
-def _to_check(stored: Tree, dropped: Options) -> Leaves:
+def _request_evidence(stored: Tree, dropped: Options) -> Leaves:
     """Returns blanks for the dropped leaves whose own values tell whether anything is lost."""
     saved = names.stored_leaves(stored)
-    return {n: _blank(saved[n]) for n, (_, x) in dropped.items() if x.loss and not x.loss.shown_by}
+    return {
+        n: _make_blank(saved[n]) for n, (_, x) in dropped.items() if x.loss and not x.loss.shown_by
+    }
 
 
-def _blank(saved: Any) -> np.ndarray:
+def _make_blank(saved: Any) -> np.ndarray:
     return np.broadcast_to(np.zeros((), saved.dtype), saved.shape)
 
 
 def _as_movable(leaf: Any, like: Any) -> Any:
-    """Orbax pins each array to its device, from where `jit` would not move it onto a mesh."""
+    """Unpins an array from the device that Orbax put it on, so that `jit` can move it to a mesh."""
     if not isinstance(leaf, jax.Array) or isinstance(leaf.sharding, NamedSharding):
         return leaf
     if getattr(like, "committed", False) or len(leaf.devices()) > 1:
@@ -321,14 +346,17 @@ def _as_movable(leaf: Any, like: Any) -> Any:
     return jnp.asarray(np.asarray(leaf))
 
 
-def _abstract(leaf: Any) -> Any:
+def _to_abstract(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return leaf
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_concrete(leaf.sharding))
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_to_concrete(leaf.sharding))
 
 
-def _concrete(sharding: Sharding | None) -> Sharding:
-    """Without one, Orbax would use the devices that saved the array, which may be gone."""
+def _to_concrete(sharding: Sharding | None) -> Sharding:
+    """Returns a sharding over real devices.
+
+    Without one, Orbax would use the devices that saved the array, which may be gone.
+    """
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
         mesh = jax.sharding.get_mesh()
         if mesh.abstract_mesh == sharding.mesh and not mesh.empty:
@@ -348,7 +376,7 @@ def _as_stored(leaf: Any) -> Any:
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
 
 
-def _misfits(saved: Leaves, wanted: Leaves, plan: Resize | None) -> list[str]:
+def _list_misfits(saved: Leaves, wanted: Leaves, plan: Resize | None) -> list[str]:
     found = [] if plan else names.differences(saved, wanted, "the target")
     for name, leaf in wanted.items():
         # Only arrays have a storage layout; Python numbers have no dtype to keep.
@@ -362,7 +390,7 @@ def _misfit_error(path: Any, problem: str, advice: str) -> ValueError:
     return ValueError(f"Checkpoint {os.fspath(path)} does not fit the target: {problem}. {advice}")
 
 
-def _advice(stored: Tree, target: Tree) -> str:
+def _advise(stored: Tree, target: Tree) -> str:
     had, has = (list(finding.describe(tree)) for tree in (stored, target))
     if has and not had:
         return (
@@ -380,7 +408,7 @@ def _advice(stored: Tree, target: Tree) -> str:
     return advice + " To change a wrapper's settings, move over with ampgrad.adopt." * bool(has)
 
 
-def _with_keys(leaves: Leaves, abstract: Leaves) -> Leaves:
+def _wrap_keys(leaves: Leaves, abstract: Leaves) -> Leaves:
     return leaves | {
         name: jax.random.wrap_key_data(leaf, dtype=abstract[name].dtype)
         for name, leaf in leaves.items()
@@ -388,11 +416,11 @@ def _with_keys(leaves: Leaves, abstract: Leaves) -> Leaves:
     }
 
 
-def _placed(leaf: Any, like: Any) -> Any:
+def _place(leaf: Any, like: Any) -> Any:
     return processes.placed(leaf, like.sharding) if isinstance(like, jax.ShapeDtypeStruct) else leaf
 
 
-def _filled(like: Any, number: Any) -> Any:
+def _fill(like: Any, number: Any) -> Any:
     if not isinstance(like, jax.ShapeDtypeStruct):
         return np.full_like(like, number)[()] if np.isscalar(like) else np.full_like(like, number)
     shard = np.full(like.sharding.shard_shape(like.shape), number, like.dtype)

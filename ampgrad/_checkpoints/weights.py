@@ -31,7 +31,7 @@ class Source(NamedTuple):
     kept: Name | None = None  # By its master.
     # The average of that weight, and the last step's part in it, which an edit since then amends.
     average: Name | None = None
-    share: Name | None = None
+    fraction: Name | None = None
     reached: Name | None = None
 
     @property
@@ -49,59 +49,63 @@ class MisfitError(Exception):
 def select(
     checkpoint: Checkpoint, target: Tree, wanted: Leaves, kind: str
 ) -> tuple[Sources, int | None]:
-    """Also returns the size of a replica axis that the target lacks."""
+    """Returns the source of each wanted leaf, and the size of a replica axis that those lack."""
     saved, states = names.stored_leaves(checkpoint.stored), finding.find(checkpoint.stored)
     optimizers = finding.find_optimizers(saved, states)
     outside = {name: x for name, x in saved.items() if not names.is_under(name, *optimizers)}
 
-    own = _own_names(saved, wanted, outside)
+    own = _match_names(saved, wanted, outside)
     _require_whole(
         outside, own.values(), trees.places(target) - trees.by_name(target).keys(), optimizers
     )
-    replicas = _replicas(saved, states, [(saved[own[name]], x) for name, x in wanted.items()])
+    replicas = _count_replicas(saved, states, [(saved[own[name]], x) for name, x in wanted.items()])
     _require_alike(saved, own, wanted, replicas)
     if kind == "params":
         return {name: Source(x) for name, x in own.items()}, replicas
 
     if shares.whole_shapes(saved, one_row=False):
         raise MisfitError(f"shard_state has split its {kind} among the replicas", _RESTORE_ALL)
-    better = _sources_in_states(saved, outside, states, kind, own)
+    better = _find_sources(saved, outside, states, kind, own)
     is_exact = kind == "masters" and not any(_is_narrow(saved[name]) for name in own.values())
     if not better and not is_exact:
         other = "only='masters' with resize=True" if kind == "anchor" else "only='params'"
         raise MisfitError(f"it holds no {kind} for these params", f"Pass {other}.")
     if kind == "anchor":  # Until the first step takes it, the masters are the shared model.
         counters = finding.find_numbers(saved, states, Role.REPLICAS)
-        counts = checkpoint.on_host(counters.values())
+        counts = checkpoint.read_on_host(counters.values())
         taken = [state for state, name in counters.items() if np.any(counts[name])]
         better = {name: x for name, x in better.items() if names.is_under(x.weight, *taken)}
-        better = _sources_in_states(saved, outside, states, "masters", own) | better
+        better = _find_sources(saved, outside, states, "masters", own) | better
     if kind == "average":
-        full = _sources_in_states(saved, outside, states, "masters", own)
-        better = {n: _amended(x, full.get(n, Source(n)), saved, states) for n, x in better.items()}
+        full = _find_sources(saved, outside, states, "masters", own)
+        better = {
+            n: _add_last_step(x, full.get(n, Source(n)), saved, states) for n, x in better.items()
+        }
     return {name: better.get(x, Source(x)) for name, x in own.items()}, replicas
 
 
 def join(source: Source, read: Leaves) -> Any:
-    """Takes the large arrays out of `read`, so that they are freed."""
-    own = {x: read[x] if x == source.share else read.pop(x) for x in set(source.parts)}
-    weight, kept, stored, share, reached = (None if x is None else own[x] for x in source)
+    """Computes one leaf from its source. It takes the large arrays out of `read` to free them."""
+    own = {x: read[x] if x == source.fraction else read.pop(x) for x in set(source.parts)}
+    weight, kept, stored, fraction, reached = (None if x is None else own[x] for x in source)
     result = weight if kept is None else masters.current(weight, jnp.asarray(kept))
     if stored is not None:
-        last = {AverageState.last_step.key: LastStep(jnp.asarray(share), jnp.array(False), reached)}
+        last = {
+            AverageState.last_step.key: LastStep(jnp.asarray(fraction), jnp.array(False), reached)
+        }
         state = AverageState(jnp.array(0), jnp.array(0), jnp.asarray(stored), last, None)
         result = average.settle(state, {}, {(): result})[()]
     return result if isinstance(weight, jax.Array) else np.asarray(result)
 
 
 def merge(leaves: Leaves, wanted: Leaves, known_as: dict[Name, Name], local: set[Name]) -> Leaves:
-    """The mean of the replicas, on the host. It is in at least fp32, so that it is rounded once."""
+    """Returns the replicas' mean, on the host and in at least fp32, so that it is rounded once."""
     stacked = [name for name in wanted if np.shape(leaves[name]) != np.shape(wanted[name])]
     group = {
         known_as[n]: leaves[n].astype(np.float32) if dtypes.is_narrow(leaves[n]) else leaves[n]
         for n in stacked
     }
-    single = resize.merged(group, {}, local)
+    single = resize.merge(group, {}, local)
     return leaves | {name: single[known_as[name]] for name in stacked}
 
 
@@ -119,7 +123,8 @@ def cast(name: Name, leaf: Any, like: Any) -> Any:
     return result
 
 
-def _own_names(saved: Leaves, wanted: Leaves, outside: Leaves) -> dict[Name, Name]:
+def _match_names(saved: Leaves, wanted: Leaves, outside: Leaves) -> dict[Name, Name]:
+    """Returns the saved name of each wanted leaf."""
     if not wanted:
         raise MisfitError("the target holds no arrays", "Pass one such as {'params': params}.")
     own = {name: found for name in wanted if (found := names.found(name, saved)) is not None}
@@ -138,7 +143,7 @@ def _own_names(saved: Leaves, wanted: Leaves, outside: Leaves) -> dict[Name, Nam
 def _require_whole(
     saved: Leaves, taken: Collection[Name], skipped: set[Name], optimizers: set[Name]
 ) -> None:
-    """A target may leave out what lies beside the model, but a missing layer is a mistake."""
+    """Refuses a target that lacks a layer. It may leave out only what lies beside the model."""
     entered = {name[:depth] for name in taken for depth in range(len(name) + 1)}
     holders = {(), *(name[:depth] for name in optimizers for depth in range(len(name)))}
     found = []
@@ -152,8 +157,11 @@ def _require_whole(
         raise MisfitError(names.summary(found), advice)
 
 
-def _replicas(saved: Leaves, states: Wrappers, pairs: list[tuple[Any, Any]]) -> int | None:
-    """Stacked layers must not pass for replicas, so the counters, or all arrays, need the axis."""
+def _count_replicas(saved: Leaves, states: Wrappers, pairs: list[tuple[Any, Any]]) -> int | None:
+    """Returns the size of a saved replica axis that the target lacks, if there is one.
+
+    Stacked layers must not pass for replicas, so the counters, or all arrays, need the axis.
+    """
     counters = finding.find_counters(saved, states)
     arrays = [name for name, leaf in saved.items() if getattr(leaf, "storage", None)]
     sizes = {np.shape(saved[name])[:1] for name in counters or arrays}
@@ -179,14 +187,14 @@ def _require_alike(
         raise MisfitError(names.summary(found), "Build the target from the same model.")
 
 
-def _sources_in_states(
+def _find_sources(
     saved: Leaves, outside: Leaves, states: Wrappers, kind: str, own: dict[Name, Name]
 ) -> Sources:
-    """By the saved name of each param that the target takes, and that has a master or average."""
+    """Returns the sources of one `kind`, by the saved names of the params that the target takes."""
     sources, taken = {}, set(own.values())
     for state, home in finding.find_role(states, _ROLES[kind]).items():
         kept = names.under(saved, home)
-        roots = _params_roots(state, kept, outside, kind)
+        roots = _find_param_roots(state, kept, outside, kind)
         pairs = [(names.found(root + name, outside), name) for root in roots for name in kept]
         for param, name in ((x, name) for x, name in pairs if x is not None and x in taken):
             if len(roots) > 1 or param in sources:
@@ -200,18 +208,22 @@ def _sources_in_states(
     return sources
 
 
-def _amended(plain: Source, full: Source, saved: Leaves, states: Wrappers) -> Source:
-    """For an average, and the source of its param in full precision."""
+def _add_last_step(plain: Source, full: Source, saved: Leaves, states: Wrappers) -> Source:
+    """Adds to an average's source what amends its last step. `full` is the source of its param."""
     state, _ = finding.find_slots([plain.weight], states)[plain.weight]
     last = state + AverageState.last_step.path
-    if (share := names.found((*last, "share"), saved)) is None:
+    if (fraction := names.found((*last, "share"), saved)) is None:
         return plain
     reached = names.found((*last, "reached", *plain.weight[len(state) + 1 :]), saved) or full.kept
-    return full._replace(average=plain.weight, share=share, reached=reached) if reached else plain
+    return (
+        full._replace(average=plain.weight, fraction=fraction, reached=reached)
+        if reached
+        else plain
+    )
 
 
-def _params_roots(state: Name, kept: Leaves, outside: Leaves, kind: str) -> list[Name]:
-    """Where the params of `state` may be. A run can hold several models of the same shapes."""
+def _find_param_roots(state: Name, kept: Leaves, outside: Leaves, kind: str) -> list[Name]:
+    """Returns where the params of `state` may be. A run can hold several models of one shape."""
 
     def fits(param: Any, copy: Any) -> bool:
         if kind != "masters":
@@ -227,7 +239,7 @@ def _params_roots(state: Name, kept: Leaves, outside: Leaves, kind: str) -> list
 
 
 def _is_of(saved: Any, kind: type) -> bool:
-    """Unlike `dtypes.is_of`, for Orbax's metadata too."""
+    """Whether a dtype is of this kind. Unlike `dtypes.is_of`, it takes Orbax's metadata too."""
     return getattr(saved, "dtype", None) is not None and jnp.issubdtype(saved.dtype, kind)
 
 

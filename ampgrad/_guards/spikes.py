@@ -132,7 +132,7 @@ class Spikes(Guard):
         norms, seen = _record(norm, state.recent_norms, state.norms_seen, is_finite)
         state = state._replace(recent_norms=norms, norms_seen=seen)
         if evidence.value is not None:
-            loss = _share_loss(evidence.value, norm, evidence.model_axes)
+            loss = _average_loss(evidence.value, norm, evidence.model_axes)
             has_loss, history = finite.each(loss), (state.recent_losses, state.losses_seen)
             is_spike |= has_loss & self._is_far(loss, *history)
             losses, seen = _record(loss, *history, is_finite & has_loss)
@@ -153,8 +153,8 @@ class Spikes(Guard):
         return (seen >= fewest) & (number > limit * unit)
 
 
-def _share_loss(value: Any, norm: jax.Array, model_axes: axes.Axes) -> jax.Array:
-    """Averages the loss over the devices that share a gradient, so that they decide alike."""
+def _average_loss(value: Any, norm: jax.Array, model_axes: axes.Axes) -> jax.Array:
+    """Averages the loss over the devices that have one gradient, so that they decide alike."""
     loss = lax.stop_gradient(arguments.scalar_argument("value", value, jnp.float32))
     shared = tuple(sorted({*model_axes, *(axes.varying(loss) - axes.varying(norm))}, key=repr))
     return axes.total(loss, shared) / axes.size(shared) if shared else loss
@@ -163,5 +163,9 @@ def _share_loss(value: Any, norm: jax.Array, model_axes: axes.Axes) -> jax.Array
 def _record(
     number: jax.Array, recent: jax.Array, seen: jax.Array, when: Any
 ) -> tuple[jax.Array, jax.Array]:
+    """Pushes `number` onto a history, if `when` holds.
+
+    Returns that, and how much of it is filled.
+    """
     pushed = jnp.concatenate([number[None], recent[:-1]])
     return jnp.where(when, pushed, recent), counters.incremented(seen, when & (seen < len(recent)))

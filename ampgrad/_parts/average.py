@@ -45,7 +45,7 @@ class Average(NamedTuple):
 
     state_type = AverageState
 
-    def decay_at(self, averaged_steps: jax.Array) -> Any:
+    def read_decay(self, averaged_steps: jax.Array) -> Any:
         decay: Any = self.decay(averaged_steps) if callable(self.decay) else self.decay
         if shape := jnp.shape(decay):
             raise ValueError(f"`decay` returned shape {shape}. Make it return one number.")
@@ -53,7 +53,7 @@ class Average(NamedTuple):
 
 
 def init(params: Tree, mastered: Container[Name], inner_state: Tree) -> AverageState:
-    """`mastered` names the params that have an fp32 master."""
+    """Returns the first state. `mastered` names the params that have an fp32 master."""
 
     def copy(param: Any) -> jax.Array | None:
         return jnp.copy(dtypes.widened(param)) if dtypes.is_inexact(param) else None
@@ -66,19 +66,19 @@ def init(params: Tree, mastered: Container[Name], inner_state: Tree) -> AverageS
 
 
 def settle(state: AverageState, kept: Leaves, params: Leaves) -> Leaves:
-    """The average, as if the last step had ended at `params`, which are in full precision.
+    """Returns the average as if the last step had ended at `params`, given in full precision.
 
     They differ from what that step reached if the user has masked or clipped them since, or a sync
     has moved them. `kept` is what the masters held after the step.
     """
-    last = _last_step(state)
-    share, reached = unboxed(last.share), kept | trees.by_name(last.reached)
+    last = _get_last_step(state)
+    fraction, reached = unboxed(last.share), kept | trees.by_name(last.reached)
 
     def correct(name: Name, average: jax.Array) -> jax.Array:
         if params.get(name) is None:
             return average
         now, before = (trees.typed_like(jnp.asarray(x[name]), average) for x in (params, reached))
-        own = jnp.expand_dims(share, range(share.ndim, average.ndim))  # One for each replica.
+        own = jnp.expand_dims(fraction, range(fraction.ndim, average.ndim))  # One for each replica.
         return _shift(average, own, now, before, own != 0)
 
     return {name: correct(name, x) for name, x in trees.by_name(state.average).items()}
@@ -87,7 +87,7 @@ def settle(state: AverageState, kept: Leaves, params: Leaves) -> Leaves:
 def advance(
     average: Average, state: AverageState, kept: Leaves, old: Leaves, new: Leaves, has_moved: Any
 ) -> AverageState:
-    """Takes what the masters held, and the params before and after a step."""
+    """Takes a step from `old` to `new` into the average. `kept` is what the masters held."""
     state = _follow(average, state, kept, old, new, has_moved, jnp.logical_not(has_moved))
     return state._replace(steps=counters.incremented(state.steps))
 
@@ -95,14 +95,14 @@ def advance(
 def amend(
     average: Average, state: AverageState, kept: Leaves, old: Leaves, new: Leaves, has_moved: Any
 ) -> AverageState:
-    """The same for a sync that belongs to the last step, which counts once in all."""
-    was_skipped = _last_step(state).was_skipped
+    """Takes in a sync that belongs to the last step, so that the two count as one."""
+    was_skipped = _get_last_step(state).was_skipped
     old = old | {n: jnp.where(was_skipped, trees.typed_like(old[n], x), x) for n, x in new.items()}
     counts = was_skipped & has_moved
     return _follow(average, state, kept, old, new, counts, was_skipped & ~counts)
 
 
-def restarted(state: AverageState, params: Leaves, restarts: Any) -> AverageState:
+def restart(state: AverageState, params: Leaves, restarts: Any) -> AverageState:
     """Begins the average again at the params, if the replica `restarts` from the others'."""
     if restarts is False:
         return state
@@ -127,19 +127,19 @@ def _follow(
     One that is not finite begins again.
     """
     trees.require_all(trees.by_name(state.average), old, "an average")
-    share = 1 - average.decay_at(state.averaged_steps)
+    fraction = 1 - average.read_decay(state.averaged_steps)
     new = {name: x for name, x in (old | new).items() if x is not None}
 
     def follow(name: Name, before: jax.Array) -> jax.Array:
         first, param = (trees.typed_like(jnp.asarray(x[name]), before) for x in (old, new))
         before = jnp.where(state.averaged_steps > 0, before, first)
         before = jnp.where(finite.each(before), before, param)
-        return _shift(before, share, param, before, counts)
+        return _shift(before, fraction, param, before, counts)
 
     moved = {name: follow(name, x) for name, x in settle(state, kept, old).items() if name in new}
-    before = _last_step(state)
-    last_share = jnp.where(counts, jnp.float32(share), before.share)
-    last = LastStep(last_share, is_skipped, trees.replaced(before.reached, new))
+    before = _get_last_step(state)
+    last_fraction = jnp.where(counts, jnp.float32(fraction), before.share)
+    last = LastStep(last_fraction, is_skipped, trees.replaced(before.reached, new))
     return slots.put(
         state,
         averaged_steps=counters.incremented(state.averaged_steps, counts),
@@ -148,14 +148,19 @@ def _follow(
     )
 
 
-def _shift(average: jax.Array, share: Any, new: jax.Array, old: jax.Array, when: Any) -> jax.Array:
-    """Adds a share of `new - old`. A param that stands still, at inf too, adds exactly nothing."""
+def _shift(
+    average: jax.Array, fraction: Any, new: jax.Array, old: jax.Array, when: Any
+) -> jax.Array:
+    """Adds a fraction of `new - old` to the average.
+
+    A param that stands still, even at inf, adds exactly nothing.
+    """
     moves = when & (new != old)
     gap = jnp.where(moves, new, 0) - jnp.where(moves, old, 0)
-    return average + jnp.asarray(share).astype(average.dtype) * gap
+    return average + jnp.asarray(fraction).astype(average.dtype) * gap
 
 
-def _last_step(state: AverageState) -> LastStep:
+def _get_last_step(state: AverageState) -> LastStep:
     if state.last_step is None:
         raise other_settings_error("by an earlier version of average_params")
     return state.last_step

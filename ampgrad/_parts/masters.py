@@ -49,35 +49,38 @@ class Dither(NamedTuple):
 
 
 def init(masters: Masters, params: Tree, inner_state: Tree) -> MasterWeightsState:
-    def initial(path: jax.tree_util.KeyPath, param: Any) -> jax.Array | None:
+    def make_master(path: jax.tree_util.KeyPath, param: Any) -> jax.Array | None:
         if not dtypes.is_narrow(param):
             return None
         _require_served(masters.storage, f"params{jax.tree_util.keystr(path)}", param)
-        return STORAGES[masters.storage].initial(param, trees.leaf_name(path), masters.seed)
+        return STORAGES[masters.storage].init(param, trees.leaf_name(path), masters.seed)
 
-    must_count = STORAGES[masters.storage].shortened and not _counters(inner_state)
+    must_count = STORAGES[masters.storage].shorten and not _find_counters(inner_state)
     options = {MasterWeightsState.rounding_steps.key: counters.zero()} if must_count else {}
-    return MasterWeightsState(jax.tree.map_with_path(initial, params), options, inner_state)
+    return MasterWeightsState(jax.tree.map_with_path(make_master, params), options, inner_state)
 
 
-def dither(masters: Masters | None, state: MasterWeightsState, inside: Tree) -> Dither | None:
-    """For a storage that needs it. `inside` holds the states within `state`."""
-    if not (masters and STORAGES[masters.storage].shortened):
+def make_dither(masters: Masters | None, state: MasterWeightsState, inside: Tree) -> Dither | None:
+    """Returns what seeds this step's rounding, or `None` if the storage needs nothing.
+
+    `inside` holds the states within `state`.
+    """
+    if not (masters and STORAGES[masters.storage].shorten):
         return None
-    if not (found := jax.tree.leaves(_counters(inside) or state.rounding_steps)):
+    if not (found := jax.tree.leaves(_find_counters(inside) or state.rounding_steps)):
         raise other_settings_error(f"without the count of steps that {masters.storage!r} needs")
     return Dither(masters.seed, functools.reduce(jnp.add, (x.astype(jnp.uint32) for x in found)))
 
 
-def _counters(inside: Tree) -> list[Any]:
-    """Those that advance with each step. Local SGD's is the same on all replicas."""
+def _find_counters(inside: Tree) -> list[Any]:
+    """Returns the counters that advance with each step. Local SGD's is equal on all replicas."""
     if syncs := find_states(inside, Place.SYNC):
         return [syncs[0].steps]
 
-    def counts(node: Any) -> bool:
+    def is_counting(node: Any) -> bool:
         return type(node).__name__.startswith(_COUNTING) and "count" in getattr(node, "_fields", ())
 
-    found = [x.count for x in jax.tree.leaves(inside, is_leaf=counts) if counts(x)]
+    found = [x.count for x in jax.tree.leaves(inside, is_leaf=is_counting) if is_counting(x)]
     return [x for x in jax.tree.leaves(found) if not jnp.ndim(x)]
 
 
@@ -87,8 +90,11 @@ def advance(state: MasterWeightsState, kept: Leaves) -> MasterWeightsState:
     return slots.put(state, masters=trees.replaced(state.masters, kept), rounding_steps=steps)
 
 
-def stored(masters: Masters, state: MasterWeightsState, leaves: LeafTable) -> Leaves:
-    """What is kept beside each 16-bit param. Refuses a state that does not fit the params."""
+def read_kept(masters: Masters, state: MasterWeightsState, leaves: LeafTable) -> Leaves:
+    """Returns what is kept beside each 16-bit param.
+
+    Refuses a state that does not fit the params.
+    """
     kept = trees.by_name(state.masters)
     if others := set(map(storage_of, kept.values())) - {masters.storage}:
         raise other_settings_error(f"with storage={others.pop()!r}, not {masters.storage!r}")
@@ -105,32 +111,32 @@ def stored(masters: Masters, state: MasterWeightsState, leaves: LeafTable) -> Le
 
 
 def join(params: Leaves, kept: Leaves) -> Leaves:
-    """`params`, with the masters in place of those that have one."""
+    """Returns `params`, with the masters in place of those that have one."""
     return params | {name: current(params[name], kept[name]) for name in kept}
 
 
 def current(param: Any, kept: jax.Array) -> jax.Array:
-    """The master, except where the param was edited from outside."""
-    return STORAGES[storage_of(kept)].joined(_beside(kept, jnp.asarray(param)), kept)
+    """Returns a param's master, or the param itself where it was edited from outside."""
+    return STORAGES[storage_of(kept)].join(_place_beside(kept, jnp.asarray(param)), kept)
 
 
-def _beside(kept: jax.Array, leaf: jax.Array) -> jax.Array:
-    """Masters may be sharded apart from their params. The work is done where the master lies."""
+def _place_beside(kept: jax.Array, leaf: jax.Array) -> jax.Array:
+    """Shards `leaf` like its master, which may lie apart from the param. The work is done there."""
     return trees.sharded_like(leaf, kept)
 
 
 @jax.named_scope("master_weights")
-def shortened(targets: Leaves, params: Leaves, kept: Leaves, dither: Dither | None) -> Leaves:
-    """The optimizer's `targets`, rounded without bias to what `store` can hold."""
+def shorten(targets: Leaves, params: Leaves, kept: Leaves, dither: Dither | None) -> Leaves:
+    """Rounds the optimizer's `targets`, without bias, to what `store` can hold."""
     if dither is None:
         return targets
 
-    def short(name: Name, target: jax.Array) -> jax.Array:
-        old, rounded = current(params[name], kept[name]), STORAGES[storage_of(kept[name])].shortened
+    def shorten_one(name: Name, target: jax.Array) -> jax.Array:
+        old, round_off = current(params[name], kept[name]), STORAGES[storage_of(kept[name])].shorten
         draws = noise.evenly(target.shape, noise.leaf_seed(name, dither.seed), dither.step)
-        return rounded(trees.typed_like(target, old), old, params[name].dtype, draws)  # pyright: ignore[reportOptionalCall]
+        return round_off(trees.typed_like(target, old), old, params[name].dtype, draws)  # pyright: ignore[reportOptionalCall]
 
-    return targets | {name: short(name, x) for name, x in targets.items() if name in kept}
+    return targets | {name: shorten_one(name, x) for name, x in targets.items() if name in kept}
 
 
 @jax.named_scope("master_weights")
@@ -146,20 +152,20 @@ def store(
     storage = STORAGES[storage_of(next(iter(kept.values())))]
     staged = gate.staged if storage.is_staged else lambda tree: tree
     given = params
-    params = {name: _beside(kept[name], params[name]) for name in targets if name in kept}
+    params = {name: _place_beside(kept[name], params[name]) for name in targets if name in kept}
     new = {
         name: trees.typed_like(target, dtypes.widened(params[name]))
         for name, target in targets.items()
         if name in kept
     }
     new = staged(new)
-    keeps = {name: storage.kept(x, params[name].dtype, kept[name]) for name, x in new.items()}
+    keeps = {name: storage.keep(x, params[name].dtype, kept[name]) for name, x in new.items()}
     if storage.needs_landing and not writes_params:
-        keeps = {n: jnp.where(_lands(new[n], params[n]), x, 0) for n, x in keeps.items()}
+        keeps = {n: jnp.where(_can_land(new[n], params[n]), x, 0) for n, x in keeps.items()}
     keeps = staged(keeps)
-    finish = _written if writes_params else dtypes.step_to
+    finish = _to_param if writes_params else dtypes.step_to
     results = {
-        name: finish(storage.rounded(x, params[name].dtype, keeps[name]), params[name])
+        name: finish(storage.round(x, params[name].dtype, keeps[name]), params[name])
         for name, x in new.items()
     }
     results = {name: trees.sharded_like(x, given[name]) for name, x in results.items()}
@@ -167,27 +173,30 @@ def store(
 
 
 def count_skip(kept: Leaves, trained: Leaves, applied: Any) -> Leaves:
-    """For a step whose `store` was left out. Stochastic rounding counts every step."""
+    """Counts a step whose `store` was left out, since stochastic rounding counts every step."""
     counters = {n: x for n, x in kept.items() if n in trained and storage_of(x) == "stochastic"}
     return kept | {name: jnp.where(applied, x, x + 1) for name, x in counters.items()}
 
 
 def round_early(targets: Leaves, params: Leaves, kept: Leaves) -> Leaves:
-    """The new params that depend on their master alone, and so need not wait for a sync."""
+    """Returns the new params that depend on their master alone, and need not wait for a sync."""
     names = [name for name in targets if name in kept and storage_of(kept[name]) == "float32"]
     return round_again(targets, {name: params[name] for name in names})
 
 
 def round_again(targets: Leaves, params: Leaves) -> Leaves:
-    return {name: _written(dtypes.rounded(targets[name], x.dtype), x) for name, x in params.items()}
+    """Rounds `targets` to the dtypes of `params`, for the names in `params`."""
+    return {
+        name: _to_param(dtypes.rounded(targets[name], x.dtype), x) for name, x in params.items()
+    }
 
 
-def _written(rounded: jax.Array, param: Any) -> jax.Array:
-    """Rounding saturates, but a param that is infinite on purpose stays."""
+def _to_param(rounded: jax.Array, param: Any) -> jax.Array:
+    """Casts a rounded master to its param's type. Rounding saturates, but an intended inf stays."""
     return dtypes.unless_inf(param, trees.sharded_like(rounded.astype(param.dtype), param))
 
 
-def _lands(master: jax.Array, param: Any) -> jax.Array:
+def _can_land(master: jax.Array, param: Any) -> jax.Array:
     """Whether an update reaches the rounded master. After a huge shrink it misses."""
     target = dtypes.rounded(master, param.dtype)
     reached = dtypes.widened(param) + dtypes.step_to(target, param)

@@ -20,7 +20,7 @@ OF_WRAPPERS = {"weight", "flush", "sync", "value"}
 def init(tx: optax.GradientTransformation, params: Tree) -> Tree:
     if any(map(dtypes.is_narrow, jax.tree.leaves(params))):
         state = jax.eval_shape(lambda: tx.init(params))
-        params = trees.replaced(params, _widened(trees.by_name(params), state))
+        params = trees.replaced(params, _widen(trees.by_name(params), state))
     return fresh.initial_state(tx, params)
 
 
@@ -37,12 +37,12 @@ def update(
 
     `has_gradient` tells which of those that this call gave none had one earlier in the window.
     """
-    owned = _owned_by_frozen(leaves, state)
-    given = leaves.gradient_tree(_stand_ins(leaves, owned.values()) | grads)
-    seen = leaves.tree(_widened(params, state)) if leaves.has_params else None
+    owned = _find_frozen_state(leaves, state)
+    given = leaves.gradient_tree(_make_stand_ins(leaves, owned.values()) | grads)
+    seen = leaves.tree(_widen(params, state)) if leaves.has_params else None
     with jax.named_scope("inner_optimizer"):
-        returned, stepped = _called(tx, (given, trees.with_cloned_keys(state), seen), extra_args)
-    updates = _by_name(returned, given, grads)
+        returned, stepped = _call(tx, (given, trees.with_cloned_keys(state), seen), extra_args)
+    updates = _name_updates(returned, given, grads)
     updates, stepped = trees.typed_like((updates, stepped), (grads, state))
 
     # A leaf that its whole window left without a gradient is frozen, and so is its state.
@@ -58,8 +58,11 @@ def update(
     return updates, stepped
 
 
-def _called(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) -> Any:
-    """SAM and the line searches reject extra arguments, which may have been meant for a wrapper."""
+def _call(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) -> Any:
+    """Calls `tx.update`, and again without any argument for a wrapper that it rejects.
+
+    SAM and the line searches reject extra arguments.
+    """
     try:
         return tx.update(*args, **extra_args)
     except TypeError as error:
@@ -67,10 +70,11 @@ def _called(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) 
         rejected = {name for name in OF_WRAPPERS & extra_args.keys() if repr(name) in complaint}
         if not rejected or outermost_states(args[1]):  # A hidden wrapper needs them.
             raise
-    return _called(tx, args, {name: x for name, x in extra_args.items() if name not in rejected})
+    return _call(tx, args, {name: x for name, x in extra_args.items() if name not in rejected})
 
 
-def _by_name(returned: Tree, given: Tree, grads: Leaves) -> Leaves:
+def _name_updates(returned: Tree, given: Tree, grads: Leaves) -> Leaves:
+    """Returns the optimizer's updates for the leaves in `grads`, with zeros for each `None`."""
     entries, structure = jax.tree.flatten_with_path(given, is_leaf=trees.is_none)
     return {
         trees.leaf_name(path): jnp.zeros_like(grad) if update is None else update
@@ -90,10 +94,11 @@ def is_sharded_and_alone(reduced_over: axes.Axes) -> bool:
     return bool(split - replica_axes and replica_axes - set(reduced_over))
 
 
-def _widened(params: Leaves, state: Tree) -> Leaves:
-    """On fp16 params Adam would keep fp16 moments, and the second would underflow to zero.
+def _widen(params: Leaves, state: Tree) -> Leaves:
+    """Casts 16-bit params to fp32 for the optimizer.
 
-    Only the leaves of hidden master weights stay narrow, because those must see the real dtype.
+    On fp16 params Adam would keep fp16 moments, and the second would underflow to zero. Only the
+    leaves of hidden master weights stay narrow, because those must see the real dtype.
     """
     mastered = {
         name
@@ -105,8 +110,11 @@ def _widened(params: Leaves, state: Tree) -> Leaves:
     return {name: x if name in mastered else dtypes.widened(x) for name, x in params.items()}
 
 
-def _owned_by_frozen(leaves: LeafTable, state: Tree) -> dict[Name, Name]:
-    """The state of the params that have no gradient. Hidden wrappers look after their own."""
+def _find_frozen_state(leaves: LeafTable, state: Tree) -> dict[Name, Name]:
+    """Maps each leaf of state to its param, for the params that have no gradient.
+
+    Hidden wrappers look after their own.
+    """
     frozen = leaves.frozen
     if not frozen:
         return {}
@@ -116,8 +124,8 @@ def _owned_by_frozen(leaves: LeafTable, state: Tree) -> dict[Name, Name]:
     return {name: param for name, param in owners(own, leaves.paths).items() if param in frozen}
 
 
-def _stand_ins(leaves: LeafTable, with_state: Iterable[Name]) -> Leaves:
-    """Optax needs a gradient wherever it keeps state, so absent ones become zeros there."""
+def _make_stand_ins(leaves: LeafTable, with_state: Iterable[Name]) -> Leaves:
+    """Returns zeros for absent gradients, since Optax needs one wherever it keeps state."""
     zeros = {name: jnp.zeros(shape, jnp.float32) for name, (shape, _) in leaves.integers.items()}
     params = {name: leaves.params[name] for name in with_state}
     return zeros | {

@@ -55,41 +55,41 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
     if processes.spans_all(mesh):
         processes.require_same("tree", tree, "Initialise it from the same seed on every process.")
 
-    def all_replicated(packed: Tree) -> Tree:
-        split, states = _shares_of(layout, trees.by_name(packed)), finding.find(packed)
+    def replicate_all(packed: Tree) -> Tree:
+        split, states = _make_shares(layout, trees.by_name(packed)), finding.find(packed)
 
-        def replicated(name: trees.Name, leaf: Any) -> Any:
+        def copy_or_split(name: trees.Name, leaf: Any) -> Any:
             if not split_keys or keys.must_agree(name, states):
-                return with_axis(layout, leaf, splits=False)
+                return add_axis(layout, leaf, splits=False)
             if keys.may_be_raw(leaf) and not keys.is_key(name, leaf):
                 raise TypeError(
                     f"{names.shown(name)} may be keys from jax.random.PRNGKey, or data. To have "
                     "it split, pass it through jax.random.wrap_key_data. To have it copied, "
                     "replicate it with split_keys=False."
                 )
-            return with_axis(layout, leaf, splits=keys.is_key(name, leaf))
+            return add_axis(layout, leaf, splits=keys.is_key(name, leaf))
 
-        def stacked(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        def stack(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
             name = trees.leaf_name(path)
-            new = split[name] if name in split else replicated(name, leaf)
+            new = split[name] if name in split else copy_or_split(name, leaf)
             return memory.stored_like(leaf, new)
 
-        return annotations.with_axis(jax.tree.map_with_path(stacked, packed), layout.axes)
+        return annotations.with_axis(jax.tree.map_with_path(stack, packed), layout.axes)
 
-    return _while_packed(all_replicated, tree)
+    return _call_packed(replicate_all, tree)
 
 
-def with_axis(layout: Layout, leaf: Any, *, splits: bool) -> Any:
-    """A copy of `leaf` for each replica, or if it `splits`, a stream of that key."""
+def add_axis(layout: Layout, leaf: Any, *, splits: bool) -> Any:
+    """Returns a copy of `leaf` for each replica, or if it `splits`, a stream of that key."""
     within = layout.spec_within_replica(leaf)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         sharding = layout.sharding(layout.axes, *within)
         return jax.ShapeDtypeStruct((layout.replicas, *leaf.shape), leaf.dtype, sharding=sharding)
-    return _stacker(layout, within, splits)(layout.placed(memory.on_device(leaf), *within))
+    return _compile_stack(layout, within, splits)(layout.placed(memory.on_device(leaf), *within))
 
 
-def _shares_of(layout: Layout, leaves: Leaves) -> Leaves:
-    """The stacked arrays that `shard_state` splits, and its record of them."""
+def _make_shares(layout: Layout, leaves: Leaves) -> Leaves:
+    """Returns the stacked arrays that `shard_state` splits, and its record of them."""
     split, replicas = {}, layout.replicas
     for record in shares.records(leaves):
         if not set(record.axis_names) <= set(layout.axes):
@@ -101,7 +101,7 @@ def _shares_of(layout: Layout, leaves: Leaves) -> Leaves:
         for name, axis in record.choose_axes(leaves, count).items():
             marks[record.marks[name]] = np.zeros((replicas, axis + 1), bool)
             leaf, within = leaves[name], layout.spec_within_replica(leaves[name])
-            divide = _divider(layout, within, axis, tuple(owners.tolist()))
+            divide = _compile_divide(layout, within, axis, tuple(owners.tolist()))
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 shape = [size // count if i == axis else size for i, size in enumerate(leaf.shape)]
                 sharding = layout.sharding(layout.axes, *within)
@@ -119,7 +119,9 @@ def _shares_of(layout: Layout, leaves: Leaves) -> Leaves:
 
 
 @functools.lru_cache(maxsize=64)
-def _divider(layout: Layout, within: Any, axis: int, owners: Any) -> Callable[..., jax.Array]:
+def _compile_divide(
+    layout: Layout, within: Any, axis: int, owners: Any
+) -> Callable[..., jax.Array]:
     def divide(leaf: jax.Array) -> jax.Array:
         rows = shares.divided(leaf[None], axis, np.array(owners))
         return layout.placed(rows, layout.axes, *within)
@@ -128,13 +130,15 @@ def _divider(layout: Layout, within: Any, axis: int, owners: Any) -> Callable[..
 
 
 @functools.lru_cache(maxsize=64)
-def _stacker(layout: Layout, within: tuple[Any, ...], splits: bool) -> Callable[..., jax.Array]:
-    """Compiled, so that no device ever holds more than its own replica."""
+def _compile_stack(
+    layout: Layout, within: tuple[Any, ...], splits: bool
+) -> Callable[..., jax.Array]:
+    """Returns a function that stacks copies, compiled so that a device holds only its own."""
 
     def stack(leaf: jax.Array) -> jax.Array:
         stacked = jnp.broadcast_to(leaf, (layout.replicas, *leaf.shape))
         if splits:
-            stacked = keys.streams(stacked, jnp.arange(layout.replicas))
+            stacked = keys.make_streams(stacked, jnp.arange(layout.replicas))
         elif jax.typeof(leaf).weak_type:
             stacked = stacked.astype(leaf.dtype)
         return layout.placed(stacked, layout.axes, *within)
@@ -173,29 +177,31 @@ def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
     """
     takes_mean = mean is None or arguments.boolean("mean", mean)
 
-    def single(packed: Tree) -> Tree:
+    def merge(packed: Tree) -> Tree:
         _require_common_axis(packed)
         packed = annotations.without_leading_axis(packed)
         states, arrays, abstract = finding.find(packed), {}, {}
         for name, leaf in trees.by_name(packed).items():
             if isinstance(leaf, jax.ShapeDtypeStruct):
-                abstract[name] = _abstract_single(leaf)
+                abstract[name] = _drop_abstract_axis(leaf)
             elif hasattr(leaf, "shape"):
                 arrays[name] = leaf
-        unshared = local.among(arrays, packed) if mean is None else set()
-        if (name := merging.differing_local(arrays, states, unshared)) is not None:
+        unshared = local.find(arrays, packed) if mean is None else set()
+        if (name := merging.find_differing_local(arrays, states, unshared)) is not None:
             raise ValueError(
                 f"{names.shown(name)} is kept local by `mask`, so the mean of its replicas would "
                 "lose what each has learnt. Take such leaves from the replicated tree, and pass "
                 "mean=True for the others."
             )
-        return trees.replaced(packed, abstract | merging.merged(arrays, states, mean=takes_mean))
+        return trees.replaced(
+            packed, abstract | merging.merge_leaves(arrays, states, mean=takes_mean)
+        )
 
-    return _while_packed(single, shares.joined(tree))
+    return _call_packed(merge, shares.joined(tree))
 
 
-def _abstract_single(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    sharding = merging.single_sharding(leaf) or leaf.sharding
+def _drop_abstract_axis(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    sharding = merging.choose_sharding(leaf) or leaf.sharding
     single = jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
     return memory.stored_like(leaf, single)
 
@@ -212,6 +218,7 @@ def _require_common_axis(tree: Tree) -> None:
                 )
 
 
-def _while_packed(fn: Callable[[Tree], Tree], tree: Tree) -> Tree:
+def _call_packed(fn: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """Calls `fn` on `tree` with its NNX objects and static leaves packed away."""
     crossing = Crossing()  # Never opened, so NNX objects come back as copies.
     return crossing.unpack(fn(crossing.pack(tree)))

@@ -42,16 +42,16 @@ def split_batch(
     """
     layout = Layout.checked(mesh, axis_name)
     per_process = arguments.boolean("per_process", per_process) and mesh.is_multi_process
-    replicas = _own_replicas(layout) if per_process else layout.replicas
+    replicas = _count_own_replicas(layout) if per_process else layout.replicas
     if not per_process and processes.spans_all(mesh):
         _require_whole_batch(layout, batch)
 
-    streams = _single_keys(batch)
+    streams = _find_single_keys(batch)
     _require_one_length(batch, streams)
 
     def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
         if trees.leaf_name(path) in streams:
-            return arrays.with_axis(layout, leaf, splits=True)
+            return arrays.add_axis(layout, leaf, splits=True)
         name, shape = f"batch{jax.tree_util.keystr(path)}", np.shape(leaf)
         if not shape or shape[0] % replicas:
             raise ValueError(
@@ -75,8 +75,11 @@ def split_batch(
     return jax.tree.map(memory.stored_like, batch, jax.tree.map_with_path(split, batch))
 
 
-def _single_keys(batch: Tree) -> set[Name]:
-    """A raw key is also the size of a tiny batch, so then only its name tells."""
+def _find_single_keys(batch: Tree) -> set[Name]:
+    """Returns the names of the leaves that are one PRNG key.
+
+    A raw key may have the size of a tiny batch, and then only its name tells.
+    """
     leaves = trees.by_name(batch)
     raw = {name for name, x in leaves.items() if keys.may_be_raw(x) and x.ndim == 1}
     sizes = {np.shape(x)[:1] for name, x in leaves.items() if name not in raw}
@@ -85,7 +88,10 @@ def _single_keys(batch: Tree) -> set[Name]:
 
 
 def _require_one_length(batch: Tree, streams: set[Name]) -> None:
-    """A table of class weights looks like a second, shorter batch, so neither can be assumed."""
+    """Refuses arrays that differ in their number of rows.
+
+    A table of class weights looks like a second, shorter batch, so neither can be assumed.
+    """
     lengths = {
         np.shape(leaf)[0]: f"batch{jax.tree_util.keystr(path)} has {np.shape(leaf)[0]} rows"
         for path, leaf in jax.tree.leaves_with_path(batch)
@@ -105,13 +111,16 @@ def _split_whole(layout: Layout, leaf: Any, shape: tuple[int, ...]) -> jax.Array
     return layout.placed(leaf.reshape(layout.replicas, *shape), layout.axes, None, *within)
 
 
-def _own_replicas(layout: Layout) -> int:
+def _count_own_replicas(layout: Layout) -> int:
     slices = layout.sharding(layout.axes).addressable_devices_indices_map((layout.replicas,))
     return len({index[0].start for index in slices.values() if index})
 
 
 def _require_whole_batch(layout: Layout, batch: Tree) -> None:
-    """Only once, because a round trip on every step would undo what local SGD saves."""
+    """Checks that all processes passed the same batch, for the first one of each shape.
+
+    A round trip on every step would undo what local SGD saves.
+    """
     local = [leaf for leaf in jax.tree.leaves(batch) if processes.is_local(leaf)]
     kind = layout, tuple(map(np.shape, local))
     if local and kind not in _compared:

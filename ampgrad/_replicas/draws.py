@@ -29,18 +29,19 @@ _COUNTER = re.compile(r"(.*_)?(steps?|count(er)?|epoch|iter(ation)?|it|i|t)(_(id
 def require_own_streams(
     run: Mapper, probe: Mapper, mapped: Arguments, shared: Arguments, names: dict[str, str]
 ) -> None:
-    """`probe` is `run` without its effects on NNX objects, to be traced on more rows.
+    """Refuses a function that draws the same numbers for its rows on every replica.
 
-    `names` has those of the positional arguments.
+    `probe` is `run` without its effects on NNX objects, to be traced on more rows. `names` has
+    those of the positional arguments.
     """
     counters = [_is_counter(x, leaf, names) for x, leaf in jax.tree.leaves_with_path(mapped)]
-    if not (draws := _common_draws(run, mapped, shared, counters)):
+    if not (draws := _find_common_draws(run, mapped, shared, counters)):
         return
-    batches, takes_more_rows = [*_possible_batches(mapped)], False
+    batches, takes_more_rows = [*_guess_batches(mapped)], False
     for _, batch in batches:
         try:
-            longer = jax.tree.map(_twice_as_long, {name: mapped[name] for name in batch})
-            others = _common_draws(probe, mapped | longer, shared, counters)
+            longer = jax.tree.map(_double_rows, {name: mapped[name] for name in batch})
+            others = _find_common_draws(probe, mapped | longer, shared, counters)
         except Exception:  # These are not the batch, or the function is written for one size.
             continue
         if others != draws:
@@ -61,16 +62,19 @@ def _refuse(shape: tuple[int, ...]) -> NoReturn:
 
 
 def _is_counter(path: jax.tree_util.KeyPath, leaf: Any, names: dict[str, str]) -> bool:
-    """Only its name sets a step's number, which is the same on all replicas, apart from a seed."""
+    """Whether a leaf is a step's number, which is the same on all replicas.
+
+    Only its name sets it apart from a seed.
+    """
     argument, *within = trees.leaf_name(path)
     name = within[-1] if within else names.get(argument, argument)
     return leaf.ndim == 1 and dtypes.is_of(leaf, jnp.integer) and bool(_COUNTER.fullmatch(name))
 
 
-def _common_draws(
+def _find_common_draws(
     fn: Mapper, mapped: Arguments, shared: Arguments, counters: list[bool]
 ) -> collections.Counter[Any]:
-    """The shapes of those that reach a result, and owe nothing to a replica or a declared key."""
+    """Counts the used draws that owe nothing to a replica or a declared key, by shape."""
     closed = jax.make_jaxpr(fn)(mapped, shared)
     if not any(eqn.primitive.name in DRAWS for eqn in nested(closed.jaxpr.eqns)):
         return collections.Counter()
@@ -90,8 +94,11 @@ def _common_draws(
     return collections.Counter(x.shape for op in flow.ops for x in op.results if x in found)
 
 
-def _possible_batches(mapped: Arguments) -> Iterator[tuple[int, list[str]]]:
-    """A length, and its arguments. The first ones may be params that have it by chance."""
+def _guess_batches(mapped: Arguments) -> Iterator[tuple[int, list[str]]]:
+    """Yields each length of rows, with arguments that may form a batch of that length.
+
+    The first ones may be params that have it by chance.
+    """
     by_length = collections.defaultdict(list)
     for name, argument in mapped.items():
         lengths = {x.shape[1] for x in jax.tree.leaves(argument) if _has_rows(x)}
@@ -104,7 +111,7 @@ def _has_rows(leaf: Any) -> bool:
     return leaf.ndim > 1 and not (leaf.ndim == 2 and keys.may_be_raw(leaf, lead=1))
 
 
-def _twice_as_long(leaf: Any) -> Any:
+def _double_rows(leaf: Any) -> Any:
     if not _has_rows(leaf):
         return leaf
     shape = leaf.shape[0], 2 * leaf.shape[1], *leaf.shape[2:]

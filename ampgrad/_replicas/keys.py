@@ -22,7 +22,7 @@ def may_be_raw(leaf: Any, lead: int = 0) -> bool:
 
 
 def is_key(name: Name, leaf: Any, lead: int = 0) -> bool:
-    """Only their name sets several raw keys apart from a table."""
+    """Whether `leaf` holds PRNG keys. Only their name sets several raw keys apart from a table."""
     if not may_be_raw(leaf, lead):
         return dtypes.is_key(leaf)
     return len(leaf.shape) == lead + 1 or is_named(name)
@@ -38,8 +38,8 @@ def must_agree(name: Name, states: Wrappers) -> bool:
     return names.is_under(name, *states) and not names.is_under(name, *syncs)
 
 
-def streams(keys: jax.Array, salts: jax.Array) -> jax.Array:
+def make_streams(keys: jax.Array, salts: jax.Array) -> jax.Array:
     """Folds one salt into each row of `keys`."""
     if not dtypes.is_key(keys):
-        return jax.random.key_data(streams(jax.random.wrap_key_data(keys), salts))
+        return jax.random.key_data(make_streams(jax.random.wrap_key_data(keys), salts))
     return jax.vmap(jnp.vectorize(jax.random.fold_in))(keys, salts)

@@ -31,57 +31,60 @@ Live = Any  # A flag for each replica that counts. Outside `jit`, `None` if all 
 Rule = Callable[[jax.Array, Live], jax.Array]  # For a leaf with a replica axis.
 
 
-def merged(
+def merge_leaves(
     leaves: Leaves, states: Wrappers, *, mean: bool = True, put: Callable[[Any], Any] | None = None
 ) -> Leaves:
-    """Arrays with a common leading axis, without that axis. `put` takes each result as it comes."""
+    """Merges arrays along their common leading axis. `put` takes each result as it comes."""
     slots = {name: slot for name, (_, slot) in finding.find_slots(leaves, states).items()}
-    shared = roles.shared_sums(leaves, states)
-    live = _live_replicas(leaves, roles.model(leaves, states)) if mean else None
+    shared = roles.find_shared_sums(leaves, states)
+    live = _flag_live(leaves, roles.find_model(leaves, states)) if mean else None
     results = {}
 
     def merge(fn: Callable[..., Any], group: Collection[Name], live: Live, *static: Any) -> None:
         held = [leaves[name] for name in group]
-        new = _compiled(fn, static, tuple(map(single_sharding, held)))(live, *memory.fetched(held))
+        new = _compile(fn, static, tuple(map(choose_sharding, held)))(live, *memory.fetched(held))
         for name, old, x in zip(group, held, new, strict=True):
             results[name] = put(x) if put else memory.stored_like(old, x)
 
     if mean:
-        for kept, params in roles.params_of_masters(leaves, states).items():
-            merge(_mean_master, (kept, *params), live)
+        for kept, params in roles.match_masters(leaves, states).items():
+            merge(_average_master, (kept, *params), live)
         for pair in compact.pairs(leaves).items():
-            merge(_mean_codes, pair, live)
+            merge(_average_codes, pair, live)
     for name, leaf in leaves.items():
         if name in results:
             continue
         slot = slots.get(name, Slot())
-        rule = _largest if is_statistic(name, leaves) else _choose_rule(name, slot)
-        rule = rule if dtypes.is_inexact(leaf) and (mean or name in shared) else _first
+        rule = _take_largest if is_statistic(name, leaves) else _choose_rule(name, slot)
+        rule = rule if dtypes.is_inexact(leaf) and (mean or name in shared) else _take_first
         # In a window, NaN is an overflow, which must still drop the window.
-        is_judged = rule is not _first and slot.merge is not Merge.SUM
-        merge(_by_rule, [name], None if name in shared else live, rule, is_judged)
+        is_judged = rule is not _take_first and slot.merge is not Merge.SUM
+        merge(_apply_rule, [name], None if name in shared else live, rule, is_judged)
     return results
 
 
 def _choose_rule(name: Name, slot: Slot) -> Rule:
     if isinstance(slot, Option) and name[-1] == slot.signed_flag:
-        return _mean_size
-    return _smallest if slot.merge is Merge.SMALLEST else _mean
+        return _average_size
+    return _take_smallest if slot.merge is Merge.SMALLEST else _average
 
 
-def differing_local(leaves: Leaves, states: Wrappers, local: set[Name]) -> Name | None:
-    """A leaf that `mask` keeps local and that a mean would ruin, or might, if it is traced."""
-    found = (local & leaves.keys()) - roles.window_sums(leaves, states)
+def find_differing_local(leaves: Leaves, states: Wrappers, local: set[Name]) -> Name | None:
+    """Returns a leaf that `mask` keeps local and that a mean would ruin, or if traced might."""
+    found = (local & leaves.keys()) - roles.find_window_sums(leaves, states)
     for name in sorted(found, key=lambda name: (names.is_under(name, *states), name)):
         if dtypes.is_inexact(leaves[name]):
-            is_alike = _flags(_is_alike, leaves[name])
+            is_alike = _compute_flags(_is_alike, leaves[name])
             if is_traced(is_alike) or not is_alike:
                 return name
     return None
 
 
-def single_sharding(leaf: Any, spec: tuple[Any, ...] | None = None) -> NamedSharding | None:
-    """Left to itself, the compiler may scatter a result to where no process can read it all."""
+def choose_sharding(leaf: Any, spec: tuple[Any, ...] | None = None) -> NamedSharding | None:
+    """Returns the sharding of `leaf` without its replica axis, or by `spec` on the same mesh.
+
+    Left to itself, the compiler may scatter a result to where no process can read it all.
+    """
     sharding = None if is_traced(leaf) else getattr(leaf, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return None
@@ -89,26 +92,27 @@ def single_sharding(leaf: Any, spec: tuple[Any, ...] | None = None) -> NamedShar
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
-def _live_replicas(leaves: Leaves, model: Collection[Name]) -> Live:
-    """Those whose model did not blow up."""
-    flags = [_flags(_sound_replicas, leaves[name]) for name in model]
+def _flag_live(leaves: Leaves, model: Collection[Name]) -> Live:
+    """Flags the replicas whose model did not blow up."""
+    flags = [_compute_flags(_flag_sound, leaves[name]) for name in model]
     arrays = leaves.values()
-    if not any(map(is_traced, [*arrays, *flags])) and len(set(map(_home, arrays))) > 1:
+    if not any(map(is_traced, [*arrays, *flags])) and len(set(map(_get_devices, arrays))) > 1:
         flags = jax.device_get(flags)  # Arrays on different devices can meet only on the host.
     return functools.reduce(operator.and_, flags) if flags else None
 
 
-def _home(leaf: Any) -> Any:
+def _get_devices(leaf: Any) -> Any:
     sharding = getattr(leaf, "sharding", None)
     return getattr(sharding, "mesh", sharding)
 
 
-def _flags(fn: Callable[[jax.Array], jax.Array], leaf: Any) -> jax.Array:
-    return _compiled(fn, (), single_sharding(leaf, ()))(memory.on_device(leaf))
+def _compute_flags(fn: Callable[[jax.Array], jax.Array], leaf: Any) -> jax.Array:
+    return _compile(fn, (), choose_sharding(leaf, ()))(memory.on_device(leaf))
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(fn: Callable[..., Any], static: tuple[Any, ...], sharding: Any) -> Callable[..., Any]:
+def _compile(fn: Callable[..., Any], static: tuple[Any, ...], sharding: Any) -> Callable[..., Any]:
+    """Compiles `fn`, so that it also takes 64-bit NumPy arrays and cannot deadlock a CPU."""
     compiled = jax.jit(functools.partial(fn, *static), out_shardings=sharding)
 
     def run(*args: Any) -> Any:
@@ -129,96 +133,102 @@ def _is_wide(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype
 
 
-def _sound_replicas(leaf: jax.Array) -> jax.Array:
-    """What no replica has finite is a constant, as in a mask."""
+def _flag_sound(leaf: jax.Array) -> jax.Array:
+    """Flags the replicas that are finite. What none has finite is a constant, as in a mask."""
     finite, is_nan = jnp.isfinite(leaf), jnp.isnan(leaf)
     is_constant = (~is_nan & ~finite.any(0, keepdims=True)) | is_nan.all(0, keepdims=True)
     return (finite | is_constant).all(tuple(range(1, leaf.ndim)))
 
 
 def _is_alike(leaf: jax.Array) -> jax.Array:
-    first = _first(leaf, np.ones(len(leaf), bool))[None]
+    first = _take_first(leaf, np.ones(len(leaf), bool))[None]
     return ((leaf == first) | ((leaf != leaf) & (first != first))).all()
 
 
-def _counted(live: Live, leaf: jax.Array, is_judged: bool = True) -> Live:
-    """The live replicas that are sound in `leaf`. If none is left, the fault must show."""
+def _flag_counted(live: Live, leaf: jax.Array, is_judged: bool = True) -> Live:
+    """Flags the live replicas that are sound in `leaf`. If none is left, the fault must show."""
     live = jnp.ones(len(leaf), bool) if live is None else live
-    sound = live & _sound_replicas(leaf) if is_judged else live
+    sound = live & _flag_sound(leaf) if is_judged else live
     return sound | (~sound.any() & (live | ~live.any()))
 
 
-def _by_rule(rule: Rule, is_judged: bool, live: Live, leaf: jax.Array) -> tuple[jax.Array]:
-    return (rule(leaf, _counted(live, leaf, is_judged)),)
+def _apply_rule(rule: Rule, is_judged: bool, live: Live, leaf: jax.Array) -> tuple[jax.Array]:
+    return (rule(leaf, _flag_counted(live, leaf, is_judged)),)
 
 
-def _mean_codes(live: Live, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, ...]:
+def _average_codes(live: Live, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, ...]:
     form, values = blocks.format_of(codes, scales), blocks.decode(codes, scales)
-    mean = _mean(values, _counted(live, values))
+    mean = _average(values, _flag_counted(live, values))
     new = blocks.encode(mean, form._replace(block=form.block[1:]), None)
     is_alike = _is_alike(values)  # Coding them again might change their bits.
     pairs = zip((codes, scales), new, strict=True)
     return tuple(
-        jnp.where(is_alike, _first(old, _counted(None, old, False)), x) for old, x in pairs
+        jnp.where(is_alike, _take_first(old, _flag_counted(None, old, False)), x)
+        for old, x in pairs
     )
 
 
-def _mean_master(live: Live, kept: jax.Array, *params: jax.Array) -> tuple[jax.Array, ...]:
-    """The mean of the params is not the rounded mean of the masters, and would pass for an edit.
+def _average_master(live: Live, kept: jax.Array, *params: jax.Array) -> tuple[jax.Array, ...]:
+    """Averages a master, and rounds the result to its new param.
+
+    The mean of the params is not the rounded mean of the masters, and would pass for an edit.
 
     Some of `params` may be other copies, such as a teacher. An fp32 master knows its own param, and
     does not depend on it. Any other belongs to the first whose replicas differ, if one does.
     """
     storage, is_whole = STORAGES[storage_of(kept)], storage_of(kept) == "float32"
-    new_kept, new_params, is_free = _mean(kept, _counted(live, kept)), [], jnp.array(True)
+    new_kept, new_params, is_free = _average(kept, _flag_counted(live, kept)), [], jnp.array(True)
     for param in params:
-        masters = storage.joined(param, trees.sharded_like(kept, param))  # Shares were gathered.
-        counted = _counted(live, masters)
-        master = _mean(masters, counted)
-        keep = storage.kept(master, param.dtype, _first(kept, counted))
-        rounded = dtypes.unless_inf(master, storage.rounded(master, param.dtype, keep))
+        masters = storage.join(param, trees.sharded_like(kept, param))  # Shares were gathered.
+        counted = _flag_counted(live, masters)
+        master = _average(masters, counted)
+        keep = storage.keep(master, param.dtype, _take_first(kept, counted))
+        rounded = dtypes.unless_inf(master, storage.round(master, param.dtype, keep))
         rounded = rounded.astype(param.dtype)
         if not is_whole:
             is_own = is_free & ~_is_alike(param)
-            rounded = jnp.where(is_own, rounded, _mean(param, counted))
+            rounded = jnp.where(is_own, rounded, _average(param, counted))
             new_kept, is_free = jnp.where(is_own, keep, new_kept), is_free & ~is_own
         new_params.append(rounded)
     return new_kept, *new_params
 
 
-def _of_live(leaf: jax.Array, live: Live, otherwise: Any) -> jax.Array:
+def _select_live(leaf: jax.Array, live: Live, otherwise: Any) -> jax.Array:
     wide = dtypes.widened(leaf) if dtypes.is_inexact(leaf) else leaf.astype(jnp.float32)
     return jnp.where(jnp.expand_dims(live, range(1, leaf.ndim)), wide, otherwise)
 
 
-def _mean(leaf: jax.Array, live: Live) -> jax.Array:
-    """A value on which the replicas agree keeps its bits."""
+def _average(leaf: jax.Array, live: Live) -> jax.Array:
+    """Averages the live replicas. A value on which they agree keeps its bits."""
     shrink = 2.0 ** -(len(leaf) - 1).bit_length()  # Exact, and the sum cannot overflow.
-    total = (_of_live(leaf, live, 0) * shrink).sum(0)
+    total = (_select_live(leaf, live, 0) * shrink).sum(0)
     mean = total / (live.sum().astype(total.dtype) * shrink)
-    first = _first(leaf, live)
-    agree = _of_live(leaf != first[None], live, 0).sum(0) == 0
+    first = _take_first(leaf, live)
+    agree = _select_live(leaf != first[None], live, 0).sum(0) == 0
     if not dtypes.is_inexact(leaf):  # A remainder.
         return jnp.where(agree, first, jnp.round(mean).astype(leaf.dtype))
     mean = mean.astype(leaf.dtype)
     return differentiated_as(jnp.where(agree, first, mean), mean)
 
 
-def _mean_size(leaf: jax.Array, live: Live) -> jax.Array:
-    """For a sum whose sign is a flag."""
-    return jnp.copysign(_mean(jnp.abs(leaf), live), _first(leaf, live))
+def _average_size(leaf: jax.Array, live: Live) -> jax.Array:
+    """Averages the size of a sum whose sign is a flag, and keeps the first replica's sign."""
+    return jnp.copysign(_average(jnp.abs(leaf), live), _take_first(leaf, live))
 
 
-def _largest(leaf: jax.Array, live: Live) -> jax.Array:
-    return _of_live(leaf, live, -np.inf).max(0).astype(leaf.dtype)
+def _take_largest(leaf: jax.Array, live: Live) -> jax.Array:
+    return _select_live(leaf, live, -np.inf).max(0).astype(leaf.dtype)
 
 
-def _smallest(leaf: jax.Array, live: Live) -> jax.Array:
-    return _of_live(leaf, live, np.inf).min(0).astype(leaf.dtype)
+def _take_smallest(leaf: jax.Array, live: Live) -> jax.Array:
+    return _select_live(leaf, live, np.inf).min(0).astype(leaf.dtype)
 
 
-def _first(leaf: jax.Array, live: Live) -> jax.Array:
-    """A gather moves one replica's values. A slice at a traced index would move those of all."""
+def _take_first(leaf: jax.Array, live: Live) -> jax.Array:
+    """Returns the first live replica's values.
+
+    A gather moves only those. A slice at a traced index would move those of all.
+    """
     spec, index = spec_of(leaf), jnp.argmax(live, keepdims=True)
     if not any(spec):
         return leaf[index][0]

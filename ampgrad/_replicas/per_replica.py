@@ -70,25 +70,25 @@ def per_replica(
     crossing = Crossing()
 
     @jax.jit
-    def all_replicas(mapped: Arguments, shared: Arguments) -> Tree:
-        run = jax.jit(_mapper(fn, layout, crossing), inline=True)  # So `fn` is traced only once.
-        probe = _mapper(fn, layout, Crossing())
-        draws.require_own_streams(run, probe, mapped, shared, _parameter_names(fn))
+    def run_all(mapped: Arguments, shared: Arguments) -> Tree:
+        run = jax.jit(_make_mapper(fn, layout, crossing), inline=True)  # So `fn` is traced once.
+        probe = _make_mapper(fn, layout, Crossing())
+        draws.require_own_streams(run, probe, mapped, shared, _name_parameters(fn))
         return run(mapped, shared)
 
     @functools.wraps(fn)
-    def mapped_fn(*args: Any, **kwargs: Any) -> Any:
+    def run_mapped(*args: Any, **kwargs: Any) -> Any:
         with crossing.opened():
-            mapped, shared = crossing.pack(_sorted_arguments(in_axes, args, kwargs))
+            mapped, shared = crossing.pack(_sort_arguments(in_axes, args, kwargs))
             mapped = jax.tree.map(functools.partial(_as_streams, layout), mapped)
             _require_replica_axis(layout, mapped)
-            return crossing.unpack(all_replicas(mapped, shared))[1]
+            return crossing.unpack(run_all(mapped, shared))[1]
 
-    return mapped_fn
+    return run_mapped
 
 
-def _mapper(fn: Callable[..., Any], layout: Layout, crossing: Crossing) -> draws.Mapper:
-    def one_replica(mapped: Arguments, shared: Arguments) -> Tree:
+def _make_mapper(fn: Callable[..., Any], layout: Layout, crossing: Crossing) -> draws.Mapper:
+    def run_one(mapped: Arguments, shared: Arguments) -> Tree:
         mapped, shared = unread_if_empty((mapped, shared))
         own = jax.tree.map(lambda x: jnp.squeeze(x, 0), mapped)
         own = annotations.without_axis(own, layout.axes)
@@ -100,9 +100,9 @@ def _mapper(fn: Callable[..., Any], layout: Layout, crossing: Crossing) -> draws
         is_annotated = annotations.has_axis(mapped, layout.axes)
         return annotations.with_axis(packed, layout.axes) if is_annotated else packed
 
-    def all_replicas(mapped: Arguments, shared: Arguments) -> Tree:
+    def run_all(mapped: Arguments, shared: Arguments) -> Tree:
         return jax.shard_map(
-            one_replica,
+            run_one,
             mesh=layout.mesh,
             in_specs=(PartitionSpec(layout.axes), PartitionSpec()),
             out_specs=PartitionSpec(layout.axes),
@@ -110,15 +110,18 @@ def _mapper(fn: Callable[..., Any], layout: Layout, crossing: Crossing) -> draws
             # Otherwise JAX would sum the gradients of shared params, and refuse a scan whose carry
             # starts as zeros.
             check_vma=False,
-        )(*_explicitly_placed(layout, mapped, shared))
+        )(*_place_explicitly(layout, mapped, shared))
 
-    return all_replicas
+    return run_all
 
 
-def _sorted_arguments(
+def _sort_arguments(
     in_axes: Any, args: tuple[Any, ...], kwargs: Arguments
 ) -> tuple[Arguments, Arguments]:
-    """The mapped and the shared arguments, by name. A positional one is named by its index."""
+    """Returns the mapped and the shared arguments, by name.
+
+    A positional one is named by its index.
+    """
     axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
     if len(axes) != len(args):
         raise ValueError(
@@ -131,7 +134,7 @@ def _sorted_arguments(
     return mapped, shared
 
 
-def _parameter_names(fn: Callable[..., Any]) -> dict[str, str]:
+def _name_parameters(fn: Callable[..., Any]) -> dict[str, str]:
     try:
         return {str(index): name for index, name in enumerate(inspect.signature(fn).parameters)}
     except (TypeError, ValueError):
@@ -152,10 +155,13 @@ def _call(fn: Callable[..., Any], mapped: Arguments, shared: Arguments) -> Any:
 
 
 def _as_streams(layout: Layout, leaf: Any) -> Any:
-    """For one key. Two raw words on two replicas may be their seeds, and no draw accepts one."""
+    """Splits a leaf that is one PRNG key into a stream for each replica.
+
+    Two raw words on two replicas may be their seeds instead, and no draw accepts just one word.
+    """
     is_raw = keys.may_be_raw(leaf) and leaf.ndim == 1 and leaf.shape != (layout.replicas,)
     is_single = is_raw or (dtypes.is_key(leaf) and leaf.ndim == 0)
-    return arrays.with_axis(layout, leaf, splits=True) if is_single else leaf
+    return arrays.add_axis(layout, leaf, splits=True) if is_single else leaf
 
 
 def _require_replica_axis(layout: Layout, mapped: Arguments) -> None:
@@ -171,16 +177,16 @@ def _require_replica_axis(layout: Layout, mapped: Arguments) -> None:
                 )
 
 
-def _explicitly_placed(
+def _place_explicitly(
     layout: Layout, mapped: Arguments, shared: Arguments
 ) -> tuple[Arguments, Arguments]:
-    """On Explicit axes, `shard_map` does not move its arguments by itself."""
+    """Moves the arguments to the replicas, which `shard_map` does not do on Explicit axes."""
     if AxisType.Explicit not in layout.mesh.axis_types:
         return mapped, shared
 
-    def on_each_replica(leaf: jax.Array) -> jax.Array:
+    def place_on_each(leaf: jax.Array) -> jax.Array:
         return (
             layout.placed(leaf, *layout.spec_within_replica(leaf)) if any(spec_of(leaf)) else leaf
         )
 
-    return jax.tree.map(layout.over_replicas, mapped), jax.tree.map(on_each_replica, shared)
+    return jax.tree.map(layout.over_replicas, mapped), jax.tree.map(place_on_each, shared)

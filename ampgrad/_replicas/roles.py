@@ -10,13 +10,13 @@ from ampgrad._state.finding import Wrappers
 from ampgrad._state.slots import Merge, Role
 
 
-def window_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
+def find_window_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
     """Returns the leaves of which each replica holds one term."""
     slots = finding.find_slots(leaves, states)
     return {name for name, (_, slot) in slots.items() if slot.merge is Merge.SUM}
 
 
-def shared_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
+def find_shared_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
     """Returns the sums that make one window over all replicas. Under local SGD each has its own."""
     syncs = finding.find_numbers(leaves, states, Role.REPLICAS)
     shared = {
@@ -24,11 +24,11 @@ def shared_sums(leaves: Leaves, states: Wrappers) -> set[Name]:
         for state, kind in states.items()
         if not any(names.is_under(sync, state) for sync in syncs)
     }
-    return window_sums(leaves, shared)
+    return find_window_sums(leaves, shared)
 
 
-def model(leaves: Leaves, states: Wrappers) -> list[Name]:
-    """The leaves in which NaN or inf means a lost replica, unlike a loss or a gradient.
+def find_model(leaves: Leaves, states: Wrappers) -> list[Name]:
+    """Returns the leaves in which NaN or inf means a lost replica, unlike a loss or a gradient.
 
     A tuple, or a node that holds an optimizer or the key "params" or "model", is a bundle. Its
     model is the item under such a key, or else the one that looks most like one, and in a tuple the
@@ -46,7 +46,7 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
         ends = (name[:depth] for depth in range(len(name) + 1))
         items[next((end for end in ends if end not in bundles), name)].append(name)
 
-    def likeness(item: Name) -> tuple[int, ...]:
+    def rate(item: Name) -> tuple[int, ...]:
         count = sum(floats[name].ndim > 1 for name in items[item])
         following = (*item[:-1], str(int(item[-1]) + 1)) if item and item[-1].isdigit() else None
         has_state = following is not None and any(names.is_under(x, following) for x in optimizers)
@@ -54,8 +54,8 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
 
     found = [name for name in outside if names.is_under(name, *named)]
     if not found and items:
-        most = max(map(likeness, items))
-        first, *tied = (item for item in items if likeness(item) == most)
+        most = max(map(rate, items))
+        first, *tied = (item for item in items if rate(item) == most)
         # A lone array may be a batch's logits, and the order of a dict's keys tells nothing.
         is_clear = not tied or (first not in floats and first[-1].isdigit())
         found = items[first] if is_clear else []
@@ -66,8 +66,8 @@ def model(leaves: Leaves, states: Wrappers) -> list[Name]:
     return arrays + [name for name in floats if names.is_under(name, *masters)]
 
 
-def params_of_masters(leaves: Leaves, states: Wrappers) -> dict[Name, list[Name]]:
-    """For what each master keeps, the 16-bit leaves that may be its param, the likeliest first."""
+def match_masters(leaves: Leaves, states: Wrappers) -> dict[Name, list[Name]]:
+    """Maps what each master keeps to the 16-bit leaves that may be its param, likeliest first."""
     optimizers = finding.find_optimizers(leaves, states)
     narrow = {
         name: x

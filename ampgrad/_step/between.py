@@ -10,7 +10,7 @@ from ampgrad._step import commit
 from ampgrad._step.commit import Move
 from ampgrad._step.stack import Stack
 from ampgrad._step.syncing import Syncer
-from ampgrad._step.trainable import trained_params
+from ampgrad._step.trainable import select_trained
 from ampgrad._sync import heal
 from ampgrad._sync.state import LocalSGDState
 
@@ -20,7 +20,7 @@ Now = tuple[Tree, Tree]  # The params and the optimizer's whole state.
 class Between:
     def __init__(self, stack: Stack, frozen: set[Name], now: Now) -> None:
         self.stack, self.sync, self.now = stack, stack.syncs[0], now
-        trained = trained_params(stack.trainable, now[0])
+        trained = select_trained(stack.trainable, now[0])
         leaves = classify(trained, trained, ())
         moving = {name: x for name, x in leaves.trained.items() if name not in frozen}
         self.leaves = leaves = dataclasses.replace(leaves, trained=moving)

@@ -29,13 +29,13 @@ _MID_WINDOW = "so it would also step in mid-window"
 
 def refuse_harmful_links(stack: Stack, state: Tree, chains: list[Running]) -> None:
     for chain in chains:
-        if harm := _harm(stack, state, chain):
+        if harm := _find_harm(stack, state, chain):
             raise ValueError(
                 f"A later link of optax.chain changes the updates of an ampgrad wrapper, {harm}. "
                 "Chain inside the wrapper, as in mixed_precision(optax.chain(scale_by_adam(), "
                 "scale_by_learning_rate(rate)))."
             )
-    if (outer := callers.optimizers() & _MAKE_OWN_STEP) and (harm := _at_stake(stack, state)):
+    if (outer := callers.optimizers() & _MAKE_OWN_STEP) and (harm := _find_risk(stack, state)):
         raise ValueError(
             f"Optax's {min(outer)} changes the updates of the ampgrad wrapper inside it, {harm}. "
             "Put the wrapper outermost. Inside lookahead, keep only a loss scale."
@@ -43,7 +43,7 @@ def refuse_harmful_links(stack: Stack, state: Tree, chains: list[Running]) -> No
 
 
 def run_others(chains: list[Running], extra_args: dict[str, Any]) -> list[Any]:
-    """The results of the chains' other links, which may take an argument that a wrapper lacks."""
+    """Runs the chains' other links, which may take an argument that a wrapper lacks."""
     return [
         link.update(chain.updates, link.state, chain.params, **extra_args)
         for chain in chains
@@ -52,33 +52,34 @@ def run_others(chains: list[Running], extra_args: dict[str, Any]) -> list[Any]:
 
 
 def can_move_inside(stack: Stack, state: Tree, chain: Running) -> bool:
-    """Whether the later links need to, and their states fit what the optimizer sees there."""
+    """Whether the later links must run inside the wrapper, and their states fit there."""
     states = [link.state for link in chain.after]
     has_rounded_state = any(map(dtypes.is_narrow, jax.tree.leaves(states)))
     sees_part = stack.trainable is not None or (stack.window and stack.window.shards_state)
     if has_rounded_state or sees_part or outermost_states(states):
         return False
-    return _harm(stack, state, chain) is not None
+    return _find_harm(stack, state, chain) is not None
 
 
 def step_inside(step: Step, stack: Stack, state: Tree, chain: Running) -> tuple[Tree, list[Tree]]:
-    """The new params and every link's state, with the later links run inside the wrapper."""
+    """Returns the new params and every link's state, with the later links run in the wrapper."""
     grads, before = chain.updates, ()
     if chain.before:
         states = tuple(link.state for link in chain.before)
-        grads, before = _chained(chain.before).update(
-            grads, states, chain.params, **chain.extra_args
-        )
+        grads, before = _join(chain.before).update(grads, states, chain.params, **chain.extra_args)
     layers, own = unnest(state, len(stack.kinds))
     state = nest(layers, (own, tuple(link.state for link in chain.after)))
-    stack = stack._replace(optimizer=optax.chain(stack.optimizer, _chained(chain.after)))
+    stack = stack._replace(optimizer=optax.chain(stack.optimizer, _join(chain.after)))
     params, state = step(stack, grads, state, chain.params, chain.extra_args)
     layers, (own, later) = unnest(state, len(layers))
     return params, [*before, nest(layers, own), *later]  # pyright: ignore[reportGeneralTypeIssues]
 
 
 def refuse_spoilt_hyperparams() -> None:
-    """Outside a wrapper, `inject_hyperparams` sees every call, and the params' own dtype."""
+    """Refuses an `inject_hyperparams` that would spoil a schedule or round a number.
+
+    Outside a wrapper it sees every call, and the params' own dtype.
+    """
     for name, given, kept, factory in callers.hyperparams():
         is_for_wrapper = getattr(getattr(factory, "func", factory), "__module__", "").startswith(
             "ampgrad."
@@ -88,7 +89,7 @@ def refuse_spoilt_hyperparams() -> None:
                 f"optax.inject_hyperparams would read the schedule `{name}` on every call, with "
                 f"its own count of calls. Pass it static_args={name!r}."
             )
-        if dtypes.is_narrow(kept) and not _fits(given, kept.dtype):
+        if dtypes.is_narrow(kept) and not _is_exact_in(given, kept.dtype):
             raise ValueError(
                 f"optax.inject_hyperparams rounds `{name}` to {kept.dtype}, the params' dtype. Put "
                 "it inside the wrapper, as in mixed_precision(optax.inject_hyperparams(optax.adam)"
@@ -96,15 +97,15 @@ def refuse_spoilt_hyperparams() -> None:
             )
 
 
-def _fits(given: Any, dtype: Any) -> bool:
+def _is_exact_in(given: Any, dtype: Any) -> bool:
     if is_traced(given) or not dtypes.is_inexact(given):
         return dtypes.is_narrow(given)
     with np.errstate(over="ignore"):
         return np.array_equal(np.asarray(given).astype(dtype).astype(float), given)
 
 
-def _at_stake(stack: Stack, state: Tree) -> str | None:
-    """What a change to the wrapper's updates may spoil."""
+def _find_risk(stack: Stack, state: Tree) -> str | None:
+    """Returns what a change to the wrapper's updates may spoil, in the words of an error."""
     if stack.masters and jax.tree.leaves(layer(state, MasterWeightsState).masters):
         return "so the params would miss their masters"
     if stack.syncs:
@@ -114,23 +115,23 @@ def _at_stake(stack: Stack, state: Tree) -> str | None:
     return _MID_WINDOW if stack.window and stack.window.keeps_sums else None
 
 
-def _harm(stack: Stack, state: Tree, chain: Running) -> str | None:
-    """What the later links do spoil. A window's zeros survive links that read nothing else."""
-    if not (chain.after and (harm := _at_stake(stack, state))):
+def _find_harm(stack: Stack, state: Tree, chain: Running) -> str | None:
+    """Returns what the later links do spoil. A window's zeros survive links that read no more."""
+    if not (chain.after and (harm := _find_risk(stack, state))):
         return None
-    changes, reads_more = _effect(chain)
+    changes, reads_more = _trace_effect(chain)
     return harm if (reads_more if harm == _MID_WINDOW else changes) else None
 
 
-def _effect(chain: Running) -> tuple[bool, bool]:
-    """Whether the later links change an update, and whether by their state or the params.
+def _trace_effect(chain: Running) -> tuple[bool, bool]:
+    """Returns whether the later links change an update, and whether by their state or params.
 
     One that becomes a constant, as under `optax.freeze`, does not count.
     """
 
     def run(updates: Leaves, states: Tree, params: Leaves) -> Leaves:
         given = trees.replaced(chain.updates, updates), states, trees.replaced(chain.params, params)
-        new = trees.by_name(_chained(chain.after).update(*given, **chain.extra_args)[0])
+        new = trees.by_name(_join(chain.after).update(*given, **chain.extra_args)[0])
         return {name: x for name, x in new.items() if name in updates and x is not updates[name]}
 
     updates, params = (
@@ -144,7 +145,7 @@ def _effect(chain: Running) -> tuple[bool, bool]:
     return any(is_read), any(is_read[len(updates) :])
 
 
-def _chained(links: list[Link]) -> optax.GradientTransformationExtraArgs:
-    """Their states exist already, so nothing calls `init`."""
+def _join(links: list[Link]) -> optax.GradientTransformationExtraArgs:
+    """Chains the links into one transformation. Their states exist, so nothing calls `init`."""
     init = optax.identity().init
     return optax.chain(*(optax.GradientTransformationExtraArgs(init, x.update) for x in links))

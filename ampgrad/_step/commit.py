@@ -49,7 +49,7 @@ def take_apart(stack: Stack, leaves: LeafTable, params: Leaves, state: Tree) -> 
     own = stack.unnest(state)
     read: Any = memory.fetched((own.masters, own.average, own.optimizer))
     own = own._replace(masters=read[0], average=read[1], optimizer=read[2])
-    kept = masters.stored(stack.masters, own.masters, leaves) if stack.masters else {}
+    kept = masters.read_kept(stack.masters, own.masters, leaves) if stack.masters else {}
     return Start(stack, own, params | dict.fromkeys(leaves.statistics), kept)
 
 
@@ -83,7 +83,7 @@ def _follow(start: Start, move: Move, amends: bool) -> tuple[Start, Any]:
     state = follow(part, start.states.average, kept, full, new, move.has_moved)
     # The average has counted an edit of a resting leaf, so its fp32 master must take it too.
     resting = {n: full[n] for n in kept.keys() - move.targets.keys() if kept[n].dtype == "float32"}
-    return start._replace(kept=kept | resting), average.restarted(state, new, move.is_healed)
+    return start._replace(kept=kept | resting), average.restart(state, new, move.is_healed)
 
 
 def _limit_to_storage(targets: Leaves, start: Start) -> Leaves:

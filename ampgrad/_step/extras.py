@@ -24,13 +24,13 @@ def refuse_near_misses(
     call: Call, extra_args: dict[str, Any], others: Call = lambda _: None
 ) -> Iterator[None]:
     """Refuses an argument that looks like one of ours, unless `call` or `others` takes it."""
-    misses = {name: own for name in extra_args if (own := _meant(name, extra_args))}
+    misses = {name: own for name in extra_args if (own := _guess_meaning(name, extra_args))}
     if not misses or _IS_CHECKED.value:
         yield
         return
     with _IS_CHECKED(True):
         for name, own in misses.items():
-            if not (_takes(call, extra_args, name) or _takes(others, extra_args, name)):
+            if not (_is_used(call, extra_args, name) or _is_used(others, extra_args, name)):
                 raise TypeError(
                     f"The optimizer has no use for the argument `{name}`. Did you mean `{own}`? "
                     "If not, leave it out."
@@ -39,7 +39,7 @@ def refuse_near_misses(
 
 
 def refuse_for_multi_steps(state: Tree, extra_args: dict[str, Any]) -> None:
-    """Optax's own accumulation takes any argument, and knows neither of these."""
+    """Refuses `weight` and `flush` for `optax.MultiSteps`, which would take and ignore them."""
     given = [name for name in ("weight", "flush") if extra_args.get(name) is not None]
     if not given or has_window_sums(state):
         return
@@ -50,8 +50,11 @@ def refuse_for_multi_steps(state: Tree, extra_args: dict[str, Any]) -> None:
         )
 
 
-def _meant(name: str, extra_args: dict[str, Any]) -> str | None:
-    """Which of ours `name` may stand for: `weights`, `wieght` and `sample_weight` all do."""
+def _guess_meaning(name: str, extra_args: dict[str, Any]) -> str | None:
+    """Returns the argument of ours that `name` may stand for, if any.
+
+    `weights`, `wieght` and `sample_weight` all stand for `weight`.
+    """
     if name in OF_WRAPPERS or dtypes.dtype_of(extra_args[name]) is None:
         return None
     absent = sorted(OF_WRAPPERS - extra_args.keys())
@@ -62,18 +65,18 @@ def _meant(name: str, extra_args: dict[str, Any]) -> str | None:
     return close[0] if close else None
 
 
-def _takes(call: Call, extra_args: dict[str, Any], name: str) -> bool:
+def _is_used(call: Call, extra_args: dict[str, Any], name: str) -> bool:
     """Whether the results depend on the argument, or the call fails without it."""
     rest = {key: x for key, x in extra_args.items() if key != name}
 
-    def arrays(given: dict[str, Any]) -> list[jax.Array]:
+    def list_results(given: dict[str, Any]) -> list[jax.Array]:
         return [x for x in jax.tree.leaves(call(rest | given)) if isinstance(x, jax.Array)]
 
-    jaxpr = dataflow.jaxpr_of(arrays, {name: extra_args[name]})
+    jaxpr = dataflow.jaxpr_of(list_results, {name: extra_args[name]})
     if jaxpr is None or any(dataflow.needed(jaxpr, [True] * len(jaxpr.outvars))):
         return True
     try:
-        return dataflow.jaxpr_of(arrays, {}) is None
+        return dataflow.jaxpr_of(list_results, {}) is None
     except (KeyError, ValueError):
         return True
 

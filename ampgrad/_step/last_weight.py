@@ -11,14 +11,14 @@ _WEIGHTS = Notes()  # By a state's first array.
 
 
 def record(before: Tree, after: Tree, weight: Any, has_batch: bool) -> None:
-    known = (1 if weight is None else weight) if has_batch else _WEIGHTS.get(_first(before))
-    _WEIGHTS.add(_first(after), known)
+    known = (1 if weight is None else weight) if has_batch else _WEIGHTS.get(_get_first(before))
+    _WEIGHTS.add(_get_first(after), known)
 
 
 def recall(state: Tree) -> Any:
-    """`None` if the call was in another compiled function."""
-    return _WEIGHTS.get(_first(state))
+    """Returns the weight of the last batch, or `None` if another compiled function took it."""
+    return _WEIGHTS.get(_get_first(state))
 
 
-def _first(state: Tree) -> Any:
+def _get_first(state: Tree) -> Any:
     return next(iter(jax.tree.leaves(state)), None)

@@ -31,7 +31,9 @@ class GatedOptimizer:
         stack, states = plan.stack, start.states
         self._plan, self._start, self._batch, self._state = plan, start, batch, states.optimizer
         self._grads = placement.beside_state(batch.grads, start.params, whole_state)
-        self._dither = masters.dither(stack.masters, states.masters, (states.syncs, self._state))
+        self._dither = masters.make_dither(
+            stack.masters, states.masters, (states.syncs, self._state)
+        )
         self._update = functools.partial(_update, plan, start.params, batch)
         self._select = functools.partial(gate.select, always_run=plan.must_not_branch)
         # The check reads the optimizer's jaxpr, and the gate then finds it in this cache.
@@ -133,7 +135,7 @@ class GatedOptimizer:
         params, kept = start.params, start.kept
         own = {n: x for n, x in updates.items() if not (self._plan.writes_params or n in kept)}
         targets = start.add_updates({n: x for n, x in updates.items() if n not in own})
-        targets = masters.shortened(targets, params, kept, self._dither)
+        targets = masters.shorten(targets, params, kept, self._dither)
         final = masters.round_early(targets, params, kept) if rounds_early else {}
         return Move(targets, own, final, {}, None)
 

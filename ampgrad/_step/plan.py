@@ -105,8 +105,8 @@ def make_plan(
         hidden.refuse_if_skippable("local_sgd" if stack.syncs else "accumulate")
     has_batch = not only_closes(grads, extra_args)
     if not has_batch:
-        grads, extra_args = _in_place_of_a_batch(stack, state, params, extra_args)
-    grads, rows_are_terms = _without_unreduced(stack, grads)
+        grads, extra_args = _make_empty_batch(stack, state, params, extra_args)
+    grads, rows_are_terms = _resolve_unreduced(stack, grads)
     leaves = classify(grads, params, reduction.rows if reduction else ())
     floating = leaves.tree(leaves.trained | leaves.statistics)
     for names in stack.reduced_over, *(sync.axis_names for sync in stack.syncs):
@@ -116,12 +116,15 @@ def make_plan(
         _require_trackable(stack.track, extra_args, has_batch, rows_are_terms)
         extra_args = callbacks.refuse_partial(stack.window, extra_args, grads)
     counts = has_batch and has_weight(state, extra_args)
-    call = _has_syncs(state), rows_are_terms, has_batch, _unmapped_axes(stack)
+    call = _has_syncs(state), rows_are_terms, has_batch, _find_unmapped_axes(stack)
     return Plan(stack, leaves, extra_args, writes_params, counts, *call)
 
 
 def has_weight(state: Tree, extra_args: dict[str, Any]) -> Any:
-    """False for a weight of 0 that no window will see. Each call is then a window of its own."""
+    """Whether a call counts as a step: all do, except one of weight 0 that no window will see.
+
+    Without a window, each call is a window of its own.
+    """
     weight = extra_args.get("weight")
     if weight is None or find_states(state, Place.WINDOW):
         return True
@@ -131,7 +134,8 @@ def has_weight(state: Tree, extra_args: dict[str, Any]) -> Any:
     return arguments.scalar_argument("weight", weight, bool)
 
 
-def _unmapped_axes(stack: Stack) -> axes.Axes:
+def _find_unmapped_axes(stack: Stack) -> axes.Axes:
+    """Returns the axes of a `pmap` that keeps one state for all devices. Refuses a synced one."""
     synced = [axis for sync in stack.syncs for axis in sync.axis_names]
     if not (synced or stack.reduced_over):
         return ()
@@ -148,6 +152,7 @@ def _unmapped_axes(stack: Stack) -> axes.Axes:
 
 
 def only_closes(grads: Tree, extra_args: dict[str, Any]) -> bool:
+    """Whether the call has no gradients, and only closes a window or forces a sync."""
     return grads is None and any(extra_args.get(flag) is not None for flag in ("flush", "sync"))
 
 
@@ -168,10 +173,13 @@ def _has_syncs(state: Tree) -> bool:
     return bool(find_states(state, Place.SYNC))
 
 
-def _in_place_of_a_batch(
+def _make_empty_batch(
     stack: Stack, state: Tree, params: Tree, extra_args: dict[str, Any]
 ) -> tuple[Tree, dict[str, Any]]:
-    """No gradients but the FP8 statistics so far, and a `value` that the window's will replace."""
+    """Returns gradients and extra arguments for a call that has no batch.
+
+    The only gradients are the FP8 statistics so far. The window's `value` will replace this one.
+    """
     if params is None:
         raise ValueError("grads=None needs the params. Call update(None, opt_state, params, ...).")
     if not (stack.window and (sums := state.sums)):
@@ -207,8 +215,11 @@ def _require_trackable(
         )
 
 
-def _without_unreduced(stack: Stack, grads: Tree) -> tuple[Tree, bool]:
-    """Also returns whether the gradients became rows, which a window sums before it reduces."""
+def _resolve_unreduced(stack: Stack, grads: Tree) -> tuple[Tree, bool]:
+    """Turns unreduced gradients into stacked or plain ones, and returns whether they are stacked.
+
+    A window sums such rows before it reduces them.
+    """
     if not unreduced.shardings_in(grads):
         return grads, False
     if stack.window and (layout := stack.window.reduction.stack):

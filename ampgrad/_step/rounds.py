@@ -45,6 +45,7 @@ def run(
     state: Tree,
     batch: tuple[Tree, ...],
 ) -> tuple[Any, ...]:
+    """Runs one period of `step`. Returns the params, the state and the steps' other results."""
     sync, traced_once = stack.syncs[0], jax.jit(step)
     timetable, overlaps = sync.timetable, sync.overlaps
     due = timetable.find_turn(np.arange(1, timetable.fragments + 1), period)
@@ -61,11 +62,11 @@ def run(
     now, outputs = _take_anchor(between((params, state))), []
     if not overlaps:  # Single steps may have left a period open.
         last = np.arange(timetable.fragments) == timetable.fragments - 1
-        close = functools.partial(_event, between, sends=last, arrives=last & False, after=())
+        close = functools.partial(_run_event, between, sends=last, arrives=last & False, after=())
         now = gate.branch(_is_open(now), close, now)
     for time, stop in itertools.pairwise([*times, period]):
         sends, arrives = leaves_at == time, arrives_at == time
-        event = functools.partial(_event, between, now, sends, arrives, is_first=time == 0)
+        event = functools.partial(_run_event, between, now, sends, arrives, is_first=time == 0)
         lost, now = layer(now[1], LocalSGDState).lost_replicas, event(())
         if time == period:
             break
@@ -76,7 +77,7 @@ def run(
             now, output = scan(now, lost, slice(*map(int, ends)))
             outputs.append(output)
             after.append(layer(now[1], LocalSGDState).steps > 0)
-        now = now[0], _shown(now[1], event(tuple(after))[1] if in_flight else synced)
+        now = now[0], _refill(now[1], event(tuple(after))[1] if in_flight else synced)
 
     own = layer(now[1], LocalSGDState)
     if timetable.delays:  # So that single steps can go on. The first sends what is due.
@@ -86,7 +87,7 @@ def run(
     return now[0], final, *jax.tree.map(lambda *x: jnp.concatenate(x), *outputs)
 
 
-def _event(
+def _run_event(
     between: Callable[[Now], Between],
     now: Now,
     sends: Any,
@@ -95,11 +96,12 @@ def _event(
     *,
     is_first: bool = False,
 ) -> Now:
+    """Sends and applies the flagged fragments, if there are any."""
     if not (sends.any() or arrives.any()):
         return now
     new = _exchange(between(now), sends, arrives, after)
     if is_first:  # A branch would keep the transfer from overlapping.
-        return _where(_is_open(now), new, now)
+        return _select(_is_open(now), new, now)
     return new
 
 
@@ -115,7 +117,10 @@ def _scan(
     lost: jax.Array,
     calls: slice,
 ) -> tuple[Now, Any]:
-    """`lost` is from before the last event, since the new count comes with the transfer."""
+    """Runs `step` over some of the calls, on a state without the sync's own slots.
+
+    `lost` is from before the last event, since the new count comes with the transfer.
+    """
 
     def body(carry: Now, rows: Tree) -> tuple[Now, Any]:
         result = step(*carry, *rows)
@@ -134,8 +139,8 @@ def _scan(
     )
 
 
-def _shown(stepped: Tree, synced: Tree) -> Tree:
-    """The state after a scan, with the sync's own parts back in it."""
+def _refill(stepped: Tree, synced: Tree) -> Tree:
+    """Returns the state after a scan, with the sync's own slots back in it."""
     own, held = layer(stepped, LocalSGDState), layer(synced, LocalSGDState)
     own = slots.refill_options(slots.keep_options(own, *_SEEN_BY_STEPS), held)
     return with_layer(stepped, own.set_left_out(held.left_out))
@@ -160,8 +165,10 @@ def _exchange(between: Between, sends: Any, arrives: Any, after: Flags) -> Now:
     return between.commit(move, clock.turn_forward(state, events))
 
 
-def _where(flag: jax.Array, new: Tree, old: Tree) -> Tree:
-    def chosen(new: Any, old: Any) -> Any:
+def _select(flag: jax.Array, new: Tree, old: Tree) -> Tree:
+    """Selects between two trees, and leaves alone the leaves that they have in common."""
+
+    def choose(new: Any, old: Any) -> Any:
         return old if new is old else jnp.where(flag, *memory.fetched((new, old)))
 
-    return trees.typed_like(jax.tree.map(chosen, new, old), old)
+    return trees.typed_like(jax.tree.map(choose, new, old), old)

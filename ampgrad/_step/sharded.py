@@ -50,7 +50,7 @@ def map_over_shares(take_step: TakeStep, split: Split) -> TakeStep:
     With masters, the replicas gather 16-bit params even where updates are asked for.
     """
 
-    def on_shares(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> Stepped:
+    def step_on_shares(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> Stepped:
         own = plan._replace(writes_params=plan.writes_params or plan.stack.masters is not None)
 
         def apply(grads: Leaves, params: Leaves, state: Tree) -> tuple[Leaves, Tree, Tree]:
@@ -72,7 +72,7 @@ def map_over_shares(take_step: TakeStep, split: Split) -> TakeStep:
         figures = Figures(applies, lambda: norms[0], lambda: norms[1])
         return Stepped(Result(values, statistics), state, figures)
 
-    return on_shares if split.state else take_step
+    return step_on_shares if split.state else take_step
 
 
 def _read_split(part: Window, state: AccumulateState) -> dict[Name, int]:
@@ -112,12 +112,12 @@ def _run(
     grads = {name: Slice(grad, scattered.get(name)) for name, grad in grads.items()}
     leaves = {name: Slice(x, split.get(name)) for name, x in trees.by_name(state).items()}
 
-    def whole(grads: Leaves, own: Leaves, leaves: Leaves) -> tuple[Leaves, Leaves, Tree]:
+    def apply_to_whole(grads: Leaves, own: Leaves, leaves: Leaves) -> tuple[Leaves, Leaves, Tree]:
         with collectives.UNBUNDLED(True):
             new, stepped, others = apply(grads, params | own, trees.replaced(state, leaves))
         return new, trees.by_name(stepped), others
 
-    new, leaves, others = partition.run(names, whole, grads, own, leaves)
+    new, leaves, others = partition.run(names, apply_to_whole, grads, own, leaves)
     leaves = {name: partition.along(names, x, split.get(name)) for name, x in leaves.items()}
     with jax.named_scope("gather_params"):
         new, others = jax.tree.map(

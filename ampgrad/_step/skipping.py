@@ -16,7 +16,7 @@ from ampgrad._parts.checks import Update
 from ampgrad._state.nesting import all_states, unboxed, without_wrappers
 from ampgrad._state.slots import Place, get_kind
 from ampgrad._step.plan import Plan
-from ampgrad._sync.fragments import shared_part
+from ampgrad._sync.fragments import select_shared
 
 _EXPECT_NAN = optax.ZeroNansState, optax.ApplyIfFiniteState
 
@@ -35,7 +35,7 @@ def is_needed(plan: Plan, update: Update, grads: Leaves, state: Tree) -> bool:
 
 
 def passed_optaxs_check(state: Tree) -> Any:
-    """False if `apply_if_finite`, around the whole optimizer, has refused the last gradients."""
+    """Whether `apply_if_finite`, if it wraps the whole optimizer, has taken the last gradients."""
     inner = without_wrappers(state)
     return unboxed(inner.last_finite) if isinstance(inner, optax.ApplyIfFiniteState) else True
 
@@ -46,7 +46,7 @@ def _heals_everything(plan: Plan) -> bool:
     if not sync.method.rules.heals or (masters and masters.storage != "float32"):
         return False
     params = leaves.tree(leaves.params | dict.fromkeys(leaves.statistics))
-    return leaves.trained.keys() <= trees.by_name(shared_part(sync.mask, params)).keys()
+    return leaves.trained.keys() <= trees.by_name(select_shared(sync.mask, params)).keys()
 
 
 def _expects_nan(state: Tree) -> bool:

@@ -25,7 +25,7 @@ from ampgrad._sharding import placement, unreduced
 from ampgrad._state.nesting import nest, outermost_states, unnest
 from ampgrad._state.slots import KINDS, Kind
 from ampgrad._step import hidden
-from ampgrad._step.trainable import trained_params
+from ampgrad._step.trainable import select_trained
 from ampgrad._sync import initial
 from ampgrad._sync.settings import Sync
 from ampgrad._sync.state import LocalSGDState
@@ -147,7 +147,7 @@ def init(stack: Stack, params: Tree) -> Tree:
             "optax.lookahead takes the gradient of only its fast params, and updates both. Put "
             "the wrapper inside it, around the fast optimizer, with every=1 and no master weights."
         )
-    params = jax.tree.map(make_concrete, trained_params(stack.trainable, params))
+    params = jax.tree.map(make_concrete, select_trained(stack.trainable, params))
     statistics, trained = _fp8.statistics_in(params), _fp8.without_statistics(params)
     full = jax.tree.map(dtypes.widened, trained) if stack.masters else trained
 

@@ -18,7 +18,7 @@ from ampgrad._parts.guard import Verdict
 from ampgrad._step.commit import Move, Start
 from ampgrad._step.plan import Batch, Plan
 from ampgrad._sync import anchor, clock, heal, initial, mesh, resting
-from ampgrad._sync.fragments import shared_part
+from ampgrad._sync.fragments import select_shared
 from ampgrad._sync.settings import Shared, Sync
 from ampgrad._sync.state import LocalSGDState
 from ampgrad._sync.timetable import Events
@@ -36,7 +36,7 @@ class Syncer(NamedTuple):
     def bind(cls, sync: Sync, start: Start, leaves: LeafTable, state: LocalSGDState) -> "Syncer":
         """Finds what travels. Refuses a state that does not fit."""
         stack, tree = start.stack, leaves.tree(start.join_masters())
-        own = trees.by_name(shared_part(sync.mask, tree))
+        own = trees.by_name(select_shared(sync.mask, tree))
         if state.anchor is not None:  # A frozen leaf may have been `None` at `init`.
             unknown = leaves.frozen - trees.by_name(state.anchor).keys()
             own = {name: x for name, x in own.items() if name not in unknown}
@@ -45,7 +45,9 @@ class Syncer(NamedTuple):
             params=trees.by_name(tree),
             fragments=sync.divide(own),
             without_gradient=leaves.frozen,
-            precision=resting.precision(stack.masters and stack.masters.storage, leaves.params),
+            tolerances=resting.find_tolerances(
+                stack.masters and stack.masters.storage, leaves.params
+            ),
             checks_result=stack.checks_result,
             model_axes=stack.model_axes,
             all_axes=stack.synced_and_model_axes,
@@ -121,9 +123,7 @@ class Syncs(NamedTuple):
     plan: Plan
     batch: Batch
     states: list[LocalSGDState]
-    syncers: list[
-        Syncer | None
-    ]  # None for one that leaves its syncs to a round or another program.
+    syncers: list[Syncer | None]  # None for one that leaves its syncs to a round or to `elastic`.
     are_ready: Any  # Always true, once all have their anchors.
 
     def run(self, verdict: Verdict, move: Move, inner: Tree) -> tuple[Move, Tree]:

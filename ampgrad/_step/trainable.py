@@ -21,7 +21,8 @@ _START_AGAIN = (
 )
 
 
-def trained_params(mask: Any, params: Tree) -> Tree:
+def select_trained(mask: Any, params: Tree) -> Tree:
+    """Returns `params`, with `None` for those that `mask` freezes."""
     if mask is None:
         return params
     trained = masks.select("trainable", mask, params)
@@ -31,15 +32,15 @@ def trained_params(mask: Any, params: Tree) -> Tree:
 
 
 def hide_frozen(mask: Any, grads: Tree, params: Tree, state: Tree) -> tuple[Tree, Tree]:
-    """The gradients and the params, both in the structure that `init` saw."""
+    """Returns the gradients and the params, both in the structure that `init` saw."""
     if mask is None:
         return grads, params
     if params is None:
         raise ValueError("`trainable` needs the params. Call update(grads, opt_state, params).")
     require_same_structure(grads, params)
-    trained = trained_params(mask, params)
+    trained = select_trained(mask, params)
     frozen = trees.by_name(params).keys() - trees.by_name(trained).keys()
-    if kept := sorted(frozen & _kept_for(state)):
+    if kept := sorted(frozen & _find_kept(state)):
         raise ValueError(
             f"This state was made with {'/'.join(kept[0])!r} among the `trainable` params. "
             + _START_AGAIN
@@ -48,16 +49,17 @@ def hide_frozen(mask: Any, grads: Tree, params: Tree, state: Tree) -> tuple[Tree
 
 
 @contextlib.contextmanager
-def explaining_other_mask(
-    init: Callable[[Tree], Tree], params: Tree, state: Tree
-) -> Iterator[None]:
-    """The state does not record its mask, so an optimizer is the first to stumble on another."""
+def explain_other_mask(init: Callable[[Tree], Tree], params: Tree, state: Tree) -> Iterator[None]:
+    """Adds a note to an error if the state seems to be from another `trainable`.
+
+    The state does not record its mask, so an optimizer is the first to stumble on another.
+    """
     try:
         yield
     except (TypeError, ValueError) as error:
         with contextlib.suppress(TypeError, ValueError):
             fitting = jax.eval_shape(lambda: init(params))
-            if other := sorted(_with_state(params, fitting) ^ _with_state(params, state)):
+            if other := sorted(_find_stateful(params, fitting) ^ _find_stateful(params, state)):
                 error.add_note(
                     f"The state may have been made with another `trainable` for "
                     f"{'/'.join(other[0])!r}. {_START_AGAIN}"
@@ -65,24 +67,28 @@ def explaining_other_mask(
         raise
 
 
-def zero_updates(params: Tree) -> Tree:
-    """`optax.apply_updates` cannot skip a leaf. Only a negative zero leaves every float as is."""
+def make_zero_updates(params: Tree) -> Tree:
+    """Returns updates that change nothing, since `optax.apply_updates` cannot skip a leaf.
 
-    def zero(param: Any) -> jax.Array | None:
+    Only a negative zero leaves every float as it is.
+    """
+
+    def make_zero(param: Any) -> jax.Array | None:
         if not isinstance(param, jax.Array | np.ndarray | float) or dtypes.is_key(param):
             return None
         return jnp.full_like(param, -0.0 if dtypes.is_inexact(param) else 0)
 
-    return jax.tree.map(zero, params)
+    return jax.tree.map(make_zero, params)
 
 
-def _with_state(params: Tree, state: Tree) -> set[trees.Name]:
+def _find_stateful(params: Tree, state: Tree) -> set[trees.Name]:
+    """Returns the names of the params for which `state` seems to have a leaf."""
     endings = {name[start:] for name in trees.by_name(state) for start in range(len(name))}
     return trees.by_name(params).keys() & endings
 
 
-def _kept_for(state: Tree) -> set[trees.Name]:
-    """The params that have a master or a sum."""
+def _find_kept(state: Tree) -> set[trees.Name]:
+    """Returns the names of the params that have a master or a sum."""
     kept = {}
     for own in all_states(state):
         if isinstance(own, MasterWeightsState):

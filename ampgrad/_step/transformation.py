@@ -73,21 +73,21 @@ def apply_gradients(
     extras.refuse_for_multi_steps(opt_state, extra_args)
     if does_nothing(own, grads, opt_state, extra_args):
         return params, opt_state
-    arrays = jax.tree.map(_without_settings, grads, params, is_leaf=trees.is_none)
-    call = functools.partial(_write if own.kinds else _foreign_step, own, grads, opt_state, arrays)
+    arrays = jax.tree.map(_drop_settings, grads, params, is_leaf=trees.is_none)
+    call = functools.partial(_write if own.kinds else _step_foreign, own, grads, opt_state, arrays)
     with extras.refuse_near_misses(call, extra_args):
         arrays, opt_state = call(extra_args)
     return trees.filled_from(params, arrays), opt_state
 
 
-def _foreign_step(
+def _step_foreign(
     own: Stack, grads: Tree, state: Tree, params: Tree, extra_args: Any
 ) -> tuple[Tree, Tree]:
-    """For a transformation that is not ours, although it may hold wrappers."""
+    """Steps with a transformation that is not ours, although it may hold wrappers."""
     links = callers.links_of(own.optimizer.update, state)
     for index, link in enumerate(links):
         chain = callers.Running(links[:index], links[index + 1 :], grads, params, extra_args)
-        wrapper = _stack_behind(link.update)
+        wrapper = _find_stack(link.update)
         if wrapper and chains.can_move_inside(wrapper, link.state, chain):
             check_state(wrapper, link.state, params)
             params, states = chains.step_inside(_write, wrapper, link.state, chain)
@@ -98,7 +98,7 @@ def _foreign_step(
         updates, new = own.optimizer.update(grads, memory.fetched(state), params, **extra_args)
         if any(map(memory.kind_of, jax.tree.leaves(state))):
             new = jax.tree.map(memory.stored_like, state, new)
-        return grads, jax.tree.map(_applied, updates, params, is_leaf=trees.is_none), new
+        return grads, jax.tree.map(_apply_update, updates, params, is_leaf=trees.is_none), new
 
     if outermost_states(state):  # The wrappers see to the weight themselves.
         return step((grads, params, state))[1:]
@@ -111,30 +111,31 @@ def _foreign_step(
 def _step(
     own: Stack, grads: Tree, state: Tree, params: Tree, extra_args: Any, *, writes_params: bool
 ) -> tuple[Tree, Tree]:
+    """Plans and runs one call. Returns the new params or the updates, and the new state."""
     own_grads, trained = trainable.hide_frozen(own.trainable, grads, params, state)
     for guard in own.guards:
         guard.refuse_slips(layer(state, guard.state_type), grads, params)
     plain = jax.tree.map(unreduced.plain, trained)
     plan = make_plan(own, own_grads, state, plain, extra_args, writes_params=writes_params)
-    with trainable.explaining_other_mask(functools.partial(stack.init, own), params, state):
+    with trainable.explain_other_mask(functools.partial(stack.init, own), params, state):
         results, stepped = step.run(plan, state)
     last_weight.record(state, stepped, extra_args.get("weight"), plan.has_batch)
     if own.trainable is not None and not writes_params:
-        results = trees.filled_from(trainable.zero_updates(params), results)
+        results = trees.filled_from(trainable.make_zero_updates(params), results)
     return unreduced.typed_for(trained, results), stepped
 
 
 _write = functools.partial(_step, writes_params=True)
 
 
-def _without_settings(grad: Any, param: Any) -> Any:
-    """An Equinox model holds functions and numbers too, which no optimizer should see."""
+def _drop_settings(grad: Any, param: Any) -> Any:
+    """Hides the functions and numbers in an Equinox model, which no optimizer should see."""
     if grad is not None:
         return param
     return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else None, param)
 
 
-def _applied(update: Any, param: Any) -> Any:
+def _apply_update(update: Any, param: Any) -> Any:
     return param if update is None else optax.apply_updates(param, update)
 
 
@@ -152,7 +153,7 @@ class _Transformation:
         check_state(self.stack, state, params)
         extras.refuse_for_multi_steps(state, extra_args)
         if does_nothing(self.stack, updates, state, extra_args):
-            return trainable.zero_updates(params), state
+            return trainable.make_zero_updates(params), state
         around = list(callers.chains())
         chains.refuse_harmful_links(self.stack, state, around)
         call = functools.partial(_step, self.stack, updates, state, params, writes_params=False)
@@ -171,13 +172,16 @@ def transformation_of(own: Stack) -> optax.GradientTransformationExtraArgs:
 
 
 def stack_of(tx: Any, name: str) -> Stack:
-    """Recognises ours by their bound methods. Anything else is an optimizer with no parts."""
+    """Returns the stack behind a transformation. One that is not ours becomes one with no parts.
+
+    Ours are recognised by their bound methods.
+    """
     checked = checked_transformation(name, tx)
-    own = _stack_behind(tx.update)
+    own = _find_stack(tx.update)
     return own if own and tx.init == tx.update.__self__.init else Stack(checked)
 
 
-def _stack_behind(update: Any) -> Stack | None:
+def _find_stack(update: Any) -> Stack | None:
     owner = getattr(update, "__self__", None)
     return owner.stack if isinstance(owner, _Transformation) else None
 

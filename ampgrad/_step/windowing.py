@@ -81,7 +81,7 @@ class OpenWindow(NamedTuple):
         elif plan.borrows_sums:  # The sums go in, and come out as updates if the window closes.
             values = totals
         else:  # Stacked sums do not have the updates' shape, nor bf16 sums their size.
-            values = self.part.reduction.zero_updates(totals, params)
+            values = self.part.reduction.make_zero_updates(totals, params)
 
         def run(carry: tuple[Result, AccumulateState]) -> tuple[Result, AccumulateState]:
             (values, _), state = carry
@@ -117,8 +117,10 @@ class OpenWindow(NamedTuple):
         extra_args = sums.summarize(plan.extra_args, reduced.sums)
         batch = Batch(
             grads=reduced.sums.gradient_sum,
-            statistics=part.reduction.largest(counted.maxima),
-            extra_args=callbacks.over_replicas(part, extra_args, counted.sums.weight_sum, weight),
+            statistics=part.reduction.take_largest(counted.maxima),
+            extra_args=callbacks.average_over_replicas(
+                part, extra_args, counted.sums.weight_sum, weight
+            ),
             has_weight=True if counted.weight is None else weight != 0,
             has_all_leaves=counted.continues is not None,
             has_gradient=reduced.has_gradient,

@@ -33,7 +33,7 @@ def take(
         leaves, old = params(), trees.by_name(carry[0]["anchor"])
         wide = {name: dtypes.widened(leaves[name]) for name in old}
         bundles = enumerate(collectives.bundles(wide))
-        tamed = {(str(index),): constants.tamed(x) for index, x in bundles}
+        tamed = {(str(index),): constants.tame(x) for index, x in bundles}
         anchors = {name: cast(x, old[name].dtype) for name, x in wide.items()}
         # Any other infinity must not pass for a constant. One NaN leaves the replica out.
         is_sound = constants.are_sound(wide, {}, names, model_axes)

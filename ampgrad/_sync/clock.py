@@ -55,7 +55,7 @@ def count_sent(state: LocalSGDState) -> Any:
 def schedule(sync: Sync, state: LocalSGDState, is_forced: Any) -> tuple[Events, LocalSGDState]:
     """Returns the events that follow the step at hand."""
     is_full = (state.steps < sync.warmup_steps) | is_forced
-    position, period = counters.incremented(state.steps_since_sync), sync.when.current(state)
+    position, period = counters.incremented(state.steps_since_sync), sync.when.read(state)
     events, state = sync.timetable.schedule(state, position, period, is_full)
     return events._replace(is_forced=is_forced), state
 
@@ -104,12 +104,12 @@ def advance(
         has_weight=step.has_weight,
         is_applied=step.is_applied,
     )
-    return sync.when.adapted(stepped, seen)
+    return sync.when.adapt(stepped, seen)
 
 
 def advance_alone(sync: Sync, state: LocalSGDState, is_step: Any, is_forced: Any) -> LocalSGDState:
     """Counts a call that leaves its syncs to another program. Forcing makes all fragments due."""
-    period = sync.when.current(state)
+    period = sync.when.read(state)
     position = counters.incremented(state.steps_since_sync, is_step)
     if sync.is_detached:  # They go in turn, so those that have left go again in the next period.
         turn = sync.timetable.find_turn(jnp.int32(count_sent(state)), period)

@@ -16,12 +16,13 @@ from ampgrad._comm import collectives
 _MASKED = 1e4  # No weight is this large, and no mask smaller.
 
 
-def changes(anchors: Leaves, params: Leaves) -> Leaves:
-    return {name: _change(dtypes.widened(anchors[name]), x) for name, x in params.items()}
+def compute_changes(anchors: Leaves, params: Leaves) -> Leaves:
+    """Returns each anchor minus its param, with 0 where both are the same infinity."""
+    return {name: _compute_change(dtypes.widened(anchors[name]), x) for name, x in params.items()}
 
 
 @jax.jit  # Here and below, so that leaves of one shape are traced once.
-def _change(anchor: jax.Array, param: jax.Array) -> jax.Array:
+def _compute_change(anchor: jax.Array, param: jax.Array) -> jax.Array:
     is_constant = dtypes.is_inf(anchor) & (anchor == param)
     return jnp.where(is_constant, 0, anchor) - jnp.where(is_constant, 0, param)
 
@@ -32,11 +33,14 @@ def are_sound(
     """Whether all but the constants are finite."""
     if params and not anchors:
         return _has_only_shared_infs(params, names, model_axes)
-    return collectives.all_finite(changes(anchors, params), model_axes)
+    return collectives.all_finite(compute_changes(anchors, params), model_axes)
 
 
 def _has_only_shared_infs(params: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array:
-    """The constants are the infinities of the replicas that have the fewest, if those agree."""
+    """Whether this replica has no NaN, and no infinity but the constants.
+
+    The constants are the infinities of the replicas that have the fewest, if those agree.
+    """
 
     bundles = collectives.bundles(lax.stop_gradient(params))
 
@@ -54,7 +58,10 @@ def _has_only_shared_infs(params: Leaves, names: axes.Axes, model_axes: axes.Axe
 
 
 def _survey(index: int, x: jax.Array) -> jax.Array:
-    """Whether it has a NaN, how many infinities, and a checksum of their places and signs."""
+    """Returns whether `x` has a NaN, its number of infinities, and a checksum of those.
+
+    The checksum covers their places and signs.
+    """
     is_inf, salts = dtypes.is_inf(x), noise.bits(x.shape, jnp.uint32(index))
     places = is_inf.astype(jnp.uint32) * (salts << (x > 0).astype(jnp.uint32))
     figures = (~finite.each(x) & ~is_inf).any(), is_inf, places
@@ -62,33 +69,35 @@ def _survey(index: int, x: jax.Array) -> jax.Array:
 
 
 def mean(leaves: Leaves, is_live: jax.Array, names: axes.Axes) -> Leaves:
-    """That of the live replicas, which a mask of `finfo.min` does not overflow."""
-    means, _ = collectives.live_mean(shrunk(leaves, names), is_live, names)
-    return regrown(means, names)
+    """Returns the mean of the live replicas, which a mask of `finfo.min` does not overflow."""
+    means, _ = collectives.live_mean(shrink(leaves, names), is_live, names)
+    return regrow(means, names)
 
 
-def shrunk(leaves: Leaves, names: axes.Axes) -> Leaves:
-    """By a power of two, so that the replicas' sum of a mask of `finfo.min` stays finite."""
-    return {name: x / _headroom(names) for name, x in leaves.items()}
+def shrink(leaves: Leaves, names: axes.Axes) -> Leaves:
+    """Divides by a power of two, so that the replicas' sum of a `finfo.min` mask stays finite."""
+    return {name: x / _choose_headroom(names) for name, x in leaves.items()}
 
 
-def regrown(means: Leaves, names: axes.Axes) -> Leaves:
+def regrow(means: Leaves, names: axes.Axes) -> Leaves:
+    """Undoes `shrink`, without letting a finite value overflow."""
+
     @jax.jit
-    def grown(x: jax.Array) -> jax.Array:
-        whole = x * _headroom(names)
+    def grow(x: jax.Array) -> jax.Array:
+        whole = x * _choose_headroom(names)
         return (
             whole if jnp.iscomplexobj(x) else dtypes.unless_inf(x, dtypes.saturated(whole, x.dtype))
         )
 
-    return jax.tree.map(grown, means)
+    return jax.tree.map(grow, means)
 
 
-def _headroom(names: axes.Axes) -> float:
+def _choose_headroom(names: axes.Axes) -> float:
     return 2.0 ** axes.size(names).bit_length()
 
 
-def tamed(x: jax.Array) -> jax.Array:
-    """With a mask's values near their logarithms, so that they do not dwarf weights in a norm."""
+def tame(x: jax.Array) -> jax.Array:
+    """Replaces a mask's values by about their logarithms, lest they dwarf the weights in a norm."""
     if jnp.iscomplexobj(x):
         return x
     exponent = dtypes.to_bits(lax.stop_gradient(x).astype(jnp.float32)).astype(x.dtype) * 2.0**-23

@@ -90,15 +90,15 @@ def _recut_outer(
         for (key,), leaf in names.under(outer, (str(index),)).items():
             if (name := find_owner(key)) in fragment:
                 piece, anchor = fragment[name].shift(lead), jnp.asarray(anchors[name])
-                if np.shape(leaf) == piece.of(anchor).shape:
+                if np.shape(leaf) == piece.cut(anchor).shape:
                     whole = wholes[key] if key in wholes else jnp.zeros_like(anchor, leaf.dtype)
-                    wholes[key] = piece.into(whole, jnp.asarray(leaf))
+                    wholes[key] = piece.paste(whole, jnp.asarray(leaf))
                     continue
             others.setdefault(key, leaf)
 
     recut = {}
     for index, fragment in enumerate(divided(shapes, *after)):
         own = {key: fragment[name] for key in wholes if (name := find_owner(key)) in fragment}
-        parts = {key: piece.shift(lead).of(wholes[key]) for key, piece in own.items()}
-        recut |= {(str(index), key): leaf for key, leaf in (parts | others).items()}
+        pieces = {key: piece.shift(lead).cut(wholes[key]) for key, piece in own.items()}
+        recut |= {(str(index), key): leaf for key, leaf in (pieces | others).items()}
     return recut

@@ -14,8 +14,8 @@ from ampgrad._comm import collectives
 from ampgrad._sync import constants
 
 
-def share(deltas: Leaves, anchors: Leaves, counted: Any, names: axes.Axes) -> Leaves:
-    """This replica's part of the mean. Whatever it misses is made up a period later."""
+def make_own_term(deltas: Leaves, anchors: Leaves, counted: Any, names: axes.Axes) -> Leaves:
+    """Returns this replica's term of the mean. Whatever it misses is made up a period later."""
     divisor = jnp.float32(axes.size(names)) if counted is None else jnp.maximum(counted, 1)
     return {
         name: deltas[name] / divisor.astype(x.dtype) if name in deltas else jnp.zeros_like(x)
@@ -31,7 +31,7 @@ def is_delivered(late: Leaves, all_axes: axes.Axes) -> jax.Array:
 def split(
     late: Leaves, own: Leaves, means: Leaves, steps: jax.Array, is_full: Any
 ) -> tuple[Leaves, Leaves]:
-    """What the anchors step on now, and what is left for the next time."""
+    """Returns what the anchors step on now, and what is left for the next time."""
     now = {name: x + own[name] for name, x in late.items()}
     others = {name: means[name] - own[name] for name in late}
     if is_full is not False:
@@ -40,12 +40,12 @@ def split(
     return now, jax.tree.map(jnp.add, others, trees.zero_unless(~steps, now))
 
 
-def reunited(is_forced: Any, held: Tree, names: axes.Axes) -> Tree:
-    """A forced sync leaves one model, so it averages the anchors and the outer state."""
+def reunite(is_forced: Any, held: Tree, names: axes.Axes) -> Tree:
+    """Averages the anchors and the outer state in a forced sync, which must leave one model."""
 
-    def averaged(floats: Leaves) -> Leaves:
+    def average(floats: Leaves) -> Leaves:
         is_live = collectives.all_finite(jax.tree.map(finite.without_inf, held[0]))
         return constants.mean(floats, is_live, names)
 
     floats = {name: x for name, x in trees.by_name(held).items() if dtypes.is_inexact(x)}
-    return trees.replaced(held, gate.branch(is_forced, averaged, floats))
+    return trees.replaced(held, gate.branch(is_forced, average, floats))

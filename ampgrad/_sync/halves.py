@@ -16,7 +16,7 @@ from ampgrad._comm import collectives
 from ampgrad._forms import compact
 from ampgrad._state import slots
 from ampgrad._sync import constants, eager, outer, resting
-from ampgrad._sync.fragments import Fragment, cut, pasted
+from ampgrad._sync.fragments import Fragment, cut, paste
 from ampgrad._sync.settings import Method, Shared
 from ampgrad._sync.state import LocalSGDState
 
@@ -26,7 +26,7 @@ class Held(NamedTuple):
 
     anchors: Leaves
     residuals: dict[Name, compact.Stored]
-    late: Leaves  # With eager updates, the others' share of the last mean.
+    late: Leaves  # With eager updates, the others' terms of the last mean.
     outer_state: Tree
     usual_change: jax.Array | None
 
@@ -90,7 +90,7 @@ class Halves:
         self._method, self._shared, self._state = method, shared, state
         self._held, self._still = held, still
         self._whole_residuals = compact.load(held.residuals)
-        self._whole_anchors = jax.tree.map(dtypes.widened, resting.blanked(still, held.anchors))
+        self._whole_anchors = jax.tree.map(dtypes.widened, resting.blank(still, held.anchors))
         self.fragment = shared.fragments[index]
         self.anchors = cut(self.fragment, self._whole_anchors)
         self.residuals = cut(self.fragment, self._whole_residuals)
@@ -110,25 +110,25 @@ class Halves:
         """Returns this replica's change. An anchor that `is_ahead` of its params shows none."""
         if is_ahead is not False:
             pieces = {n: jnp.where(is_ahead, self.anchors[n], x) for n, x in pieces.items()}
-        return constants.changes(self._starts, pieces)
+        return constants.compute_changes(self._starts, pieces)
 
     def absorb(self, mean: Mean) -> Held:
         """Steps the anchors by the mean. All replicas are at the same step, and so round alike."""
         held, step = self._held, self._state.steps
         new = self._step_anchors(mean)
         if mean.late:
-            new = eager.reunited(mean.is_forced, new, self._method.axis_names)
+            new = eager.reunite(mean.is_forced, new, self._method.axis_names)
         signed = set()
         if self._method.outer is not None and self._method.compaction:
             signed = compact.signed_leaves(lambda x, own: self._step_outer(x, new[0], own), *new)
-        whole = pasted(self.fragment, self._whole_anchors, new[0])
+        whole = paste(self.fragment, self._whole_anchors, new[0])
         anchors = {n: noise.stored_like(held.anchors[n], x, n, step) for n, x in whole.items()}
         coded = compact.store(compact.stored(held.outer_state), trees.by_name(new[1]), step, signed)
-        residuals = pasted(self.fragment, self._whole_residuals, mean.residuals)
+        residuals = paste(self.fragment, self._whole_residuals, mean.residuals)
         return Held(
             resting.put_back(self._still, held.anchors, anchors),
             compact.store(held.residuals, residuals, step, signed=held.residuals),
-            pasted(self.fragment, held.late, mean.late),
+            paste(self.fragment, held.late, mean.late),
             compact.with_stored(held.outer_state, coded),
             None
             if held.usual_change is None
@@ -172,7 +172,7 @@ def arrive(shared: Shared, fragment: Fragment, goals: Leaves, mix: Any, params: 
         return new
 
     pieces = {name: move(name, own) for name, own in cut(fragment, params).items()}
-    return pasted(fragment, params, pieces)
+    return paste(fragment, params, pieces)
 
 
 def end_first_period(method: Method, state: LocalSGDState, ends_period: Any) -> LocalSGDState:
@@ -190,6 +190,6 @@ def select(fragment: Fragment, leaves: dict[Name, Any]) -> dict[Name, Any]:
 
 @jax.jit
 def _mix(goal: jax.Array, own: jax.Array, mix: jax.Array) -> jax.Array:
-    """Keeps a share `mix` of the way from `goal` to `own`, where both are finite."""
+    """Goes a fraction `mix` of the way from `goal` back to `own`, where both are finite."""
     mixes = (mix != 0) & finite.each(own) & finite.each(goal)
     return goal + mix * (jnp.where(mixes, own, 0) - jnp.where(mixes, goal, 0))

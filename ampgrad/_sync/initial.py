@@ -11,15 +11,15 @@ from ampgrad._sharding import placement
 from ampgrad._state.nesting import find_states, other_settings_error
 from ampgrad._state.slots import Place
 from ampgrad._sync import anchor, local, moments, outer
-from ampgrad._sync.fragments import Fragment, shared_part
+from ampgrad._sync.fragments import Fragment, select_shared
 from ampgrad._sync.settings import Sync
 from ampgrad._sync.state import LocalSGDState
 
 
 def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
-    shared = shared_part(sync.mask, params)
+    shared = select_shared(sync.mask, params)
     fragments = sync.divide(trees.by_name(shared))
-    period, options = sync.when.initial()
+    period, options = sync.when.init()
     options |= _make_counters(sync) | _make_copies(sync, shared, fragments)
     if not sync.keeps_anchor:
         options |= local.record(params, shared)
@@ -31,7 +31,7 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
             "and also `eager`, `heal` and `reject_outliers`."
         )
     for field in sync.sync_state:  # A wrong name fails here, not in the step.
-        moments.fragments_of(field, inner_state, trees.by_name(params), fragments)
+        moments.divide_field(field, inner_state, trees.by_name(params), fragments)
     return LocalSGDState(
         steps=counters.zero(),
         steps_since_sync=counters.zero(),
@@ -40,7 +40,7 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
         lost_replicas=counters.zero(),
         replicas=jnp.array(sync.is_detached, jnp.int32),
         options=options,
-        inner_state=local.without_records(inner_state),
+        inner_state=local.drop_records(inner_state),
     )
 
 
@@ -102,7 +102,7 @@ def _make_copies(sync: Sync, shared: Tree, fragments: list[Fragment]) -> dict[st
         options["late"] = jax.tree.map(jnp.zeros_like, wide)
     if method.outer is not None:
         settings = method.outer, method.compaction
-        options["outer"] = tuple(outer.initial_state(*settings, x, wide) for x in fragments)
+        options["outer"] = tuple(outer.init(*settings, x, wide) for x in fragments)
     if method.codec and method.codec.keeps_residual:
         options["residual"] = _make_residuals(shared, method.compaction)
     if dtype != jnp.float32:  # No step takes a detached replica's anchor, so this is it.

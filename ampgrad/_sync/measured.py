@@ -1,8 +1,8 @@
 """A period that weighs the time of a sync against how far the replicas drift without one.
 
-A sync takes as long as c steps. After H steps the replicas lie a share d of the params' norm from
-their mean, and d grows as √H. If that drift makes training take 1 + κd times the steps, the time to
-a loss is in proportion to (1 + c/H)(1 + κd), which is least at H = c(1 + 2/(κd)).
+A sync takes as long as c steps. After H steps the replicas lie a fraction d of the params' norm
+from their mean, and d grows as √H. If that drift makes training take 1 + κd times the steps, the
+time to a loss is in proportion to (1 + c/H)(1 + κd), which is least at H = c(1 + 2/(κd)).
 """
 
 import itertools
@@ -51,15 +51,15 @@ class MeasuredPeriod(NamedTuple):
     max_period: Any
     sync_cost: Any  # None if the host's clock measures it.
 
-    def initial(self) -> tuple[jax.Array, dict[str, Any]]:
+    def init(self) -> tuple[jax.Array, dict[str, Any]]:
         kinds = jnp.float32, jnp.float32, jnp.uint32, jnp.uint32
         measures = PeriodMeasures(*(jnp.zeros((), kind) for kind in kinds))
         return jnp.array(self.initial_period, jnp.int32), {LocalSGDState.measured.key: measures}
 
-    def current(self, state: LocalSGDState) -> jax.Array:
+    def read(self, state: LocalSGDState) -> jax.Array:
         return state.period
 
-    def watched(
+    def watch(
         self,
         exchange: Callable[[jax.Array, Leaves, LocalSGDState], Exchanged],
         names: axes.Axes,
@@ -70,10 +70,10 @@ class MeasuredPeriod(NamedTuple):
         state: LocalSGDState,
     ) -> Exchanged:
         """Runs `exchange`, and records the drift before it and the time that it takes."""
-        seen, ends_period = _measures(state), events.ends_period
+        seen, ends_period = _get_measures(state), events.ends_period
         drift = gate.branch(
             ends_period,
-            lambda _: _drift(params, is_live, state.steps, names, within),
+            lambda _: _measure_drift(params, is_live, state.steps, names, within),
             seen.relative_drift,
         )
         seen = seen._replace(relative_drift=drift)
@@ -81,10 +81,10 @@ class MeasuredPeriod(NamedTuple):
             seen = seen._replace(sync_cost=jnp.float32(self.sync_cost))
             return exchange(is_live, params, slots.put(state, measured=seen))
 
-        start = _clock(is_live & (drift > 0), within)
+        start = _read_clock(is_live & (drift > 0), within)
         is_live &= start > 0  # So it waits for the clock.
         params, state, is_left_out = exchange(is_live, params, state)
-        end = _clock(collectives.all_finite((params, state.anchor)), within)
+        end = _read_clock(collectives.all_finite((params, state.anchor)), within)
         syncing = seen.ticks_in_syncs + (end - start)
         stepping = jnp.maximum(end - seen.first_tick - syncing, 1).astype(jnp.float32)
         steps = counters.incremented(state.steps_since_sync).astype(jnp.float32)
@@ -100,22 +100,23 @@ class MeasuredPeriod(NamedTuple):
         )
         return params, slots.put(state, measured=seen), is_left_out
 
-    def adapted(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
-        seen = _measures(state)
+    def adapt(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
+        seen = _get_measures(state)
         if self.sync_cost is None:
             first = gate.branch(
                 seen.first_tick == 0,
-                lambda _: _clock(jnp.asarray(step.is_applied), step.within),
+                lambda _: _read_clock(jnp.asarray(step.is_applied), step.within),
                 seen.first_tick,
             )
             state = slots.put(state, measured=seen._replace(first_tick=first))
-        answer = jnp.clip(_best(seen, step.length), self.min_period, self.max_period)
+        answer = jnp.clip(_solve_period(seen, step.length), self.min_period, self.max_period)
         # A forced sync may follow the last at once, with no step to compare its time with.
         is_known = step.ends_period & jnp.logical_not(step.is_forced) & (seen.sync_cost > 0)
         return state._replace(period=jnp.where(is_known, answer, state.period))
 
 
-def _best(seen: PeriodMeasures, length: jax.Array) -> jax.Array:
+def _solve_period(seen: PeriodMeasures, length: jax.Array) -> jax.Array:
+    """Returns the period that costs least, by the formula above and within limits on its growth."""
     cost, last = seen.sync_cost, length.astype(jnp.float32)
     longest = jnp.minimum(_MOST_STEPS_PER_COST * cost, _GROWTH * last)
     period = longest
@@ -125,21 +126,24 @@ def _best(seen: PeriodMeasures, length: jax.Array) -> jax.Array:
     return counters.whole_steps(jnp.where(2 * last < cost, _FIRST_STEPS_PER_COST * cost, period))
 
 
-def _drift(
+def _measure_drift(
     params: Leaves, is_live: jax.Array, seed: jax.Array, names: axes.Axes, within: axes.Axes
 ) -> jax.Array:
-    """From a few random projections, so that no array the size of the model travels."""
+    """Returns how far the replicas lie from their mean, as a fraction of the params' norm.
 
-    def projected(index: int, leaf: jax.Array) -> jax.Array:
+    It uses a few random projections, so that no array the size of the model travels.
+    """
+
+    def project(index: int, leaf: jax.Array) -> jax.Array:
         x = (jnp.real(leaf) + jnp.imag(leaf)).astype(jnp.float32)
-        x = constants.tamed(jnp.where(finite.each(x), x, 0))
+        x = constants.tame(jnp.where(finite.each(x), x, 0))
         signs = noise.bits(x.shape, noise.leaf_seed((str(index),), seed))
         bits = ((signs >> bit & 1).astype(jnp.float32) for bit in range(_PROJECTIONS))
         sums = ((x * (2 * bit - 1)).sum() for bit in bits)
         return jnp.stack([*sums, jnp.square(x).sum()])
 
     leaves = collectives.bundles(jax.tree.map(dtypes.widened, lax.stop_gradient(params)))
-    own = sum(itertools.starmap(projected, enumerate(leaves)), jnp.zeros(_PROJECTIONS + 1))
+    own = sum(itertools.starmap(project, enumerate(leaves)), jnp.zeros(_PROJECTIONS + 1))
     own = own.astype(jnp.float32)
     counts = is_live & finite.each(own).all()
     mean, _ = collectives.live_mean(own, counts, names)
@@ -149,10 +153,10 @@ def _drift(
     return jnp.where(finite.each(drift), drift, 0)
 
 
-def _clock(after: jax.Array, within: axes.Axes) -> jax.Array:
-    """The host's time in ticks, never 0, read once `after` is computed."""
+def _read_clock(after: jax.Array, within: axes.Axes) -> jax.Array:
+    """Returns the host's time in ticks, never 0, read once `after` is computed."""
 
-    def ticks(flag: np.ndarray) -> np.ndarray:
+    def count_ticks(flag: np.ndarray) -> np.ndarray:
         return np.full(flag.shape, int(time.monotonic() / _TICK) % 2**32 | 1, np.uint32)
 
     mesh = jax.sharding.get_abstract_mesh()
@@ -160,7 +164,7 @@ def _clock(after: jax.Array, within: axes.Axes) -> jax.Array:
 
     def read(flag: jax.Array) -> jax.Array:
         shape = jax.ShapeDtypeStruct((), jnp.uint32)
-        now = jax.pure_callback(ticks, shape, flag, vmap_method="expand_dims")
+        now = jax.pure_callback(count_ticks, shape, flag, vmap_method="expand_dims")
         now = axes.vary(now, axes.tracked(within))
         shared_over = *others, *within  # A replica's devices keep one time.
         return lax.pmax(now, shared_over) if shared_over else now
@@ -173,7 +177,7 @@ def _clock(after: jax.Array, within: axes.Axes) -> jax.Array:
     return read(after)
 
 
-def _measures(state: LocalSGDState) -> PeriodMeasures:
+def _get_measures(state: LocalSGDState) -> PeriodMeasures:
     if state.measured is None:
         raise other_settings_error("without rule='measured'")
     return state.measured

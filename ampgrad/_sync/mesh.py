@@ -41,8 +41,8 @@ def exchange(
 
     run = _Transfer(method, shared, events, still, is_applied, after).run
     if isinstance(sync.when, MeasuredPeriod):
-        run = functools.partial(sync.when.watched, run, sync.axis_names, shared.within, events)
-    own, state, is_left_out = run(is_live, resting.blanked(still, own), state)
+        run = functools.partial(sync.when.watch, run, sync.axis_names, shared.within, events)
+    own, state, is_left_out = run(is_live, resting.blank(still, own), state)
     own = resting.put_back(still, params, own)
     counts = is_live if is_left_out is None else is_live & ~is_left_out
     state = state._replace(inner_state=moments.average_due(sync, shared, events, state, counts))
@@ -71,9 +71,9 @@ def _examine(
     is_live = constants.are_sound(trained, anchors, *scope)
     is_live &= collectives.all_finite(local, shared.model_axes) if local else True
     # A leaf with no gradient in this call takes part only if an earlier call has moved it.
-    still = resting.still_leaves(frozen, anchors, is_live, sync.axis_names, shared.all_axes)
+    still = resting.flag_still(frozen, anchors, is_live, sync.axis_names, shared.all_axes)
     if still:
-        frozen, anchors = resting.blanked(still, frozen), resting.blanked(still, anchors)
+        frozen, anchors = resting.blank(still, frozen), resting.blank(still, anchors)
         is_live &= constants.are_sound(frozen, anchors, *scope)
     return is_live, still
 
@@ -116,7 +116,7 @@ class _Transfer(NamedTuple):
             held, roll = gate.branch(sends, send, (held, roll))
             holdings[index] = held
             has_mean = method.is_eager or roll.live > 0
-            applies = _both(_both(sends, events.at_once[index]), has_mean)
+            applies = _and_lazily(_and_lazily(sends, events.at_once[index]), has_mean)
             applies |= False if events.arrives is None else events.arrives[index]
             params |= gate.branch(applies, functools.partial(self._arrive, index, held, mix), own)
 
@@ -152,8 +152,8 @@ class _Transfer(NamedTuple):
         (held, roll), method, shared = carry, self.method, self.shared
         sync = Halves(method, shared, state, index, held, self.still)
         pieces, restarts = sync.cut_params(params), sync.restarts
-        seen = shared.precision, self.is_applied, is_live, shared.all_axes
-        idle = resting.idle_fragment(self.events, index, pieces, sync.anchors, *seen)
+        seen = shared.tolerances, self.is_applied, is_live, shared.all_axes
+        idle = resting.detect_idle(self.events, index, pieces, sync.anchors, *seen)
         changes = sync.propose(pieces, is_ahead=idle.has_just_left)
 
         judged = changes if restarts is False else jax.tree.map(finite.without_inf, changes)
@@ -163,13 +163,12 @@ class _Transfer(NamedTuple):
         means, residuals, live, is_finite = _carry(
             method, voted, changes, sync.residuals, sends, self.after
         )
-        means |= {
-            n: jnp.zeros_like(x) for n, x in sync.anchors.items() if n not in means
-        }  # Frozen.
+        # A frozen leaf sent nothing.
+        means |= {n: jnp.zeros_like(x) for n, x in sync.anchors.items() if n not in means}
         exists, is_forced = (live > 0) & is_finite, self.events.is_forced
         mean = Mean(means, exists, residuals, voted.usual_change, {}, idle.is_idle, is_forced)
         if method.is_eager:
-            own = eager.share(voted.weighed(changes), sync.anchors, voted.counted, scope[0])
+            own = eager.make_own_term(voted.weigh(changes), sync.anchors, voted.counted, scope[0])
             pending = cut(sync.fragment, held.late)
             mean = self._put_off(mean, trees.zero_unless(sends, own), pending, voted.has_weight)
 
@@ -178,7 +177,7 @@ class _Transfer(NamedTuple):
         return sync.absorb(mean), _Roll(live, is_left_out)
 
     def _put_off(self, mean: Mean, own: Leaves, pending: Leaves, has_weight: Any) -> Mean:
-        """Swaps the others' share of this mean for their share of the last, for eager updates."""
+        """Swaps the others' terms of this mean for their terms of the last, for eager updates."""
         shared, is_full, is_idle = self.shared, self.events.is_full, mean.is_idle
         means = trees.zero_unless(axes.everywhere(mean.exists, shared.model_axes), mean.changes)
         steps = jnp.asarray(has_weight | is_full)
@@ -207,15 +206,15 @@ def _carry(
     names = method.axis_names
     exchange = functools.partial(compressed.exchange, average=True, after=after)
     if method.codec:
-        return exchange(voted.weighed(values), residuals, sends, method.codec, names)
-    values = voted.weighed(constants.shrunk(values, names))
+        return exchange(voted.weigh(values), residuals, sends, method.codec, names)
+    values = voted.weigh(constants.shrink(values, names))
     if after:
         means, _, live, _ = exchange(values, {}, sends, None, names)
     else:
         means, live = collectives.live_mean(values, sends, names)
-    return compressed.Exchanged(constants.regrown(means, names), residuals, live, jnp.array(True))
+    return compressed.Exchanged(constants.regrow(means, names), residuals, live, jnp.array(True))
 
 
-def _both(first: Any, second: Any) -> Any:
+def _and_lazily(first: Any, second: Any) -> Any:
     """Ands two flags. If `first` is known to be false, nothing waits for `second`'s collective."""
     return first & second if is_traced(first) or first else False

@@ -14,7 +14,7 @@ from ampgrad._comm import collectives
 from ampgrad._forms import compact
 from ampgrad._forms.compact import Stored
 from ampgrad._state import finding
-from ampgrad._sync.fragments import Fragment, Piece, cut, pasted
+from ampgrad._sync.fragments import Fragment, Piece, cut, paste
 from ampgrad._sync.settings import Shared, Sync
 from ampgrad._sync.state import LocalSGDState
 from ampgrad._sync.timetable import Events
@@ -34,12 +34,12 @@ def checked_periods(sync_state: Any) -> dict[str, Any]:
     }
 
 
-def fragments_of(field: str, state: Tree, params: Leaves, plan: list[Fragment]) -> list[Fragment]:
+def divide_field(field: str, state: Tree, params: Leaves, plan: list[Fragment]) -> list[Fragment]:
     """Divides a field as its params are. What belongs to a local param stays local."""
     shared = {name for fragment in plan for name in fragment}
     has_local = any(dtypes.is_inexact(x) and name not in shared for name, x in params.items())
     fragments: list[Fragment] = [{} for _ in plan]
-    leaves = _field_leaves(field, jax.eval_shape(compact.unpacked, state), params)
+    leaves = _find_leaves(field, jax.eval_shape(compact.unpacked, state), params)
     for name, (leaf, owner) in leaves.items():
         if owner is None and has_local and leaf.ndim:
             raise ValueError(
@@ -55,8 +55,8 @@ def fragments_of(field: str, state: Tree, params: Leaves, plan: list[Fragment]) 
     return fragments
 
 
-def _field_leaves(field: str, state: Tree, params: Leaves) -> dict[Name, tuple[Any, Any]]:
-    """The field's floating leaves, each with the name of its param."""
+def _find_leaves(field: str, state: Tree, params: Leaves) -> dict[Name, tuple[Any, Any]]:
+    """Returns the field's floating leaves, each with the name of its param."""
     owned, leaves = owners(state, params), trees.by_name(state)
     of_wrappers = finding.find_slots(leaves, finding.find_by_type(state))
     floats = {n: x for n, x in leaves.items() if dtypes.is_inexact(x) and n not in of_wrappers}
@@ -78,7 +78,7 @@ def average_due(
     inner, scope = state.inner_state, (sync.axis_names, shared.model_axes)
     for field, syncs in sync.sync_state.items():
         due = events.sends & (state.syncs % syncs == syncs - 1)
-        fragments = fragments_of(field, inner, shared.params, shared.fragments)
+        fragments = divide_field(field, inner, shared.params, shared.fragments)
         inner = _average(inner, fragments, due, counts, state.steps, *scope)
     return inner
 
@@ -92,18 +92,21 @@ def _average(
     names: axes.Axes,
     model_axes: axes.Axes,
 ) -> Tree:
-    """Coded fields are averaged as values, and rounded alike on all replicas at this `step`."""
+    """Averages each fragment of a field that is due.
 
-    def mean(fragment: Fragment, held: dict[Name, Stored]) -> dict[Name, Stored]:
+    Coded fields are averaged as values, and rounded alike on all replicas at this `step`.
+    """
+
+    def average(fragment: Fragment, held: dict[Name, Stored]) -> dict[Name, Stored]:
         leaves = compact.load(held)
-        parts = cut(fragment, leaves)
-        is_sound = is_live & collectives.all_finite(parts, model_axes)
-        means, _ = collectives.live_mean(parts, is_sound, names)
-        return compact.store(held, pasted(fragment, leaves, means), step)
+        pieces = cut(fragment, leaves)
+        is_sound = is_live & collectives.all_finite(pieces, model_axes)
+        means, _ = collectives.live_mean(pieces, is_sound, names)
+        return compact.store(held, paste(fragment, leaves, means), step)
 
     held = compact.stored(state)
     for index, fragment in enumerate(fragments):
         if fragment:
             own = {name: held[name] for name in fragment}
-            held |= gate.branch(due[index], functools.partial(mean, fragment), own)
+            held |= gate.branch(due[index], functools.partial(average, fragment), own)
     return compact.with_stored(state, held)

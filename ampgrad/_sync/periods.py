@@ -31,7 +31,7 @@ class SyncStep(NamedTuple):
     is_applied: Any
 
 
-def _rate_at(rate: Any, completed: Any) -> jax.Array:
+def _read_rate(rate: Any, completed: Any) -> jax.Array:
     return jnp.asarray(rate(completed) if callable(rate) else rate, jnp.float32)
 
 
@@ -45,7 +45,7 @@ class QuadraticRule:
 
     @jax.named_scope(_HELD)
     def __call__(self, completed: jax.Array) -> jax.Array:
-        rate = _rate_at(self.learning_rate, jnp.maximum(completed, self.warmup_steps))
+        rate = _read_rate(self.learning_rate, jnp.maximum(completed, self.warmup_steps))
         rate = jnp.maximum(jnp.abs(rate), self.growth * 2.0**-16)  # It may reach 0.
         length = jnp.floor(jnp.square(self.growth / rate) * (1 + 1e-6))  # 3.9999995 is 4.
         period = jnp.maximum(counters.whole_steps(length), self.min_period)
@@ -66,16 +66,16 @@ class GivenPeriod:
         equations = dataflow.nested(jaxpr.eqns if jaxpr else ())
         return any(dataflow.is_in_scope(eqn, _HELD) for eqn in equations)
 
-    def initial(self) -> tuple[jax.Array, dict[str, Any]]:
+    def init(self) -> tuple[jax.Array, dict[str, Any]]:
         return jnp.copy(counters.length_at(self.period, counters.zero())), {}
 
-    def current(self, state: LocalSGDState) -> jax.Array:
+    def read(self, state: LocalSGDState) -> jax.Array:
         # From the setting, so that a run can resume with another period.
         step = state.steps - state.steps_since_sync if self.is_held else state.steps
         return counters.length_at(self.period, step)
 
-    def adapted(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
-        return state._replace(period=self.current(state))
+    def adapt(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
+        return state._replace(period=self.read(state))
 
 
 @slots.allow_pickling
@@ -93,14 +93,14 @@ class AdaptivePeriod(NamedTuple):
     max_period: Any
     rule: str
 
-    def initial(self) -> tuple[jax.Array, dict[str, Any]]:
+    def init(self) -> tuple[jax.Array, dict[str, Any]]:
         reference = PeriodReference(jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
         return jnp.array(self.initial_period, jnp.int32), {LocalSGDState.adaptive.key: reference}
 
-    def current(self, state: LocalSGDState) -> jax.Array:
+    def read(self, state: LocalSGDState) -> jax.Array:
         return state.period
 
-    def adapted(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
+    def adapt(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
         if step.value is None:
             raise ValueError(
                 "adaptive_local_sgd needs the loss. Call update(grads, opt_state, params, "
@@ -109,25 +109,27 @@ class AdaptivePeriod(NamedTuple):
         if state.adaptive is None:
             raise other_settings_error("by local_sgd, not adaptive_local_sgd")
         local_loss = arguments.scalar_argument("value", step.value, jnp.float32)
-        rate = _rate_at(self.learning_rate, step.completed)
+        rate = _read_rate(self.learning_rate, step.completed)
 
-        def adapt(carry: tuple[jax.Array, PeriodReference]) -> tuple[jax.Array, PeriodReference]:
+        def learn(carry: tuple[jax.Array, PeriodReference]) -> tuple[jax.Array, PeriodReference]:
             period, reference = carry
-            loss = _mean_of_finite(local_loss, step.has_weight, step.axis_names)
+            loss = _average_finite(local_loss, step.has_weight, step.axis_names)
             usable = _is_positive(loss) & _is_positive(rate)
             is_first = usable & (reference.reference_loss == 0)
             reference = optax.tree.where(is_first, PeriodReference(loss, rate), reference)
-            answer = jnp.where(usable, self._answer(loss, rate, reference), period)
+            answer = jnp.where(usable, self._apply_rule(loss, rate, reference), period)
             answer = jnp.clip(answer, self.min_period, self.max_period)
             return jnp.where(step.ends_period, answer, period), reference
 
         # The reference comes from a mean, so all replicas agree on whether they have one.
         reference = state.adaptive
         needs_loss = step.ends_period | (reference.reference_loss == 0)
-        period, reference = gate.branch(needs_loss, adapt, (state.period, reference))
+        period, reference = gate.branch(needs_loss, learn, (state.period, reference))
         return slots.put(state, period=period, adaptive=reference)
 
-    def _answer(self, loss: jax.Array, rate: jax.Array, reference: PeriodReference) -> jax.Array:
+    def _apply_rule(
+        self, loss: jax.Array, rate: jax.Array, reference: PeriodReference
+    ) -> jax.Array:
         progress = (reference.reference_rate / rate) * (loss / reference.reference_loss)
         initial = jnp.asarray(self.initial_period, jnp.float32)
         if self.rule == "paddle":
@@ -139,8 +141,8 @@ def _is_positive(x: jax.Array) -> jax.Array:
     return finite.each(x) & (x > 0)
 
 
-def _mean_of_finite(loss: jax.Array, has_weight: Any, axis_names: axes.Axes) -> jax.Array:
-    """The mean over replicas that have a finite loss; 0 if there is none."""
+def _average_finite(loss: jax.Array, has_weight: Any, axis_names: axes.Axes) -> jax.Array:
+    """Returns the mean over the replicas that have a finite loss, or 0 if there is none."""
     counts = has_weight & finite.each(loss)
     local = jnp.stack([jnp.where(counts, loss, 0), counts.astype(jnp.float32)])
     total, replicas = axes.total(local, axis_names)

@@ -18,33 +18,34 @@ _TINY = float(jnp.finfo(jnp.float16).smallest_normal)
 
 
 class Idle(NamedTuple):
-    """Of a fragment in a forced sync. If that is wrong, it loses only its outer step."""
+    """Whether a fragment rests in a forced sync. If that is wrong, it loses only its outer step."""
 
     is_idle: Any = False  # It is plainly averaged, so momentum alone does not move it.
     has_just_left: Any = False  # Its anchor is ahead of its params, which is no progress.
 
 
-def idle_fragment(
+def detect_idle(
     events: Events,
     index: int,
     params: Leaves,
     anchors: Leaves,
-    precision: dict[Name, float],
+    tolerances: dict[Name, float],
     is_applied: Any,
     is_live: jax.Array,
     all_axes: axes.Axes,
 ) -> Idle:
+    """Finds out whether no live replica has trained this fragment since it was last sent."""
     if events.is_forced is False:
         return Idle()
     rounding = {name: 4 * float(jnp.finfo(anchors[name].dtype).eps) for name in params}
-    at_anchor = are_near(params, anchors, rounding | precision)
+    at_anchor = are_near(params, anchors, rounding | tolerances)
     rests = jnp.logical_not(is_applied) & (events.just_sent[index] | at_anchor)
     is_idle = events.is_forced & axes.everywhere(rests | ~is_live, all_axes)
     return Idle(is_idle, is_idle & events.just_left[index])
 
 
-def precision(storage: str | None, params: Leaves) -> dict[Name, float]:
-    """By what share each 16-bit param, with what `storage` keeps beside it, may miss its anchor."""
+def find_tolerances(storage: str | None, params: Leaves) -> dict[Name, float]:
+    """Returns the fraction by which each 16-bit param may miss its anchor, given its `storage`."""
     if storage in ("float32", "remainder"):
         return {}
     gaps = {
@@ -53,18 +54,18 @@ def precision(storage: str | None, params: Leaves) -> dict[Name, float]:
     return {n: {None: x / 2, "stochastic": x}.get(storage, x * x) for n, x in gaps.items()}
 
 
-def are_near(params: Leaves, anchors: Leaves, shares: dict[Name, float]) -> jax.Array:
-    """Whether each is within that share of its anchor. Tiny fp16 values are evenly spaced."""
+def are_near(params: Leaves, anchors: Leaves, tolerances: dict[Name, float]) -> jax.Array:
+    """Whether each is within its tolerance of its anchor. Tiny fp16 values are evenly spaced."""
     sizes = {n: jnp.maximum(jnp.abs(dtypes.widened(anchors[n])), _TINY) for n in params}
-    changes = constants.changes(anchors, params)
-    flags = [(jnp.abs(x) <= shares[name] * sizes[name]).all() for name, x in changes.items()]
+    changes = constants.compute_changes(anchors, params)
+    flags = [(jnp.abs(x) <= tolerances[name] * sizes[name]).all() for name, x in changes.items()]
     return jnp.array(flags, bool).all()
 
 
-def still_leaves(
+def flag_still(
     params: Leaves, anchors: Leaves, is_live: jax.Array, names: axes.Axes, all_axes: axes.Axes
 ) -> dict[Name, jax.Array]:
-    """Whether each is the same on all live replicas, and there equals its anchor if it has one."""
+    """Flags each param that is equal on all live replicas, and to its anchor if it has one."""
     if not params:
         return {}
     flags = collectives.equal(list(params.values()), is_live, names)
@@ -74,17 +75,19 @@ def still_leaves(
 
 
 def is_at(param: jax.Array, anchor: jax.Array) -> jax.Array:
+    """Whether a param equals its anchor, once it is rounded to the anchor's dtype."""
     if dtypes.is_narrow(anchor):
         param = dtypes.unless_inf(param, dtypes.rounded(param, anchor.dtype))
     return (param == dtypes.widened(anchor)).all()
 
 
-def blanked(still: dict[Name, jax.Array], leaves: Leaves) -> Leaves:
-    """Zeros take the place of frozen leaves, which may be infinite on purpose."""
+def blank(still: dict[Name, jax.Array], leaves: Leaves) -> Leaves:
+    """Puts zeros in place of the frozen leaves, which may be infinite on purpose."""
     return leaves | {n: trees.zero_unless(~still[n], x) for n, x in leaves.items() if n in still}
 
 
 def put_back(still: dict[Name, jax.Array], old: Leaves, new: Leaves) -> Leaves:
+    """Returns `new`, with the old values of the leaves that `still` flags."""
     kept = {
         n: jnp.where(still[n], jnp.asarray(old[n], x.dtype), x)
         for n, x in new.items()

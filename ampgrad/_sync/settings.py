@@ -1,4 +1,4 @@
-"""The settings of one local SGD, and what they share of a given model."""
+"""The settings of one local SGD, and which params of a given model they sync."""
 
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ class Shared(NamedTuple):
     params: Leaves  # All of them, shared or not. Only their shapes and dtypes are read.
     fragments: list[Fragment]
     without_gradient: set[Name]
-    precision: dict[Name, float]  # Of each param that cannot hold its anchor exactly.
+    tolerances: dict[Name, float]  # Of each param that cannot hold its anchor exactly.
     checks_result: bool
     model_axes: axes.Axes  # Those over which the model is split by hand.
     all_axes: axes.Axes  # Of every sync and of the model, along which a decision must be equal.

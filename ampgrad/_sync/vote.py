@@ -1,6 +1,6 @@
 """Which replicas count in a sync, and how much.
 
-They share three numbers each, and all then draw the same conclusion.
+They exchange three numbers each, and all then draw the same conclusion.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Rules(NamedTuple):
 
 
 class Ballot(NamedTuple):
-    """One replica's, or with a leading axis those of all."""
+    """The numbers that one replica brings to the vote, or with a leading axis those of all."""
 
     is_live: jax.Array
     weight: jax.Array
@@ -40,7 +40,7 @@ class Vote(NamedTuple):
     has_weight: Any = True  # Whether any has.
     usual_change: Any = None
 
-    def weighed(self, leaves: Leaves) -> Leaves:
+    def weigh(self, leaves: Leaves) -> Leaves:
         if self.factor is None:
             return leaves
         return {
@@ -58,6 +58,7 @@ def cast(
     names: axes.Axes,
     model_axes: axes.Axes,
 ) -> Vote:
+    """Gathers the replicas' ballots, if any rule needs them, and returns the result."""
     rejects = rules.outlier_factor is not None
     if not (rules.weighted or rejects):
         return Vote(is_live)
@@ -76,9 +77,10 @@ def cast(
 
 
 def decide(rules: Rules, everyone: Ballot, own: Ballot, usual_change: Any) -> Vote:
+    """Returns whether the `own` ballot counts and how much, given those of `everyone`."""
     counts, all_count = own.is_live, everyone.is_live
     if rules.outlier_factor is not None:
-        limit, usual_change = _limit(rules.outlier_factor, everyone, usual_change)
+        limit, usual_change = _find_limit(rules.outlier_factor, everyone, usual_change)
         counts, all_count = counts & (own.change <= limit), all_count & (everyone.change <= limit)
     counted = all_count.sum(dtype=jnp.float32)
     if not rules.weighted:
@@ -88,8 +90,8 @@ def decide(rules: Rules, everyone: Ballot, own: Ballot, usual_change: Any) -> Vo
     return Vote(counts, counted, factor, mean > 0, usual_change)
 
 
-def _limit(factor: Any, everyone: Ballot, usual: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The largest change that counts, and the next `usual` one.
+def _find_limit(factor: Any, everyone: Ballot, usual: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the largest change that counts, and the next `usual` one.
 
     Replicas that stood still say nothing of how large a change is sound. If too few moved to
     outvote a wild one, the last median decides, and then grows, so that a lasting shift gets in.

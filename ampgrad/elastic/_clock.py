@@ -41,8 +41,8 @@ class Reading(NamedTuple):
     delay: int
 
     @classmethod
-    def of(cls, counters: jax.Array) -> "Reading":
-        """Waits for the device."""
+    def from_counters(cls, counters: jax.Array) -> "Reading":
+        """Copies the counters to the host, and so waits for the device."""
         return cls(*np.asarray(counters).tolist())
 
 
@@ -60,7 +60,7 @@ class Pace:
 
     def follow(self, counters: jax.Array) -> None:
         if self._unread is not None:
-            self.set(Reading.of(self._unread), has_stepped=True)
+            self.set(Reading.from_counters(self._unread), has_stepped=True)
         counters.copy_to_host_async()
         self._unread = counters
 
@@ -76,14 +76,19 @@ class Pace:
         return bool(is_near or self.reading.steps + 1 >= arrival or max(self._strides) > 1)
 
 
-def reader(sync: Sync) -> Callable[[Tree], jax.Array]:
-    """The result is a new array, so it outlives a state that is donated."""
+def make_reader(sync: Sync) -> Callable[[Tree], jax.Array]:
+    """Returns a function that reads a state's counters into one array.
+
+    That is a new array, so it outlives a state that is donated.
+    """
 
     @jax.jit
     def read(state: LocalSGDState) -> jax.Array:
-        return _counters(sync, jax.tree.map(lambda x: x[0], state) if state.steps.ndim else state)
+        return _stack_counters(
+            sync, jax.tree.map(lambda x: x[0], state) if state.steps.ndim else state
+        )
 
-    def counters(opt_state: Tree) -> jax.Array:
+    def read_counters(opt_state: Tree) -> jax.Array:
         state = layer(opt_state, LocalSGDState)
         unread = dict.fromkeys(("period", "lost_replicas", "replicas", "inner_state"))
         bare = slots.keep_options(state, "rounds", "sent")._replace(**unread)
@@ -92,33 +97,34 @@ def reader(sync: Sync) -> Callable[[Tree], jax.Array]:
         with jax.set_mesh(None):  # All rows count alike, so one device is enough.
             return read(jax.tree.map(lambda x: jnp.asarray(x).addressable_data(0), bare))
 
-    return counters
+    return read_counters
 
 
-def _counters(sync: Sync, state: LocalSGDState) -> jax.Array:
+def _stack_counters(sync: Sync, state: LocalSGDState) -> jax.Array:
     index = count_sent(state)
 
     def is_full(state: LocalSGDState) -> jax.Array:
         return (state.steps <= sync.warmup_steps) & (state.steps > 0)
 
     def is_due(state: LocalSGDState) -> jax.Array:
-        due = sync.timetable.find_turn(jnp.int32(index + 1), _period(sync, state))
+        due = sync.timetable.find_turn(jnp.int32(index + 1), _read_period(sync, state))
         return state.steps_since_sync >= jnp.where(is_full(state), 1, due)
 
-    at_once = is_full(state) | (sync.timetable.delay >= _period(sync, state))
+    at_once = is_full(state) | (sync.timetable.delay >= _read_period(sync, state))
     figures = (
         state.steps,
-        _rounds_sent(sync, state),
+        _count_rounds_sent(sync, state),
         state.rounds,
         is_due(state),
-        is_due(_later(state, 1)),
+        is_due(_add_steps(state, 1)),
         is_full(state),
         jnp.where(at_once, 0, sync.timetable.delay),
     )
     return jnp.stack([x.astype(jnp.int32) for x in figures])
 
 
-def after_sending(sync: Sync, index: int, state: LocalSGDState) -> LocalSGDState:
+def count_sending(sync: Sync, index: int, state: LocalSGDState) -> LocalSGDState:
+    """Marks a fragment as sent, and after the last one begins the next period."""
     is_last = index == sync.timetable.fragments - 1
     state = slots.put(state, sent=(jnp.arange(sync.timetable.fragments) <= index) & (not is_last))
     if state.applied_weight is not None:
@@ -126,20 +132,20 @@ def after_sending(sync: Sync, index: int, state: LocalSGDState) -> LocalSGDState
     if not is_last:
         return state
     # A fixed period keeps its phase when its end is sent late.
-    period, position = _period(sync, state), state.steps_since_sync
+    period, position = _read_period(sync, state), state.steps_since_sync
     keeps_phase = not callable(getattr(sync.when, "period", None)) and position >= period
     position = jnp.where(keeps_phase, position % period, 0)
     state = state._replace(steps_since_sync=position, syncs=state.syncs + 1)
-    return state._replace(period=sync.when.current(state))
+    return state._replace(period=sync.when.read(state))
 
 
-def rewound(sync: Sync, state: LocalSGDState) -> LocalSGDState:
+def rewind(sync: Sync, state: LocalSGDState) -> LocalSGDState:
     """Makes what was sent, and never received, due again."""
     syncs, index = jnp.divmod(state.rounds, sync.timetable.fragments)
     sent = jnp.arange(sync.timetable.fragments) < index
     weights = state.applied_weight
     if weights is not None:  # Their weight left with them, but must not read as none.
-        in_flight = _rounds_sent(sync, state) - state.rounds
+        in_flight = _count_rounds_sent(sync, state) - state.rounds
         was_sent = (jnp.arange(len(sent)) - index) % len(sent) < in_flight
         weights += jnp.where(was_sent, SOME_WEIGHT, 0)
     back = jnp.where(syncs < state.syncs, state.period, 0)
@@ -150,36 +156,39 @@ def rewound(sync: Sync, state: LocalSGDState) -> LocalSGDState:
 
 
 def skip_to(now: Now, _: axes.Axes, steps: jax.Array) -> tuple[Now, None]:
-    """Moves the clock on, with that of Optax's schedules, so that all replicas share one rate."""
+    """Moves the clock on, with that of Optax's schedules, so that all replicas have one rate."""
     state = layer(now[1], LocalSGDState)
     skipped = jnp.maximum(steps - state.steps, 0)
 
     def is_schedule(node: Any) -> bool:
         return isinstance(node, _SCHEDULES + _OWN_CLOCKS)
 
-    def moved(node: Any) -> Any:
+    def move(node: Any) -> Any:
         if not isinstance(node, _SCHEDULES):
             return node
-        fields = jax.tree.map(moved, node._asdict(), is_leaf=is_schedule)
+        fields = jax.tree.map(move, node._asdict(), is_leaf=is_schedule)
         fields["count"] += skipped
         for name, wrapped in fields.get("hyperparams_states", {}).items():
             if getattr(wrapped, "_fields", None) == ("count",):
                 fields["hyperparams_states"][name] = wrapped._replace(count=wrapped.count + skipped)
         return node._replace(**fields)
 
-    inner = jax.tree.map(moved, state.inner_state, is_leaf=is_schedule)
-    return (now[0], with_layer(now[1], _later(state, skipped)._replace(inner_state=inner))), None
+    inner = jax.tree.map(move, state.inner_state, is_leaf=is_schedule)
+    return (
+        now[0],
+        with_layer(now[1], _add_steps(state, skipped)._replace(inner_state=inner)),
+    ), None
 
 
-def _rounds_sent(sync: Sync, state: LocalSGDState) -> jax.Array:
+def _count_rounds_sent(sync: Sync, state: LocalSGDState) -> jax.Array:
     return state.syncs * sync.timetable.fragments + count_sent(state)
 
 
-def _later(state: LocalSGDState, steps: Any) -> LocalSGDState:
+def _add_steps(state: LocalSGDState, steps: Any) -> LocalSGDState:
     position = state.steps_since_sync + steps
     return state._replace(steps=state.steps + steps, steps_since_sync=position)
 
 
-def _period(sync: Sync, state: LocalSGDState) -> jax.Array:
-    """As the step that has just ended saw it."""
-    return sync.when.current(_later(state, -jnp.minimum(state.steps, 1)))
+def _read_period(sync: Sync, state: LocalSGDState) -> jax.Array:
+    """Returns the period as the step that has just ended saw it."""
+    return sync.when.read(_add_steps(state, -jnp.minimum(state.steps, 1)))

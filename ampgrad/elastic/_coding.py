@@ -20,27 +20,28 @@ class Parts(NamedTuple):
     plain: Leaves  # What no codec takes.
 
 
-def encoded(codec: Codec | None, values: Leaves) -> tuple[Parts, list[jax.Array]]:
-    """Also returns the blocks of what the codes miss, if the codec keeps that."""
-    runs = _runs(codec, values)
+def encode(codec: Codec | None, values: Leaves) -> tuple[Parts, list[jax.Array]]:
+    """Returns the arrays to send, and what their codes miss if the codec keeps that."""
+    runs = _group_into_runs(codec, values)
     plain = {name: x for name, x in values.items() if not any(name in run for run in runs)}
     if codec is None:
         return Parts([], plain), []
     blocks = [packing.to_blocks(run, int(codec.block_size)) for run in runs]
     codes = lax.optimization_barrier(list(map(codec.encode, blocks)))
-    misses = [x - _decoded(codec, own) for x, own in zip(blocks, codes, strict=True)]
+    misses = [x - _decode(codec, own) for x, own in zip(blocks, codes, strict=True)]
     return Parts(codes, plain), misses if codec.keeps_residual else []
 
 
-def added(
+def add(
     codec: Codec | None, total: Parts | None, sent: Parts, gain: jax.Array, replicas: jax.Array
 ) -> Parts:
-    values = Parts([_decoded(codec, x) for x in sent.runs] if codec else [], sent.plain)
+    """Decodes one message, and adds its term of the mean to `total`."""
+    values = Parts([_decode(codec, x) for x in sent.runs] if codec else [], sent.plain)
     values = jax.tree.map(lambda x: x * gain.astype(x.dtype) / replicas.astype(x.dtype), values)
     return values if total is None else jax.tree.map(jnp.add, total, values)
 
 
-def finished(
+def finish(
     codec: Codec | None,
     like: Leaves,
     mean: Parts,
@@ -49,13 +50,16 @@ def finished(
     replicas: jax.Array,
     gain: jax.Array,
 ) -> tuple[Leaves, Leaves]:
-    """The mean as leaves, and this replica's residuals, which the next mean takes `gain` times."""
-    values, residuals, runs = dict(mean.plain), {}, _runs(codec, like)
+    """Returns the mean as leaves, and this replica's residuals.
+
+    The next mean takes those `gain` times.
+    """
+    values, residuals, runs = dict(mean.plain), {}, _group_into_runs(codec, like)
     edges = list(itertools.accumulate(map(len, mean.runs), initial=0))
     for index, (run, blocks) in enumerate(zip(runs, mean.runs, strict=True)):
         miss = misses[index] if misses else jnp.zeros_like(blocks)
         if codec and not codec.all_gather:
-            again = _decoded(codec, lax.optimization_barrier(codec.encode(blocks)))
+            again = _decode(codec, lax.optimization_barrier(codec.encode(blocks)))
             owners = jnp.arange(edges[index], edges[index + 1]) // -(-edges[-1] // replicas)
             # A gain above 1 would send more than was missed.
             owed = (blocks - again) * (replicas.astype(jnp.float32) / jnp.maximum(gain, 1))
@@ -66,9 +70,9 @@ def finished(
     return values, residuals
 
 
-def _runs(codec: Codec | None, leaves: Leaves) -> list[Leaves]:
+def _group_into_runs(codec: Codec | None, leaves: Leaves) -> list[Leaves]:
     return packing.runs(packing.codable(leaves)) if codec else []
 
 
-def _decoded(codec: Codec, codes: Tree) -> jax.Array:
+def _decode(codec: Codec, codes: Tree) -> jax.Array:
     return codec.decode(codes).astype(jnp.float32)

@@ -13,7 +13,7 @@ from ampgrad.elastic import _depot
 from ampgrad.elastic._depot import Depot
 from ampgrad.elastic._message import Message
 from ampgrad.elastic._referee import Referee
-from ampgrad.elastic._replica import Sent, message_of
+from ampgrad.elastic._replica import Sent, get_message
 from ampgrad.elastic._roster import SNAPSHOT, Decision, Item, Member, Origin, Roster
 from ampgrad.elastic._transfer import Link
 
@@ -149,7 +149,7 @@ class Courier:
         if decided:
             self._referee.note(decided[-1], peers)
 
-        self._depot.held |= {(x.round, post.sender): message_of(x) for x in post.pending if is_in}
+        self._depot.held |= {(x.round, post.sender): get_message(x) for x in post.pending if is_in}
         wanted = self._wanted(post, peers) if is_in or post.seeks is not None else {}
         self._depot.fetch(wanted, peers)
         self._forget(post, others)
@@ -239,7 +239,7 @@ class Courier:
         }
 
     def _record(self, post: Post, *, is_awaited: bool) -> Member:
-        headers = [message_of(sent).header for sent in post.pending]
+        headers = [get_message(sent).header for sent in post.pending]
         return Member(
             sender=post.sender,
             name=self._roster.name,

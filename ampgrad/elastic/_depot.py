@@ -102,7 +102,7 @@ class Depot:
                 # A snapshot must not hold up a round, and neither must one failure after another.
                 self.progress += item[1] != SNAPSHOT and self.failures[item] < _RETRIES_AWAITED
                 if arrived == download.pull.chunks:
-                    if (message := _message.opened(download.pull.data())) is None:
+                    if (message := _message.parse(download.pull.data())) is None:
                         return False
                     self.held[item] = message
                     del channel.downloads[item]
@@ -128,7 +128,7 @@ class Depot:
                 if name not in self._outlets or self._outlets[name][0] != want.channel:
                     self._outlets[name] = want.channel, Outlet(self._link)
                 if id(message) not in prepared:
-                    prepared[id(message)] = self._link.prepared(message.data)
+                    prepared[id(message)] = self._link.prepare(message.data)
                 seconds = _GRACES_ON_OFFER * self._grace
                 self._outlets[name][1].offer(want.ticket, prepared[id(message)], seconds)
                 self._served.add(want.ticket)

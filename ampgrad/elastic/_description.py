@@ -27,7 +27,10 @@ _MOST_SHOWN = 4
 
 
 def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Description:
-    """From shapes alone. The window and the devices are left out, since they may differ."""
+    """Describes a replica from shapes alone.
+
+    The window and the devices may differ, and are left out.
+    """
     sync, state = stack.syncs[0], layer(now[1], LocalSGDState)
     method, codec, step = sync.method, sync.method.codec, jax.ShapeDtypeStruct((), jnp.int32)
     period: Any = getattr(sync.when, "period", None)
@@ -55,18 +58,22 @@ def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Descriptio
         kind = "shared" if name in anchors else "local"
         found[f"param {'/'.join(name)}".strip()] = f"{x.dtype}{list(x.shape)}, {kind}"
 
-    def trained(now: tuple[Tree, Tree]) -> Tree:
+    def read_trained(now: tuple[Tree, Tree]) -> Tree:
         view = Between(stack, set(), now)
         return view.leaves.tree({name: view.local[name] for name in view.leaves.trained})
 
     if callable(period):
-        found["period's schedule"] = _traced(period, step)
+        found["period's schedule"] = _describe_function(period, step)
     if codec:
         blocks = jax.ShapeDtypeStruct((2, int(codec.block_size)), jnp.float32)
-        found["codec's function"] = _traced(lambda x: codec.decode(codec.encode(x)), blocks)
+        found["codec's function"] = _describe_function(
+            lambda x: codec.decode(codec.encode(x)), blocks
+        )
     wide = jax.eval_shape(lambda x: jax.tree.map(dtypes.widened, x), state.anchor)
-    found["outer"] = _optimizer(method.outer, wide, step) if method.outer else "None"
-    found["optimizer"] = _optimizer(stack.optimizer, jax.eval_shape(trained, now), step)
+    found["outer"] = _describe_optimizer(method.outer, wide, step) if method.outer else "None"
+    found["optimizer"] = _describe_optimizer(
+        stack.optimizer, jax.eval_shape(read_trained, now), step
+    )
     layout = [(name, x.shape, str(x.dtype)) for name, x in shared.items()]
     found["layout of the state"] = f"{digest(layout):016x}"
     return found
@@ -76,11 +83,11 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8])
 
 
-def differences(own: Description, other: Description) -> str:
-    """Empty if there are none."""
+def list_differences(own: Description, other: Description) -> str:
+    """Returns how two descriptions differ, as text that is empty if they do not."""
     found = [
-        f"{name} {_shown(own.get(name), other.get(name))} here, and "
-        f"{_shown(other.get(name), own.get(name))} in the run"
+        f"{name} {_show(own.get(name), other.get(name))} here, and "
+        f"{_show(other.get(name), own.get(name))} in the run"
         for name in dict.fromkeys([*own, *other])
         if own.get(name) != other.get(name)
     ]
@@ -88,7 +95,7 @@ def differences(own: Description, other: Description) -> str:
     return "; ".join(found[:_MOST_SHOWN]) + more
 
 
-def _shown(value: Any, other: Any) -> str:
+def _show(value: Any, other: Any) -> str:
     if not isinstance(value, list):
         return f"is {value or 'absent'}"
     *numbers, operations = value
@@ -100,15 +107,18 @@ def _shown(value: Any, other: Any) -> str:
     )
 
 
-def _optimizer(tx: Any, params: Tree, step: Any) -> list[str]:
+def _describe_optimizer(tx: Any, params: Tree, step: Any) -> list[str]:
     def update(params: Tree, step: jax.Array) -> Tree:
         return tx.update(params, tx.init(params), params, completed_steps=step, value=jnp.ones(()))
 
-    return _traced(update, params, step)
+    return _describe_function(update, params, step)
 
 
-def _traced(fn: Callable[..., Any], *args: Any) -> list[str]:
-    """A function that needs more arguments, or a bound axis, tells nothing."""
+def _describe_function(fn: Callable[..., Any], *args: Any) -> list[str]:
+    """Returns the numbers in a function, and a digest of its operations.
+
+    A function that needs more arguments, or a bound axis, tells nothing.
+    """
     equations, constants = [], []
     with contextlib.suppress(TypeError, ValueError, NameError), jax.set_mesh(None):
         traced = jax.make_jaxpr(fn)(*args)

@@ -24,28 +24,28 @@ class EtcdStore:
         self._record, self._renewed = b"", -math.inf
 
     def read(self, key: str) -> bytes | None:
-        with self._explained():
+        with self._explain_errors():
             values: Any = self._client.get(f"{self._prefix}keys/{key}")
         return values[0] if values else None
 
     def create(self, key: str, value: bytes) -> None:
-        with self._explained():
+        with self._explain_errors():
             self._client.create(f"{self._prefix}keys/{key}", value)
 
     def publish(self, record: bytes) -> None:
         self._record = record
-        with self._explained():
+        with self._explain_errors():
             self._renew()
             self._put()
 
     def records(self) -> list[bytes]:
-        with self._explained():
+        with self._explain_errors():
             if self._record and self._renew():
                 self._put()
             return [value for value, _ in self._client.get_prefix(f"{self._prefix}members/")]
 
     def close(self) -> None:
-        with contextlib.suppress(ConnectionError), self._explained():
+        with contextlib.suppress(ConnectionError), self._explain_errors():
             if self._lease:
                 self._lease.revoke()
         self._client.session.close()
@@ -64,7 +64,7 @@ class EtcdStore:
         return is_new
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except (Etcd3Exception, OSError) as error:

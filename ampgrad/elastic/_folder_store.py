@@ -12,7 +12,10 @@ _LOCKS: weakref.WeakSet[IO[str]] = weakref.WeakSet()
 
 
 def _close_locks() -> None:
-    """A forked worker, such as a data loader's, would keep a dead replica's lock."""
+    """Closes the locks in a forked worker, such as a data loader's.
+
+    It would otherwise keep a dead replica's lock.
+    """
     for lock in _LOCKS:
         lock.close()
 
@@ -37,7 +40,7 @@ class FolderStore:
         return None
 
     def create(self, key: str, value: bytes) -> None:
-        """A link is made whole or not at all, and never replaces another."""
+        """Writes a key unless it exists. A link is made whole or not at all, and replaces none."""
         with tempfile.NamedTemporaryFile(dir=self._keys, prefix=".", buffering=0) as draft:
             draft.write(value)
             with contextlib.suppress(FileExistsError):

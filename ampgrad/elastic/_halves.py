@@ -64,7 +64,7 @@ class Halves:
         Returns:
             True from the step on which the next fragment would leave on a mesh.
         """
-        return bool(self._replica.read(self._replica.checked(params, opt_state)).is_due)
+        return bool(self._replica.read(self._replica.check(params, opt_state)).is_due)
 
     def send(
         self,
@@ -86,7 +86,7 @@ class Halves:
         Returns:
             What was sent, whose `message` is for the others, and the new state.
         """
-        now = self._replica.checked(params, opt_state)
+        now = self._replica.check(params, opt_state)
         sender = arguments.static_integer("sender", sender, minimum=0)
         if mean_weight is not None:
             arguments.number("mean_weight", mean_weight, lambda x: 0 <= x < math.inf, "0 or more")
@@ -120,14 +120,14 @@ class Halves:
         Raises:
             ValueError: A sender has other settings or another anchor, or no message is left.
         """
-        now = self._replica.checked(params, opt_state)
+        now = self._replica.check(params, opt_state)
         if isinstance(messages, bytes):
             raise TypeError("messages is one message. Pass a list, with one from each replica.")
         if sent.round < (received := self._replica.read(now).received):
             return now
         if sent.round > received:
             raise ValueError(f"This is round {sent.round}. Receive round {received} first.")
-        return self._replica.receive(now, sent, filter(None, map(_message.opened, messages)))[0]
+        return self._replica.receive(now, sent, filter(None, map(_message.parse, messages)))[0]
 
     def snapshot(self, params: optax.Params, opt_state: optax.OptState) -> bytes:
         """What a late or new replica needs: the anchor, the outer state, the clock and the moments.
@@ -139,7 +139,7 @@ class Halves:
         Returns:
             Bytes for the other replica's `catch_up`.
         """
-        return self._replica.snapshot(self._replica.checked(params, opt_state)).data
+        return self._replica.snapshot(self._replica.check(params, opt_state)).data
 
     def catch_up(
         self, params: Params, opt_state: optax.OptState, snapshot: bytes
@@ -154,12 +154,12 @@ class Halves:
         Returns:
             The params, at the anchor, and the new state.
         """
-        now, message = self._replica.checked(params, opt_state), _message.opened(snapshot)
+        now, message = self._replica.check(params, opt_state), _message.parse(snapshot)
         if message is None:
             raise ValueError("The snapshot is cut short or damaged. Fetch it again.")
         if message.header.sender != _message.NO_SENDER:
             raise ValueError("This is a round's message. Pass what snapshot returned.")
-        return self._replica.caught_up(now, message)
+        return self._replica.catch_up(now, message)
 
     def resume(self, params: optax.Params, opt_state: optax.OptState) -> optax.OptState:
         """For a restored state: makes the fragments that were on their way due again.
@@ -171,4 +171,4 @@ class Halves:
         Returns:
             The state to go on with.
         """
-        return self._replica.rewound(self._replica.checked(params, opt_state))[0][1]
+        return self._replica.rewind(self._replica.check(params, opt_state))[0][1]

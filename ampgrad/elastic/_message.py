@@ -36,28 +36,28 @@ class Message(NamedTuple):
     header: Header
     data: Any  # All its bytes.
 
-    def arrays(self, like: Tree) -> Tree:
+    def unpack(self, like: Tree) -> Tree:
         shapes, structure = jax.tree.flatten(like)
         arrays, offset = [], _HEADER.size
         for shape in shapes:
             flat = np.frombuffer(self.data, shape.dtype, shape.size, offset)
             arrays.append(flat.reshape(shape.shape))
-            offset += _padded(flat.nbytes)
+            offset += _pad(flat.nbytes)
         return structure.unflatten(arrays)
 
 
-def packed(header: Header, tree: Tree) -> Message:
+def pack(header: Header, tree: Tree) -> Message:
     parts: list[Any] = [_HEADER.pack(*header)]
     for array in jax.tree.leaves(jax.device_get(tree)):
-        parts += [np.ravel(array).view(np.uint8), bytes(_padded(array.nbytes) - array.nbytes)]
+        parts += [np.ravel(array).view(np.uint8), bytes(_pad(array.nbytes) - array.nbytes)]
     crc = 0
     for part in parts:
         crc = zlib.crc32(part, crc)
     return Message(header, b"".join([*parts, _CRC.pack(crc)]))
 
 
-def opened(data: Any) -> Message | None:
-    """`None` if it was cut short or damaged."""
+def parse(data: Any) -> Message | None:
+    """Returns the message in `data`, or `None` if it was cut short or damaged."""
     view = memoryview(data).cast("B")
     body, crc = view[: -_CRC.size], view[-_CRC.size :]
     if len(body) < _HEADER.size or _CRC.unpack(crc) != (zlib.crc32(body),):
@@ -65,11 +65,11 @@ def opened(data: Any) -> Message | None:
     return Message(Header(*_HEADER.unpack_from(body)), data)
 
 
-def size_of(like: Tree) -> int:
-    sizes = (_padded(x.size * x.dtype.itemsize) for x in jax.tree.leaves(like))
+def count_bytes(like: Tree) -> int:
+    sizes = (_pad(x.size * x.dtype.itemsize) for x in jax.tree.leaves(like))
     return _HEADER.size + sum(sizes) + _CRC.size
 
 
-def _padded(size: int) -> int:
-    """So that each array is aligned."""
+def _pad(size: int) -> int:
+    """Rounds a size up, so that each array is aligned."""
     return size + -size % 16

@@ -26,61 +26,61 @@ def has_rows(opt_state: Tree) -> bool:
 
 
 class Program:
-    """Of `fn(now, rows, *args)`, which returns the new `now`, and what is equal in all rows."""
+    """A compiled `fn(now, rows, *args)`, which returns the new `now` and what all rows agree on."""
 
     def __init__(self, fn: Callable[..., tuple[Now, Any]], names: axes.Axes = ROWS) -> None:
-        def changes(rows: axes.Axes, now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
-            """A leaf that passed through would be copied."""
+        def find_changes(rows: axes.Axes, now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
+            """Runs `fn`, and returns only the changed leaves. Any other would be copied."""
             after, results = fn(now, rows, *args)
             pairs = enumerate(zip(jax.tree.leaves(now), jax.tree.leaves(after), strict=True))
             return {index: new for index, (old, new) in pairs if new is not old}, results
 
-        def traced(now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
+        def run(now: Now, args: Any) -> tuple[dict[int, jax.Array], Any]:
             if not has_rows(now[1]):
-                return changes((), now, args)
-            each = jax.vmap(lambda row: changes(names, row, args), axis_name=names[0])
+                return find_changes((), now, args)
+            each = jax.vmap(lambda row: find_changes(names, row, args), axis_name=names[0])
             changed, results = each(now)
             return changed, jax.tree.map(lambda x: x[0], results)
 
-        self._compiled = jax.jit(traced)
+        self._compiled = jax.jit(run)
 
     def __call__(self, now: Now, *args: Any) -> tuple[Now, Any]:
         leaves, structure = jax.tree.flatten(now)
-        with beside(now):
-            changed, results = self._compiled(jax.tree.map(_on_auto_axes, now), args)
+        with use_mesh_of(now):
+            changed, results = self._compiled(jax.tree.map(_move_to_auto_axes, now), args)
         for index, new in changed.items():
-            leaves[index] = like(new, leaves[index])
+            leaves[index] = place_like(new, leaves[index])
         return structure.unflatten(leaves), results
 
 
-def beside(now: Now) -> contextlib.AbstractContextManager[Any]:
-    """Overrides a mesh that the user has set, whose axes may be Explicit."""
+def use_mesh_of(now: Now) -> contextlib.AbstractContextManager[Any]:
+    """Sets the state's own mesh, over one that the user has set and whose axes may be Explicit."""
     shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(now))
     mesh = next((x.mesh for x in shardings if isinstance(x, NamedSharding)), None)
-    return contextlib.nullcontext() if mesh is None else jax.set_mesh(_auto(mesh))
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(_to_auto(mesh))
 
 
-def like(new: Any, old: Any) -> jax.Array:
-    """Placed as `old` is, so that the user's step is not compiled again."""
+def place_like(new: Any, old: Any) -> jax.Array:
+    """Places `new` as `old` is placed, so that the user's step is not compiled again."""
     if getattr(old, "committed", False):
         return jax.device_put(new, old.sharding)
     return jax.device_put(np.asarray(new) if getattr(new, "committed", False) else new)
 
 
-def of_first_row(now: Now, tree: Tree) -> Tree:
-    """On the host."""
+def fetch_first_row(now: Now, tree: Tree) -> Tree:
+    """Copies `tree` to the host, and only its first row if the state has rows."""
     if not has_rows(now[1]):
         return jax.device_get(tree)
-    with beside(now):
-        return jax.tree.map(lambda x: np.asarray(_on_auto_axes(x)[0]), tree)
+    with use_mesh_of(now):
+        return jax.tree.map(lambda x: np.asarray(_move_to_auto_axes(x)[0]), tree)
 
 
-def _auto(mesh: Any) -> Mesh:
+def _to_auto(mesh: Any) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
-def _on_auto_axes(leaf: Any) -> Any:
+def _move_to_auto_axes(leaf: Any) -> Any:
     sharding = getattr(leaf, "sharding", None)
     if not (isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes):
         return leaf
-    return jax.device_put(leaf, sharding.update(mesh=_auto(sharding.mesh)))
+    return jax.device_put(leaf, sharding.update(mesh=_to_auto(sharding.mesh)))

@@ -14,7 +14,7 @@ from ampgrad._state import slots
 from ampgrad._step.between import Between, Now
 from ampgrad._step.commit import Move
 from ampgrad._step.stack import Stack
-from ampgrad._step.trainable import trained_params
+from ampgrad._step.trainable import select_trained
 from ampgrad._step.transformation import apply_gradients, transformation_of
 from ampgrad._sync import constants, halves, heal, resting, vote
 from ampgrad._sync.fragments import cut
@@ -33,7 +33,7 @@ class Outgoing(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of a round, as this replica sees it."""
+    """The result of a round, as this replica sees it."""
 
     steps: Any
     replicas: Any
@@ -68,13 +68,14 @@ class _View(Between):
 
     def is_live(self) -> jax.Array:
         shared = {name: self.local[name] for name in self.anchors}
-        changes = constants.changes(memory.fetched(self.anchors), shared)
+        changes = constants.compute_changes(memory.fetched(self.anchors), shared)
         return collectives.all_finite(changes) & self.has_sound_local_params()
 
 
 def send(
     stack: Stack, index: int, now: Now, rows: axes.Axes, mean_weight: jax.Array
 ) -> tuple[Now, Outgoing]:
+    """Codes one fragment's change, and marks it as sent."""
     view = _View(stack, now)
     method, is_live = view.method, view.is_live()
     held, sync = view.open(index, view.state.steps, {})
@@ -87,29 +88,30 @@ def send(
     still = axes.everywhere(jnp.array(still, bool) | ~is_live, rows)
     weight = view.state.applied_weight[index] if method.rules.weighted else jnp.float32(1)
     if rows:
-        deltas, is_live, weight = _of_all_rows(stack, deltas, is_live, weight, rows)
+        deltas, is_live, weight = _average_rows(stack, deltas, is_live, weight, rows)
     rejects = method.rules.outlier_factor is not None
     change = norms.plain_norm(deltas, ()) if rejects else jnp.float32(0)
     is_live &= finite.each(change)
 
     factor = jnp.where(mean_weight > 0, weight / jnp.where(mean_weight > 0, mean_weight, 1), 1)
-    fed = vote.Vote(is_live, factor=factor).weighed(deltas)
+    fed = vote.Vote(is_live, factor=factor).weigh(deltas)
     if method.codec:
         feedback = jnp.float32(method.codec.error_feedback)
         fed |= {name: fed[name] + feedback * x for name, x in residuals.items()}
-    parts, misses = _coding.encoded(method.codec, trees.zero_unless(is_live, fed))
+    parts, misses = _coding.encode(method.codec, trees.zero_unless(is_live, fed))
     ballot = vote.Ballot(is_live, weight, jnp.where(is_live, change, 0))
-    checksum = _checksum((pieces, held.outer_state))
-    now = view.replace_state(_clock.after_sending(view.sync, index, view.state))
+    checksum = _hash((pieces, held.outer_state))
+    now = view.replace_state(_clock.count_sending(view.sync, index, view.state))
     return now, Outgoing(parts, still, ballot, factor, checksum, misses)
 
 
-def _of_all_rows(
+def _average_rows(
     stack: Stack, deltas: Leaves, is_live: jax.Array, weight: jax.Array, rows: axes.Axes
 ) -> tuple[Leaves, jax.Array, jax.Array]:
+    """Returns the change, the liveness and the weight of a replica's local rows as one."""
     rules = stack.syncs[0].method.rules._replace(outlier_factor=None)
     voted = vote.cast(rules, {}, is_live, weight, None, rows, ())
-    deltas, live = collectives.live_mean(voted.weighed(deltas), is_live, rows)
+    deltas, live = collectives.live_mean(voted.weigh(deltas), is_live, rows)
     if rules.weighted:
         weight = axes.total(jnp.where(is_live, weight, 0), rows)
         # Rows that reduce their gradients each hold the weight of all.
@@ -126,7 +128,7 @@ def receive(
     misses: list[jax.Array],
     seen: Outcome,
 ) -> tuple[Now, jax.Array]:
-    """Also returns whether the replica must be healed."""
+    """Takes in a round's mean. Also returns whether the replica must be healed."""
     view = _View(stack, now)
     method, fragment = view.method, view.shared.fragments[index]
     still = {name: seen.still[place] for place, name in enumerate(sorted(fragment))}
@@ -164,12 +166,12 @@ def _finish_mean(
     view: _View, sync: Halves, total: Parts, misses: list[jax.Array], seen: Outcome, still: Leaves
 ) -> Mean:
     """Turns the sum of the messages into the mean that a mesh would have made."""
-    means, missed = _coding.finished(
+    means, missed = _coding.finish(
         view.method.codec, sync.anchors, total, misses, seen.rank, seen.replicas, seen.gain
     )
     ratio = seen.replicas, jnp.maximum(seen.senders, 1)
     means = {n: x * ratio[0].astype(x.dtype) / ratio[1].astype(x.dtype) for n, x in means.items()}
-    means = resting.blanked(still, means)
+    means = resting.blank(still, means)
     was_sent = seen.counts & (seen.senders > 0)
     residuals = {
         n: jnp.where(was_sent & ~still[n], x, sync.residuals[n]) for n, x in missed.items()
@@ -189,13 +191,13 @@ def restart(stack: Stack, now: Now, _: axes.Axes, heals: jax.Array) -> tuple[Now
         applied_weight=optax.tree.zeros_like(state.applied_weight),
         inner_state=trees.replaced(state.inner_state, jax.tree.map(heal.make_usable, copied)),
     )
-    return view.commit(Move(_anchored(view), {}, {}, {}, True, is_healed=True), state), None
+    return view.commit(Move(_read_anchors(view), {}, {}, {}, True, is_healed=True), state), None
 
 
 def settle(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
     """Makes the params the shared model."""
     view = _View(stack, now)
-    return view.commit(Move(_anchored(view), {}, {}, {}, True), view.state), None
+    return view.commit(Move(_read_anchors(view), {}, {}, {}, True), view.state), None
 
 
 def flush(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
@@ -206,31 +208,29 @@ def is_settled(stack: Stack, now: Now, rows: axes.Axes) -> tuple[Now, jax.Array]
     """Whether the params are the shared model, as nearly as they can hold it."""
     view = _View(stack, now)
     anchors = memory.fetched(view.anchors)
-    shares = view.shared.precision
-    coarse = {name: view.local[name] for name in anchors if name in shares}
-    flags = [resting.is_at(view.local[n], x) for n, x in anchors.items() if n not in shares]
-    is_near = jnp.array([*flags, resting.are_near(coarse, anchors, shares)]).all()
+    tolerances = view.shared.tolerances
+    coarse = {name: view.local[name] for name in anchors if name in tolerances}
+    flags = [resting.is_at(view.local[n], x) for n, x in anchors.items() if n not in tolerances]
+    is_near = jnp.array([*flags, resting.are_near(coarse, anchors, tolerances)]).all()
     return now, axes.everywhere(is_near, rows)
 
 
 def rewind(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
-    """Also returns a checksum of all that the replicas share."""
+    """Makes unreceived rounds due again. Also returns a checksum of the shared state."""
     view = _View(stack, now)
     shared = memory.fetched((view.anchors, view.state.outer))
-    return view.replace_state(_clock.rewound(view.sync, view.state)), _checksum(shared)
+    return view.replace_state(_clock.rewind(view.sync, view.state)), _hash(shared)
 
 
-def frozen(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
-    """A checksum of what `trainable` leaves out, which never travels."""
-    trained = trees.by_name(trained_params(stack.trainable, now[0]))
+def hash_frozen(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
+    """Returns a checksum of what `trainable` leaves out, which never travels."""
+    trained = trees.by_name(select_trained(stack.trainable, now[0]))
     params = trees.by_name(now[0])
-    return now, _checksum(
-        [x for n, x in params.items() if n not in trained and dtypes.is_inexact(x)]
-    )
+    return now, _hash([x for n, x in params.items() if n not in trained and dtypes.is_inexact(x)])
 
 
-def shared_leaves(stack: Stack, now: Now) -> Leaves:
-    """What a newcomer takes from a live replica, by its name in the local SGD's state."""
+def select_snapshot(stack: Stack, now: Now) -> Leaves:
+    """Returns what a newcomer takes from a live replica, by its name in the local SGD's state."""
     view = _View(stack, now)
     inner = view.state.inner_state
     local, copied = heal.find_local(inner, view.shared), heal.select_copied(inner)
@@ -239,8 +239,8 @@ def shared_leaves(stack: Stack, now: Now) -> Leaves:
     return trees.by_name(own) | {(slots.INNER, *n): x for n, x in copied.items() if n not in local}
 
 
-def _anchored(view: _View) -> Leaves:
-    """A frozen param keeps the bits that a narrow anchor lacks."""
+def _read_anchors(view: _View) -> Leaves:
+    """Returns the anchors as params. A frozen param keeps the bits that a narrow anchor lacks."""
     return {
         name: optax.tree.where(
             resting.is_at(view.local[name], x), view.local[name], dtypes.widened(x)
@@ -249,18 +249,18 @@ def _anchored(view: _View) -> Leaves:
     }
 
 
-def _checksum(tree: Tree) -> jax.Array:
-    """Two sums of integers, which no sharding can round differently."""
+def _hash(tree: Tree) -> jax.Array:
+    """Returns a checksum of two integer sums, which no sharding can round differently."""
 
-    def words(leaf: jax.Array) -> list[jax.Array]:
+    def to_words(leaf: jax.Array) -> list[jax.Array]:
         if not dtypes.is_inexact(leaf):
             return [(jax.random.key_data(leaf) if dtypes.is_key(leaf) else leaf).astype(jnp.uint32)]
         parts = dtypes.real_parts(dtypes.widened(leaf))
         return [lax.bitcast_convert_type(x, jnp.uint32) for x in parts]
 
-    def sums(place: int, x: jax.Array) -> jax.Array:
+    def sum_salted(place: int, x: jax.Array) -> jax.Array:
         salts = (noise.bits(x.shape, jnp.uint32(2 * place + half)) for half in range(2))
         return jnp.stack([noise.mixed(x ^ salt).sum(dtype=jnp.uint32) for salt in salts])
 
-    arrays = [x for leaf in jax.tree.leaves(tree) for x in words(leaf)]
-    return sum((sums(*entry) for entry in enumerate(arrays)), jnp.zeros(2, jnp.uint32))
+    arrays = [x for leaf in jax.tree.leaves(tree) for x in to_words(leaf)]
+    return sum((sum_salted(*entry) for entry in enumerate(arrays)), jnp.zeros(2, jnp.uint32))

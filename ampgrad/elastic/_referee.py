@@ -6,12 +6,12 @@ import time
 from ampgrad.elastic._roster import Decision, Member
 
 # The rest of the grace time is for agreeing, and for applying the round.
-_SHARE_OF_GRACE = 0.9
+_FRACTION_OF_GRACE = 0.9
 
 
 class Referee:
     def __init__(self, quorum: int, grace: float) -> None:
-        self._quorum, self._patience = quorum, _SHARE_OF_GRACE * grace
+        self._quorum, self._patience = quorum, _FRACTION_OF_GRACE * grace
         self._last_change: tuple[object, float] = None, 0.0
         self._left_behind: set[tuple[int, int]] = set()
 

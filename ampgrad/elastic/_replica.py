@@ -53,49 +53,52 @@ class Sent:
     def _packed(self) -> Message:
         out = self._outgoing
         ballot, factor, anchor = jax.device_get((out.ballot, out.factor, out.anchor))
-        names = self._settings, self._sender, self.round, _number(anchor), self._reading.steps
+        names = self._settings, self._sender, self.round, _to_int(anchor), self._reading.steps
         flags = bool(ballot.is_live) and not self._is_idle, self._is_idle
         header = Header(*names, ballot.weight, factor, ballot.change, *flags)
-        return _message.packed(header, (out.parts, out.still))
+        return _message.pack(header, (out.parts, out.still))
 
 
-def message_of(sent: Sent) -> Message:
+def get_message(sent: Sent) -> Message:
     return sent._packed
 
 
-def arrival_of(sent: Sent) -> int:
+def get_arrival(sent: Sent) -> int:
     return sent._reading.steps + sent.delay
 
 
 class Replica:
     def __init__(self, tx: Any, params: Tree) -> None:
-        self._given = _checked(stack_of(tx, "tx"))
+        self._given = _check_stack(stack_of(tx, "tx"))
         self._stack = stack = self._given.detach()
         sync = stack.syncs[0]
         self.fragments, self._rules = sync.timetable.fragments, sync.method.rules
-        shapes = jax.tree.map(_shape, params)
+        shapes = jax.tree.map(_to_abstract, params)
         now = shapes, jax.eval_shape(self.init, shapes)
-        self._shared = jax.eval_shape(functools.partial(_programs.shared_leaves, stack), now)
+        self._shared = jax.eval_shape(functools.partial(_programs.select_snapshot, stack), now)
         self._structure, self._shapes = jax.tree.structure(now), jax.tree.leaves(shapes)
         self.description = _description.describe(stack, now, self._shared)
         self._settings = _description.digest(self.description)
-        self.snapshot_size = _message.size_of(self._shared)
+        self.snapshot_size = _message.count_bytes(self._shared)
 
-        def program(fn: Any, *static: Any) -> Program:
+        def make_program(fn: Any, *static: Any) -> Program:
             return Program(functools.partial(fn, stack, *static))
 
-        self._send = [program(_programs.send, index) for index in range(self.fragments)]
-        self._receive = [program(_programs.receive, index) for index in range(self.fragments)]
-        self._restart, self._rewind = program(_programs.restart), program(_programs.rewind)
-        self._settle, self._skip = program(_programs.settle), Program(_clock.skip_to)
-        self._add = jax.jit(functools.partial(_coding.added, sync.method.codec), donate_argnums=0)
+        self._send = [make_program(_programs.send, index) for index in range(self.fragments)]
+        self._receive = [make_program(_programs.receive, index) for index in range(self.fragments)]
+        self._restart, self._rewind = (
+            make_program(_programs.restart),
+            make_program(_programs.rewind),
+        )
+        self._settle, self._skip = make_program(_programs.settle), Program(_clock.skip_to)
+        self._add = jax.jit(functools.partial(_coding.add, sync.method.codec), donate_argnums=0)
         self._decide = jax.jit(lambda all, usual: vote.decide(self._rules, all, all, usual))
-        self.counters = _clock.reader(sync)
+        self.counters = _clock.make_reader(sync)
 
     def init(self, params: Tree) -> Tree:
         return stacks.init(self._stack, params)
 
-    def checked(self, params: Tree, opt_state: Tree) -> Now:
+    def check(self, params: Tree, opt_state: Tree) -> Now:
         now = params, opt_state
         if jax.tree.structure(now) != self._structure:
             states = jax.tree.leaves(opt_state, is_leaf=is_detached)
@@ -125,7 +128,7 @@ class Replica:
                     f"{rows + first.shape}. Begin with one replica's params, and then replicate "
                     "both them and the state, or neither."
                 )
-            if (dtype := _shape(x).dtype) != first.dtype:
+            if (dtype := _to_abstract(x).dtype) != first.dtype:
                 raise ValueError(
                     f"params{jax.tree_util.keystr(path)} is {dtype}, but was {first.dtype} at "
                     "first. Cast the params before you pass them to join or Halves."
@@ -133,7 +136,7 @@ class Replica:
         return now
 
     def read(self, now: Now) -> Reading:
-        return Reading.of(self.counters(now[1]))
+        return Reading.from_counters(self.counters(now[1]))
 
     def send(
         self,
@@ -153,12 +156,15 @@ class Replica:
     def receive(
         self, now: Now, sent: Sent, messages: Iterable[Message], *, moves: bool = True
     ) -> tuple[Now, bool]:
-        """Also returns whether the replica was healed. Without `moves`, only the anchor steps."""
+        """Takes in a round's messages, and also returns whether the replica was healed.
+
+        Without `moves`, only the anchor steps.
+        """
         index, own = sent.round % self.fragments, sent._outgoing
-        chosen = self._of_the_round(message_of(sent).header, messages)
+        chosen = self._select_round(get_message(sent).header, messages)
         chosen = [x for x in chosen if not x.header.is_idle] or chosen
         headers = [message.header for message in chosen]
-        with _placing.beside(now):
+        with _placing.use_mesh_of(now):
             voted = self._vote(now, index, headers)
             total, still = None, np.ones(own.still.shape, bool)
             gains = [
@@ -167,7 +173,7 @@ class Replica:
             ]
             for message, counts, gain in zip(chosen, voted.counts, gains, strict=False):
                 if counts:
-                    parts, flags = message.arrays((own.parts, own.still))
+                    parts, flags = message.unpack((own.parts, own.still))
                     total = self._add(total, parts, np.float32(gain), np.int32(len(chosen)))
                     still &= flags
             if total is None:
@@ -195,8 +201,8 @@ class Replica:
             return self._restart(now, np.True_)[0], True
         return now, False
 
-    def _of_the_round(self, own: Header, messages: Iterable[Message]) -> list[Message]:
-        """One from each sender, in an order that all replicas share."""
+    def _select_round(self, own: Header, messages: Iterable[Message]) -> list[Message]:
+        """Returns one message from each sender, in an order that is the same on all replicas."""
         chosen: dict[int, Message] = {}
         for message in messages:
             header = message.header
@@ -241,11 +247,11 @@ class Replica:
         voted = jax.device_get(self._decide(everyone, usual))
         return voted._replace(factor=np.ones(size) if voted.factor is None else voted.factor)
 
-    def skipped_to(self, now: Now, steps: int) -> Now:
+    def skip_to(self, now: Now, steps: int) -> Now:
         return self._skip(now, np.int32(steps))[0]
 
-    def flushed(self, now: Now) -> Now | None:
-        """With its open window applied. `None` if that takes several axes, or more arguments."""
+    def flush(self, now: Now) -> Now | None:
+        """Applies the open window. Returns `None` if that takes several axes or more arguments."""
         stack = self._given
         if not (stack.window and np.any(now[1].micro_step)):
             return now
@@ -258,31 +264,31 @@ class Replica:
     def is_settled(self, now: Now) -> bool:
         return bool(Program(functools.partial(_programs.is_settled, self._stack))(now)[1])
 
-    def settled(self, now: Now) -> Now:
+    def settle(self, now: Now) -> Now:
         return self._settle(now)[0]
 
-    def rewound(self, now: Now) -> tuple[Now, int]:
-        """Also returns the checksum of all anchors and outer states."""
+    def rewind(self, now: Now) -> tuple[Now, int]:
+        """Makes unreceived rounds due again. Also returns a checksum of the shared state."""
         now, checksum = self._rewind(now)
-        return now, _number(checksum)
+        return now, _to_int(checksum)
 
     def frozen(self, now: Now) -> int:
-        return _number(Program(functools.partial(_programs.frozen, self._stack))(now)[1])
+        return _to_int(Program(functools.partial(_programs.hash_frozen, self._stack))(now)[1])
 
     def snapshot(self, now: Now) -> Message:
-        now, anchor = self.rewound(now)
+        now, anchor = self.rewind(now)
         reading, leaves = self.read(now), trees.by_name(layer(now[1], LocalSGDState))
-        arrays = _placing.of_first_row(now, {name: leaves[name] for name in self._shared})
+        arrays = _placing.fetch_first_row(now, {name: leaves[name] for name in self._shared})
         header = Header(self._settings, _message.NO_SENDER, reading.received, anchor, reading.steps)
-        return _message.packed(header, arrays)
+        return _message.pack(header, arrays)
 
-    def caught_up(self, now: Now, snapshot: Message) -> Now:
+    def catch_up(self, now: Now, snapshot: Message) -> Now:
         self._require_own_settings(snapshot.header, "The snapshot")
         state = layer(now[1], LocalSGDState)
         old = trees.by_name(state)
         new = {
-            name: _placing.like(np.broadcast_to(x, np.shape(old[name])), old[name])
-            for name, x in snapshot.arrays(self._shared).items()
+            name: _placing.place_like(np.broadcast_to(x, np.shape(old[name])), old[name])
+            for name, x in snapshot.unpack(self._shared).items()
         }
         return self._restart((now[0], with_layer(now[1], trees.replaced(state, new))), np.False_)[0]
 
@@ -291,19 +297,19 @@ class Replica:
         sizes, reading = [], self.read(now)
         for index in range(self.fragments):
             after, sent = self.send(now, reading._replace(sent=index), 0)
-            own = message_of(sent)
+            own = get_message(sent)
             other = own._replace(header=own.header._replace(sender=1))
             jax.block_until_ready(self.receive(after, sent, [own, other]))
             sizes.append(len(own.data))
-        jax.block_until_ready((self.skipped_to(now, 0), self.rewound(now)))
+        jax.block_until_ready((self.skip_to(now, 0), self.rewind(now)))
         return sizes
 
 
-def _number(checksum: Any) -> int:
+def _to_int(checksum: Any) -> int:
     return int.from_bytes(np.asarray(checksum).tobytes(), "little")
 
 
-def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
+def _to_abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
         raise TypeError(
             f"params holds a {type(leaf).__name__}. Pass a tree of arrays, such as "
@@ -313,7 +319,7 @@ def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, dtype)
 
 
-def _checked(stack: Stack) -> Stack:
+def _check_stack(stack: Stack) -> Stack:
     sync = stack.get_outermost_sync()
     refused = {
         "adaptive_local_sgd": (not isinstance(sync.when, GivenPeriod), "Give local_sgd a period"),

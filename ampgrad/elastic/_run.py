@@ -14,7 +14,7 @@ from ampgrad._step.between import Now
 from ampgrad.elastic import _roster, _waiting
 from ampgrad.elastic._clock import Pace, Reading
 from ampgrad.elastic._courier import Courier, Post, Rules, View
-from ampgrad.elastic._replica import Replica, Sent, arrival_of, message_of
+from ampgrad.elastic._replica import Replica, Sent, get_arrival, get_message
 from ampgrad.elastic._roster import Member
 from ampgrad.elastic._waiting import Obstacle, log
 
@@ -86,7 +86,7 @@ class Run:
         self._require("start", "joined")
         if not (saved is None or (isinstance(saved, tuple | list) and len(saved) == 2)):
             raise TypeError(f"saved is a {type(saved).__name__}. Pass (params, opt_state).")
-        now = self._replica.checked(*(self.initial() if saved is None else saved))
+        now = self._replica.check(*(self.initial() if saved is None else saved))
         self._post = self._post._replace(frozen=self._replica.frozen(now), has_saved=bool(saved))
         now = self._seek(now, self._replica.read(now).received)
         self._params, self._phase = None, "training"
@@ -113,7 +113,7 @@ class Run:
             self._pace.follow(self._replica.counters(opt_state))
             if not self._has_work():
                 return params, opt_state
-        return self._advance(self._replica.checked(params, opt_state), drains=False)
+        return self._advance(self._replica.check(params, opt_state), drains=False)
 
     def finish(self, params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
         """Ends the training: syncs what is left, so that all replicas return one model.
@@ -130,12 +130,12 @@ class Run:
             The shared model as the params, and the state.
         """
         self._require("finish", "training")
-        now = self._flushed(self._replica.checked(params, opt_state))
+        now = self._flush(self._replica.check(params, opt_state))
         self._note_steps(self._replica.read(now))
         if self._replica.is_settled(now):
             self._owed = 0
         now = self._outlast(self._advance(now, drains=True))
-        now, anchor = self._replica.rewound(now)
+        now, anchor = self._replica.rewind(now)
         self._tell(pending=())
         end = self._end(now, anchor).end
         if end and end.round != self.rounds:
@@ -144,7 +144,7 @@ class Run:
             )
         elif end and end.anchor not in (0, anchor):
             self._warn(_OTHER_BITS)
-        return self._replica.settled(now)
+        return self._replica.settle(now)
 
     def close(self) -> None:
         """Leaves the run as if this replica had died: the others go on, or wait for a new one."""
@@ -183,11 +183,11 @@ class Run:
             return True
         if self._stranded_at == post.received:
             return not _waiting.is_stranded(view, post, self._rules.quorum)
-        arrival = arrival_of(post.pending[0]) if post.pending else math.inf
-        return self._pace.may_reach(arrival) or self._others_sent_at(view) is not None
+        arrival = get_arrival(post.pending[0]) if post.pending else math.inf
+        return self._pace.may_reach(arrival) or self._find_goal(view) is not None
 
-    def _others_sent_at(self, view: View, *, drains: bool = False) -> int | None:
-        """The step at which they sent what this replica sends next, if it must follow them now."""
+    def _find_goal(self, view: View, *, drains: bool = False) -> int | None:
+        """Returns the step at which others sent what this replica sends next, if it must follow."""
         round = self._post.received + len(self._post.pending)
         if decision := view.decisions.get(round):
             return decision.steps
@@ -195,19 +195,25 @@ class Run:
         return max(offers, default=None) if drains or not self._rules.lockstep else None
 
     def _note_steps(self, reading: Reading) -> None:
-        """After a step, each fragment has something to share again."""
+        """Notes that each fragment has something to send again, if there was a step."""
         if reading.steps != self._sent_at:
             self._owed, self._sent_at = reading.sent + self._rules.fragments, reading.steps
 
-    def _flushed(self, now: Now) -> Now:
-        """A window that the others' last sync cut short is not worth another outer step."""
-        flushed = now if self._was_hurried else self._replica.flushed(now)
+    def _flush(self, now: Now) -> Now:
+        """Applies the open window, unless the others' last sync cut it short.
+
+        Such a window is not worth another outer step.
+        """
+        flushed = now if self._was_hurried else self._replica.flush(now)
         if flushed is None:
             self._warn("cannot apply its open window, which stays in the state. Pass flush=True")
         return flushed or now
 
     def _advance(self, now: Now, *, drains: bool) -> Now:
-        """If it `drains`, the params stay, so that their steps beside a transfer are sent too."""
+        """Sends and receives all that is due.
+
+        If it `drains`, the params stay, so that their steps beside a transfer are sent too.
+        """
         reading = self._pace.set(self._replica.read(now), has_stepped=not drains)
         expected = self.rounds, self.rounds + len(self._post.pending)
         if (reading.received, reading.sent) != expected:
@@ -227,13 +233,13 @@ class Run:
                 now = self._seek(now, self.rounds)
                 continue
             self._serve(now, view)
-            goal = self._others_sent_at(view, drains=drains)
+            goal = self._find_goal(view, drains=drains)
             is_behind = goal is not None and reading.sent in view.decisions
             is_due = reading.sent < self._owed if drains else reading.is_due
             sends = is_due or is_behind or (goal is not None and hurries > 0)
             must_wait = len(pending) == self._rules.fragments if sends else drains
-            if pending and (must_wait or reading.steps >= arrival_of(pending[0])):
-                view = self._wait(now, _waiting.before_receiving)
+            if pending and (must_wait or reading.steps >= get_arrival(pending[0])):
+                view = self._wait(now, _waiting.check_receiving)
                 if _waiting.is_stranded(view, self._post, self._rules.quorum):
                     if self._stranded_at != self.rounds:
                         self._warn(
@@ -260,7 +266,7 @@ class Run:
 
         def has_round(view: View) -> bool:
             is_new = view.generation != self._post.generation
-            return is_new or self._others_sent_at(view, drains=True) is not None
+            return is_new or self._find_goal(view, drains=True) is not None
 
         def is_awaited(view: View, other: Member) -> bool:
             is_ahead = other in view.peers and other.sent > self.rounds
@@ -272,7 +278,7 @@ class Run:
 
     def _send(self, now: Now, reading: Reading, goal: int | None, *, is_idle: bool) -> Now:
         if goal is not None and goal > reading.steps:
-            now = self._replica.skipped_to(now, goal)
+            now = self._replica.skip_to(now, goal)
             reading = self._replica.read(now)
             self._sent_at, self._was_hurried = reading.steps, True
         now, sent = self._replica.send(now, reading, self._post.sender, is_idle=is_idle)
@@ -281,11 +287,11 @@ class Run:
 
     def _receive(self, now: Now, sent: Sent, view: View, *, moves: bool) -> Now:
         round, decision = sent.round, view.decisions[sent.round]
-        has_other_bits = decision.anchor != message_of(sent).header.anchor
+        has_other_bits = decision.anchor != get_message(sent).header.anchor
         counts = self._post.sender in decision.senders
         if has_other_bits:
             self._warn(_OTHER_BITS)
-        elif self._counted and not (counts or message_of(sent).header.is_idle):
+        elif self._counted and not (counts or get_message(sent).header.is_idle):
             self._warn(
                 f"missed round {round}, so its last steps are lost. If it often does, raise grace"
             )
@@ -305,7 +311,7 @@ class Run:
 
     def _seek(self, now: Now, earliest: int) -> Now:
         """Enters the latest generation: with its own state if that begins it, or with another's."""
-        now, anchor = self._replica.rewound(now)
+        now, anchor = self._replica.rewind(now)
         self._tell(
             sender=_roster.new_sender(self._rules.replica),
             seeks=earliest,
@@ -315,7 +321,7 @@ class Run:
             snapshot=None,
             is_catching_up=bool(self._post.sizes),
         )
-        view = self._wait(now, _waiting.before_entering)
+        view = self._wait(now, _waiting.check_entering)
         if view.origin and view.origin.frozen != self._post.frozen:
             self.close()
             raise ValueError(
@@ -323,7 +329,7 @@ class Run:
                 "Load the same frozen weights on every replica."
             )
         if view.snapshot and not view.is_origin:
-            now = self._replica.caught_up(now, view.snapshot)
+            now = self._replica.catch_up(now, view.snapshot)
             self._owed, self._sent_at = 0, view.snapshot.header.steps
             if self._phase == "joined" and self._post.has_saved and not view.snapshot.header.round:
                 self._warn("gives up its checkpoint for another replica's state of round 0")

@@ -33,9 +33,9 @@ class Link:
                 "JAX_PLATFORMS=cuda,cpu."
             ) from error
         self._listen, self.sharding = listen, jax.device_put(np.uint8(0), self._device).sharding
-        self.server()  # A wrong address fails here, and not in the first round.
+        self.start_server()  # A wrong address fails here, and not in the first round.
 
-    def server(self) -> Any:
+    def start_server(self) -> Any:
         address = f"{self._listen}:0"
         try:
             return transfer.start_transfer_server(
@@ -44,27 +44,27 @@ class Link:
         except jax.errors.JaxRuntimeError as error:
             raise OSError(f"Cannot listen on {self._listen!r}. {_FIX} {error}") from None
 
-    def prepared(self, data: bytes) -> list[jax.Array]:
-        """For any number of offers."""
+    def prepare(self, data: bytes) -> list[jax.Array]:
+        """Cuts `data` into arrays, which serve any number of offers."""
         flat = np.frombuffer(data, np.uint8)
-        return [jax.device_put(flat[part], self.sharding) for part in _chunks(len(flat))]
+        return [jax.device_put(flat[part], self.sharding) for part in _cut_chunks(len(flat))]
 
 
 class Outlet:
     """The holder's end of a channel."""
 
     def __init__(self, link: Link) -> None:
-        self._server = link.server()
+        self._server = link.start_server()
         self.address: str = self._server.address()
 
     def offer(self, ticket: int, chunks: list[jax.Array], seconds: float) -> None:
-        """Good for one pull. If none comes in time, its memory is freed."""
+        """Offers the chunks for one pull. If none comes in time, their memory is freed."""
         end = datetime.datetime.now() + datetime.timedelta(seconds=seconds)
         self._server.await_pull(ticket, chunks, timeout=end)
 
 
 class Pull:
-    """Its chunks show a slow link from a dead one."""
+    """One download. Its chunks tell a slow link from a dead one."""
 
     def __init__(self, chunks: list[Any]) -> None:
         self._chunks, self.chunks = chunks, len(chunks)
@@ -73,7 +73,7 @@ class Pull:
         return sum(chunk.is_ready() for chunk in self._chunks)
 
     def data(self) -> bytes:
-        """Empty if the peer broke off."""
+        """Returns the bytes that arrived, or none if the peer broke off."""
         try:
             return b"".join(np.asarray(chunk).data for chunk in self._chunks)
         except jax.errors.JaxRuntimeError:
@@ -84,17 +84,17 @@ class Inlet:
     """The receiver's end."""
 
     def __init__(self, link: Link, address: str) -> None:
-        self.address, self._sharding, self._server = address, link.sharding, link.server()
+        self.address, self._sharding, self._server = address, link.sharding, link.start_server()
         self._connection = self._server.connect(address)
 
     def pull(self, ticket: int, size: int) -> Pull:
         shapes = [
             jax.ShapeDtypeStruct((part.stop - part.start,), np.uint8, sharding=self._sharding)
-            for part in _chunks(size)
+            for part in _cut_chunks(size)
         ]
         return Pull(self._connection.pull(ticket, shapes))
 
 
-def _chunks(size: int) -> list[slice]:
+def _cut_chunks(size: int) -> list[slice]:
     step = max(_SMALLEST_CHUNK, -(-size // _MOST_CHUNKS))
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]

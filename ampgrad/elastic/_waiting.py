@@ -18,18 +18,19 @@ class Obstacle(NamedTuple):
     is_urgent: bool = False  # Otherwise it is part of any round, until it outlasts the grace time.
 
 
-def before_receiving(view: View, post: Post, quorum: int) -> Obstacle | None:
+def check_receiving(view: View, post: Post, quorum: int) -> Obstacle | None:
+    """Returns what keeps the replica from receiving its next round, if anything."""
     round = post.received
     if view.generation != post.generation or round in view.lost or is_stranded(view, post, quorum):
         return None
     if decision := view.decisions.get(round):
         missing = [x for x in decision.senders if (round, x) not in view.held]
-        return Obstacle(f"the messages of {_names(missing)}") if missing else None
+        return Obstacle(f"the messages of {_name_replicas(missing)}") if missing else None
     training = [x for x in view.peers if x.is_training]
     if len(training) < quorum:
         return Obstacle(f"a quorum: {len(training)} of min_replicas={quorum} are training", True)
     late = [x.sender for x in training if not x.offer(round)]
-    return Obstacle(f"{_names(late)} to send round {round}" if late else f"round {round}")
+    return Obstacle(f"{_name_replicas(late)} to send round {round}" if late else f"round {round}")
 
 
 def is_stranded(view: View, post: Post, quorum: int) -> bool:
@@ -38,11 +39,12 @@ def is_stranded(view: View, post: Post, quorum: int) -> bool:
     return bool(view.end and is_open and sum(x.is_training for x in view.peers) < quorum)
 
 
-def before_entering(view: View, post: Post, quorum: int) -> Obstacle | None:
+def check_entering(view: View, post: Post, quorum: int) -> Obstacle | None:
+    """Returns what keeps the replica from entering the latest generation, if anything."""
     if view.is_origin or view.snapshot:
         return None
     if donors := [x.sender for x in view.peers if not x.is_seeking]:
-        return Obstacle(f"the state of {_names(donors)}")
+        return Obstacle(f"the state of {_name_replicas(donors)}")
     if view.end and post.generation == view.generation and view.end.round > post.received:
         raise RuntimeError(
             f"The others finished at round {view.end.round} and left, while this replica was at "
@@ -54,14 +56,14 @@ def before_entering(view: View, post: Post, quorum: int) -> Obstacle | None:
 
 
 class Reporter:
-    """Of one wait."""
+    """Logs what one wait is for, and ends it at the timeout."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules, self._began = rules, time.monotonic()
         self._obstacle, self._speaks_at = Obstacle("its store"), math.inf
 
     def note(self, obstacle: Obstacle | None) -> None:
-        """`None` if nothing new is known."""
+        """Takes the latest obstacle, or `None` if nothing new is known."""
         now, rules = time.monotonic(), self._rules
         if obstacle and obstacle != self._obstacle:
             self._obstacle = obstacle
@@ -77,6 +79,6 @@ class Reporter:
             )
 
 
-def _names(senders: list[int]) -> str:
+def _name_replicas(senders: list[int]) -> str:
     numbers = ", ".join(str(replica_of(sender)) for sender in senders)
     return f"replica{'s' * (len(senders) > 1)} {numbers}"

@@ -25,12 +25,12 @@ class Peer:
     def __init__(self, folder, sender):
         self.sender, self.roster = sender, Roster(folder, 600)
         self.depot = Depot(Link("127.0.0.1"), 600)
-        self.depot.held[0, sender] = _message.packed(_message.Header(0, sender, 0, 0, 0), VALUES)
+        self.depot.held[0, sender] = _message.pack(_message.Header(0, sender, 0, 0, 0), VALUES)
 
     def look(self, *senders):
         """Returns whether it has the messages of `senders`."""
         depot, others = self.depot, self.roster.others()
-        depot.fetch({(0, x): _message.size_of(VALUES) for x in senders}, others)
+        depot.fetch({(0, x): _message.count_bytes(VALUES) for x in senders}, others)
         depot.serve(self.sender, others, None)
         own = tuple(item for item in depot.held if item[1] == self.sender)
         self.roster.publish(
@@ -78,7 +78,7 @@ def test_a_stopped_peer_blocks_no_other_transfer(tmp_path, monkeypatch):
     monkeypatch.setattr(_transfer, "_SMALLEST_CHUNK", CHUNK)
     with stopped_in_a_message(tmp_path) as (first, second, third):
         until(lambda: [first.look(2, 3), second.look(1)][1] and (0, 2) in first.depot.held)
-        assert np.array_equal(first.depot.held[0, 2].arrays(VALUES), VALUES)
+        assert np.array_equal(first.depot.held[0, 2].unpack(VALUES), VALUES)
         assert not first.look(3)
         third.send_signal(signal.SIGCONT)
         until(lambda: first.look(3))

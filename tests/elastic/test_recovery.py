@@ -148,7 +148,7 @@ def test_a_newcomer_catches_up_when_a_snapshot_takes_many_rounds(tmp_path, monke
 def test_a_leap_leaves_the_schedule_inside_multi_steps_alone():
     inner = optax.MultiSteps(optax.sgd(optax.constant_schedule(0.1)), 4).gradient_transformation()
     replica = _replica.Replica(ampgrad.diloco(inner, AXIS, 50), PARAMS)
-    _, state = replica.skipped_to((PARAMS, replica.init(PARAMS)), 40)
+    _, state = replica.skip_to((PARAMS, replica.init(PARAMS)), 40)
     assert (state.steps, optax.tree.get(state, "count")) == (40, 0)
 
 

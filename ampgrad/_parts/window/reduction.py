@@ -71,26 +71,29 @@ class Reduction(NamedTuple):
         """The leading axis of the gradients, if any."""
         return (self.stack.replicas,) if self.stack else ()
 
-    def zeros_like(self, params: Tree, zeros: Tree) -> Tree:
-        """`zeros`, with a row for each replica if the gradients come stacked."""
+    def add_rows(self, params: Tree, zeros: Tree) -> Tree:
+        """Returns `zeros`, with a row for each replica if the gradients come stacked."""
         if (stack := self.stack) is None:
             return zeros
 
-        def rows(zero: jax.Array) -> jax.Array:
+        def stack_zeros(zero: jax.Array) -> jax.Array:
             shape, spec = (stack.replicas, *zero.shape), stack.spec_within_replica(zero)
             if is_traced(zero):
                 return stack.placed(jnp.broadcast_to(zero, shape), stack.axes, *spec)
             return jnp.zeros(shape, zero.dtype, device=stack.sharding(stack.axes, *spec))
 
-        return annotations.with_axis(jax.tree.map(rows, placement.tied(params, zeros)), stack.axes)
+        return annotations.with_axis(
+            jax.tree.map(stack_zeros, placement.tied(params, zeros)), stack.axes
+        )
 
-    def placed(self, sums: Tree) -> Tree:
+    def place_rows(self, sums: Tree) -> Tree:
+        """Puts each row of stacked sums on its replica's devices."""
         return jax.tree.map(self.stack.over_replicas, sums) if self.stack else sums
 
-    def zero_updates(self, stacked: Leaves, params: Leaves) -> Leaves:
-        """Without the rows, and sharded like the params."""
+    def make_zero_updates(self, stacked: Leaves, params: Leaves) -> Leaves:
+        """Returns zeros like the sums, but without the rows, and sharded like the params."""
 
-        def zero(rows: jax.Array, param: Any) -> jax.Array:
+        def make_zero(rows: jax.Array, param: Any) -> jax.Array:
             dtype = jnp.float32 if dtypes.is_narrow(rows) else rows.dtype
             if param is None:
                 return (
@@ -98,9 +101,9 @@ class Reduction(NamedTuple):
                 )
             return placement.sharded_like(param, jnp.zeros_like(param, dtype))
 
-        return {name: zero(rows, params[name]) for name, rows in stacked.items()}
+        return {name: make_zero(rows, params[name]) for name, rows in stacked.items()}
 
-    def merged(self, other: "Reduction") -> "Reduction":
+    def merge(self, other: "Reduction") -> "Reduction":
         for name, mine, theirs in (
             ("mesh", self.stack, other.stack),
             ("codec", self.codec, other.codec),
@@ -113,19 +116,22 @@ class Reduction(NamedTuple):
         bound = {*self.axis_names, *other.axis_names} - set(stack.axes if stack else ())
         return Reduction(tuple(sorted(bound, key=repr)), stack, self.codec or other.codec)
 
-    def total(
+    def add_up(
         self, sums: WindowSums, residuals: Leaves, params: Leaves, scattered: dict[Name, int]
     ) -> tuple[WindowSums, Leaves]:
-        """Of a gradient in `scattered`, each replica gets only its share along that axis."""
+        """Adds up the replicas' sums, and returns them with the new residuals.
+
+        Of a gradient in `scattered`, each replica gets only its share along that axis.
+        """
         if scattered:
-            return self._scattered(sums, residuals, params, scattered)
-        like = self.zero_updates(sums.gradient_sum, params) if self.stack else None
+            return self._scatter(sums, residuals, params, scattered)
+        like = self.make_zero_updates(sums.gradient_sum, params) if self.stack else None
         if self.codec and self.stack:
-            sums, residuals = _compressed_rows(
+            sums, residuals = _sum_compressed_rows(
                 sums, residuals, self.codec, self.axis_names, self.stack
             )
         elif self.codec:
-            sums, residuals = _compressed(sums, residuals, self.codec, self.axis_names)
+            sums, residuals = _sum_compressed(sums, residuals, self.codec, self.axis_names)
         else:
             sums = collectives.total_of_rows(sums, self.stack) if self.stack else sums
             sums = collectives.total(sums, self.axis_names) if self.axis_names else sums
@@ -133,13 +139,13 @@ class Reduction(NamedTuple):
             sums = sums._replace(gradient_sum=trees.typed_like(sums.gradient_sum, like))
         return sums, residuals
 
-    def _scattered(
+    def _scatter(
         self, sums: WindowSums, residuals: Leaves, params: Leaves, scattered: dict[Name, int]
     ) -> tuple[WindowSums, Leaves]:
         names, grads = self.axis_names, sums.gradient_sum
         direct = {} if self.codec else scattered
         others = sums._replace(gradient_sum={n: x for n, x in grads.items() if n not in direct})
-        sums, residuals = self.total(others, residuals, params, {})
+        sums, residuals = self.add_up(others, residuals, params, {})
         shares = {
             name: lax.psum_scatter(grads[name], names, scatter_dimension=axis, tiled=True)
             if name in direct
@@ -148,16 +154,20 @@ class Reduction(NamedTuple):
         }
         return sums._replace(gradient_sum=sums.gradient_sum | shares), residuals
 
-    def largest(self, statistics: Leaves) -> Leaves:
+    def take_largest(self, statistics: Leaves) -> Leaves:
+        """Returns the replicas' maximum of each FP8 statistic."""
         if self.stack:
             statistics = jax.tree.map(lambda rows: collectives.nan_as_inf(rows).max(0), statistics)
         return collectives.largest(statistics, self.axis_names)
 
 
-def _compressed(
+def _sum_compressed(
     sums: WindowSums, residuals: Leaves, codec: Codec, names: axes.Axes
 ) -> tuple[WindowSums, Leaves]:
-    """Codes cannot carry an overflow, so it is counted, and put back after the exchange."""
+    """Sums the windows through a codec.
+
+    Codes cannot carry an overflow, so it is counted, and put back after the exchange.
+    """
     sound = {name: finite.throughout(grad) for name, grad in sums.gradient_sum.items()}
     grads = {name: trees.zero_unless(sound[name], x) for name, x in sums.gradient_sum.items()}
     totals, new, *_ = compressed.exchange(grads, residuals, jnp.array(True), codec, names)
@@ -171,16 +181,16 @@ def _compressed(
     return scalars._replace(gradient_sum=totals), residuals | kept
 
 
-def _compressed_rows(
+def _sum_compressed_rows(
     sums: WindowSums, residuals: Leaves, codec: Codec, names: axes.Axes, stack: Layout
 ) -> tuple[WindowSums, Leaves]:
-    def on_one_row(rows: tuple[WindowSums, Leaves]) -> tuple[WindowSums, Leaves]:
+    def sum_row(rows: tuple[WindowSums, Leaves]) -> tuple[WindowSums, Leaves]:
         sums, residuals = jax.tree.map(lambda x: jnp.squeeze(x, 0), unread_if_empty(rows))
-        sums, residuals = _compressed(sums, residuals, codec, (*stack.axes, *names))
+        sums, residuals = _sum_compressed(sums, residuals, codec, (*stack.axes, *names))
         return sums, jax.tree.map(lambda x: x[None], residuals)
 
     return jax.shard_map(
-        on_one_row,
+        sum_row,
         mesh=stack.sharding().mesh,
         in_specs=PartitionSpec(stack.axes),
         out_specs=(PartitionSpec(), PartitionSpec(stack.axes)),

@@ -153,7 +153,7 @@ def merge(outer: Window, inner: Window) -> Window:
     return Window(
         every=summing.every,
         average=outer.average and inner.average,
-        reduction=outer.reduction.merged(inner.reduction),
+        reduction=outer.reduction.merge(inner.reduction),
         track=tuple(sorted({*outer.track, *inner.track})),
         trainable=inner.trainable if outer.trainable is None else outer.trainable,
         dtype=min(outer.dtype, inner.dtype, key=lambda dtype: dtype.itemsize),
@@ -183,7 +183,7 @@ def init(window: Window, params: Tree, statistics: Tree, inner_state: Tree) -> A
             own[AccumulateState.maxima] = statistics, _make_zeros(statistics, jnp.float32)
     if reduction.keeps_residual:
         own[AccumulateState.residual] = params, compressed.zero_residuals(params)
-    options = {window.name_key(option): reduction.zeros_like(*x) for option, x in own.items()}
+    options = {window.name_key(option): reduction.add_rows(*x) for option, x in own.items()}
     for name in window.track:
         first = NoiseEstimate(*make_numbers(2)) if name == "noise_scale" else make_numbers(1)[0]
         options[f"tracked_{name}"] = first

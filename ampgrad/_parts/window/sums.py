@@ -79,10 +79,12 @@ def reduce(
     The sum of stacked gradients lands where `like` lies.
     """
     reduction = window.reduction
-    flags = reduction.placed({name: _is_given(window, totals[name]) for name in sorted(resting)})
+    flags = reduction.place_rows(
+        {name: _is_given(window, totals[name]) for name in sorted(resting)}
+    )
     packed: Any = tally.sums.value_sum, flags, tally.noise_sums  # One exchange carries them all.
     sums = tally.sums._replace(gradient_sum=jax.tree.map(dtypes.widened, totals), value_sum=packed)
-    sums, residuals = reduction.total(sums, trees.by_name(state.residual), like, scattered)
+    sums, residuals = reduction.add_up(sums, trees.by_name(state.residual), like, scattered)
     packed = sums.value_sum
     value_sum, flags, noise_sums = packed
     sums = sums._replace(value_sum=value_sum)
@@ -136,7 +138,9 @@ def equalize(window: Window, state: AccumulateState, unmapped: axes.Axes) -> Acc
         return state
     sums = state.sums and state.sums.clear_flag()
     own = {"noise_sums": state.noise_sums, "residual": state.residual, "sums": sums}
-    maxima = trees.replaced(state.maxima, window.reduction.largest(trees.by_name(state.maxima)))
+    maxima = trees.replaced(
+        state.maxima, window.reduction.take_largest(trees.by_name(state.maxima))
+    )
     totals = collectives.total(jax.tree.map(dtypes.widened, own), names)
 
     def divide(total: jax.Array, old: jax.Array) -> jax.Array:
@@ -160,7 +164,7 @@ def _mark_as_given(total: jax.Array, weight: jax.Array | None) -> jax.Array:
 
 
 def _weigh_all(window: Window, tally: Tally, grads: Leaves) -> Leaves:
-    return window.reduction.placed({name: weigh(x, tally.weight) for name, x in grads.items()})
+    return window.reduction.place_rows({name: weigh(x, tally.weight) for name, x in grads.items()})
 
 
 def _divide(tree: Tree, weight: jax.Array, when: Any = True) -> Tree:

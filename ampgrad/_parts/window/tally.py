@@ -53,7 +53,7 @@ def count(
     sums = WindowSums(None, weight, *value_sums)
     if rows_are_terms:
         sums = trees.zero_unless(jnp.arange(len(weight)) == 0, sums)
-    sums = reduction.placed(sums)
+    sums = reduction.place_rows(sums)
     maxima = {
         name: jnp.maximum(jnp.where(align_rows(weight != 0, proposed), proposed, 0), 0)
         for name, proposed in leaves.statistics.items()
@@ -78,7 +78,7 @@ def count_nothing(
 ) -> Tally:
     """Counts a call with no micro-batch. A sync must happen even if the window is empty."""
     rows = window.reduction.rows
-    zeros = window.reduction.placed(WindowSums(None, *[jnp.zeros(rows, jnp.float32)] * 3))
+    zeros = window.reduction.place_rows(WindowSums(None, *[jnp.zeros(rows, jnp.float32)] * 3))
     if state.sums is None:
         closes = has_syncs and extra_args.get("sync") is not None
         return Tally(zeros, {}, zeros.weight_sum, None, closes, has_batch=False)

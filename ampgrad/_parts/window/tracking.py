@@ -55,7 +55,7 @@ def count_noise(
     weight = lax.stop_gradient(weight).astype(jnp.float32)
     counts = weight != 0
     sums = NoiseSums(jnp.where(counts, weight * norm * norm, 0), counts.astype(jnp.float32), weight)
-    sums = window.reduction.placed(sums)
+    sums = window.reduction.place_rows(sums)
     if state.noise_sums is not None:
         sums = jax.tree.map(
             lambda x, old: add_term(x, old, tally.continues), sums, state.noise_sums
