@@ -11,6 +11,7 @@ SUITE = {
     "flax/__init__.py": "",
     "flax/nnx.py": "import os\nif os.getenv('NNX') == 'broken': raise ImportError\nModule = object",
     "test_on_import.py": "from flax import nnx\nclass M(nnx.Module): ...\ndef test_class(): ...",
+    "test_on_import_too.py": "from test_on_import import M\ndef test_user(): ...",
     "test_mixed.py": """
 from flax import nnx
 def test_plain(): ...
@@ -26,7 +27,7 @@ def test_a_second_run_takes_exactly_the_tests_that_needed_nnx(tmp_path):
         (tmp_path / name).write_text(source)
 
     def run(nnx):
-        flags = "-p tests.run_once -p tests.without_nnx -p xdist -n 1 --dist loadgroup"
+        flags = "-p tests.run_once -p tests.without_nnx -p xdist -n 1 --import-mode=importlib"
         command = sys.executable, "-m", "pytest", *flags.split(), "--nnx-may-fail", "--passed=list"
         settings = {"NNX": nnx, "PYTHONPATH": str(Path(__file__).parents[1])}
         settings["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -38,4 +39,5 @@ def test_a_second_run_takes_exactly_the_tests_that_needed_nnx(tmp_path):
         "test_mixed.py::test_plain",
         "test_mixed.py::test_plain_with_nnx",
         "test_on_import.py::test_class",
+        "test_on_import_too.py::test_user",
     ]

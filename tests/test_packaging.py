@@ -80,6 +80,7 @@ def test_matplotlib_is_only_an_extra():
 
 @pytest.mark.slow
 def test_importing_starts_no_backend():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # The demo's model is written in it.
     broken_backend = os.environ | {"JAX_PLATFORMS": "no_such_platform"}
     code = "import ampgrad, ampgrad.demo.cli; print(ampgrad.mixed_precision.__name__)"
     assert check(sys.executable, "-c", code, cwd=ROOT, env=broken_backend) == "mixed_precision\n"

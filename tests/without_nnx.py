@@ -1,6 +1,7 @@
 """A Pytest plugin for a JAX that is too new for Flax's NNX: the tests that use NNX skip."""
 
 import importlib
+import sys
 
 import flax
 import pytest
@@ -25,6 +26,15 @@ def pytest_configure(config):
         except ImportError as error:
             # Not in `sys.modules`, where ampgrad would take it for the real one.
             flax.nnx = _Skipper(error)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Forgets a module that skipped in mid-import. Pytest would hand out its first half."""
+    report = yield
+    if report.skipped:
+        sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
+    return report
 
 
 def pytest_addoption(parser):
