@@ -1,4 +1,7 @@
-"""The final loss when one replica of four goes wrong for a while, over that of a clean run."""
+"""The final loss when one replica of four goes wrong for a while, over that of a clean run.
+
+DiLoCo trains the demo's model for 2,048 steps with a period of 16, on three seeds.
+"""
 
 import math
 from typing import Any

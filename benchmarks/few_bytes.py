@@ -1,4 +1,9 @@
-"""Held-out loss against bytes sent, at equal tokens, beside data parallelism."""
+"""Held-out loss against bytes sent, at equal tokens, beside data parallelism.
+
+The schedule is a cosine. The inner and outer rates are tuned on each text. Bytes are counted in the
+compiled step, with positions, scales and padding. From scratch, a model takes 4,096 steps of 512
+bytes. Fine-tuning trains DistilGPT2's last two blocks for 48 steps.
+"""
 
 import sys
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 These are the runs in which coarse rounding shows most: tiny steps, and rare tokens beside frequent
 ones. All have bf16 params, and the loss is that of their masters.
+
+One trains DistilGPT2's last block for 100 steps. The other trains a table of 4,096 words and an
+output layer to predict the next word, for 500 steps. The texts are English and Python source.
 """
 
 import collections

@@ -1,6 +1,9 @@
 """Held-out loss with 8- and 4-bit state, over that of plain fp32 Optax with the same settings.
 
 torchao's 8-bit AdamW joins if it is installed. It gets fp32 params, and the same gradient function.
+
+From scratch, the demo's model takes 2,000 steps. Lion's and Muon's momenta keep 8 bits under
+`bits=4`, since those optimizers magnify weak directions, which at 4 bits are mostly noise.
 """
 
 import functools

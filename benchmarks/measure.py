@@ -1,4 +1,8 @@
-"""Times contenders in turns, so that a noisy machine slows them all alike."""
+"""Times contenders in turns, so that a noisy machine slows them all alike.
+
+Every step donates its params and state. Each contender runs in its fastest variant, and all must
+end with the same params.
+"""
 
 import dataclasses
 import statistics

@@ -1,4 +1,7 @@
-"""The optimizer's share of a step, with no model: a window of 8, and `every=1`."""
+"""The optimizer's share of a step, with no model: a window of 8, and `every=1`.
+
+It has 16.8M fp32 params.
+"""
 
 from typing import Any
 

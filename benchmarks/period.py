@@ -2,6 +2,10 @@
 
 The training is real and the time is modelled: a step takes 1, and a sync the link's cost. The model
 that is judged is the replicas' mean, which takes one last sync unless there has just been one.
+
+Four replicas train 30k params to a held-out loss of 2.0 at a constant rate. The fixed period and
+both sides' rates are tuned on one seed, and times are the mean of three others. On the slowest
+link, most of the gap is the first sync, which the rule needs in order to measure one.
 """
 
 import functools

@@ -3,6 +3,9 @@
 Each method is tuned on an open link, by the time that the cost model predicts. Training is
 deterministic, so the open link also shows how many micro-batches each seed needs. Exactly those
 are then timed on the slow link, with no evaluation in between.
+
+`tc`, which needs root, limits the link so that an all-reduce per micro-batch takes 93.4% of the
+time. It adds no latency.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""A million calls with injected overflows, after which state and counters must be sound."""
+"""A million calls with injected overflows, after which state and counters must be sound.
+
+Two replicas run 4-bit DiLoCo, and the counters must equal those of a plain Python replay.
+"""
 
 import time
 from typing import Any

@@ -1,4 +1,8 @@
-"""The storages of master weights: memory, time and final loss, beside fp32 and plain bf16."""
+"""The storages of master weights: memory, time and final loss, beside fp32 and plain bf16.
+
+The time is that of one step on 16.8M params. The loss is that of the demo's model after 1,000
+steps, as the mean of three seeds.
+"""
 
 import statistics
 from typing import Any

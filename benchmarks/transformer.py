@@ -1,4 +1,7 @@
-"""Whole training steps of the demo's transformer, made larger, computing in fp16."""
+"""Whole training steps of the demo's transformer, made larger, computing in fp16.
+
+It has 16.0M params and 128 tokens per call. More tokens bring the ratios closer to 1.
+"""
 
 from typing import Any
 

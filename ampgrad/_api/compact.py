@@ -43,6 +43,16 @@ def compact_state(
     `bits`, `block_size` and `min_size` take Python ints; their defaults are NumPy ints only so that
     `optax.inject_hyperparams` does not trace them.
 
+    A block stays within a row, or within a column of a matrix shaped like an output layer, so a
+    frequent token does not slow a rare one. Short rows thus take more memory: a quarter of a bit
+    per value for 64 values. Within a block, 8 bits follow gradients down to about a billionth of
+    the largest, and 4 bits to a thirteenth. A value with smaller ones moves more slowly than in
+    fp32. To keep a leaf in fp32, give it its own optimizer with `optax.partition`.
+
+    Blocks can depend on the mesh and cannot be split later, so place the params before `init`.
+    `restore` and `adopt` move a state to other blocks or bits, which rounds it once. For a GPU,
+    each large leaf takes about a second to compile.
+
     Args:
         inner: Any Optax transformation. Other wrappers may go inside or around this one.
         bits: 16, 8 or 4. Lion, Signum, Muon and AMSGrad magnify rounding noise, so their moments

@@ -52,6 +52,9 @@ def set_master_params(
     the schedule-free optimizers and their like keep. All else stays: the moments, the counters, an
     open window and the history of `skip_spikes`.
 
+    In an optimizer of your own, a copy of the params is known by its field's name, such as `z` or
+    `init_params`, or by its values before the first step.
+
     Args:
         opt_state: A state that holds master weights, or the `nnx.Optimizer` or `TrainState`
             around it.

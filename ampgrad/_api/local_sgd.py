@@ -70,6 +70,25 @@ def local_sgd(
     `fragments` and `delay` decide the state's structure. They take Python ints; their defaults are
     NumPy ints only so that `optax.inject_hyperparams` does not trace them.
 
+    The anchor is taken when the first window closes, so a later edit counts as local progress.
+    Replicas that start apart are plainly averaged in their first sync. `sync=True` takes no outer
+    step if no replica has trained since the last one; with `mix` or `delay`, steps of padding can
+    pass for training unless `weighted=True`. Load a new infinity with `set_master_params`, or it
+    stops syncs that keep an anchor. An `inner` with `optax.zero_nans` or `optax.apply_if_finite`
+    gets the gradients that would be skipped.
+
+    With P fragments and a period of H, fragment p is sent, and its anchor moves, at step ⌈pH/P⌉.
+    There is no delay while a changing period is no longer than `delay`. `eager` takes 4 more bytes
+    per param, and replicas that start alike. The blocks of `state_bits` leave room for 8 shards, so
+    rows of under 1,024 values take a little more. `sync_state` is neither compressed nor weighted;
+    name a schedule-free optimizer's `z` there. Complex and float64 leaves are not compressed.
+
+    `reject_outliers` ignores weights, so raise it if one replica applies several times the others'
+    steps. While fewer than three move, the last limit holds, and grows by the factor at each sync
+    that it rejects. Without `heal`, a rejected replica keeps its moments, and its share `mix` of
+    its params. `heal` also copies the loss scale, but cannot restore local params, their moments or
+    batch statistics. Where healing would undo a bad batch, the step is not checked for one.
+
     Args:
         inner: Any Optax transformation.
         axis_name: The replica axis or axes, bound by `per_replica`, `pmap`, `vmap` or `shard_map`.
@@ -174,6 +193,10 @@ def adaptive_local_sgd(
     The other rules sync more often as the loss falls, and their `update` needs `value=loss`. With F
     the mean loss over replicas, η the learning rate, and F₀, η₀ the first finite, positive pair,
     they read r = (η₀ / η) · (F / F₀). Where F or η is not finite and positive, the period is kept.
+
+    The measured rule needs `sync_cost` if your own `pmean` joins devices along an axis that the
+    optimizer does not know, and under `vmap`, where every call takes the time of a sync. A pause,
+    as for an evaluation, shortens the next period. A forced sync leaves the period as it is.
 
     Args:
         inner: Any Optax transformation.

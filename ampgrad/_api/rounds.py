@@ -30,6 +30,8 @@ def whole_round(step: Step, tx: optax.GradientTransformation) -> Step:
     single step follows such a round, that sync takes in the step too. The step is compiled once
     for each stretch between two events: up to twice for each fragment.
 
+    `metrics` counts a round's last sync at once, but the anchor moves only when it is sent.
+
     Args:
         step: `step(params, opt_state, *batch)`, which calls `tx` once. It returns the params, the
             state, and optionally more, such as the loss. It cannot pass `sync` or `flush`.

@@ -149,6 +149,9 @@ def accumulate(
       `None` for the gradients, it closes the window without adding to it.
     - `value`, the loss, reaches `inner` as the window's weighted mean.
 
+    A window with no weight keeps the last tracked loss and gradient norm. Under local SGD, each
+    replica tracks its own numbers. A codec's error feedback stays in fp32.
+
     Args:
         inner: Any Optax transformation. Chain clipping inside it.
         every: Micro-batches per window, or a schedule of the number of completed windows.
@@ -221,6 +224,12 @@ def master_weights(
     rounded master, which saturates rather than becoming inf. `update` needs `params`. A param that
     you change yourself, by loading weights for example, overrides its master; with
     the remainders and `"kahan"`, to within half an ulp.
+
+    An ulp is the gap between neighbouring values of a dtype. `"remainder"` rounds ties away from
+    zero, so its params can differ from the default's by one. `"kahan"` and `"remainder8"` round
+    small steps without bias, and `"stochastic"` adds noise of up to an ulp to each step. These lean
+    forms keep a master within its param's range, and round alike under any sharding and after a
+    resume.
 
     Args:
         inner: Any Optax transformation.

@@ -71,6 +71,21 @@ def autocast(
     `custom_vmap`, `custom_root` on JAX 0.12, and the calls that JAX's experimental `jax_remat3`,
     `jax_custom_jvp3` and `jax_custom_vjp3` flags produce run as traced.
 
+    A loss's own matmuls are told from layers by their operands and by what follows. These always
+    stay in fp32: those in a distance or a covariance, before a factorization, or of exponentials
+    before a logarithm. These stay in fp32 if no layer follows: those of logits, log-probabilities
+    or errors; of probabilities and a vector; for cosines, contrastive scores, a subtracted Gram
+    matrix, a diagonal or a trace; and by a one-hot, a mask, a triangle of ones or a fixed filter.
+    The last kind also does if it gives angles or exponents, or takes log-probabilities.
+
+    Sums are in fp32 with any gradient function, except in a second derivative through a long loop.
+    So is a `psum`, unless you cast an fp32 array just before it. Before GELU and tanh, a bias's
+    gradient is rounded to 16 bits before it is summed, which lets the compiler fuse it;
+    `fp32_ops="add"` turns that off.
+
+    In `fp32_scopes`, Equinox's layers have names such as `"eqx.nn.MultiheadAttention"`. If your
+    loss calls `nnx.merge`, wrap the part that comes after it.
+
     Args:
         fn: A function, or an NNX or Equinox module, written for fp32.
         dtype: `jnp.bfloat16` or `jnp.float16`. `jnp.float32` or `None` turns autocast off.

@@ -32,6 +32,8 @@ def adopt(
     leave local SGD all get the mean of their states, so that they take the same steps, except for
     params that `mask` kept local.
 
+    After a static scale of 1, a dynamic scale starts at its `initial_scale`.
+
     Args:
         opt_state: From the wrapped optimizer's `init` on the restored params, or the
             `nnx.Optimizer` or `TrainState` that holds it.

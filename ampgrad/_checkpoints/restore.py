@@ -51,6 +51,12 @@ def restore(
     them. If you saved an NNX model under `"model"`, it is `{"model": nnx.state(model)}`. The model
     itself must be whole, but `None` in place of a subtree leaves that out.
 
+    New bounds on the loss scale apply when it next moves. A resize reads the whole checkpoint into
+    each process's host memory, and gives keys new streams. It deals local params out with their
+    state, as from shape `(4, 8, ...)` to `(2, 16, ...)`. With data parallelism inside local SGD,
+    another number of groups starts from the mean of all, and `average=False` needs a save from
+    between two windows.
+
     Args:
         path: The folder of an Orbax save, of a `CheckpointManager`'s step, or of one of their
             items. Several items of a step are one dict, of which `target` may leave some out.

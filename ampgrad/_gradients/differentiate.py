@@ -62,6 +62,15 @@ def value_and_grad(
     those of NNX arguments, the state of `has_state`, Linen's `batch_stats` in `aux`, an Equinox
     `State` and FP8 histories.
 
+    A key in the closure that draws nothing for each row is refused, so pass it as an argument. A
+    fixed seed, or a key among the params, then gives all micro-batches the same numbers. A custom
+    kernel, and a `while_loop` or callback in fp16, must have a backward pass that is linear.
+
+    If one group is the whole window, a large bf16 param's gradient is rounded to bf16 once, when it
+    is complete. Devices add up a group's gradient in fp32. For a group of one, a bf16 matmul's
+    result on a mesh or a CPU is rounded first and devices add it up in bf16, as in the plain loop.
+    Outside `autocast`, a collective that you write keeps its dtype.
+
     Args:
         fun: Returns a scalar loss, or `(loss, aux)` with `has_aux`.
         opt_state: A state that holds a loss scale, or the `nnx.Optimizer` or `TrainState` around
@@ -175,6 +184,9 @@ def value_and_grad(
 
 def scale_loss(loss: jax.typing.ArrayLike, opt_state: StateOrHolder) -> jax.Array:
     """Multiplies `loss` by the current scale, in at least fp32. Pair it with `unscale`.
+
+    Prefer `value_and_grad`. This pair cannot see a `custom_vjp` that adds a gradient of its own or
+    clips one, so it needs a backward pass that is linear.
 
     Args:
         loss: The unscaled loss.

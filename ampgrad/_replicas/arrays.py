@@ -158,6 +158,8 @@ def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
     As in a sync, a replica whose params hold NaN or inf where others do not is left out of every
     leaf, unless none would be left. One whose loss, say, is not finite is left out only of that.
 
+    If several entries of `tree` look like params, name the model's `"params"` or `"model"`.
+
     Args:
         tree: A replicated tree.
         mean: `False` takes the first replica instead. `True` also averages params that `mask`

@@ -22,6 +22,8 @@ class Halves:
 
     Your transport must give all replicas the same set of messages for a round.
 
+    To end the training, pass `sync=True` to the last step, and send what is then due.
+
     Args:
         tx: The optimizer, with `local_sgd` or one of its recipes among the outermost wrappers. It
             must not be adaptive, nor have `eager`, `sync_state` or `shard_state`.

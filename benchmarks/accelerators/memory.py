@@ -1,4 +1,8 @@
-"""The memory of the lean settings, as an accelerator's compiler assigns it, in bytes per param."""
+"""The memory of the lean settings, as an accelerator's compiler assigns it, in bytes per param.
+
+The params and gradients are the transformer's, in bf16, with a loss scale. "Held" counts them and
+the state.
+"""
 
 from typing import Any, NamedTuple
 

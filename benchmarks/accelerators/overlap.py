@@ -1,4 +1,7 @@
-"""Whether a sync's transfer runs beside the training steps, in the compiler's schedule."""
+"""Whether a sync's transfer runs beside the training steps, in the compiler's schedule.
+
+A transfer overlaps if it starts before a scan of steps and ends after it. The params are fp32.
+"""
 
 from typing import Any
 

@@ -2,6 +2,9 @@
 
 A kernel is bound by its bytes or by its matmuls. Collectives queue on a stream of their own, and
 cost time only when a kernel must wait for them. Caches, tiles and tuning are ignored.
+
+Bytes move at 2.8 TB/s, matmuls run at 720 TFLOP/s, and collectives at 360 GB/s. The time of
+attention's stand-in is fitted to the card's.
 """
 
 import collections

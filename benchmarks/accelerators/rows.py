@@ -1,4 +1,9 @@
-"""The steps that are compared, each with clip + AdamW. Every state is (params, opt_state)."""
+"""The steps that are compared, each with clip + AdamW. Every state is (params, opt_state).
+
+The optimizer alone has four leaves of 8192 by 8192, with bf16 gradients. A whole step has 8
+micro-batches of 4 rows of 512 tokens, with fp32 params for Optax, and bf16 params, masters and a
+dynamic scale for ampgrad. Bytes ignore caches and arithmetic, so times are closer together.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

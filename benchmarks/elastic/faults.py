@@ -1,4 +1,9 @@
-"""What kills, stops and joins cost a run of three replicas."""
+"""What kills, stops and joins cost a run of three replicas.
+
+Each fault is tried 8 times, at points spread over a round of 1 s. The storm lasts 8,192 steps with
+a period of 16, on three seeds. Its peer is a calm run in lockstep, which gets the tokens of every
+step that any replica took, lost ones included.
+"""
 
 import itertools
 import random

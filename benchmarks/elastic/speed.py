@@ -1,4 +1,8 @@
-"""What a slow link, a slow replica and the call itself cost."""
+"""What a slow link, a slow replica and the call itself cost.
+
+A period is 64 steps. `tc` limits the loopback that all three replicas share, so that a sync takes
+about as long as a period's compute.
+"""
 
 import contextlib
 import statistics

@@ -1,4 +1,10 @@
-"""Times the windows on attached devices."""
+"""Times the windows on attached devices.
+
+It needs only JAX, Flax and Optax, and leaves out the cases that would take it past nine minutes.
+All models recompute their layers and use cuDNN's attention. A single round can be a tenth slower
+than the median. The manual's figures use cuBLAS in place of Triton, which sped up both ampgrad and
+its peers on the first model.
+"""
 
 import concurrent.futures
 import contextlib
