@@ -32,15 +32,15 @@ def is_statistic(name: Name, names: Container[Name]) -> bool:
     return _COLLECTION in name or last.endswith(_HISTORY) or is_scale
 
 
-def statistics_in(tree: Tree) -> Leaves:
-    places = trees.places(tree)
-    return {name: x for name, x in trees.by_name(tree).items() if is_statistic(name, places)}
+def find_statistics(tree: Tree) -> Leaves:
+    places = trees.list_places(tree)
+    return {name: x for name, x in trees.name_leaves(tree).items() if is_statistic(name, places)}
 
 
-def without_statistics(tree: Tree) -> Tree:
+def drop_statistics(tree: Tree) -> Tree:
     """Returns `tree` with `None` in place of each FP8 statistic."""
-    statistics = statistics_in(tree)
-    return trees.replaced(tree, dict.fromkeys(statistics)) if statistics else tree
+    statistics = find_statistics(tree)
+    return trees.replace_leaves(tree, dict.fromkeys(statistics)) if statistics else tree
 
 
 def choose(counts: Any, proposed: Leaves, old: Leaves) -> Leaves:
@@ -49,7 +49,7 @@ def choose(counts: Any, proposed: Leaves, old: Leaves) -> Leaves:
     A layer that saw no batch proposes 0, which as a scale would ruin it, so it keeps its own.
     """
     return {
-        name: model_statistics.kept(counts & jnp.any(x != 0), x, old[name])
+        name: model_statistics.keep_if(counts & jnp.any(x != 0), x, old[name])
         for name, x in proposed.items()
     }
 
@@ -63,7 +63,7 @@ def step_to(statistic: jax.Array, param: Any) -> jax.Array:
     return jnp.where((statistic > 0) & (step == -param), step * (1 - 2.0**-23), step)
 
 
-def share(
+def sync(
     statistics: Leaves, mask: Any, params: Tree, names: axes.Axes, is_due: Any, is_left_out: Any
 ) -> Leaves:
     """Gives the replicas the largest of each statistic that `mask` does not keep local.
@@ -71,14 +71,14 @@ def share(
     `params` has `None` in their places. `is_left_out` is `None` unless a sync may reject a replica.
     """
     whole = jax.tree.map_with_path(
-        lambda path, x: statistics.get(trees.leaf_name(path), x), params, is_leaf=trees.is_none
+        lambda path, x: statistics.get(trees.to_name(path), x), params, is_leaf=trees.is_none
     )
     entries = masks.read_entries("mask", mask, whole)
     sent = {n: x for n, x in statistics.items() if masks.find_entry(entries, n) is not False}
 
     def take_largest(own: Leaves) -> Leaves:
-        counts = is_left_out is None or ~is_left_out | axes.everywhere(is_left_out, names)
-        return collectives.largest(trees.zero_unless(counts, own), names)
+        counts = is_left_out is None or ~is_left_out | axes.holds_everywhere(is_left_out, names)
+        return collectives.take_maximum(trees.zero_unless(counts, own), names)
 
     return statistics | gate.branch(is_due, take_largest, sent) if sent else statistics
 
@@ -94,10 +94,10 @@ def refuse_unchecked() -> None:
 
     It hides them from the optimizer, so only the calling frame shows them.
     """
-    proposed = statistics_in(callers.find_train_state_grads())
+    proposed = find_statistics(callers.find_train_state_grads())
     if all(map(_CHECKED.get, proposed.values())):
         return
-    if any(map(is_traced, jax.tree.leaves(proposed))) or not finite.throughout(proposed):
+    if any(map(is_traced, jax.tree.leaves(proposed))) or not finite.is_all_finite(proposed):
         raise ValueError(
             "Flax's TrainState assigns FP8 statistics even if the step is skipped, and "
             "these have not been checked for an overflow. Use ampgrad.TrainState, or take "

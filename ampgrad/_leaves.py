@@ -45,11 +45,11 @@ class LeafTable:
     def frozen(self) -> set[Name]:
         return self.paths.keys() - {*self.trained, *self.statistics, *self.integers}
 
-    def label(self, name: Name) -> str:
+    def show(self, name: Name) -> str:
         """Returns how an error names a leaf, as in `params['w']`."""
         return f"params{jax.tree_util.keystr(self.paths[name])}"
 
-    def gradients(self) -> Leaves:
+    def widen_gradients(self) -> Leaves:
         """Returns the gradients of the trained leaves, in at least fp32."""
         return {
             name: _widen_gradient(grad, self.params[name]) for name, grad in self.trained.items()
@@ -57,24 +57,24 @@ class LeafTable:
 
     def get_statistics(self) -> Leaves:
         """Returns the FP8 statistics as the params hold them now, in at least fp32."""
-        return {name: dtypes.widened(self.params[name]) for name in self.statistics}
+        return {name: dtypes.widen(self.params[name]) for name in self.statistics}
 
-    def tree(self, leaves: Leaves) -> Tree:
+    def to_tree(self, leaves: Leaves) -> Tree:
         """Returns `leaves` in the structure of the params, with `None` for what they lack."""
         return self.structure.unflatten(map(leaves.get, self.paths))
 
-    def gradient_tree(self, grads: Leaves) -> Tree:
+    def to_gradient_tree(self, grads: Leaves) -> Tree:
         """Returns `grads` in the structure that the caller's gradients had."""
-        parts = self.gradient_structure.flatten_up_to(self.tree(grads))
+        parts = self.gradient_structure.flatten_up_to(self.to_tree(grads))
         return self.gradient_structure.unflatten(x if jax.tree.leaves(x) else None for x in parts)
 
-    def new_params(self, values: Leaves, statistics: Leaves) -> Tree:
+    def make_params(self, values: Leaves, statistics: Leaves) -> Tree:
         """Returns the params with these new `values` and `statistics`, each in its old type."""
         written = values | statistics
-        new = trees.typed_like(written, {name: self.params[name] for name in written})
-        return self.tree(self.params | new)
+        new = trees.cast_like(written, {name: self.params[name] for name in written})
+        return self.to_tree(self.params | new)
 
-    def updates(self, updates: Leaves, statistics: Leaves) -> Tree:
+    def make_updates(self, updates: Leaves, statistics: Leaves) -> Tree:
         """Returns the tree of updates, with those that assign the `statistics`.
 
         The other arrays get zeros, since `optax.apply_updates` cannot skip them.
@@ -82,14 +82,14 @@ class LeafTable:
 
         def make_update(name: Name, param: Any) -> Any:
             if name in updates:
-                return updates[name] if param is None else trees.sharded_like(updates[name], param)
+                return updates[name] if param is None else trees.shard_like(updates[name], param)
             if name in statistics:
                 return _fp8.step_to(statistics[name], param)
             if isinstance(param, jax.Array | np.ndarray):
                 return None if dtypes.is_key(param) else jnp.zeros_like(param)
             return jnp.zeros(*self.integers[name]) if name in self.integers else None
 
-        return self.tree({name: make_update(name, param) for name, param in self.params.items()})
+        return self.to_tree({name: make_update(name, param) for name, param in self.params.items()})
 
 
 def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
@@ -103,13 +103,13 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
     entries, structure = jax.tree.flatten_with_path(
         grads if params is None else params, is_leaf=trees.is_none
     )
-    paths = {trees.leaf_name(path): path for path, _ in entries}
+    paths = {trees.to_name(path): path for path, _ in entries}
     if len(paths) < len(entries):
         raise ValueError("Two leaves have paths that print alike, as 1 and '1' do. Rename one.")
-    known = dict.fromkeys(paths) | trees.by_name(params)
+    known = dict.fromkeys(paths) | trees.name_leaves(params)
 
     floating, integers = {}, {}
-    for name, grad in trees.by_name(grads).items():
+    for name, grad in trees.name_leaves(grads).items():
         param = known[name]
         shape = np.shape(grad)[len(rows) :] if param is None else np.shape(param)
         if np.shape(grad) != rows + shape:
@@ -123,10 +123,10 @@ def classify(grads: Tree, params: Tree, rows: tuple[int, ...]) -> LeafTable:
         if dtypes.is_inexact(like):
             floating[name] = jnp.asarray(grad)
         else:
-            dtype = dtypes.dtype_of(like)
+            dtype = dtypes.get_dtype(like)
             integers[name] = shape, jnp.int32 if dtype == jax.dtypes.float0 else dtype
 
-    places = trees.places(grads)
+    places = trees.list_places(grads)
     proposed = {
         n: _widen_gradient(x, known[n]) for n, x in floating.items() if _fp8.is_statistic(n, places)
     }
@@ -151,7 +151,7 @@ def require_same_structure(grads: Tree, params: Tree) -> None:
 
 def _widen_gradient(grad: jax.Array, param: Any) -> jax.Array:
     """Returns `grad` in at least fp32, and complex or float64 if its param is."""
-    grad = dtypes.widened(grad)
+    grad = dtypes.widen(grad)
     like = jnp.float32 if param is None or dtypes.is_narrow(param) else jnp.result_type(param)
     with jax.numpy_dtype_promotion("standard"):
         return grad.astype(jnp.promote_types(grad.dtype, like))

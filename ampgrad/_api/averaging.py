@@ -40,5 +40,5 @@ def average_params(
     """
     if not callable(decay):
         expected = "a number from 0 to 1, such as 0.999, or a schedule"
-        decay = arguments.number("decay", decay, lambda x: 0 <= x <= 1, expected)
+        decay = arguments.parse_number("decay", decay, lambda x: 0 <= x <= 1, expected)
     return wrap(inner, Average(decay))

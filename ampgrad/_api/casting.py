@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.models import loaded_nnx
-from ampgrad._base.module_names import class_names, is_named, suggestions
+from ampgrad._base.models import get_nnx
+from ampgrad._base.module_names import is_named, list_class_names, suggest_names
 from ampgrad._base.trees import Name, Tree
 from ampgrad._fp8 import is_statistic
 
@@ -87,7 +87,7 @@ def cast_params(params: Model, dtype: DTypeLike = jnp.bfloat16, *, keep: Keep = 
     cast = {x.path: _cast(x.array, jnp.float32 if x.path in wide else dtype) for x in found}
     if dtype == jnp.float16:
         _require_no_overflow([x for x in found if x.path not in wide], cast)
-    return rebuild(trees.replaced(tree, cast))
+    return rebuild(trees.replace_leaves(tree, cast))
 
 
 def _parse_dtype(dtype: Any) -> Any:
@@ -106,11 +106,11 @@ def _open_model(model: Any) -> tuple[Tree, Classes, Callable[[Tree], Any]]:
 
     Mapping over a module itself would untie the params that it shares.
     """
-    nnx = loaded_nnx()
+    nnx = get_nnx()
     classes: Classes = {}
 
     def note_class(path: jax.tree_util.KeyPath, node: Any) -> bool:
-        classes[trees.path_name(path)] = type(node)
+        classes[trees.to_stored_name(path)] = type(node)
         return False
 
     def is_module(node: Any) -> bool:
@@ -127,7 +127,7 @@ def _open_model(model: Any) -> tuple[Tree, Classes, Callable[[Tree], Any]]:
     jax.tree.flatten_with_path(tree, is_leaf=note_class, is_leaf_takes_path=True)
     for path, module in modules.values():
         for inner, node in nnx.iter_graph(module):
-            classes[(*trees.path_name(path), *map(str, inner))] = type(node)
+            classes[(*trees.to_stored_name(path), *map(str, inner))] = type(node)
 
     def rebuild(tree: Tree) -> Any:
         if not modules:
@@ -143,7 +143,7 @@ def _open_model(model: Any) -> tuple[Tree, Classes, Callable[[Tree], Any]]:
 
 def _list_params(tree: Tree, classes: Classes) -> list[_Param]:
     """Returns the floating arrays in `tree` that are params, and so may be cast."""
-    leaves, found = trees.by_name(tree), []
+    leaves, found = trees.name_leaves(tree), []
     for path, leaf in leaves.items():
         is_array = hasattr(leaf, "dtype") and dtypes.is_of(leaf, jnp.floating)
         if not is_array or leaf.dtype.itemsize < 2 or is_statistic(path, leaves):
@@ -151,14 +151,14 @@ def _list_params(tree: Tree, classes: Classes) -> list[_Param]:
         lineage = [classes[path[:depth]] for depth in range(len(path) + 1)]
         if _is_state(path, lineage, classes):
             continue
-        levels = [{*path[i - 1 : i], *class_names(cls)} for i, cls in enumerate(lineage)]
+        levels = [{*path[i - 1 : i], *list_class_names(cls)} for i, cls in enumerate(lineage)]
         found.append(_Param(path, levels, leaf))
     return found
 
 
 def _is_state(path: Name, lineage: Sequence[type], classes: Classes) -> bool:
     """Whether the leaf's own library says that it is no param."""
-    if (nnx := loaded_nnx()) and any(issubclass(x, nnx.Variable | nnx.Pytree) for x in lineage):
+    if (nnx := get_nnx()) and any(issubclass(x, nnx.Variable | nnx.Pytree) for x in lineage):
         return not any(issubclass(cls, nnx.Param) for cls in lineage)
     if any(x.__name__ in _EQUINOX_STATE and x.__module__.startswith("equinox") for x in lineage):
         return True
@@ -203,7 +203,7 @@ def _find_kept(params: Sequence[_Param], keep: Any) -> set[Name]:
         if not matches:
             known = {key for param in params for key in param.path}
             raise ValueError(
-                f"keep holds {name!r}, which matches no param. {suggestions(name, known)}"
+                f"keep holds {name!r}, which matches no param. {suggest_names(name, known)}"
                 "Name a key, an attribute, or the class of an NNX or Equinox module."
             )
         chosen |= matches

@@ -44,8 +44,10 @@ def clip_by_global_norm(
         >>> [round(x, 3) for x in clipped.tolist()]
         [3.0, 4.0]
     """
-    max_norm = arguments.number("max_norm", max_norm, lambda x: x >= 0, "a norm of at least 0")
-    given = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
+    max_norm = arguments.parse_number(
+        "max_norm", max_norm, lambda x: x >= 0, "a norm of at least 0"
+    )
+    given = arguments.parse_axes("model_axis_name", model_axis_name, optional=True)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         measured = norms.measure_square(updates, _choose_model_axes(given))
@@ -99,20 +101,20 @@ def zclip(
         3.000
         2.125
     """
-    threshold = arguments.number(
+    threshold = arguments.parse_number(
         "threshold", threshold, lambda x: 0 < x < math.inf, "a positive number of deviations"
     )
-    decay = arguments.number("decay", decay, lambda x: 0 < x < 1, "a number between 0 and 1")
-    warmup_steps = arguments.integer("warmup_steps", warmup_steps, minimum=2)
-    given = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
+    decay = arguments.parse_number("decay", decay, lambda x: 0 < x < 1, "a number between 0 and 1")
+    warmup_steps = arguments.parse_integer("warmup_steps", warmup_steps, minimum=2)
+    given = arguments.parse_axes("model_axis_name", model_axis_name, optional=True)
 
     def init(params: Tree) -> ZClipState:
         zeros = (jnp.zeros((), jnp.float32) for _ in range(2))
-        return ZClipState(counters.zero(), counters.zero(), *zeros)
+        return ZClipState(counters.make_zero(), counters.make_zero(), *zeros)
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, ZClipState]:
         measured = norms.measure_square(updates, _choose_model_axes(given))
-        is_usable = finite.each(measured.square) & (measured.square > 0)
+        is_usable = finite.is_finite(measured.square) & (measured.square > 0)
         root = jnp.sqrt(jnp.where(is_usable, measured.square, 1))
         norm = (root / measured.shrink).astype(jnp.float32)
 
@@ -123,8 +125,8 @@ def zclip(
         limit = state.norm_mean + margin * (margin / jnp.where(is_spike, excess, margin + 1))
         norm = jnp.where(is_spike, limit, norm)
 
-        state = _record_norm(state, norm, is_usable & finite.each(norm), is_warm, decay)
-        state = state._replace(clipped_steps=counters.incremented(state.clipped_steps, is_spike))
+        state = _record_norm(state, norm, is_usable & finite.is_finite(norm), is_warm, decay)
+        state = state._replace(clipped_steps=counters.increment(state.clipped_steps, is_spike))
         return _clip(updates, measured, limit.astype(root.dtype), ~is_spike), state
 
     return optax.GradientTransformation(init, update)
@@ -142,7 +144,7 @@ def _record_norm(
     weight = rate * (1 - rate) * jnp.where(is_warm, 1 - rate, 1)
     deviation = _compute_hypot(jnp.sqrt(1 - rate) * state.norm_deviation, jnp.sqrt(weight) * gap)
     return state._replace(
-        measured_steps=counters.incremented(state.measured_steps, counts),
+        measured_steps=counters.increment(state.measured_steps, counts),
         norm_mean=state.norm_mean + rate * gap,
         norm_deviation=jnp.where(counts, deviation, state.norm_deviation),
     )
@@ -177,9 +179,9 @@ def _clip(grads: Tree, measured: norms.Square, limit: jax.Array, passes: jax.Arr
     def clip_leaf(grad: Any) -> Any:
         if not dtypes.is_inexact(grad):
             return grad
-        wide = dtypes.widened(jnp.asarray(grad))
+        wide = dtypes.widen(jnp.asarray(grad))
         # The selection keeps XLA from joining two factors whose product would flush to zero.
         wide = jnp.where(fits, wide, wide * shrink.astype(wide.dtype))
-        return (wide * factor.astype(wide.dtype)).astype(dtypes.dtype_of(grad))
+        return (wide * factor.astype(wide.dtype)).astype(dtypes.get_dtype(grad))
 
     return jax.tree.map(clip_leaf, grads)

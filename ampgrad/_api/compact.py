@@ -15,10 +15,10 @@ from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._forms import compact
 from ampgrad._forms.compact import Compaction, CompactState
 from ampgrad._sharding import placement
-from ampgrad._state.nesting import other_settings_error, outermost_states
+from ampgrad._state.nesting import find_outermost_states, other_settings_error
 from ampgrad._state.slots import get_kind
 from ampgrad._step.stack import make_concrete
-from ampgrad._step.transformation import stack_of, transformation_of
+from ampgrad._step.transformation import to_stack, to_transformation
 
 
 def compact_state(
@@ -78,19 +78,19 @@ def compact_state(
     """
     compaction = Compaction(
         parse_bits("bits", bits),
-        arguments.static_integer("block_size", block_size, minimum=1, maximum=2**16),
-        arguments.static_integer("min_size", min_size, minimum=0),
-        arguments.integer("seed", seed, minimum=0),
+        arguments.parse_static_integer("block_size", block_size, minimum=1, maximum=2**16),
+        arguments.parse_static_integer("min_size", min_size, minimum=0),
+        arguments.parse_integer("seed", seed, minimum=0),
         spared=1,
     )
-    own = stack_of(inner, "inner")
+    own = to_stack(inner, "inner")
     compacted = _Compacted(own.optimizer, compaction)
     optimizer = optax.GradientTransformationExtraArgs(compacted.init, compacted.update)
-    return transformation_of(own._replace(optimizer=optimizer)) if own.kinds else optimizer
+    return to_transformation(own._replace(optimizer=optimizer)) if own.kinds else optimizer
 
 
 def parse_bits(name: str, bits: Any) -> int:
-    if (bits := arguments.static_integer(name, bits, minimum=1)) not in blocks.BITS:
+    if (bits := arguments.parse_static_integer(name, bits, minimum=1)) not in blocks.BITS:
         raise ValueError(f"{name}={bits} is not supported. Pass 16, 8 or 4.")
     return bits
 
@@ -102,24 +102,24 @@ class _Compacted:
 
     def init(self, params: Tree) -> CompactState:
         params = jax.tree.map(make_concrete, params)
-        arrays = {n: x for n, x in trees.by_name(params).items() if dtypes.is_inexact(x)}
+        arrays = {n: x for n, x in trees.name_leaves(params).items() if dtypes.is_inexact(x)}
 
         def init_plain(params: Tree) -> Tree:
-            params = jax.tree.map(dtypes.widened, params)
-            return placement.tied(params, fresh.initial_state(self.inner, params))
+            params = jax.tree.map(dtypes.widen, params)
+            return placement.tie_state(params, fresh.init_state(self.inner, params))
 
         def init_untied(params: Tree) -> Tree:
-            return self.inner.init(jax.tree.map(dtypes.widened, params))
+            return self.inner.init(jax.tree.map(dtypes.widen, params))
 
-        state, formats, fields = self.compaction.formats_for(init_untied, arrays, params)
+        state, formats, fields = self.compaction.choose_formats(init_untied, arrays, params)
         _refuse_wrappers(state)
 
         @jax.jit(keep_unused=True)  # So that the state is never held in fp32, and keeps the mesh.
         def init_coded(arrays: Leaves) -> CompactState:
-            state = init_plain(trees.replaced(params, arrays))
+            state = init_plain(trees.replace_leaves(params, arrays))
             return compact.pack(state, formats, fields, self.compaction.seed)
 
-        return placement.placed_with(params, init_coded(arrays))
+        return placement.place_state(params, init_coded(arrays))
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
@@ -128,28 +128,30 @@ class _Compacted:
             raise other_settings_error("without compact_state")
         if not compact.has_bits(state, self.compaction.bits):
             raise other_settings_error(f"with other bits than {self.compaction.bits}")
-        coded = compact.pairs(trees.by_name(state))
+        coded = compact.pair_codes(trees.name_leaves(state))
         integers = {
             name: jnp.zeros(jnp.shape(x), jnp.int32)
-            for name, x in trees.by_name(updates).items()
+            for name, x in trees.name_leaves(updates).items()
             if not dtypes.is_inexact(x)
         }
-        updates = trees.replaced(updates, {n: x.astype(jnp.float32) for n, x in integers.items()})
-        updates, params = jax.tree.map(dtypes.widened, (updates, params))
+        updates = trees.replace_leaves(
+            updates, {n: x.astype(jnp.float32) for n, x in integers.items()}
+        )
+        updates, params = jax.tree.map(dtypes.widen, (updates, params))
 
         def step(updates: Tree, old: Tree) -> tuple[Tree, Tree]:
             result, new = self.inner.update(updates, old, params, **extra_args)
             _refuse_copies({name[1:] for name in coded}, new, params)
-            return result, trees.typed_like(new, old)
+            return result, trees.cast_like(new, old)
 
-        updates, new = compact.run_step(memory.fetched(state), step, updates)
-        return trees.replaced(updates, integers), trees.typed_like(new, state)
+        updates, new = compact.run_step(memory.fetch(state), step, updates)
+        return trees.replace_leaves(updates, integers), trees.cast_like(new, state)
 
 
 def _refuse_wrappers(state: Tree) -> None:
     if any(map(compact.is_compact, jax.tree.leaves(state, is_leaf=compact.is_compact))):
         raise ValueError("`inner` already contains compact_state, and only one may apply.")
-    if hidden := outermost_states(state):
+    if hidden := find_outermost_states(state):
         raise ValueError(
             f"{get_kind(hidden[0]).name} is hidden inside compact_state by another "
             "transformation, so its state would be coded too. Put compact_state inside it."
@@ -162,7 +164,9 @@ def _refuse_copies(coded: set[Name], state: Tree, params: Tree) -> None:
     L-BFGS starts its copy from zeros, so `init` cannot tell.
     """
     own = set(map(id, jax.tree.leaves(params)))
-    if copies := sorted(n for n, x in trees.by_name(state).items() if n in coded and id(x) in own):
+    if copies := sorted(
+        n for n, x in trees.name_leaves(state).items() if n in coded and id(x) in own
+    ):
         raise ValueError(
             f"The optimizer keeps a copy of the params in {'/'.join(copies[0])!r}, which short "
             "codes would ruin. Remove compact_state."

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from ampgrad._base import dtypes, trees
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._state import finding
 from ampgrad._state.slots import Like, Option, Role, Slot, list_kinds
@@ -39,14 +39,14 @@ def describe(tx: Any, params: Tree) -> tuple[Leaves, Tree, dict[Name, Entry]]:
     """Returns the params' arrays and the state, both abstract, and an entry per array of state."""
     arrays = {
         n: _to_abstract(x)
-        for n, x in trees.by_name(params).items()
-        if dtypes.dtype_of(x) is not None
+        for n, x in trees.name_leaves(params).items()
+        if dtypes.get_dtype(x) is not None
     }
     if not arrays:
         raise ValueError("params holds no arrays. Pass the optimizer first, and then the params.")
-    state = jax.eval_shape(lambda arrays: tx.init(trees.replaced(params, arrays)), arrays)
+    state = jax.eval_shape(lambda arrays: tx.init(trees.replace_leaves(params, arrays)), arrays)
 
-    owned, leaves, entries = owners(state, arrays), trees.by_name(state), {}
+    owned, leaves, entries = find_owners(state, arrays), trees.name_leaves(state), {}
     slots = finding.find_slots(leaves, finding.find_by_type(state))
     for name, leaf in leaves.items():
         slot = slots[name][1] if name in slots else _OPTIMIZER

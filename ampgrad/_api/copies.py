@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from ampgrad._base import dtypes, memory, names, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Name, Tree
 
 _COPY = re.compile(r"z|x0|cache|init_particles|slow|(\w+_)?params0?")
@@ -29,8 +29,8 @@ def find(
 
     `has_values` tells whether an array equals the param of that name.
     """
-    leaves, fields = trees.by_name(state), collections.defaultdict(dict)
-    for name, param in owners(state, params).items():
+    leaves, fields = trees.name_leaves(state), collections.defaultdict(dict)
+    for name, param in find_owners(state, params).items():
         if jnp.shape(leaves[name]) == jnp.shape(params[param]):
             fields[name[: len(name) - len(param)]][name] = param
 
@@ -42,10 +42,10 @@ def find(
         elif is_named or (field not in of_optax and _are_alike(own, leaves, has_values)):
             copies |= own
     for field in filter(lambda field: _COPY.fullmatch(field[-1]), of_optax):
-        if field not in fields and names.under(leaves, field):
+        if field not in fields and names.select_under(leaves, field):
             raise ValueError(
                 f"The optimizer keeps a copy of the params in another form, at "
-                f"{names.shown(field)}, which would pull them back to the old weights. Call init() "
+                f"{names.show(field)}, which would pull them back to the old weights. Call init() "
                 "on the loaded weights instead, or leave out what reshapes them, as optax.flatten."
             )
     return copies, distances
@@ -70,7 +70,7 @@ def _are_alike(own: dict[Name, Name], leaves: Leaves, has_values: Any) -> bool:
     if any(is_traced(x) or not dtypes.is_inexact(x) for x in arrays):
         return False
     is_equal = all(has_values(param, leaves[name]) for name, param in own.items())
-    return is_equal and any(jnp.any(memory.on_device(x)) for x in arrays)
+    return is_equal and any(jnp.any(memory.fetch_leaf(x)) for x in arrays)
 
 
 def _walk_optax_fields(tree: Tree, prefix: Name) -> Iterator[tuple[Name, str]]:
@@ -84,6 +84,6 @@ def _walk_optax_fields(tree: Tree, prefix: Name) -> Iterator[tuple[Name, str]]:
             for keys, child in jax.tree.leaves_with_path(
                 node, is_leaf=lambda x, n=node: x is not n
             ):
-                field = prefix + trees.path_name(path + keys)
+                field = prefix + trees.to_stored_name(path + keys)
                 yield field, type(node).__name__
                 yield from _walk_optax_fields(child, field)

@@ -14,10 +14,10 @@ from ampgrad._parts.average import AverageState
 from ampgrad._parts.masters import MasterWeightsState
 from ampgrad._state.nesting import (
     StateOrHolder,
-    all_states,
-    optimizer_state,
-    required_states,
-    unboxed,
+    get_opt_state,
+    require_states,
+    unbox,
+    walk_states,
 )
 from ampgrad._sync.state import LocalSGDState, is_detached
 
@@ -43,12 +43,12 @@ def master_params(opt_state: StateOrHolder, params: Params) -> Params:
         >>> print(param, ampgrad.master_params(opt_state, param))
         1 0.999
     """
-    required_states(opt_state, MasterWeightsState, "master weights")
+    require_states(opt_state, MasterWeightsState, "master weights")
     opt_state = _join_shares(opt_state)
 
     def read_master(path: jax.tree_util.KeyPath, kept: jax.Array, param: Any) -> jax.Array:
         masters.require_fit(f"params{jax.tree_util.keystr(path)}", kept, param)
-        return masters.current(param, memory.on_device(kept))
+        return masters.read_master(param, memory.fetch_leaf(kept))
 
     return trees.widen_with(read_master, params, find_masters(opt_state), "a master")
 
@@ -78,14 +78,14 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
         3.000 0.999
     """
     whole = _join_shares(opt_state)
-    states = required_states(whole, AverageState, "average")
+    states = require_states(whole, AverageState, "average")
     if params is None and len(states) > 1:
         raise ValueError(
             f"opt_state holds {len(states)} averages, each of a part of the params. To join "
             "them, call averaged_params(opt_state, params)."
         )
-    stored = {name: x for state in states for name, x in trees.by_name(state.average).items()}
-    kept = memory.fetched(find_masters(whole))
+    stored = {name: x for state in states for name, x in trees.name_leaves(state.average).items()}
+    kept = memory.fetch(find_masters(whole))
 
     def read_param(path: jax.tree_util.KeyPath, own: jax.Array, param: Any) -> Any:
         if own.shape != jnp.shape(param):
@@ -93,17 +93,17 @@ def averaged_params(opt_state: StateOrHolder, params: optax.Params | None = None
                 f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its average "
                 f"has shape {own.shape}. Pass params and state both replicated, or neither."
             )
-        master = kept.get(trees.leaf_name(path))
-        return param if master is None else masters.current(param, master)
+        master = kept.get(trees.to_name(path))
+        return param if master is None else masters.read_master(param, master)
 
     current = getattr(opt_state, "params", None) if params is None else params  # A TrainState's.
     if current is not None:
         current = trees.widen_with(read_param, current, stored, "an average")
-    averages, now = {}, trees.by_name(current)
+    averages, now = {}, trees.name_leaves(current)
     for state in states:
-        averages |= average.settle(memory.fetched(state._replace(inner_state=None)), kept, now)
+        averages |= average.settle(memory.fetch(state._replace(inner_state=None)), kept, now)
     like = states[0].average if params is None else current
-    return trees.replaced(like, jax.tree.map(jnp.copy, averages))
+    return trees.replace_leaves(like, jax.tree.map(jnp.copy, averages))
 
 
 def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
@@ -133,13 +133,13 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
     opt_state = _join_shares(opt_state)
     states = [
         state
-        for state in all_states(opt_state)
+        for state in walk_states(opt_state)
         if isinstance(state, LocalSGDState) and state.anchors_differ is not None
     ]
     anchors = {
-        name: (anchor, is_detached(state) or jnp.max(unboxed(state.replicas)) > 0)
+        name: (anchor, is_detached(state) or jnp.max(unbox(state.replicas)) > 0)
         for state in states
-        for name, anchor in trees.by_name(state.anchor).items()
+        for name, anchor in trees.name_leaves(state.anchor).items()
     }
     if not states:
         raise ValueError(
@@ -150,28 +150,28 @@ def anchor_params(opt_state: StateOrHolder, params: Params) -> Params:
     kept = find_masters(opt_state)
 
     def read_anchor(path: jax.tree_util.KeyPath, entry: tuple[Any, Any], param: Any) -> Any:
-        anchor, is_taken = memory.fetched(entry)
+        anchor, is_taken = memory.fetch(entry)
         if anchor.shape != jnp.shape(param):
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(param)}, but its anchor "
                 f"has shape {anchor.shape}. Pass params and state both replicated, or neither."
             )
-        master = memory.on_device(kept.get(trees.leaf_name(path)))
-        first = dtypes.widened(param) if master is None else masters.current(param, master)
-        return jnp.where(is_taken, dtypes.widened(anchor), first)
+        master = memory.fetch_leaf(kept.get(trees.to_name(path)))
+        first = dtypes.widen(param) if master is None else masters.read_master(param, master)
+        return jnp.where(is_taken, dtypes.widen(anchor), first)
 
     return trees.widen_with(read_anchor, params, anchors, "an anchor")
 
 
 def _join_shares(opt_state: Any) -> Any:
-    return shares.joined(optimizer_state(opt_state))
+    return shares.join(get_opt_state(opt_state))
 
 
 def find_masters(opt_state: Any) -> Leaves:
     """Returns what is kept beside each 16-bit param, by all the master weights in a state."""
     return {
         name: kept
-        for state in all_states(optimizer_state(opt_state))
+        for state in walk_states(get_opt_state(opt_state))
         if isinstance(state, MasterWeightsState)
-        for name, kept in trees.by_name(state.masters).items()
+        for name, kept in trees.name_leaves(state.masters).items()
     }

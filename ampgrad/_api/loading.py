@@ -18,18 +18,18 @@ from ampgrad._forms import shares
 from ampgrad._parts import masters
 from ampgrad._parts.average import AverageState
 from ampgrad._parts.masters import MasterWeightsState
-from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._parts.storage import STORAGES, identify_storage
 from ampgrad._sharding import placement, processes
 from ampgrad._state import slots
 from ampgrad._state.nesting import (
     StateOrHolder,
+    get_opt_state,
     is_wrapper_state,
-    optimizer_state,
-    required_states,
-    unboxed,
+    require_states,
+    unbox,
 )
 from ampgrad._sync import anchor
-from ampgrad._sync.fragments import Fragment, divided
+from ampgrad._sync.fragments import Fragment, divide
 from ampgrad._sync.state import LocalSGDState, is_detached
 
 Params = TypeVar("Params")
@@ -79,13 +79,13 @@ def set_master_params(
         >>> print(params["w"], ampgrad.master_params(opt_state, params)["w"])
         [1] [1.001]
     """
-    required_states(opt_state, MasterWeightsState, "master weights")
-    leaves = trees.by_name(optimizer_state(opt_state))
-    if shares.whole_shapes(leaves, one_row=False):
+    require_states(opt_state, MasterWeightsState, "master weights")
+    leaves = trees.name_leaves(get_opt_state(opt_state))
+    if shares.find_whole_shapes(leaves, one_row=False):
         raise ValueError(
             "This state is split by shard_state. Load weights before it is replicated."
         )
-    kept, old = find_masters(opt_state), trees.by_name(params)
+    kept, old = find_masters(opt_state), trees.name_leaves(params)
     trees.require_all(kept, old, "a master")
 
     new, keeps = {}, {}
@@ -97,12 +97,14 @@ def set_master_params(
             new[name] = _copy_like(weight, old[name])
 
     def read_master(name: Name) -> jax.Array:
-        param = memory.on_device(new[name])
-        return masters.current(param, memory.on_device(keeps[name])) if name in keeps else param
+        param = memory.fetch_leaf(new[name])
+        return (
+            masters.read_master(param, memory.fetch_leaf(keeps[name])) if name in keeps else param
+        )
 
     loaded = {name: functools.partial(read_master, name) for name in new}
-    state = _load_copies(optimizer_state(opt_state), old, kept, loaded)
-    return trees.replaced(params, new), _restart_wrappers(state, keeps, loaded)
+    state = _load_copies(get_opt_state(opt_state), old, kept, loaded)
+    return trees.replace_leaves(params, new), _restart_wrappers(state, keeps, loaded)
 
 
 def _match_weights(params: Leaves, full: Tree) -> Leaves:
@@ -110,11 +112,11 @@ def _match_weights(params: Leaves, full: Tree) -> Leaves:
 
     By name, a plain dict can fill an NNX state.
     """
-    weights = trees.by_name(full)
+    weights = trees.name_leaves(full)
     if not weights:
         raise ValueError("full holds no weights. Call set_master_params(opt_state, params, full).")
     fix = "Give it the structure of the params, with None for what it should leave as it is."
-    skipped = trees.places(full) - weights.keys()
+    skipped = trees.list_places(full) - weights.keys()
     for name, param in params.items():
         is_skipped = any(name[:depth] in skipped for depth in range(len(name) + 1))
         if name not in weights and not is_skipped and hasattr(param, "shape"):
@@ -136,8 +138,8 @@ def _require_alike(label: str, weight: Any, param: Any) -> None:
     differs = any(dtypes.is_of(weight, x) != dtypes.is_of(param, x) for x in categories)
     if differs or isinstance(weight, jax.ShapeDtypeStruct):
         raise ValueError(
-            f"full has a {type(weight).__name__} of {dtypes.dtype_of(weight)} at {label}, where "
-            f"params has {dtypes.dtype_of(param)}. Pass arrays, with floats for floating params."
+            f"full has a {type(weight).__name__} of {dtypes.get_dtype(weight)} at {label}, where "
+            f"params has {dtypes.get_dtype(param)}. Pass arrays, with floats for floating params."
         )
 
 
@@ -146,19 +148,19 @@ def _load_master(weight: Any, param: Any, kept: jax.Array) -> tuple[jax.Array, j
 
     Stochastic storage too rounds to the nearest here.
     """
-    is_counter = storage_of(kept) == "stochastic"
-    master = _copy_like(weight, memory.on_device(param if is_counter else kept), jnp.float32)
+    is_counter = identify_storage(kept) == "stochastic"
+    master = _copy_like(weight, memory.fetch_leaf(param if is_counter else kept), jnp.float32)
     rounded, keep = _split_master(
-        master, master if is_counter else memory.on_device(kept), param.dtype
+        master, master if is_counter else memory.fetch_leaf(kept), param.dtype
     )
     return _copy_like(rounded, param), kept if is_counter else _copy_like(keep, kept)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _split_master(master: jax.Array, kept: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    storage = STORAGES[storage_of(kept)]
+    storage = STORAGES[identify_storage(kept)]
     kept = storage.keep(master, dtype, kept)
-    return dtypes.unless_inf(master, storage.round(master, dtype, kept)).astype(dtype), kept
+    return dtypes.keep_inf(master, storage.round(master, dtype, kept)).astype(dtype), kept
 
 
 def _load_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> Tree:
@@ -173,16 +175,16 @@ def _load_copies(state: Tree, params: Leaves, kept: Leaves, loaded: Loaded) -> T
         return any(
             not (is_traced(x) or isinstance(x, jax.ShapeDtypeStruct))
             and np.shape(x) == array.shape
-            and bool(jnp.array_equal(memory.on_device(array), dtypes.widened(memory.on_device(x))))
+            and bool(jnp.array_equal(memory.fetch_leaf(array), dtypes.widen(memory.fetch_leaf(x))))
             for x in olds
         )
 
-    leaves = trees.by_name(state)
+    leaves = trees.name_leaves(state)
     inner = jax.tree.map(_drop_own, state, is_leaf=is_wrapper_state)
     found, distances = copies.find(inner, params, has_values)
     new = {name: _copy_like(loaded[x](), leaves[name]) for name, x in found.items() if x in loaded}
     new |= {name: _make_zeros_like(leaves[name]) for name, x in distances.items() if x in loaded}
-    return trees.replaced(state, new)
+    return trees.replace_leaves(state, new)
 
 
 def _drop_own(node: Any) -> Any:
@@ -199,7 +201,7 @@ def _restart_wrappers(tree: Tree, keeps: Leaves, loaded: Loaded) -> Tree:
         if not is_wrapper_state(state):
             return state
         if isinstance(state, MasterWeightsState):
-            state = state._replace(masters=trees.replaced(state.masters, keeps))
+            state = state._replace(masters=trees.replace_leaves(state.masters, keeps))
         elif isinstance(state, AverageState):
             last = state.last_step
             last = last and last._replace(reached=_overwrite(last.reached, loaded))
@@ -217,13 +219,15 @@ def _load_anchor(state: LocalSGDState, loaded: Loaded) -> LocalSGDState:
     Otherwise the next sync would take the jump to them for the replicas' progress.
     """
     late = {
-        name: _make_zeros_like(x) for name, x in trees.by_name(state.late).items() if name in loaded
+        name: _make_zeros_like(x)
+        for name, x in trees.name_leaves(state.late).items()
+        if name in loaded
     }
-    anchors = trees.by_name(state.anchor)
+    anchors = trees.name_leaves(state.anchor)
     state = slots.put(
         state,
         anchor=_overwrite(state.anchor, loaded),
-        late=trees.replaced(state.late, late),  # These are changes to the old weights.
+        late=trees.replace_leaves(state.late, late),  # These are changes to the old weights.
         outer=state.outer and _load_outer_copies(state, anchors, loaded),
     )
     if not is_detached(state) and anchors.keys() <= loaded.keys():
@@ -243,17 +247,17 @@ def _load_outer_copies(state: LocalSGDState, anchors: Leaves, loaded: Loaded) ->
 
     Each fragment's state holds only its pieces of the params.
     """
-    lead, outer = unboxed(state.steps).ndim, state.outer
+    lead, outer = unbox(state.steps).ndim, state.outer
     shapes = {name: x.shape[lead:] for name, x in anchors.items()}
-    fragments = divided(shapes, len(outer), state.strided is not None)
+    fragments = divide(shapes, len(outer), state.strided is not None)
 
     def restart(fragment: Fragment, own: Tree) -> Tree:
         new = {}
-        for name, leaf in trees.by_name(own).items():
+        for name, leaf in trees.name_leaves(own).items():
             params = (x for x in fragment if x in loaded and copies.is_outer_copy(name[-1], x))
             for param in params:
                 new[name] = _copy_like(fragment[param].shift(lead).cut(loaded[param]()), leaf)
-        return trees.replaced(own, new)
+        return trees.replace_leaves(own, new)
 
     return tuple(map(restart, fragments, outer))
 
@@ -263,8 +267,8 @@ def _make_zeros_like(old: Any) -> Any:
 
 
 def _overwrite(copy: Tree, loaded: Loaded) -> Tree:
-    old = trees.by_name(copy)
-    return trees.replaced(
+    old = trees.name_leaves(copy)
+    return trees.replace_leaves(
         copy, {n: _copy_like(loaded[n](), x) for n, x in old.items() if n in loaded}
     )
 
@@ -275,14 +279,14 @@ def _copy_like(new: Any, old: Any, dtype: Any = None) -> Any:
         return new
     dtype = dtype or jax.dtypes.canonicalize_dtype(old.dtype, allow_extended_dtype=True)
     if is_traced(new) or is_traced(old):
-        new = trees.sharded_like(memory.on_device(jnp.asarray(new, dtype)), old)
-        return memory.stored_like(old, placement.sharded_like(memory.on_device(old), new))
+        new = trees.shard_like(memory.fetch_leaf(jnp.asarray(new, dtype)), old)
+        return memory.store_like(old, placement.tie_to_param(memory.fetch_leaf(old), new))
     if isinstance(new, jax.Array):
-        new = jnp.array(memory.on_device(new), dtype)
+        new = jnp.array(memory.fetch_leaf(new), dtype)
     else:
         new = np.array(new, dtype)
     sharding = getattr(old, "sharding", None) if getattr(old, "committed", True) else None
-    return processes.placed(new, sharding) if sharding else jnp.asarray(new)
+    return processes.place(new, sharding) if sharding else jnp.asarray(new)
 
 
 def _show(name: Name) -> str:

@@ -15,11 +15,11 @@ from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule
 from ampgrad._base.counters import LARGEST_COUNT
 from ampgrad._base.masks import Mask
-from ampgrad._comm.codecs import Codec, checked_codec
+from ampgrad._comm.codecs import Codec, parse_codec
 from ampgrad._forms.compact import Compaction
-from ampgrad._step.transformation import checked_transformation, wrap
+from ampgrad._step.transformation import check_transformation, wrap
 from ampgrad._sync.measured import MeasuredPeriod
-from ampgrad._sync.moments import checked_periods
+from ampgrad._sync.moments import parse_periods
 from ampgrad._sync.periods import AdaptivePeriod, GivenPeriod
 from ampgrad._sync.settings import Method, Sync, When
 from ampgrad._sync.timetable import Timetable
@@ -261,40 +261,42 @@ def adaptive_local_sgd(
 def _make_adaptive_period(
     rule: Any, initial: Any, shortest: Any, longest: Any, rate: Any, cost: Any
 ) -> AdaptivePeriod | MeasuredPeriod:
-    rule = arguments.one_of("rule", rule, ("paddle", "adacomm", "measured"))
+    rule = arguments.parse_choice("rule", rule, ("paddle", "adacomm", "measured"))
     if longest is _SIXTEEN:
         longest = LARGEST_COUNT if rule == "measured" else int(longest)
-    initial = arguments.integer("initial_period", initial, minimum=1)
-    shortest = arguments.integer("min_period", shortest, minimum=1)
-    longest = arguments.integer("max_period", longest, minimum=1)
-    arguments.ordered("min_period", shortest, "max_period", longest)
+    initial = arguments.parse_integer("initial_period", initial, minimum=1)
+    shortest = arguments.parse_integer("min_period", shortest, minimum=1)
+    longest = arguments.parse_integer("max_period", longest, minimum=1)
+    arguments.require_order("min_period", shortest, "max_period", longest)
     rate = arguments.parse_rate("learning_rate", 1 if rate is None else rate)
     if cost is not None:
         if rule != "measured":
             raise ValueError(f"rule={rule!r} does not read sync_cost. Pass rule='measured'.")
         expected = "a sync's time in steps, above 0"
-        cost = arguments.number("sync_cost", cost, lambda x: 0 < x < math.inf, expected)
+        cost = arguments.parse_number("sync_cost", cost, lambda x: 0 < x < math.inf, expected)
     if rule == "measured":
         return MeasuredPeriod(initial, shortest, longest, cost)
     return AdaptivePeriod(initial, rate, shortest, longest, rule)
 
 
 def _make_timetable(fragments: Any, delay: Any, eager: Any, period: Any) -> Timetable:
-    delay = arguments.integer("delay", delay, minimum=0)
-    if arguments.boolean("eager", eager):
+    delay = arguments.parse_integer("delay", delay, minimum=0)
+    if arguments.parse_boolean("eager", eager):
         if not any(map(arguments.is_traced, (delay, period))) and delay not in (0, period):
             raise ValueError(
                 f"delay={delay} does not go with eager=True, whose delay is always one period. "
                 "Remove either."
             )
         delay = 0
-    count = arguments.static_integer("fragments", fragments, minimum=1, maximum=_MOST_FRAGMENTS)
+    count = arguments.parse_static_integer(
+        "fragments", fragments, minimum=1, maximum=_MOST_FRAGMENTS
+    )
     return Timetable(count, delay)
 
 
 def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:
     """Refuses a period that is too short for its `fragments` or its `delay`."""
-    arguments.ordered("fragments", fragments, name, period)
+    arguments.require_order("fragments", fragments, name, period)
     if not any(map(arguments.is_traced, (delay, period))) and delay >= period:
         raise ValueError(
             f"delay={delay} is not below {name}={period}, so a fragment would be sent again before "
@@ -305,8 +307,12 @@ def _require_room(delay: Any, fragments: int, name: str, period: Any) -> None:
 def _make_rules(weighted: Any, factor: Any, heal: Any) -> Rules:
     if factor is not None:
         expected = "a factor above 1, such as 3, or None"
-        factor = arguments.number("reject_outliers", factor, lambda x: 1 < x < math.inf, expected)
-    return Rules(arguments.boolean("weighted", weighted), factor, arguments.boolean("heal", heal))
+        factor = arguments.parse_number(
+            "reject_outliers", factor, lambda x: 1 < x < math.inf, expected
+        )
+    return Rules(
+        arguments.parse_boolean("weighted", weighted), factor, arguments.parse_boolean("heal", heal)
+    )
 
 
 def _make_method(
@@ -319,17 +325,17 @@ def _make_method(
     rules: Rules,
     eager: Any,
 ) -> Method:
-    mix = arguments.number("mix", mix, lambda x: 0 <= x < 1, "a share of at least 0, below 1")
-    dtype = arguments.storage_dtype("anchor_dtype", dtype)
+    mix = arguments.parse_number("mix", mix, lambda x: 0 <= x < 1, "a share of at least 0, below 1")
+    dtype = arguments.parse_storage_dtype("anchor_dtype", dtype)
     if eager and dtype != "float32":
         raise ValueError(
             "With eager=True each replica would round a bf16 anchor in its own way, and they "
             "would drift apart. Remove anchor_dtype."
         )
     return Method(
-        arguments.axis_names("axis_name", axis_name),
-        None if outer is None else checked_transformation("outer", outer),
-        checked_codec(codec),
+        arguments.parse_axes("axis_name", axis_name),
+        None if outer is None else check_transformation("outer", outer),
+        parse_codec(codec),
         mix if arguments.is_traced(mix) or mix else None,
         None if bits is None else Compaction(parse_bits("state_bits", bits)),
         dtype,
@@ -348,14 +354,14 @@ def _wrap_in_sync(
     sync_state: Any,
     method: Method,
 ) -> optax.GradientTransformationExtraArgs:
-    pattern = arguments.one_of("fragment_pattern", pattern, ("contiguous", "strided"))
+    pattern = arguments.parse_choice("fragment_pattern", pattern, ("contiguous", "strided"))
     sync = Sync(
         when=when,
-        warmup_steps=arguments.integer("warmup_steps", warmup_steps, minimum=0),
+        warmup_steps=arguments.parse_integer("warmup_steps", warmup_steps, minimum=0),
         timetable=timetable,
         mask=True if mask is None else masks.parse("mask", mask),
         is_strided=pattern == "strided" and timetable.fragments > 1,
-        sync_state=checked_periods(sync_state),
+        sync_state=parse_periods(sync_state),
         method=method,
     )
     return wrap(inner, sync)

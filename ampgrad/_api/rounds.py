@@ -8,11 +8,11 @@ import numpy as np
 import optax
 
 from ampgrad._base.trees import Tree
-from ampgrad._state.nesting import layer
+from ampgrad._state.nesting import get_layer
 from ampgrad._step import rounds
 from ampgrad._step.plan import check_state
 from ampgrad._step.stack import Stack
-from ampgrad._step.transformation import stack_of
+from ampgrad._step.transformation import to_stack
 from ampgrad._sync.state import LocalSGDState, is_detached
 
 Step = TypeVar("Step", bound=Callable[..., tuple[object, ...]])
@@ -56,12 +56,12 @@ def whole_round(step: Step, tx: optax.GradientTransformation) -> Step:
     """
     if not callable(step):
         raise TypeError(f"step={step!r} is not callable. Call whole_round(step, tx).")
-    stack = stack_of(tx, "tx")
+    stack = to_stack(tx, "tx")
     period, every = _read_lengths(stack)
 
     def run(params: Tree, opt_state: Tree, *batch: Tree) -> tuple[Any, ...]:
         check_state(stack, opt_state, params)
-        if is_detached(layer(opt_state, LocalSGDState)):
+        if is_detached(get_layer(opt_state, LocalSGDState)):
             raise ValueError(
                 "whole_round syncs on a mesh, but this state is from ampgrad.elastic. Call the "
                 "step itself, or a scan of it, between the calls of exchange."

@@ -15,8 +15,8 @@ from ampgrad._base.axes import Axes
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._forms import compact, shares
 from ampgrad._sharding import annotations
-from ampgrad._sharding.layout import axes_of, spec_of
-from ampgrad._step.transformation import stack_of
+from ampgrad._sharding.layout import list_axes, read_spec
+from ampgrad._step.transformation import to_stack
 
 Spec = list[Axes]  # The mesh axes of each axis of an array.
 
@@ -60,12 +60,12 @@ def state_shardings(
         >>> tuple(optax.tree.get(shardings, "mu").spec)
         ('data', 'model')
     """
-    window = stack_of(tx, "tx").window
-    data = arguments.axis_names("axis_name", axis_name, optional=True)
-    memory_kind = "pinned_host" if arguments.boolean("offload", offload) else None
+    window = to_stack(tx, "tx").window
+    data = arguments.parse_axes("axis_name", axis_name, optional=True)
+    memory_kind = "pinned_host" if arguments.parse_boolean("offload", offload) else None
     if window and window.shards_state:
         raise ValueError("tx has shard_state=True, which splits the state itself. Use only one.")
-    arrays, state, entries = contents.describe(tx, annotations.with_named_shardings(params))
+    arrays, state, entries = contents.describe(tx, annotations.apply_annotations(params))
     mesh = _find_mesh(arrays, data)
     rows = window.reduction.stack.axes if window and window.reduction.stack else ()
 
@@ -74,14 +74,17 @@ def state_shardings(
 
     specs: dict[Name, Spec] = {}
     groups: dict[Any, list[Name]] = {}  # The arrays that are shaped after one param.
-    crossing, coded = [], {x for pair in compact.pairs(trees.by_name(state)).items() for x in pair}
+    crossing, coded = (
+        [],
+        {x for pair in compact.pair_codes(trees.name_leaves(state)).items() for x in pair},
+    )
     for name, entry in entries.items():
         (leaf, slot, param), is_stacked = entry, entry.is_stacked
         shape = leaf.shape[is_stacked:]
         owner = None if param is None else arrays[param]
         is_alike = owner is not None and owner.ndim == len(shape)
-        like = spec_of(owner) if is_alike else spec_of(leaf)[is_stacked:]
-        own = [tuple(x for x in axes_of(over) if not (is_stacked and x in rows)) for over in like]
+        like = read_spec(owner) if is_alike else read_spec(leaf)[is_stacked:]
+        own = [tuple(x for x in list_axes(over) if not (is_stacked and x in rows)) for over in like]
         spec = [names if fits(size, names) else () for size, names in zip(shape, own, strict=True)]
         crossing += [name] * (spec != own and name in coded)
         specs[name] = [rows] * is_stacked + spec
@@ -102,7 +105,7 @@ def state_shardings(
         )
         for name, spec in specs.items()
     }
-    return annotations.without_variables(trees.replaced(state, shardings))
+    return annotations.unwrap_variables(trees.replace_leaves(state, shardings))
 
 
 def _find_mesh(params: Leaves, data: Axes) -> Any:

@@ -111,7 +111,7 @@ def slowmo(
     inner_rate = arguments.parse_rate(
         "learning_rate", 1 if learning_rate is None else learning_rate
     )
-    outer_rate = arguments.number(
+    outer_rate = arguments.parse_number(
         "outer_learning_rate", outer_learning_rate, lambda x: 0 < x < math.inf, "a positive rate"
     )
     momentum = optax.trace(_parse_momentum(outer_momentum))
@@ -221,10 +221,12 @@ def quadratic_sync_rule(
     """
     return QuadraticRule(
         arguments.parse_rate("learning_rate", learning_rate),
-        arguments.number("growth", growth, lambda x: 0 < x < math.inf, "a positive number"),
-        arguments.integer("min_period", min_period, minimum=1),
-        arguments.integer("warmup_steps", warmup_steps, minimum=0),
-        None if total_steps is None else arguments.integer("total_steps", total_steps, minimum=1),
+        arguments.parse_number("growth", growth, lambda x: 0 < x < math.inf, "a positive number"),
+        arguments.parse_integer("min_period", min_period, minimum=1),
+        arguments.parse_integer("warmup_steps", warmup_steps, minimum=0),
+        None
+        if total_steps is None
+        else arguments.parse_integer("total_steps", total_steps, minimum=1),
     )
 
 
@@ -238,4 +240,4 @@ def _parse_settings(recipe: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_momentum(momentum: Any) -> Any:
-    return arguments.number("outer_momentum", momentum, lambda x: 0 <= x < 1, "0 to below 1")
+    return arguments.parse_number("outer_momentum", momentum, lambda x: 0 <= x < 1, "0 to below 1")

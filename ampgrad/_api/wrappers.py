@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from ampgrad._base import arguments, masks
 from ampgrad._base.arguments import AxisName, Scalar, Schedule, flatten_settings
 from ampgrad._base.masks import Mask
-from ampgrad._comm.codecs import Codec, checked_codec
+from ampgrad._comm.codecs import Codec, parse_codec
 from ampgrad._guards.loss_scale import check_scale, dynamic_loss_scale, static_loss_scale
 from ampgrad._parts.masters import Masters
 from ampgrad._parts.storage import STORAGES
@@ -198,20 +198,20 @@ def accumulate(
         -2.8
     """
     stack = None if mesh is None else Layout.checked(mesh, axis_name)
-    bound = () if stack else arguments.axis_names("axis_name", axis_name, optional=True)
-    reduction = Reduction(bound, stack, checked_codec(codec))
+    bound = () if stack else arguments.parse_axes("axis_name", axis_name, optional=True)
+    reduction = Reduction(bound, stack, parse_codec(codec))
     if reduction.codec and not reduction.has_replicas:
         raise ValueError("`codec` compresses the reduction over replicas. Pass axis_name too.")
     every = arguments.parse_length("every", every)
-    average = arguments.boolean("average", average)
+    average = arguments.parse_boolean("average", average)
     trainable = None if trainable is None else masks.parse("trainable", trainable)
-    if (shard_state := arguments.boolean("shard_state", shard_state)) and not bound:
+    if (shard_state := arguments.parse_boolean("shard_state", shard_state)) and not bound:
         raise ValueError(
             "shard_state=True splits the state over a bound axis. Pass axis_name, without mesh. "
             "Under plain jit, place the state with ampgrad.state_shardings instead."
         )
-    dtype = arguments.storage_dtype("accumulator_dtype", accumulator_dtype)
-    lean = dtype, arguments.integer("seed", seed, minimum=0), shard_state
+    dtype = arguments.parse_storage_dtype("accumulator_dtype", accumulator_dtype)
+    lean = dtype, arguments.parse_integer("seed", seed, minimum=0), shard_state
     return wrap(inner, Window(every, average, reduction, _parse_track(track), trainable, *lean))
 
 
@@ -257,10 +257,10 @@ def master_weights(
         >>> print(param, ampgrad.master_params(opt_state, param))
         1 0.999
     """
-    storage = arguments.one_of("storage", storage, tuple(STORAGES))
-    return wrap(inner, Masters(storage, arguments.integer("seed", seed, minimum=0)))
+    storage = arguments.parse_choice("storage", storage, tuple(STORAGES))
+    return wrap(inner, Masters(storage, arguments.parse_integer("seed", seed, minimum=0)))
 
 
 def _parse_track(track: Any) -> tuple[str, ...]:
     names = track if isinstance(track, Iterable) and not isinstance(track, str) else [track]
-    return tuple(sorted({arguments.one_of("track", name, TRACKABLE) for name in names}))
+    return tuple(sorted({arguments.parse_choice("track", name, TRACKABLE) for name in names}))

@@ -11,8 +11,8 @@ import jax
 from jax.extend import source_info_util
 
 from ampgrad._autocast.regions import Path, is_within, open_scope, read_path
-from ampgrad._base.models import loaded_nnx
-from ampgrad._base.module_names import class_names, is_named
+from ampgrad._base.models import get_nnx
+from ampgrad._base.module_names import is_named, list_class_names
 
 # A key of JAX's caches. An inner `jit` would otherwise reuse a trace that lacks the scopes.
 _traced_with = jax.make_user_context(())
@@ -37,7 +37,7 @@ def open_module_scopes(nnx_objects: Sequence[Any], scopes: Sequence[str]) -> Ite
 def _match_scopes(scopes: Sequence[str], path: Path, classes: dict[Path, type]) -> list[str]:
     """Returns those of `scopes` that name the module at `path`, or one around it."""
     levels = [
-        {*path[i - 1 : i], *class_names(classes.get(path[:i], object))}
+        {*path[i - 1 : i], *list_class_names(classes.get(path[:i], object))}
         for i in range(len(path) + 1)
     ]
     return [scope for scope in scopes if is_named(levels, scope)]
@@ -83,7 +83,7 @@ def _open_nnx_scopes(
     objects: Sequence[Any], scopes: Sequence[str], known: set[str]
 ) -> Iterator[None]:
     """Within the block, gives each NNX module that `scopes` names a subclass that opens them."""
-    nnx = loaded_nnx()
+    nnx = get_nnx()
     chosen: dict[int, tuple[Any, type, set[str]]] = {}
     for root in objects:
         modules = _find_nnx_modules(root)
@@ -110,7 +110,7 @@ def _find_nnx_modules(root: Any) -> dict[Path, Any]:
     Each module's children are read too, because `iter_graph` gives a tied module only its first
     path.
     """
-    nnx, found = loaded_nnx(), {}
+    nnx, found = get_nnx(), {}
     for keys, node in nnx.iter_graph(root):
         if isinstance(node, nnx.Module):
             path = tuple(map(str, keys))
@@ -123,7 +123,7 @@ def _find_nnx_modules(root: Any) -> dict[Path, Any]:
 @functools.cache  # A stable class keeps the caches of `nnx.jit` warm.
 def _make_scoped_class(cls: type, scope: str) -> type:
     """Returns a subclass of `cls` whose `__call__` and own public methods run in `scope`."""
-    nnx = loaded_nnx()
+    nnx = get_nnx()
 
     def is_own_method(name: str) -> bool:
         is_public = name == "__call__" or not (name.startswith("_") or hasattr(nnx.Module, name))

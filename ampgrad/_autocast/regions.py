@@ -9,7 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 from jax.extend.source_info_util import NameStack
 
-from ampgrad._base.module_names import suggestions
+from ampgrad._base.module_names import suggest_names
 
 MARK = "keep_fp32"
 LOSS_MARK = "not_a_layer"  # Beside `MARK`, on a matmul that autocast chose to keep.
@@ -111,7 +111,7 @@ def require_scopes(jaxpr: Any, scopes: Sequence[str], module_names: Collection[s
         )
         raise ValueError(
             f"fp32_scopes holds {scope!r}, but no operation ran in such a scope. "
-            f"{suggestions(scope, known.union(module_names))}{fix}"
+            f"{suggest_names(scope, known.union(module_names))}{fix}"
         )
 
 

@@ -15,7 +15,7 @@ from ampgrad._autocast.matmuls import has_explicit_precision, is_sum_of_products
 from ampgrad._autocast.policy import HAVE_BODIES
 from ampgrad._autocast.tracing import trace
 from ampgrad._base.models import Crossing
-from ampgrad._base.tables import table
+from ampgrad._base.tables import format_table
 from ampgrad._jaxpr.ops import Value
 
 
@@ -91,11 +91,11 @@ class AutocastReport:
         width = "16 bits or fewer" if has_8_bits else "16 bits"
         sections = [
             f"{share}% of {self.matmul_flops:,} matmul FLOPs run in {width}.",
-            table(
+            format_table(
                 ["Scope", "Not in 16 bits", "dtype", "Reason", "FLOPs"],
                 [[*key, f"{count:,}"] for key, count in largest],
             ),
-            table(["Primitive", *dtypes], counts),
+            format_table(["Primitive", *dtypes], counts),
         ]
         return "\n\n".join(filter(None, sections))
 
@@ -136,7 +136,7 @@ def autocast_report(
     if not callable(fn):
         raise TypeError(f"fn={fn!r} is not callable. Call autocast_report(fn, *args).")
     crossing = Crossing()
-    with crossing.opened():
+    with crossing.open():
         jaxpr = trace(fn, args, kwargs, crossing).jaxpr.jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
 

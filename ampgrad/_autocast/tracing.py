@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ampgrad._autocast.module_scopes import open_module_scopes
-from ampgrad._base.models import Crossing, loaded_nnx, nnx_objects
+from ampgrad._base.models import Crossing, get_nnx, list_nnx_objects
 from ampgrad._jaxpr.calls import trace_call
 
 
@@ -31,7 +31,7 @@ def trace(
     module_names: set[str] = set()
 
     def call_in_scopes(*args: Any, **kwargs: Any) -> Any:
-        with open_module_scopes(nnx_objects((args, list(kwargs.values()))), scopes) as known:
+        with open_module_scopes(list_nnx_objects((args, list(kwargs.values()))), scopes) as known:
             result = fn(*args, **kwargs)
         module_names.update(known)
         return result
@@ -47,7 +47,7 @@ def _unbind(fn: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, A
     """Returns the same call, with any NNX object that `fn` is, or is bound to, as an argument."""
     if isinstance(fn, functools.partial):
         return _unbind(fn.func, (*fn.args, *args), fn.keywords | kwargs)
-    if not (nnx := loaded_nnx()):
+    if not (nnx := get_nnx()):
         return fn, args, kwargs
     if isinstance(fn, nnx.Pytree):
         return operator.call, (fn, *args), kwargs

@@ -125,7 +125,7 @@ def autocast(
     policy = Policy.from_arguments(
         dtype, half_ops=half_ops, follow_ops=follow_ops, fp32_ops=fp32_ops, fp32_scopes=fp32_scopes
     )
-    recomputes = arguments.boolean("recompute", recompute)
+    recomputes = arguments.parse_boolean("recompute", recompute)
     if policy.dtype == jnp.float32:
         return fn
 
@@ -133,7 +133,7 @@ def autocast(
     @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
     def mixed(*args: Any, **kwargs: Any) -> Any:
         crossing = Crossing()
-        with crossing.opened():
+        with crossing.open():
             with _explain_cudnn_errors(policy.dtype.name):
                 closed, finish, modules = trace(fn, args, kwargs, crossing, policy.fp32_scopes)
             regions.require_scopes(closed.jaxpr, policy.fp32_scopes, modules)

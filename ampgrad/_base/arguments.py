@@ -33,7 +33,7 @@ def _is_scalar_of(value: Any, *categories: type) -> bool:
     return shape == () and any(jnp.issubdtype(dtype, category) for category in categories)
 
 
-def integer(
+def parse_integer(
     name: str, value: Any, *, minimum: int, maximum: int = LARGEST_COUNT, otherwise: str = ""
 ) -> Any:
     """Returns a valid setting as a Python int, or in int32 if it is a JAX array.
@@ -50,7 +50,9 @@ def integer(
     return value.astype(jnp.int32) if isinstance(value, jax.Array) else int(value)
 
 
-def static_integer(name: str, value: Any, *, minimum: int, maximum: int = LARGEST_COUNT) -> int:
+def parse_static_integer(
+    name: str, value: Any, *, minimum: int, maximum: int = LARGEST_COUNT
+) -> int:
     """Returns a setting that decides shapes as a Python int, and refuses a traced one.
 
     Give a `maximum` if memory grows with the setting.
@@ -60,7 +62,7 @@ def static_integer(name: str, value: Any, *, minimum: int, maximum: int = LARGES
             f"{name} is traced, but decides the shapes of arrays. Pass a Python int; for "
             f"optax.inject_hyperparams, list it in static_args."
         )
-    return int(integer(name, value, minimum=minimum, maximum=maximum))
+    return int(parse_integer(name, value, minimum=minimum, maximum=maximum))
 
 
 def flatten_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:
@@ -95,10 +97,10 @@ def parse_length(name: str, value: Any) -> Any:
     """Returns a number of steps that is at least 1, or a schedule of one as it is."""
     if callable(value):
         return value
-    return integer(name, value, minimum=1, otherwise=", or a schedule that returns one")
+    return parse_integer(name, value, minimum=1, otherwise=", or a schedule that returns one")
 
 
-def number(name: str, value: Any, accepts: Callable[[float], bool], expected: str) -> Any:
+def parse_number(name: str, value: Any, accepts: Callable[[float], bool], expected: str) -> Any:
     """Returns a valid setting as a Python float, or in fp32 if it is traced."""
     if not _is_scalar_of(value, jnp.integer, jnp.floating):
         raise TypeError(f"{name}={value!r} is not a number. Pass {expected}.")
@@ -113,22 +115,22 @@ def parse_rate(name: str, value: Any) -> Any:
     """Returns a positive learning rate, or a schedule as it is."""
     if callable(value):
         return value
-    return number(name, value, lambda x: 0 < x < math.inf, "a positive rate, or a schedule")
+    return parse_number(name, value, lambda x: 0 < x < math.inf, "a positive rate, or a schedule")
 
 
-def boolean(name: str, value: Any) -> bool:
+def parse_boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name}={value!r} is not a boolean. Pass True or False.")
     return bool(value)
 
 
-def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def parse_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name}={value!r} is unknown. Pass {' or '.join(map(repr, choices))}.")
     return value
 
 
-def storage_dtype(name: str, value: Any) -> Any:
+def parse_storage_dtype(name: str, value: Any) -> Any:
     """Returns the dtype, if it is fp32 or bf16. fp16 has too little range for unscaled values."""
     dtype = value if isinstance(value, str) else getattr(value, "dtype", value)
     for allowed in jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16):
@@ -141,7 +143,7 @@ def storage_dtype(name: str, value: Any) -> Any:
     raise ValueError(f"{name}={value!r} is not supported. Pass jnp.float32 or jnp.bfloat16.")
 
 
-def ordered(low_name: str, low: Any, high_name: str, high: Any) -> None:
+def require_order(low_name: str, low: Any, high_name: str, high: Any) -> None:
     """Requires `low <= high`, where both are known."""
     if any(bound is None or is_traced(bound) for bound in (low, high)):
         return
@@ -151,7 +153,7 @@ def ordered(low_name: str, low: Any, high_name: str, high: Any) -> None:
         )
 
 
-def axis_names(name: str, value: Any, *, optional: bool = False) -> tuple[Hashable, ...]:
+def parse_axes(name: str, value: Any, *, optional: bool = False) -> tuple[Hashable, ...]:
     """Returns one axis name or several as a tuple, which may be empty only if `optional`."""
     if value is None and optional:
         return ()
@@ -165,7 +167,7 @@ def axis_names(name: str, value: Any, *, optional: bool = False) -> tuple[Hashab
     return names
 
 
-def scalar_argument(name: str, value: Any, dtype: Any) -> jax.Array:
+def parse_scalar(name: str, value: Any, dtype: Any) -> jax.Array:
     """Returns an extra argument of `update` as an array of `dtype`. It must be a scalar."""
     if np.shape(value) != ():
         raise ValueError(

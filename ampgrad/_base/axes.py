@@ -18,12 +18,12 @@ Axes = tuple[Hashable, ...]
 SKIP_TOGETHER: Any = jax.make_user_context(None)
 
 
-def split_over(model_axes: Axes | None) -> contextlib.AbstractContextManager[Any]:
+def skip_together(model_axes: Axes | None) -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which the shards along `model_axes` are known to skip steps together."""
     return contextlib.nullcontext() if model_axes is None else SKIP_TOGETHER(model_axes)
 
 
-def size(axes: Axes) -> int:
+def get_size(axes: Axes) -> int:
     """Returns the product of the sizes of `axes`, and explains the fix if one is not bound."""
     try:
         return math.prod(lax.axis_size(axis) for axis in axes)
@@ -43,44 +43,44 @@ def is_bound(axis: Hashable) -> bool:
     return False
 
 
-def varying(x: Any) -> frozenset[Hashable]:
+def get_varying(x: Any) -> frozenset[Hashable]:
     """Returns the axes over which `x` may differ, or none wherever JAX does not track them."""
     return jax.typeof(x).mat.varying
 
 
 def vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
     """Returns `x`, typed as varying over `axes` too."""
-    missing = tuple(axis for axis in axes if axis not in varying(x))
+    missing = tuple(axis for axis in axes if axis not in get_varying(x))
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def tracked(axes: Axes) -> frozenset[Hashable]:
+def find_tracked(axes: Axes) -> frozenset[Hashable]:
     """Returns those of `axes` for which JAX tracks what varies. All must be bound."""
-    size(axes)
-    return frozenset().union(*(varying(lax.axis_index(axis)) for axis in axes))
+    get_size(axes)
+    return frozenset().union(*(get_varying(lax.axis_index(axis)) for axis in axes))
 
 
-def total(tree: Any, axes: Axes) -> Any:
+def psum(tree: Any, axes: Axes) -> Any:
     """Sums over `axes`. A value that is equal on all replicas counts once for each."""
-    required = tracked(axes)
+    required = find_tracked(axes)
     return lax.psum(jax.tree.map(lambda x: vary(x, required), tree), axes)
 
 
 def all_gather(x: Any, axes: Axes, **how: Any) -> jax.Array:
     """Runs `lax.all_gather`, with a result typed as equal on all replicas if JAX tracks that."""
-    required = tracked(axes)
+    required = find_tracked(axes)
     return lax.all_gather(vary(x, required), axes, to="invarying" if required else "varying", **how)
 
 
-def gathered(x: jax.Array, axes: Axes) -> jax.Array:
+def stack_by_sum(x: jax.Array, axes: Axes) -> jax.Array:
     """Stacks every replica's small `x`. It does so by a sum, so it works wherever `psum` does."""
-    is_own = np.arange(size(axes), dtype=np.int32) == lax.axis_index(axes)
-    return total(jnp.where(is_own.reshape(-1, *[1] * x.ndim), x[None], 0), axes)
+    is_own = np.arange(get_size(axes), dtype=np.int32) == lax.axis_index(axes)
+    return psum(jnp.where(is_own.reshape(-1, *[1] * x.ndim), x[None], 0), axes)
 
 
-def everywhere(flags: jax.Array, axes: Axes) -> jax.Array:
+def holds_everywhere(flags: jax.Array, axes: Axes) -> jax.Array:
     """Whether each of `flags` is true on all replicas along `axes`."""
-    return total((~flags).astype("int32"), axes) == 0 if axes else flags
+    return psum((~flags).astype("int32"), axes) == 0 if axes else flags
 
 
 def require_local(grads: Any, axes: frozenset[Hashable]) -> None:
@@ -88,7 +88,7 @@ def require_local(grads: Any, axes: frozenset[Hashable]) -> None:
     if not axes:
         return
     for path, grad in jax.tree.leaves_with_path(grads):
-        if dtypes.is_inexact(grad) and np.size(grad) and (summed := axes - varying(grad)):
+        if dtypes.is_inexact(grad) and np.size(grad) and (summed := axes - get_varying(grad)):
             names = ", ".join(sorted(map(repr, summed)))
             raise ValueError(
                 f"grads{jax.tree_util.keystr(path)} does not vary over axis {names}. In "

@@ -72,7 +72,7 @@ def choose_format(shape: Shape, known: Shape, possible: Shape, bits: int, size: 
     return Format.from_counts(bits, shape, (*counts, count))
 
 
-def format_of(codes: Any, scales: Any) -> Format:
+def get_format(codes: Any, scales: Any) -> Format:
     return Format.from_counts(get_bits(codes), get_shape(codes, scales), scales.shape)
 
 
@@ -139,7 +139,7 @@ def find_codes(x: jax.Array, scales: jax.Array, form: Format, seed: jax.Array | 
     scale = tiling.spread(_to_words(scales), x.shape)
     top, sign_bit, base, dropped = _read_scale(scale, form)
     magnitudes = jnp.minimum(words & 0x7FFFFFFF, top)
-    draws = 2**22 if seed is None else (noise.bits(x.shape, seed) >> 9).astype(jnp.int32)
+    draws = 2**22 if seed is None else (noise.draw_bits(x.shape, seed) >> 9).astype(jnp.int32)
     levels = (magnitudes + (draws >> (23 - dropped))) >> dropped
     lowest = (base + 1) << dropped
     chance = dtypes.from_bits(jnp.int32(_ONE) | draws) - 1
@@ -152,7 +152,7 @@ def find_codes(x: jax.Array, scales: jax.Array, form: Format, seed: jax.Array | 
 
 @jax.jit
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
-    form = format_of(codes, scales)
+    form = get_format(codes, scales)
     codes = _unpack(codes, get_shape(codes, scales)[-1])
     top, sign_bit, base, dropped = _read_scale(tiling.spread(_to_words(scales), codes.shape), form)
     levels = codes & ~sign_bit
@@ -163,7 +163,7 @@ def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
 
 def can_be_negative(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """Whether each block's values can be negative, as far as its scale tells."""
-    return _is_signed(_to_words(scales), format_of(codes, scales)) > 0
+    return _is_signed(_to_words(scales), get_format(codes, scales)) > 0
 
 
 def _summarize_blocks(x: jax.Array, form: Format) -> jax.Array:

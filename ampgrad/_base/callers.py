@@ -35,14 +35,14 @@ class Hyperparam(NamedTuple):
     factory: Callable[..., Any]
 
 
-def links_of(update: Callable[..., Any], state: Any) -> list[Link]:
+def list_links(update: Callable[..., Any], state: Any) -> list[Link]:
     """Returns the links of an `optax.chain` or `named_chain`, and none for anything else."""
     if not (inspect.isfunction(update) and update.__module__.startswith("optax.")):
         return []
     return _read_links({**inspect.getclosurevars(update).nonlocals, "state": state})
 
 
-def chain_state(update: Callable[..., Any], old: Any, states: list[Any]) -> Any:
+def join_states(update: Callable[..., Any], old: Any, states: list[Any]) -> Any:
     """Returns the state of such a chain, in the form of `old`, from the `states` of its links."""
     if isinstance(old, tuple):
         return tuple(states)
@@ -50,7 +50,7 @@ def chain_state(update: Callable[..., Any], old: Any, states: list[Any]) -> Any:
     return type(old)(zip(names, states, strict=True))
 
 
-def chains() -> Iterator[Running]:
+def find_chains() -> Iterator[Running]:
     """Yields the Optax chains that are calling into this package, from the innermost outwards."""
     for found in _walk_optax_frames():
         if links := _read_links(found):
@@ -59,7 +59,7 @@ def chains() -> Iterator[Running]:
             yield Running(links[:index], links[index + 1 :], *given)
 
 
-def hyperparams() -> Iterator[Hyperparam]:
+def find_hyperparams() -> Iterator[Hyperparam]:
     """Yields the hyperparams of an enclosing `optax.inject_hyperparams`, while it initialises."""
     for found in _walk_optax_frames():
         if {"inner_factory", "numeric_hps", "sched_hps", "hparams"} <= found.keys():
@@ -68,12 +68,12 @@ def hyperparams() -> Iterator[Hyperparam]:
                 yield Hyperparam(name, given, found["hparams"][name], found["inner_factory"])
 
 
-def optimizers() -> set[str]:
+def find_optimizers() -> set[str]:
     """Returns the names of Optax's files that are calling this package, such as "lookahead"."""
     return {found["__name__"].rpartition(".")[2].lstrip("_") for found in _walk_optax_frames()}
 
 
-def pmap_axes() -> Any:
+def find_pmap_axes() -> Any:
     """Returns the arguments of the enclosing `pmap`, with each array's axis or `None` for it."""
     for module, found in _walk_frames():
         if module.endswith(".pmap") and {"in_tree", "in_axes_flat"} <= (own := found()).keys():

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 LARGEST_COUNT = 2**31 - 1
 
 
-def zero() -> jax.Array:
+def make_zero() -> jax.Array:
     """Returns a counter at 0 in a new buffer, since one buffer in two fields cannot be donated."""
     return jnp.zeros((), jnp.int32)
 
 
-def incremented(counter: jax.Array, when: Any = True) -> jax.Array:
+def increment(counter: jax.Array, when: Any = True) -> jax.Array:
     """Adds 1 to `counter` where `when` holds. It stops at the largest int32."""
     return jnp.where(when & (counter < LARGEST_COUNT), counter + 1, counter)
 
 
-def whole_steps(length: Any) -> jax.Array:
+def round_up(length: Any) -> jax.Array:
     """Rounds a length up to an int32 of at least 1."""
     length = jnp.asarray(length)
     if length.shape != ():
@@ -32,6 +32,6 @@ def whole_steps(length: Any) -> jax.Array:
     return jnp.maximum(length.astype(jnp.int32), 1)
 
 
-def length_at(length: Any, completed: jax.Array) -> jax.Array:
+def read_length(length: Any, completed: jax.Array) -> jax.Array:
     """Returns a window length or period, which may be a schedule of the `completed` count."""
-    return whole_steps(length(completed) if callable(length) else length)
+    return round_up(length(completed) if callable(length) else length)

@@ -14,7 +14,7 @@ Marks = frozenset[Hashable]  # What is known of where a value comes from.
 Rule = Callable[[JaxprEqn, list[Marks]], list[Marks]]  # From the operands' marks to the results'.
 
 
-def jaxpr_of(fn: Callable[..., Any], *args: Any) -> Jaxpr | None:
+def try_trace(fn: Callable[..., Any], *args: Any) -> Jaxpr | None:
     """Returns the jaxpr of `fn(*args)`, or `None` if `fn` needs concrete values."""
     try:
         return jax.make_jaxpr(fn)(*args).jaxpr
@@ -22,14 +22,16 @@ def jaxpr_of(fn: Callable[..., Any], *args: Any) -> Jaxpr | None:
         return None
 
 
-def needed(jaxpr: Jaxpr, results: Iterable[bool]) -> list[bool]:
+def flag_needed(jaxpr: Jaxpr, results: Iterable[bool]) -> list[bool]:
     """Returns a flag for each argument: whether one of the chosen `results` depends on it."""
     found = _collect_ids(jaxpr.outvars, results)
     for eqn in reversed(jaxpr.eqns):
         wanted = _flag_members(eqn.outvars, found)
         if any(wanted):
             inputs = (
-                needed(body, wanted) if (body := _find_jit_body(eqn)) else itertools.repeat(True)
+                flag_needed(body, wanted)
+                if (body := _find_jit_body(eqn))
+                else itertools.repeat(True)
             )
             found |= _collect_ids(eqn.invars, inputs)
     return _flag_members(jaxpr.invars, found)
@@ -47,12 +49,14 @@ def propagate(jaxpr: Jaxpr, arguments: Iterable[Marks], rule: Rule) -> list[Mark
     return [known.get(id(x), Marks()) for x in jaxpr.outvars]
 
 
-def following(jaxpr: Jaxpr, arguments: Iterable[bool]) -> list[bool]:
+def find_dependents(jaxpr: Jaxpr, arguments: Iterable[bool]) -> list[bool]:
     """Returns, for each result, whether it depends on the chosen `arguments`."""
 
     def rule(eqn: JaxprEqn, operands: list[Marks]) -> list[Marks]:
         body = _find_jit_body(eqn)
-        return mark(following(body, map(bool, operands)) if body else [True] * len(eqn.outvars))
+        return mark(
+            find_dependents(body, map(bool, operands)) if body else [True] * len(eqn.outvars)
+        )
 
     return list(map(bool, propagate(jaxpr, mark(arguments), rule)))
 
@@ -62,7 +66,7 @@ def mark(flags: Iterable[bool]) -> list[Marks]:
     return [Marks([True] if flag else []) for flag in flags]
 
 
-def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+def walk_equations(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
     """Yields each equation and those within it."""
     for eqn in equations:
         yield eqn
@@ -72,7 +76,7 @@ def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
 def walk_bodies(params: dict[str, Any]) -> Iterator[JaxprEqn]:
     """Yields the equations in the bodies of the equation that has these `params`, at any depth."""
     for body in jaxprs_in_params(params):
-        yield from nested(body.eqns)
+        yield from walk_equations(body.eqns)
 
 
 def is_in_scope(eqn: JaxprEqn, scope: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 
-def dtype_of(leaf: Any) -> Any:
+def get_dtype(leaf: Any) -> Any:
     """Returns the dtype of an array or number, and `None` for any other leaf."""
     if isinstance(leaf, int | float | complex):
         return jnp.result_type(leaf)
@@ -19,7 +19,7 @@ def dtype_of(leaf: Any) -> Any:
 
 def is_of(leaf: Any, category: Any) -> bool:
     """Whether `leaf` is an array or number of a dtype in `category`, such as `jnp.floating`."""
-    dtype = dtype_of(leaf)
+    dtype = get_dtype(leaf)
     return dtype is not None and jnp.issubdtype(dtype, category)
 
 
@@ -33,15 +33,15 @@ def is_key(leaf: Any) -> bool:
 
 def is_narrow(leaf: Any) -> bool:
     """Whether `leaf` is a float of fewer than 32 bits."""
-    return is_of(leaf, jnp.floating) and dtype_of(leaf).itemsize < 4
+    return is_of(leaf, jnp.floating) and get_dtype(leaf).itemsize < 4
 
 
 def is_single(leaf: Any) -> bool:
     """Whether `leaf` is fp32, or is once it is widened."""
-    return is_narrow(leaf) or dtype_of(leaf) == jnp.float32
+    return is_narrow(leaf) or get_dtype(leaf) == jnp.float32
 
 
-def widened(leaf: Any) -> Any:
+def widen(leaf: Any) -> Any:
     """Casts a float of fewer than 32 bits to fp32, and returns any other leaf as it is."""
     return jnp.asarray(leaf).astype(jnp.float32) if is_narrow(leaf) else leaf
 
@@ -55,17 +55,17 @@ def is_inf(x: Any) -> jax.Array:
     return jnp.abs(x) > jnp.finfo(x.dtype).max
 
 
-def unless_inf(old: Any, new: jax.Array) -> jax.Array:
+def keep_inf(old: Any, new: jax.Array) -> jax.Array:
     """Returns `new`, with the values of `old` wherever those are infinite."""
     return jnp.where(is_inf(old), old, new)
 
 
-def real_parts(x: jax.Array) -> list[jax.Array]:
+def split_complex(x: jax.Array) -> list[jax.Array]:
     """Returns the real and imaginary parts of `x`, or `x` alone if it is real."""
     return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 
 
-def stacked(floats: list[jax.Array]) -> jax.Array:
+def stack(floats: list[jax.Array]) -> jax.Array:
     """Stacks `floats` in the widest dtype among them, even where JAX is told not to promote."""
     if not floats:
         return jnp.zeros(0, jnp.float32)
@@ -81,18 +81,18 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def saturated(x: jax.Array, dtype: Any) -> jax.Array:
+def saturate(x: jax.Array, dtype: Any) -> jax.Array:
     """Clips `x` to the finite range of `dtype`."""
     return jnp.clip(x, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
 
 
-def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+def round_to(x: jax.Array, dtype: Any) -> jax.Array:
     """Returns the nearest finite value of the narrow `dtype`, still in fp32.
 
     XLA may delete a cast down and up again as "excess precision". It keeps `reduce_precision`,
     which however flushes the narrow type's subnormals, so those are rounded by hand.
     """
-    info, x = jnp.finfo(dtype), saturated(x, dtype)
+    info, x = jnp.finfo(dtype), saturate(x, dtype)
     normal = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
     if info.nexp == 8:
         return normal
@@ -107,5 +107,5 @@ def step_to(target: jax.Array, param: Any) -> jax.Array:
 
     An infinite param stays as it is, rather than turn NaN.
     """
-    param = widened(param)
+    param = widen(param)
     return jnp.where(is_inf(param), 0, target - param)

@@ -11,7 +11,7 @@ from ampgrad._base import dtypes
 from ampgrad._base.trees import Tree
 
 
-def initial_state(tx: optax.GradientTransformation, params: Tree) -> Tree:
+def init_state(tx: optax.GradientTransformation, params: Tree) -> Tree:
     """Returns `tx.init(params)`, with strong types and with a buffer of its own for each leaf."""
     # Some optimizers keep the params they are given, and a shared buffer cannot be donated.
     params = jax.tree.map(lambda p: jnp.copy(p) if isinstance(p, jax.Array) else p, params)
@@ -24,9 +24,9 @@ def _strengthen_type(leaf: Any) -> Any:
     A weak type would turn strong in the first step, and the second would compile again. A Python
     boolean has none, but `replicate` would take it for a setting and give it no axis.
     """
-    if dtypes.dtype_of(leaf) is None or not (isinstance(leaf, bool) or jax.typeof(leaf).weak_type):
+    if dtypes.get_dtype(leaf) is None or not (isinstance(leaf, bool) or jax.typeof(leaf).weak_type):
         return leaf
-    return lax.convert_element_type(leaf, dtypes.dtype_of(leaf))
+    return lax.convert_element_type(leaf, dtypes.get_dtype(leaf))
 
 
 def _copy_aliases(state: Tree) -> Tree:

@@ -75,7 +75,7 @@ def select(
     return _run_gated(forms, is_open, body, carry, suspects=len(jax.tree.leaves(carry[0])))
 
 
-def staged(tree: Carry) -> Carry:
+def stage(tree: Carry) -> Carry:
     """Has the CPU compute each leaf in a pass of its own. Elsewhere that would prevent fusion."""
     barriers = functools.partial(jax.tree.map, lax.optimization_barrier)
     return lax.platform_dependent(tree, cpu=barriers, default=lambda tree: tree)
@@ -86,17 +86,17 @@ def _run_gated(
 ) -> Carry:
     """Traces `body` once, and runs it behind `is_open` in whichever of `forms` applies."""
     if not is_traced(is_open):
-        return trees.typed_like(body(carry), carry) if is_open else carry
+        return trees.cast_like(body(carry), carry) if is_open else carry
 
     leaves, structure = jax.tree.flatten(carry)
 
     @jax.jit  # One equation, so the body is traced once however many forms and gates hold it.
     def run_body(*leaves: jax.Array) -> Arrays:
         before = structure.unflatten(leaves)
-        return jax.tree.leaves(trees.typed_like(body(before), before))
+        return jax.tree.leaves(trees.cast_like(body(before), before))
 
     # Inside shard_map, the carry must enter as varying as it can leave.
-    leaves = [axes.vary(jnp.asarray(leaf), axes.varying(is_open)) for leaf in leaves]
+    leaves = [axes.vary(jnp.asarray(leaf), axes.get_varying(is_open)) for leaf in leaves]
     while True:
         traced: Any = jax.make_jaxpr(run_body)(*leaves)
         wider = [
@@ -109,7 +109,7 @@ def _run_gated(
     # A jaxpr may hold on to the tracers that it captured, and the derivative's rule outlives them.
     captured, evaluate = list(traced.consts), functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
     run = _Body(jax.make_jaxpr(evaluate)(captured, *leaves).jaxpr, suspects)
-    operands = trees.with_cloned_keys((captured, leaves))
+    operands = trees.clone_keys((captured, leaves))
     return structure.unflatten(_run_by_platform(forms, run, is_open, *operands))
 
 
@@ -170,7 +170,7 @@ def _run_cpu_loop(run: _Body, is_open: jax.Array, captured: Arrays, carry: Array
 def _run_select(run: _Body, is_open: jax.Array, captured: Arrays, carry: Arrays) -> Arrays:
     # A line search might not end on NaN. Others are spared the zeros, which cost a pass of their
     # own: without them, the pass that decides `is_open` also takes a clip's norm.
-    loops = any(eqn.primitive is lax.while_p for eqn in dataflow.nested(run.jaxpr.eqns))
+    loops = any(eqn.primitive is lax.while_p for eqn in dataflow.walk_equations(run.jaxpr.eqns))
     given = run.zero_suspects(is_open, carry) if loops else carry
     return _choose(is_open, run(captured, given), carry)
 
@@ -185,7 +185,7 @@ def _run_differentiable_select(
 
     def cut_off(x: jax.Array) -> jax.Array:
         # The body was traced for these types, and a selection must not make one vary more.
-        if not (dtypes.is_inexact(x) and axes.varying(is_open) <= axes.varying(x)):
+        if not (dtypes.is_inexact(x) and axes.get_varying(is_open) <= axes.get_varying(x)):
             return x
         return jnp.where(is_open, x, lax.stop_gradient(x))
 

@@ -35,7 +35,7 @@ def read_entries(argument: str, mask: Any, params: Tree) -> Entries:
         if not isinstance(entry, bool | np.bool_):
             name = f"{argument}{jax.tree_util.keystr(path)}"
             raise TypeError(f"{name}={entry!r} is not a boolean. {_EXPECTED}")
-        entries[trees.leaf_name(path)] = bool(entry)
+        entries[trees.to_name(path)] = bool(entry)
     return entries
 
 
@@ -51,7 +51,7 @@ def select(argument: str, mask: Any, params: Tree) -> Tree:
     entries = read_entries(argument, mask, params)
 
     def select_leaf(path: jax.tree_util.KeyPath, param: Any) -> Any:
-        entry = find_entry(entries, trees.leaf_name(path))
+        entry = find_entry(entries, trees.to_name(path))
         if entry is None and dtypes.is_inexact(param):
             raise ValueError(
                 f"{argument} has no entry for params{jax.tree_util.keystr(path)}. Give it the "

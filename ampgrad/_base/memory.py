@@ -7,7 +7,7 @@ import jax
 from ampgrad._base.arguments import is_traced
 
 
-def kind_of(leaf: Any) -> str | None:
+def get_offload_kind(leaf: Any) -> str | None:
     """Returns JAX's `memory_kind` of an offloaded array, and `None` for any other leaf."""
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return None
@@ -17,19 +17,21 @@ def kind_of(leaf: Any) -> str | None:
     return None if kind == "device" else kind
 
 
-def on_device(leaf: Any) -> Any:
+def fetch_leaf(leaf: Any) -> Any:
     """Brings an offloaded leaf to its device, since an accelerator computes only on its memory."""
-    return _move(leaf, "device", jax.memory.Space.Device) if kind_of(leaf) else leaf
+    return _move(leaf, "device", jax.memory.Space.Device) if get_offload_kind(leaf) else leaf
 
 
-def fetched(tree: Any) -> Any:
-    return jax.tree.map(on_device, tree)
+def fetch(tree: Any) -> Any:
+    return jax.tree.map(fetch_leaf, tree)
 
 
-def stored_like(original: Any, array: Any) -> Any:
+def store_like(original: Any, array: Any) -> Any:
     """Offloads `array` if `original` is offloaded."""
-    kind = kind_of(original)
-    return _move(array, kind, jax.memory.Space.Host) if kind and not kind_of(array) else array
+    kind = get_offload_kind(original)
+    return (
+        _move(array, kind, jax.memory.Space.Host) if kind and not get_offload_kind(array) else array
+    )
 
 
 def _move(array: Any, kind: str, space: Any) -> Any:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import axes, dtypes, finite
-from ampgrad._base.models import list_nnx_states, loaded_nnx, nnx_objects
+from ampgrad._base.models import get_nnx, list_nnx_objects, list_nnx_states
 from ampgrad._base.notes import Notes
 from ampgrad._base.trees import Tree
 
@@ -21,25 +21,25 @@ _BEFORE = Notes()  # For an array of NNX statistics, what they were before the b
 _ITSELF = object()  # A note that held its own array would keep it alive.
 
 
-def kept(counts: Any, new: Tree, old: Tree) -> Tree:
+def keep_if(counts: Any, new: Tree, old: Tree) -> Tree:
     """Returns `new` if the batch `counts`, and otherwise `old`. Random streams always advance.
 
     Counters and flags go with the floats, since a moving average is debiased by its count.
     """
 
     def keep_leaf(new: Any, old: Any) -> Any:
-        if new is old or dtypes.dtype_of(new) is None or _is_stream(new):
+        if new is old or dtypes.get_dtype(new) is None or _is_stream(new):
             return new
         # Statistics that are the same on all replicas must stay so.
-        shared = tuple(sorted(axes.varying(counts) - axes.varying(new), key=repr))
-        return jnp.where(axes.everywhere(counts, shared), new, old)
+        shared = tuple(sorted(axes.get_varying(counts) - axes.get_varying(new), key=repr))
+        return jnp.where(axes.holds_everywhere(counts, shared), new, old)
 
     return jax.tree.map(keep_leaf, new, old)
 
 
-def stayed_finite(new: Tree, old: Tree) -> jax.Array:
+def have_stayed_finite(new: Tree, old: Tree) -> jax.Array:
     """Whether every value that was finite in `old` still is in `new`."""
-    return finite.throughout(jax.tree.map(finite.newly_broken, old, new))
+    return finite.is_all_finite(jax.tree.map(finite.clear_old_faults, old, new))
 
 
 def is_nnx_statistic(path: Any, variable: Any) -> bool:
@@ -57,13 +57,13 @@ class Watched:
         self.variables = variables
 
     @classmethod
-    def of_objects(cls, trees: Iterable[Tree]) -> Self:
+    def from_objects(cls, trees: Iterable[Tree]) -> Self:
         """Finds the statistics of all NNX objects in `trees`."""
         objects = []
         for tree in trees:
             with contextlib.suppress(ValueError):  # JAX cannot flatten a dict of mixed keys.
-                objects += nnx_objects(tree)
-        nodes = loaded_nnx().iter_graph(objects) if objects else ()
+                objects += list_nnx_objects(tree)
+        nodes = get_nnx().iter_graph(objects) if objects else ()
         return cls([node for path, node in nodes if is_nnx_statistic(path, node)])
 
     def read(self) -> list[Tree]:
@@ -92,7 +92,7 @@ def split_statistics(given: Iterable[Tree], result: Tree) -> tuple[Watched, list
 def _find_in_nnx_states(trees: Iterable[Tree]) -> dict[Any, list[Any]]:
     """Returns the variables of statistics in all `nnx.State`s of `trees`, by their paths."""
     found = collections.defaultdict(list)
-    for tree in trees if (nnx := loaded_nnx()) else ():
+    for tree in trees if (nnx := get_nnx()) else ():
         with contextlib.suppress(ValueError):  # JAX cannot flatten a dict of mixed keys.
             for state in list_nnx_states(tree):
                 for path, node in nnx.to_flat_state(state):
@@ -101,7 +101,7 @@ def _find_in_nnx_states(trees: Iterable[Tree]) -> dict[Any, list[Any]]:
     return found
 
 
-def before_the_batch(values: Tree) -> Tree:
+def recall_before_batch(values: Tree) -> Tree:
     """Returns the old values that `Watched.write` has noted for `values`, or else these."""
     return jax.tree.map(lambda x: x if (was := _BEFORE.get(x, _ITSELF)) is _ITSELF else was, values)
 
@@ -113,4 +113,4 @@ def are_noted(values: Tree) -> bool:
 
 def _is_stream(leaf: Any) -> bool:
     """Whether `leaf` is a key, a raw key, or NNX's count of the keys that it has drawn."""
-    return dtypes.is_key(leaf) or dtypes.dtype_of(leaf) == jnp.uint32
+    return dtypes.is_key(leaf) or dtypes.get_dtype(leaf) == jnp.uint32

@@ -41,9 +41,9 @@ class Crossing:
     def __init__(self) -> None:
         self._tag: object | None = None
 
-    def opened(self) -> contextlib.AbstractContextManager[Any]:
+    def open(self) -> contextlib.AbstractContextManager[Any]:
         """Returns the context within which NNX carries changes back to the original objects."""
-        if not (nnx := loaded_nnx()):
+        if not (nnx := get_nnx()):
             return contextlib.nullcontext()
         self._tag = self._tag or object()
         return nnx.update_context(self._tag)
@@ -53,7 +53,7 @@ class Crossing:
 
         NNX keeps its shared references.
         """
-        if nnx := loaded_nnx():
+        if nnx := get_nnx():
             with nnx.split_context(self._tag) as context:
                 tree = jax.tree.map(
                     lambda node: (
@@ -66,32 +66,32 @@ class Crossing:
 
     def unpack(self, tree: Tree, *, inside: bool = False) -> Tree:
         tree = _map_over(_Static, lambda node: node.value, tree)
-        if not (nnx := loaded_nnx()):
+        if not (nnx := get_nnx()):
             return tree
         with nnx.merge_context(self._tag, inside) as context:
             return _map_over(_Split, lambda node: context.merge(node.graphdef, node.state), tree)
 
 
-def with_flags_as_arrays(packed: Tree, before: Tree) -> Tree:
+def restore_flags(packed: Tree, before: Tree) -> Tree:
     """Undoes the packing of each Python boolean whose field held an array of flags `before`.
 
     Packing takes a boolean for a setting, but an optimizer may also assign one to its state.
     """
     fields = {
         name[-1]
-        for name, leaf in trees.by_name(before).items()
+        for name, leaf in trees.name_leaves(before).items()
         if name and name[-1].isidentifier() and dtypes.is_of(leaf, bool)
     }
 
     def as_array(path: jax.tree_util.KeyPath, node: Any) -> Any:
         is_flag = isinstance(node, _Static) and node.cls is bool
-        is_state = is_flag and not fields.isdisjoint(trees.leaf_name(path)[-1:])
+        is_state = is_flag and not fields.isdisjoint(trees.to_name(path)[-1:])
         return jnp.asarray(node.value) if is_state else node
 
     return jax.tree.map_with_path(as_array, packed, is_leaf=lambda node: isinstance(node, _Static))
 
 
-def loaded_nnx() -> Any:
+def get_nnx() -> Any:
     """Returns the module `flax.nnx` if the program has imported it, and otherwise `None`."""
     return sys.modules.get("flax.nnx")
 
@@ -104,7 +104,7 @@ def allow_empty_variables(state: Tree) -> None:
     `nnx.Optimizer` gives each variable its own class, and keeps no metadata called `sharding`, so
     only that class can answer. It is left alone until such a `state` is traced.
     """
-    if not (nnx := loaded_nnx()) or hasattr(nnx.OptVariable, "sharding"):
+    if not (nnx := get_nnx()) or hasattr(nnx.OptVariable, "sharding"):
         return
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
     has_gaps = not all(map(jax.tree.leaves, nodes))
@@ -117,7 +117,7 @@ def allow_empty_variables(state: Tree) -> None:
         nnx.OptVariable.sharding = property(get_sharding)
 
 
-def nnx_objects(tree: Tree) -> list[Any]:
+def list_nnx_objects(tree: Tree) -> list[Any]:
     return list(filter(is_nnx_object, jax.tree.leaves(tree, is_leaf=_is_nnx)))
 
 
@@ -126,15 +126,15 @@ def list_nnx_states(tree: Tree) -> list[Any]:
     return [node for node in nodes if _is_nnx(node) and not is_nnx_object(node)]
 
 
-def with_nnx_objects(tree: Tree, objects: list[Any]) -> Tree:
+def replace_nnx_objects(tree: Tree, objects: list[Any]) -> Tree:
     """Returns `tree` with `objects` in the places of those that `list_nnx_objects` finds."""
     remaining = iter(objects)
     return jax.tree.map(lambda x: next(remaining) if is_nnx_object(x) else x, tree, is_leaf=_is_nnx)
 
 
-def watched(objects: Any) -> Callable[[], bool]:
+def watch_objects(objects: Any) -> Callable[[], bool]:
     """Returns a function that tells whether the NNX `objects` have changed since this call."""
-    if not (nnx := loaded_nnx()):
+    if not (nnx := get_nnx()):
         return lambda: False
     leaves, structure = jax.tree.flatten(nnx.split(objects))
 
@@ -150,12 +150,12 @@ def _is_nnx(node: Any) -> bool:
 
     A state is a plain value, so the search for objects must stop there.
     """
-    nnx = loaded_nnx()
+    nnx = get_nnx()
     return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable | nnx.State)
 
 
 def is_nnx_object(node: Any) -> bool:
-    return _is_nnx(node) and not isinstance(node, loaded_nnx().State)
+    return _is_nnx(node) and not isinstance(node, get_nnx().State)
 
 
 def is_equinox_state(node: Any) -> bool:
@@ -172,7 +172,7 @@ def _wrap_statics(node: Any) -> Any:
     """Wraps what is no data in a `_Static`, so that a JAX transformation does not trace it."""
     if _is_equinox_module(node):  # Its numbers are settings, as under `eqx.filter_jit`.
         return jax.tree.map(lambda x: x if hasattr(x, "dtype") else _Static(x, type(x)), node)
-    is_data = dtypes.dtype_of(node) is not None and not isinstance(node, bool)
+    is_data = dtypes.get_dtype(node) is not None and not isinstance(node, bool)
     return node if is_data else _Static(node, type(node))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 _MOST_SUGGESTIONS = 20
 
 
-def class_names(cls: type) -> set[str]:
+def list_class_names(cls: type) -> set[str]:
     return {base.__name__ for base in cls.__mro__}
 
 
@@ -19,7 +19,7 @@ def is_named(levels: Sequence[Collection[str]], name: str) -> bool:
     )
 
 
-def suggestions(name: str, known: Iterable[str]) -> str:
+def suggest_names(name: str, known: Iterable[str]) -> str:
     """Returns a sentence for an error with the `known` names closest to `name`, or nothing.
 
     For a small model, it lists every name.

@@ -9,27 +9,27 @@ import numpy as np
 from jax import lax
 
 from ampgrad._base import dtypes
-from ampgrad._base.derivatives import differentiated_as
+from ampgrad._base.derivatives import differentiate_as
 from ampgrad._base.trees import Name
 
 # 2**32 over the golden ratio and over the plastic one, whose multiples spread most evenly.
 _GOLDEN, _PLASTIC = np.uint32(0x9E3779B9), np.uint32(0xC13FA9A9)
 
 
-def leaf_seed(name: Name, seed: Any = 0) -> jax.Array:
-    return mixed(mixed(jnp.asarray(seed).astype(jnp.uint32)) ^ hash_name(name))
+def make_leaf_seed(name: Name, seed: Any = 0) -> jax.Array:
+    return scramble(scramble(jnp.asarray(seed).astype(jnp.uint32)) ^ hash_name(name))
 
 
 def hash_name(name: Name) -> np.uint32:
     return np.uint32(zlib.crc32("/".join(name).encode()))
 
 
-def bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+def draw_bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     """Returns 32 random bits for each value of an array of `shape`."""
-    return mixed(_number_positions(shape, np.uint32(0)) * _GOLDEN + mixed(seed))
+    return scramble(_number_positions(shape, np.uint32(0)) * _GOLDEN + scramble(seed))
 
 
-def evenly(shape: tuple[int, ...], seed: jax.Array, step: jax.Array) -> jax.Array:
+def draw_evenly(shape: tuple[int, ...], seed: jax.Array, step: jax.Array) -> jax.Array:
     """Returns random bits that, for each value, cover their range evenly as `step` counts up.
 
     The errors of rounding a steady drift then cancel, where independent ones would add up.
@@ -46,39 +46,41 @@ def _number_positions(shape: tuple[int, ...], start: Any) -> jax.Array:
     return index
 
 
-def uniform(bits: jax.Array) -> jax.Array:
+def to_uniform(bits: jax.Array) -> jax.Array:
     """Turns random bits into floats from 0 to below 1."""
     return (bits >> 8).astype(jnp.float32) * 2.0**-24
 
 
-def rounded(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
+def round_to(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
     """Rounds as `dtypes.round_to` does, but up or down at random, without bias."""
-    return rounded_by(bits(x.shape, seed), x, dtype)
+    return round_by(draw_bits(x.shape, seed), x, dtype)
 
 
-def rounded_by(draws: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
+def round_by(draws: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
     """Rounds `x` up or down to a value of `dtype`, still in fp32, as the random `draws` decide."""
-    info, x = jnp.finfo(dtype), dtypes.saturated(x, dtype)
+    info, x = jnp.finfo(dtype), dtypes.saturate(x, dtype)
     dropped = 23 - info.nmant
     raised = dtypes.to_bits(x) + (draws >> (32 - dropped)).astype(jnp.int32)
     target = dtypes.from_bits(raised & -(2**dropped))
     if info.nexp < 8:
         steps = jnp.abs(x) * (1 / float(info.smallest_subnormal))
-        rises = uniform(draws) < steps - jnp.floor(steps)
+        rises = to_uniform(draws) < steps - jnp.floor(steps)
         steps = jnp.floor(steps) + rises.astype(jnp.float32)
         subnormal = jnp.copysign(steps * float(info.smallest_subnormal), x)
         target = jnp.where(jnp.abs(x) < float(info.smallest_normal), subnormal, target)
-    return jnp.where(jnp.isnan(x), x, differentiated_as(target, x))
+    return jnp.where(jnp.isnan(x), x, differentiate_as(target, x))
 
 
-def stored_like(old: jax.Array, new: jax.Array, name: Name, seed: Any) -> jax.Array:
+def store_like(old: jax.Array, new: jax.Array, name: Name, seed: Any) -> jax.Array:
     """Returns `new`, rounded at random to the dtype of a narrow `old`. An overflow stays one."""
     if not dtypes.is_narrow(old):
         return new
-    return dtypes.unless_inf(new, rounded(new, old.dtype, leaf_seed(name, seed))).astype(old.dtype)
+    return dtypes.keep_inf(new, round_to(new, old.dtype, make_leaf_seed(name, seed))).astype(
+        old.dtype
+    )
 
 
-def mixed(x: jax.Array) -> jax.Array:
+def scramble(x: jax.Array) -> jax.Array:
     """Scrambles the bits of each word, with MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)

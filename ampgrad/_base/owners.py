@@ -13,15 +13,15 @@ from ampgrad._base import trees
 from ampgrad._base.trees import Name, Tree
 
 
-def owners(state: Tree, params: Collection[Name]) -> dict[Name, Name]:
+def find_owners(state: Tree, params: Collection[Name]) -> dict[Name, Name]:
     """Returns the name of its param, for each leaf of `state` that has one."""
     return {root + name: name for root, names in _find_mirrors(state, params) for name in names}
 
 
-def left_out(state: Tree, params: Collection[Name]) -> set[Name]:
+def find_left_out(state: Tree, params: Collection[Name]) -> set[Name]:
     """Returns the params that were `None` in the optimizer's `init`, as far as `state` shows."""
     entries = jax.tree.leaves_with_path(state, is_leaf=trees.is_none)
-    nones = {trees.leaf_name(path) for path, node in entries if node is None}
+    nones = {trees.to_name(path) for path, node in entries if node is None}
     return {
         param
         for root, _ in _find_mirrors(state, params)
@@ -33,9 +33,9 @@ def left_out(state: Tree, params: Collection[Name]) -> set[Name]:
 def _find_mirrors(state: Tree, params: Collection[Name]) -> Iterator[tuple[Name, set[Name]]]:
     """Yields each field that mirrors the params, with those it has a leaf for, inner ones first."""
     entries = jax.tree.leaves_with_path(state, is_leaf=_is_empty)
-    empty = {trees.leaf_name(path) for path, node in entries if _is_empty(node)}
+    empty = {trees.to_name(path) for path, node in entries if _is_empty(node)}
     below: dict[Name, set[Name]] = collections.defaultdict(set)
-    for name in trees.by_name(state):
+    for name in trees.name_leaves(state):
         for depth in range(len(name) + 1):
             below[name[:depth]].add(name[depth:])
     for root, names in sorted(below.items(), key=lambda entry: -len(entry[0])):

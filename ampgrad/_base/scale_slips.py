@@ -153,8 +153,8 @@ def require_scaled(scale: Any, is_dynamic: bool, grads: Tree, params: Tree) -> N
 
     `scale` is the array in the state that `grads` are to step.
     """
-    for name, grad in trees.by_name(grads).items():
-        if dtypes.dtype_of(grad) == jnp.float16:
+    for name, grad in trees.name_leaves(grads).items():
+        if dtypes.get_dtype(grad) == jnp.float16:
             raise TypeError(
                 f"The gradient {'/'.join(name)!r} is float16, so it has missed the loss scale, "
                 f"and its small values have become 0. {_USE_OURS}"

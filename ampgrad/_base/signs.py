@@ -16,7 +16,7 @@ _PRODUCTS = {"div", "dot_general", "mul"}
 _DIFFERENCE = "difference"
 
 
-def following(jaxpr: Jaxpr, count: int) -> list[bool]:
+def flag_signed(jaxpr: Jaxpr, count: int) -> list[bool]:
     """Returns a flag for each result: whether its sign follows the first `count` arguments."""
 
     def rule(eqn: JaxprEqn, operands: list[Marks]) -> Marks:
@@ -25,7 +25,7 @@ def following(jaxpr: Jaxpr, count: int) -> list[bool]:
     return list(map(bool, _spread(jaxpr, mark([True] * count), rule)))
 
 
-def takes_root_of_difference(jaxpr: Jaxpr, arguments: Iterable[bool]) -> bool:
+def has_root_of_difference(jaxpr: Jaxpr, arguments: Iterable[bool]) -> bool:
     """Whether one of the chosen `arguments` is subtracted from another under a root."""
     roots = []
 

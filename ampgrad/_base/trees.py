@@ -34,23 +34,23 @@ def zero_unless(condition: Any, tree: Tree) -> Tree:
     )
 
 
-def typed_like(new: Tree, old: Tree) -> Tree:
+def cast_like(new: Tree, old: Tree) -> Tree:
     """Gives `new` the dtypes, placement and varying axes of `old`, whose leaves fill any `None`."""
 
     def cast_leaf(new: Any, old: Any) -> Any:
         if new is None:
             return old
-        if dtypes.dtype_of(old) is None:
+        if dtypes.get_dtype(old) is None:
             return new
         have, want = jax.typeof(new), jax.typeof(old)
         if have.dtype != want.dtype or have.weak_type:
             new = lax.convert_element_type(new, want.dtype)
-        return memory.stored_like(old, axes.vary(sharded_like(new, old), want.mat.varying))
+        return memory.store_like(old, axes.vary(shard_like(new, old), want.mat.varying))
 
     return jax.tree.map(cast_leaf, new, old, is_leaf=is_none)
 
 
-def sharded_like(new: Any, old: Any) -> Any:
+def shard_like(new: Any, old: Any) -> Any:
     """Moves `new` to where `old` lies on the Explicit axes of a mesh, if they have one shape."""
     have, want = jax.typeof(new), jax.typeof(old)
     if have.sharding.spec == want.sharding.spec or have.shape != want.shape:
@@ -59,7 +59,7 @@ def sharded_like(new: Any, old: Any) -> Any:
     return jax.reshard(new, jax.NamedSharding(mesh, want.sharding.spec))
 
 
-def with_cloned_keys(tree: Tree) -> Tree:
+def clone_keys(tree: Tree) -> Tree:
     """Returns `tree` with a clone of each random key.
 
     A step that is discarded returns its old keys, which `jax.debug_key_reuse` must allow.
@@ -69,41 +69,41 @@ def with_cloned_keys(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jax.random.clone(x) if dtypes.is_key(x) else x, tree)
 
 
-def path_name(path: jax.tree_util.KeyPath) -> Name:
+def to_stored_name(path: jax.tree_util.KeyPath) -> Name:
     """Returns a leaf's path as a checkpoint stores it."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def leaf_name(path: jax.tree_util.KeyPath) -> Name:
+def to_name(path: jax.tree_util.KeyPath) -> Name:
     """Returns a leaf's path, the same whether or not Flax has boxed the leaf in a variable."""
     is_boxed = bool(path) and path[-1] == jax.tree_util.GetAttrKey("value")
-    return path_name(path[:-1] if is_boxed else path)
+    return to_stored_name(path[:-1] if is_boxed else path)
 
 
-def by_name(tree: Tree) -> Leaves:
+def name_leaves(tree: Tree) -> Leaves:
     """Returns the leaves of `tree` in a flat dict, by their names."""
-    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {to_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def places(tree: Tree) -> set[Name]:
+def list_places(tree: Tree) -> set[Name]:
     """Returns the names of the leaves, and of those that `None` or an Optax mask has taken away."""
     entries = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None or type(x) is MaskedNode)
-    return {leaf_name(path) for path, _ in entries}
+    return {to_name(path) for path, _ in entries}
 
 
-def replaced(tree: Tree, leaves: Leaves) -> Tree:
+def replace_leaves(tree: Tree, leaves: Leaves) -> Tree:
     """Returns `tree` with `leaves` in the places of those that have their names."""
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(leaf_name(path), leaf), tree)
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(to_name(path), leaf), tree)
 
 
-def filled_from(whole: Tree, part: Tree) -> Tree:
+def fill_from(whole: Tree, part: Tree) -> Tree:
     """Returns `part`, with what `whole` has wherever it is `None`."""
     return jax.tree.map(lambda x, other: other if x is None else x, part, whole, is_leaf=is_none)
 
 
-def selected(tree: Tree, leaves: Leaves) -> Tree:
+def arrange_like(tree: Tree, leaves: Leaves) -> Tree:
     """Returns `leaves` in the structure of `tree`, with `None` everywhere else."""
-    return jax.tree.map_with_path(lambda path, _: leaves.get(leaf_name(path)), tree)
+    return jax.tree.map_with_path(lambda path, _: leaves.get(to_name(path)), tree)
 
 
 def require_all(kept: Leaves, params: Leaves, what: str) -> None:
@@ -120,10 +120,10 @@ def widen_with(join: Callable[..., Any], params: Tree, kept: Leaves, what: str) 
 
     It matches entries by name, because under `optax.partition` each state holds only some leaves.
     """
-    require_all(kept, by_name(params), what)
+    require_all(kept, name_leaves(params), what)
 
     def widen_leaf(path: jax.tree_util.KeyPath, param: Any) -> Any:
-        entry = kept.get(leaf_name(path))
-        return dtypes.widened(param) if entry is None else join(path, entry, param)
+        entry = kept.get(to_name(path))
+        return dtypes.widen(param) if entry is None else join(path, entry, param)
 
     return jax.tree.map_with_path(widen_leaf, params)

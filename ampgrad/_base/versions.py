@@ -12,6 +12,6 @@ def is_closed(body: Any) -> bool:
     return hasattr(body, "consts")
 
 
-def opened(body: Any) -> tuple[Any, Sequence[Any]]:
+def split_body(body: Any) -> tuple[Any, Sequence[Any]]:
     """Returns the jaxpr and the constants of a primitive's body."""
     return (body.jaxpr, body.consts) if is_closed(body) else (body, ())

@@ -16,7 +16,7 @@ from ampgrad._replicas import merging, roles
 from ampgrad._sharding import processes
 from ampgrad._state import finding
 from ampgrad._state.errors import CarryError, require_alike
-from ampgrad._state.nesting import StateOrHolder, optimizer_state, outermost_states
+from ampgrad._state.nesting import StateOrHolder, find_outermost_states, get_opt_state
 from ampgrad._state.slots import Kind, Place, Role, list_kinds
 from ampgrad._sync import local
 
@@ -60,18 +60,18 @@ def adopt(
         1 0.5
     """
     parts = discard if isinstance(discard, Iterable) and not isinstance(discard, str) else [discard]
-    discard = [arguments.one_of("discard", part, carry.list_parts()) for part in parts]
-    opt_state = optimizer_state(opt_state)
-    if not outermost_states(opt_state):
+    discard = [arguments.parse_choice("discard", part, carry.list_parts()) for part in parts]
+    opt_state = get_opt_state(opt_state)
+    if not find_outermost_states(opt_state):
         raise ValueError(
             "opt_state holds no ampgrad wrapper. Call adopt(tx.init(params), plain_state), with "
             "the wrapped optimizer as tx."
         )
-    fresh, old_state = trees.by_name(opt_state), optimizer_state(plain_state)
-    new = _Named(plain.plain(fresh, decode=False), finding.find(opt_state))
+    fresh, old_state = trees.name_leaves(opt_state), get_opt_state(plain_state)
+    new = _Named(plain.to_plain(fresh, decode=False), finding.find(opt_state))
     wrapped = [finding.strip_wrappers(state, new.wrappers) or () for state in new.wrappers]
     old_wrappers = finding.find(old_state, [*new.find_inner(), *wrapped])
-    old = _Named(plain.plain(trees.by_name(old_state)), old_wrappers)
+    old = _Named(plain.to_plain(trees.name_leaves(old_state)), old_wrappers)
 
     inner, taken, losses = _carry_inner(old, new), None, []
     while taken is None:  # So that one error names every part that would be lost.
@@ -84,8 +84,10 @@ def adopt(
         raise ValueError("\n".join(losses))
     if _find_last_sync(old, new):
         taken |= _merge_replicas(taken, new, local.find(taken, old_state))
-    taken = plain.converted(taken, fresh, trees.by_name(old_state))
-    return trees.replaced(opt_state, {n: _copy_like(n, x, fresh[n]) for n, x in taken.items()})
+    taken = plain.from_plain(taken, fresh, trees.name_leaves(old_state))
+    return trees.replace_leaves(
+        opt_state, {n: _copy_like(n, x, fresh[n]) for n, x in taken.items()}
+    )
 
 
 class _Named(NamedTuple):
@@ -112,7 +114,7 @@ class _Named(NamedTuple):
 
 def _carry_inner(old: _Named, new: _Named) -> Leaves:
     homes = new.find_inner()
-    saved = names.unboxed({bare: old.leaves[n] for bare, n in old.find_inner().items()}, homes)
+    saved = names.unbox({bare: old.leaves[n] for bare, n in old.find_inner().items()}, homes)
     require_alike(saved, {bare: new.leaves[name] for bare, name in homes.items()})
     return {name: saved[bare] for bare, name in homes.items()}
 
@@ -125,7 +127,7 @@ def _carry_wrappers(old: _Named, new: _Named, wide: set[Name], discard: list[str
             continue
         for before, after in _pair_up(kind, old, new, discard):
             own = carry.carry_over(kind, old.select(before), new.select(after), discard)
-            taken |= names.prefixed(after or (), own)
+            taken |= names.add_prefix(after or (), own)
     for state, steps in _find_last_sync(old, new).items():
         if (part := old.wrappers[state].discard) not in discard and not processes.is_zero(steps):
             raise CarryError(
@@ -161,12 +163,12 @@ def _carry_masters(kind: Kind, old: _Named, new: _Named, wide: Collection[Name])
     (path,) = (slot.path for slot in kind.slots if slot.role is Role.MASTERS)
     homes: dict[Name, dict[Name | None, Name]] = {}
     for where, (state, *_) in new.locate(kind).items():
-        for param in names.under(new.leaves, state + path):
+        for param in names.select_under(new.leaves, state + path):
             homes.setdefault(param, {})[where] = state + path + param
 
     taken, known = {}, {*homes, *wide}
     for where, (state, *_) in old.locate(kind).items():
-        for param, kept in names.unboxed(names.under(old.leaves, state + path), known).items():
+        for param, kept in names.unbox(names.select_under(old.leaves, state + path), known).items():
             found = homes.get(param, {})
             home = next(iter(found.values())) if len(found) == 1 else found.get(where)
             if home is not None:
@@ -178,16 +180,16 @@ def _carry_masters(kind: Kind, old: _Named, new: _Named, wide: Collection[Name])
                 {name: x for name, x in own.items() if not names.is_under(name, path)}
                 for own in (old.select(state), new.select(successor))
             )
-            taken |= names.prefixed(successor, carry.carry_over(kind, *others, discard=[]))
+            taken |= names.add_prefix(successor, carry.carry_over(kind, *others, discard=[]))
     return taken
 
 
 def _find_wide_params(opt_state: Tree, new: _Named) -> set[Name]:
     """Returns the params that are their own masters, and so leave a gap among the others'."""
     entries = jax.tree.leaves_with_path(opt_state, is_leaf=trees.is_none)
-    gaps = {trees.leaf_name(path): None for path, x in entries if x is None}
+    gaps = {trees.to_name(path): None for path, x in entries if x is None}
     homes = finding.find_role(new.wrappers, Role.MASTERS).values()
-    return {param for home in homes for param in names.under(gaps, home)}
+    return {param for home in homes for param in names.select_under(gaps, home)}
 
 
 def _pair_up(
@@ -204,7 +206,7 @@ def _pair_up(
         elif (successors or after.keys() - before.keys()) and part not in discard:
             raise CarryError(
                 f"Cannot tell which {kind.title} in opt_state continues the one at "
-                f"{names.shown(states[0])}",
+                f"{names.show(states[0])}",
                 "Keep the wrappers where they were",
                 part,
             )
@@ -223,4 +225,4 @@ def _copy_like(name: Name, saved: Any, fresh: Any) -> Any:
     copy = saved.copy() if is_key else jnp.array(saved, fresh.dtype)
     if arguments.is_traced(fresh) or not fresh.committed:
         return copy
-    return processes.placed(copy, fresh.sharding)
+    return processes.place(copy, fresh.sharding)

@@ -24,7 +24,7 @@ def is_discarded(kind: Kind, discard: list[str]) -> bool:
 
 def carry_over(kind: Kind, old: Leaves, new: Leaves, discard: list[str]) -> Leaves:
     """Returns the leaves to replace in `new`, which is empty if the wrapper has no successor."""
-    old = names.unboxed(old, new)
+    old = names.unbox(old, new)
     counters = [(field,) for field in kind.counters if new]
     require_alike(*({name: own[name] for name in counters} for own in (old, new)))
     taken = {
@@ -36,11 +36,11 @@ def carry_over(kind: Kind, old: Leaves, new: Leaves, discard: list[str]) -> Leav
     if new and kind.convert:
         old, new = kind.convert(old, new, discard)
     for slot in kind.slots:
-        saved, wanted = (names.under(own, slot.path) for own in (old, new))
+        saved, wanted = (names.select_under(own, slot.path) for own in (old, new))
         if not saved or slot.discard in discard:
             continue
-        if not names.differences(saved, wanted, "opt_state"):
-            taken |= names.prefixed(slot.path, saved)
+        if not names.list_differences(saved, wanted, "opt_state"):
+            taken |= names.add_prefix(slot.path, saved)
         elif lost := find_loss(slot, old):
             problem = f"plain_state holds {lost.what}, which opt_state has no place for"
             raise CarryError(problem, lost.remedy, slot.discard or kind.discard)
@@ -51,5 +51,5 @@ def find_loss(slot: Slot, own: Leaves) -> Loss | None:
     """Returns what training would miss without this slot, if anything."""
     if slot.loss is None:
         return None
-    evidence = names.under(own, (slot.loss.shown_by,) if slot.loss.shown_by else slot.path)
+    evidence = names.select_under(own, (slot.loss.shown_by,) if slot.loss.shown_by else slot.path)
     return None if all(map(is_zero, evidence.values())) else slot.loss

@@ -39,16 +39,16 @@ class Checkpoint(NamedTuple):
 
         leaves = {}
         for place, folder in self.folders.items():
-            if own := names.under(requested, place):
+            if own := names.select_under(requested, place):
                 # Orbax reads nothing in the place of a placeholder.
                 item = jax.tree.map_with_path(
-                    lambda path, _, own=own: own.get(trees.path_name(path), ocp.PLACEHOLDER),
+                    lambda path, _, own=own: own.get(trees.to_stored_name(path), ocp.PLACEHOLDER),
                     self.stored[place[0]] if place else self.stored,
                 )
                 with ocp.PyTreeCheckpointer() as checkpointer:
                     args = ocp.args.PyTreeRestore(item, arguments_for(item))
-                    read = names.stored_leaves(checkpointer.restore(folder, args=args))
-                leaves |= names.prefixed(place, {name: read[name] for name in own})
+                    read = names.name_stored_leaves(checkpointer.restore(folder, args=args))
+                leaves |= names.add_prefix(place, {name: read[name] for name in own})
         return leaves
 
 
@@ -80,13 +80,13 @@ def open_checkpoint(
     names_items = bool(keys) and keys <= items.keys()
     if len(items) == 1 or "default" in items:
         main = _open_tree(items.get("default") or next(iter(items.values())))
-        if not names_items or names.stored_leaves(main.stored).keys() >= set(wanted):
+        if not names_items or names.name_stored_leaves(main.stored).keys() >= set(wanted):
             return main, ()
     if names_items:
         return _open_items({key: x for key, x in items.items() if with_all or key in keys}), ()
     whole = _open_items(items)
-    saved = names.stored_leaves(whole.stored)
-    fitting = [key for key in items if all(names.found((key, *x), saved) for x in wanted)]
+    saved = names.name_stored_leaves(whole.stored)
+    fitting = [key for key in items if all(names.find((key, *x), saved) for x in wanted)]
     if len(fitting) != 1:
         raise ValueError(
             f"{name} holds several items: {', '.join(sorted(items))}. Pass a target with those "

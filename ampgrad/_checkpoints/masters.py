@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Name
-from ampgrad._parts.storage import STORAGES, storage_of, to_ulps
+from ampgrad._parts.storage import STORAGES, identify_storage, to_ulps
 from ampgrad._state.errors import CarryError, require_alike
 
 _REMAINDERS = {"remainder", "remainder8"}
@@ -15,10 +15,10 @@ _REMAINDERS = {"remainder", "remainder8"}
 
 def carry_master(name: Name, kept: Any, fresh: Any | None) -> Any:
     """Returns what to keep beside one 16-bit param. `fresh` is `None` if the new state has none."""
-    old, shown = storage_of(kept), names.shown(name)
+    old, shown = identify_storage(kept), names.show(name)
     if fresh is None and old == "stochastic":
         return None
-    if fresh is None or (new := storage_of(fresh)) == "stochastic" != old:
+    if fresh is None or (new := identify_storage(fresh)) == "stochastic" != old:
         problem = f"plain_state holds a master of {shown}, which opt_state has no place for"
         raise CarryError(problem, "Keep master weights with a storage that holds them", "masters")
     if old == "stochastic" != new:
@@ -35,7 +35,7 @@ def _convert(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
 
     Neither of two lean storages holds the param.
     """
-    old, new = storage_of(kept), storage_of(fresh)
+    old, new = identify_storage(kept), identify_storage(fresh)
     if kept.dtype == fresh.dtype:
         return kept
     if {old, new} == _REMAINDERS:
@@ -44,16 +44,16 @@ def _convert(kept: jax.Array, fresh: jax.Array) -> jax.Array | None:
         return None
 
     lean = fresh if old == "float32" else kept
-    dtype = jnp.bfloat16 if storage_of(lean) in _REMAINDERS else lean.dtype
+    dtype = jnp.bfloat16 if identify_storage(lean) in _REMAINDERS else lean.dtype
     wide = jnp.asarray(kept) if old == "float32" else jnp.asarray(fresh)
-    param = jnp.where(jnp.isinf(wide), wide, dtypes.rounded(wide, dtype)).astype(dtype)
+    param = jnp.where(jnp.isinf(wide), wide, dtypes.round_to(wide, dtype)).astype(dtype)
     master, storage = STORAGES[old].join(param, jnp.asarray(kept)), STORAGES[new]
     if new == "remainder8":
-        ulps = dtypes.to_bits(master) - dtypes.to_bits(dtypes.widened(param))
+        ulps = dtypes.to_bits(master) - dtypes.to_bits(dtypes.widen(param))
         return _to_remainder(fresh, ulps)
     # The storages round a tie differently. One fp32 ulp toward the param settles it.
     survives = storage.join(param, storage.keep(master, dtype, fresh)) == master
-    master = jnp.where(survives, master, jnp.nextafter(master, dtypes.widened(param)))
+    master = jnp.where(survives, master, jnp.nextafter(master, dtypes.widen(param)))
     return storage.keep(master, dtype, fresh)
 
 

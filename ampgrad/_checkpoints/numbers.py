@@ -40,7 +40,7 @@ def cast_exactly(name: Name, saved: Any, dtype: Any, owner: str) -> np.ndarray:
             fits = np.asarray(result.astype(object) == saved.astype(object))
     if not fits.all():
         raise ValueError(
-            f"{names.shown(name)} is saved as {saved[~fits].flat[0]}, which its {np.dtype(dtype)} "
+            f"{names.show(name)} is saved as {saved[~fits].flat[0]}, which its {np.dtype(dtype)} "
             f"in {owner} cannot hold. Give it a dtype there that can."
         )
     return result
@@ -50,6 +50,6 @@ def require_held(name: Name, dtype: Any) -> None:
     """Refuses a 64-bit dtype that JAX would narrow without a word."""
     if (held := jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)) != dtype:
         raise ValueError(
-            f"{names.shown(name)} is {dtype} in the target, which JAX would narrow to {held}. Make "
+            f"{names.show(name)} is {dtype} in the target, which JAX would narrow to {held}. Make "
             "it a NumPy array there, or enable jax_enable_x64."
         )

@@ -101,7 +101,7 @@ def merge(group: Leaves, states: Wrappers, local: set[Name]) -> Leaves:
         return {name: leaf[0] for name, leaf in group.items()}
     if (name := merging.find_differing_local(group, states, local)) is not None:
         raise ValueError(
-            f"{names.shown(name)} is kept local by `mask`, and its replicas differ, so their "
+            f"{names.show(name)} is kept local by `mask`, and its replicas differ, so their "
             "mean would lose what each has learnt. To keep it all, give it as many values in "
             "the target as were saved: when resizing, more experts for each replica, and with "
             "`only`, the replica axis."
@@ -128,7 +128,7 @@ def read_replica_axes(leaf: Any) -> tuple[tuple[str, int], ...]:
     else:
         return ()
     first = next(iter(spec), None)
-    axes = layout.axes_of(tuple(first) if isinstance(first, list) else first)
+    axes = layout.list_axes(tuple(first) if isinstance(first, list) else first)
     return tuple((str(axis), int(sizes[axis])) for axis in axes if sizes[axis] > 1)
 
 

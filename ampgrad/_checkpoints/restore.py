@@ -97,13 +97,13 @@ def restore(
         [0.999]
         >>> folder.cleanup()
     """
-    resize = arguments.boolean("resize", resize)
-    kind = None if only is None else arguments.one_of("only", only, weights.KINDS)
+    resize = arguments.parse_boolean("resize", resize)
+    kind = None if only is None else arguments.parse_choice("only", only, weights.KINDS)
     checkpoint, place = folders.open_checkpoint(
-        path, names.stored_leaves(target), kind in weights.KINDS[1:]
+        path, names.name_stored_leaves(target), kind in weights.KINDS[1:]
     )
     nested = {place[0]: target} if place else target
-    abstract = names.stored_leaves(jax.tree.map(_to_abstract, nested))
+    abstract = names.name_stored_leaves(jax.tree.map(_to_abstract, nested))
     resize = resize or kind == "anchor"
     unshared = {place + name for name in _find_local(path, target)} if resize else set()
     if kind:
@@ -111,7 +111,7 @@ def restore(
     else:
         leaves = _restore_whole(path, checkpoint, nested, abstract, resize, unshared)
     return jax.tree.map_with_path(
-        lambda path, like: _as_movable(leaves[place + trees.path_name(path)], like), target
+        lambda path, like: _as_movable(leaves[place + trees.to_stored_name(path)], like), target
     )
 
 
@@ -120,8 +120,8 @@ def _find_local(path: Any, target: Tree) -> set[Name]:
 
     It may be in another item of the step.
     """
-    step, place = folders.open_checkpoint(path, names.stored_leaves(target), with_all=True)
-    found = local.find(names.prefixed(place, trees.by_name(target)), step.stored)
+    step, place = folders.open_checkpoint(path, names.name_stored_leaves(target), with_all=True)
+    found = local.find(names.add_prefix(place, trees.name_leaves(target)), step.stored)
     return {name[len(place) :] for name in found}
 
 
@@ -135,14 +135,14 @@ def _restore_whole(
 ) -> Leaves:
     """Returns all of the target's leaves, resized and converted as it asks."""
     stored = checkpoint.stored
-    saved, states = names.stored_leaves(stored), finding.find(target)
-    wanted = {name: _as_stored(leaf) for name, leaf in names.stored_leaves(target).items()}
-    in_form, known_as = abstract, names.leaf_names(target)
-    converts, one_row = plain.must_convert(saved, wanted), plain.share_one_state(saved, wanted)
-    homes = compact.homes(wanted)
+    saved, states = names.name_stored_leaves(stored), finding.find(target)
+    wanted = {name: _as_stored(leaf) for name, leaf in names.name_stored_leaves(target).items()}
+    in_form, known_as = abstract, names.map_stored_names(target)
+    converts, one_row = plain.must_convert(saved, wanted), plain.have_one_state(saved, wanted)
+    homes = compact.find_homes(wanted)
     if converts:
         saved, wanted, abstract = (
-            plain.plain_shapes(leaves, one_row=one_row) for leaves in (saved, wanted, abstract)
+            plain.to_plain_shapes(leaves, one_row=one_row) for leaves in (saved, wanted, abstract)
         )
         known_as = {n: n if known_as[homes[n][0]] == homes[n][0] else n[:-1] for n in wanted}
     dropped, added = _find_changed_options(saved, wanted, states)
@@ -158,7 +158,7 @@ def _restore_whole(
         saved, wanted, states, {name for name in wanted if known_as[name] in unshared}
     )
     if found := _list_misfits(saved, wanted, plan):
-        raise _misfit_error(path, names.summary(found), _advise(stored, target))
+        raise _misfit_error(path, names.summarize(found), _advise(stored, target))
     if plan and not resize:
         raise ValueError(
             f"Checkpoint {os.fspath(path)} has {plan.before} replicas, and the target has "
@@ -172,13 +172,13 @@ def _restore_whole(
             numbers.require_held(name, like.dtype)
 
     if plan or converts:
-        read = checkpoint.read_on_host(names.stored_leaves(stored))
+        read = checkpoint.read_on_host(names.name_stored_leaves(stored))
     else:
         arrays = {name: abstract[name] for name in wanted if name not in loose}
         read = checkpoint.read(
             arrays | _request_evidence(stored, dropped)
         ) | checkpoint.read_on_host(loose)
-    leaves = plain.plain(read, one_row=one_row) if converts else read
+    leaves = plain.to_plain(read, one_row=one_row) if converts else read
     _require_no_loss(path, leaves, dropped, states)
     given = {name: _from_number(name, leaves[name], abstract[name]) for name in loose}
     leaves = {name: leaves[name] for name in wanted if name not in loose}
@@ -188,7 +188,9 @@ def _restore_whole(
             stacked = {known_as[name]: x for name, x in leaves.items() if name in plan.leaves}
             # The values of the target's keys show which are meant to be shared.
             like = {known_as[name]: x for name, x in abstract.items()}
-            like |= {n: x for n, x in trees.by_name(target).items() if keys.is_key(n, x, lead=1)}
+            like |= {
+                n: x for n, x in trees.name_leaves(target).items() if keys.is_key(n, x, lead=1)
+            }
             new = apply_resize(stacked, like, plan, states, unshared)
             leaves |= {name: new[known_as[name]] for name in plan.leaves}
         if converts:  # What starts from zeros may have codes or shares too.
@@ -196,7 +198,7 @@ def _restore_whole(
                 n: np.full(abstract[n].shape, option.starts_at, abstract[n].dtype)
                 for n, (_, option) in added.items()
             }
-            leaves, added = plain.converted(leaves, in_form, read), {}
+            leaves, added = plain.from_plain(leaves, in_form, read), {}
         leaves = {name: _place(leaf, in_form[name]) for name, leaf in leaves.items()}
     leaves |= {n: _fill(abstract[n], option.starts_at) for n, (_, option) in added.items()}
     return leaves | {homes[name][0] if converts else name: x for name, x in given.items()}
@@ -209,7 +211,7 @@ def _require_same_groups(
     if (name := find_sync_counter(abstract, states)) is None:
         return
     old, new = (
-        read_replica_axes(x[name]) for x in (names.stored_leaves(checkpoint.stored), abstract)
+        read_replica_axes(x[name]) for x in (names.name_stored_leaves(checkpoint.stored), abstract)
     )
     if len(old) > 1 and new and new != old and dict(new).keys() <= dict(old).keys():
         synced = checkpoint.read_on_host([name])[name]
@@ -231,7 +233,7 @@ def _restore_weights(
     unshared: set[Name],
 ) -> Leaves:
     """Returns the target's leaves from one `kind` of saved weights."""
-    saved = names.stored_leaves(checkpoint.stored)
+    saved = names.name_stored_leaves(checkpoint.stored)
     wanted = {name: _as_stored(leaf) for name, leaf in abstract.items()}
     try:
         sources, replicas = weights.select(checkpoint, target, wanted, kind)
@@ -256,7 +258,7 @@ def _restore_weights(
     read = checkpoint.read(arrays) | checkpoint.read_on_host(on_host)
     leaves = {name: weights.join(source, read) for name, source in sources.items()}
     if replicas:
-        leaves = weights.merge(leaves, wanted, names.leaf_names(target), unshared)
+        leaves = weights.merge(leaves, wanted, names.map_stored_names(target), unshared)
         leaves = _wrap_keys(leaves, abstract)
     return {
         name: _from_number(name, leaves.pop(name), like)
@@ -301,15 +303,17 @@ def _find_changed_options(
     for state, kind in states.items():
         old, new = (finding.select_own(leaves, state) for leaves in (saved, wanted))
         for option in (x for x in kind.options if old and x.starts_at is not None):
-            before, after = (names.under(own, option.path) for own in (old, new))
+            before, after = (names.select_under(own, option.path) for own in (old, new))
             is_recut = option.like is Like.FRAGMENTS and _list_last_sizes(
                 before
             ) != _list_last_sizes(after)
             if is_recut or option.like is Like.RECORD or not (before and after):
                 dropped |= dict.fromkeys(
-                    names.prefixed(state + option.path, before), (state, option)
+                    names.add_prefix(state + option.path, before), (state, option)
                 )
-                added |= dict.fromkeys(names.prefixed(state + option.path, after), (state, option))
+                added |= dict.fromkeys(
+                    names.add_prefix(state + option.path, after), (state, option)
+                )
     return dropped, added
 
 
@@ -319,7 +323,7 @@ def _list_last_sizes(leaves: Leaves) -> list[tuple[int, ...]]:
 
 def _require_no_loss(path: Any, leaves: Leaves, dropped: Options, states: Wrappers) -> None:
     for state, option in dict.fromkeys(dropped.values()):
-        if lost := carry.find_loss(option, names.unboxed(finding.select_own(leaves, state), ())):
+        if lost := carry.find_loss(option, names.unbox(finding.select_own(leaves, state), ())):
             raise _misfit_error(
                 path,
                 f"it holds {lost.what}, which the target has no place for",
@@ -330,7 +334,7 @@ def _require_no_loss(path: Any, leaves: Leaves, dropped: Options, states: Wrappe
 
 def _request_evidence(stored: Tree, dropped: Options) -> Leaves:
     """Returns blanks for the dropped leaves whose own values tell whether anything is lost."""
-    saved = names.stored_leaves(stored)
+    saved = names.name_stored_leaves(stored)
     return {
         n: _make_blank(saved[n]) for n, (_, x) in dropped.items() if x.loss and not x.loss.shown_by
     }
@@ -383,12 +387,12 @@ def _as_stored(leaf: Any) -> Any:
 
 
 def _list_misfits(saved: Leaves, wanted: Leaves, plan: Resize | None) -> list[str]:
-    found = [] if plan else names.differences(saved, wanted, "the target")
+    found = [] if plan else names.list_differences(saved, wanted, "the target")
     for name, leaf in wanted.items():
         # Only arrays have a storage layout; Python numbers have no dtype to keep.
         is_array = hasattr(leaf, "dtype") and getattr(saved.get(name), "storage", None)
         if is_array and saved[name].dtype != leaf.dtype:
-            found.append(f"{names.shown(name)} is saved as {saved[name].dtype}, not {leaf.dtype}")
+            found.append(f"{names.show(name)} is saved as {saved[name].dtype}, not {leaf.dtype}")
     return found
 
 
@@ -403,7 +407,11 @@ def _advise(stored: Tree, target: Tree) -> str:
             "It is from a plain optimizer: restore it with that optimizer's state as the target, "
             "and pass the result to ampgrad.adopt."
         )
-    if had and not has and names.stored_leaves(target).keys() < names.stored_leaves(stored).keys():
+    if (
+        had
+        and not has
+        and names.name_stored_leaves(target).keys() < names.name_stored_leaves(stored).keys()
+    ):
         return "To restore the weights without the optimizer, pass only='params'."
     if had != has:
         return (
@@ -423,7 +431,7 @@ def _wrap_keys(leaves: Leaves, abstract: Leaves) -> Leaves:
 
 
 def _place(leaf: Any, like: Any) -> Any:
-    return processes.placed(leaf, like.sharding) if isinstance(like, jax.ShapeDtypeStruct) else leaf
+    return processes.place(leaf, like.sharding) if isinstance(like, jax.ShapeDtypeStruct) else leaf
 
 
 def _fill(like: Any, number: Any) -> Any:

@@ -14,7 +14,7 @@ from ampgrad._checkpoints.folders import Checkpoint
 from ampgrad._forms import shares
 from ampgrad._parts import average, masters
 from ampgrad._parts.average import AverageState, LastStep
-from ampgrad._parts.storage import storage_of
+from ampgrad._parts.storage import identify_storage
 from ampgrad._state import finding
 from ampgrad._state.finding import Wrappers
 from ampgrad._state.slots import Role
@@ -50,20 +50,23 @@ def select(
     checkpoint: Checkpoint, target: Tree, wanted: Leaves, kind: str
 ) -> tuple[Sources, int | None]:
     """Returns the source of each wanted leaf, and the size of a replica axis that those lack."""
-    saved, states = names.stored_leaves(checkpoint.stored), finding.find(checkpoint.stored)
+    saved, states = names.name_stored_leaves(checkpoint.stored), finding.find(checkpoint.stored)
     optimizers = finding.find_optimizers(saved, states)
     outside = {name: x for name, x in saved.items() if not names.is_under(name, *optimizers)}
 
     own = _match_names(saved, wanted, outside)
     _require_whole(
-        outside, own.values(), trees.places(target) - trees.by_name(target).keys(), optimizers
+        outside,
+        own.values(),
+        trees.list_places(target) - trees.name_leaves(target).keys(),
+        optimizers,
     )
     replicas = _count_replicas(saved, states, [(saved[own[name]], x) for name, x in wanted.items()])
     _require_alike(saved, own, wanted, replicas)
     if kind == "params":
         return {name: Source(x) for name, x in own.items()}, replicas
 
-    if shares.whole_shapes(saved, one_row=False):
+    if shares.find_whole_shapes(saved, one_row=False):
         raise MisfitError(f"shard_state has split its {kind} among the replicas", _RESTORE_ALL)
     better = _find_sources(saved, outside, states, kind, own)
     is_exact = kind == "masters" and not any(_is_narrow(saved[name]) for name in own.values())
@@ -88,7 +91,7 @@ def join(source: Source, read: Leaves) -> Any:
     """Computes one leaf from its source. It takes the large arrays out of `read` to free them."""
     own = {x: read[x] if x == source.fraction else read.pop(x) for x in set(source.parts)}
     weight, kept, stored, fraction, reached = (None if x is None else own[x] for x in source)
-    result = weight if kept is None else masters.current(weight, jnp.asarray(kept))
+    result = weight if kept is None else masters.read_master(weight, jnp.asarray(kept))
     if stored is not None:
         last = {
             AverageState.last_step.key: LastStep(jnp.asarray(fraction), jnp.array(False), reached)
@@ -117,7 +120,7 @@ def cast(name: Name, leaf: Any, like: Any) -> Any:
         result = leaf.astype(like.dtype)
     if xp.any(xp.isfinite(leaf) & ~xp.isfinite(result)):
         raise ValueError(
-            f"{names.shown(name)} holds values that overflow {like.dtype}. Give it a dtype of a "
+            f"{names.show(name)} holds values that overflow {like.dtype}. Give it a dtype of a "
             "wider range in the target."
         )
     return result
@@ -127,16 +130,16 @@ def _match_names(saved: Leaves, wanted: Leaves, outside: Leaves) -> dict[Name, N
     """Returns the saved name of each wanted leaf."""
     if not wanted:
         raise MisfitError("the target holds no arrays", "Pass one such as {'params': params}.")
-    own = {name: found for name in wanted if (found := names.found(name, saved)) is not None}
+    own = {name: found for name in wanted if (found := names.find(name, saved)) is not None}
     if missing := [name for name in wanted if name not in own]:
-        if roots := names.roots(outside, wanted):
+        if roots := names.find_roots(outside, wanted):
             nested = "".join(f"{{{key!r}: " for key in roots[0]) + "target" + "}" * len(roots[0])
             advice = f"Nest the target as the run was saved: {nested}."
         else:
-            keys = ", ".join(sorted({names.shown(name[:1]) for name in saved}))
+            keys = ", ".join(sorted({names.show(name[:1]) for name in saved}))
             advice = f"Build the target from the same model, under the saved keys: {keys}."
-        found = [f"{names.shown(name)} is in the target, but not saved" for name in missing]
-        raise MisfitError(names.summary(found), advice)
+        found = [f"{names.show(name)} is in the target, but not saved" for name in missing]
+        raise MisfitError(names.summarize(found), advice)
     return own
 
 
@@ -151,10 +154,10 @@ def _require_whole(
         if name not in entered and _is_of(leaf, jnp.inexact) and not names.is_under(name, *skipped):
             fork = max((name[:i] for i in range(len(name)) if name[:i] in entered), key=len)
             if fork not in holders:
-                found.append(f"{names.shown(name)} is saved, but not in the target")
+                found.append(f"{names.show(name)} is saved, but not in the target")
     if found:
         advice = "Build the target from the same model, with None for what it should leave out."
-        raise MisfitError(names.summary(found), advice)
+        raise MisfitError(names.summarize(found), advice)
 
 
 def _count_replicas(saved: Leaves, states: Wrappers, pairs: list[tuple[Any, Any]]) -> int | None:
@@ -175,7 +178,7 @@ def _require_alike(
 ) -> None:
     found = []
     for name, like in wanted.items():
-        leaf, shown = saved[own[name]], names.shown(name)
+        leaf, shown = saved[own[name]], names.show(name)
         have, want = np.shape(leaf), np.shape(like)
         is_array = hasattr(like, "dtype") and getattr(leaf, "storage", None)
         is_cast = _is_of(leaf, jnp.floating) and _is_of(like, jnp.floating)
@@ -184,7 +187,7 @@ def _require_alike(
         elif is_array and not is_cast and leaf.dtype != like.dtype:
             found.append(f"{shown} is saved as {leaf.dtype}, not {like.dtype}")
     if found:
-        raise MisfitError(names.summary(found), "Build the target from the same model.")
+        raise MisfitError(names.summarize(found), "Build the target from the same model.")
 
 
 def _find_sources(
@@ -193,17 +196,17 @@ def _find_sources(
     """Returns the sources of one `kind`, by the saved names of the params that the target takes."""
     sources, taken = {}, set(own.values())
     for state, home in finding.find_role(states, _ROLES[kind]).items():
-        kept = names.under(saved, home)
+        kept = names.select_under(saved, home)
         roots = _find_param_roots(state, kept, outside, kind)
-        pairs = [(names.found(root + name, outside), name) for root in roots for name in kept]
+        pairs = [(names.find(root + name, outside), name) for root in roots for name in kept]
         for param, name in ((x, name) for x, name in pairs if x is not None and x in taken):
             if len(roots) > 1 or param in sources:
-                problem = f"it does not show which optimizer trained {names.shown(param)}"
+                problem = f"it does not show which optimizer trained {names.show(param)}"
                 raise MisfitError(problem, _RESTORE_ALL)
             if kind != "masters":
                 sources[param] = Source(home + name)
             else:
-                is_seed = storage_of(kept[name]) == "stochastic"
+                is_seed = identify_storage(kept[name]) == "stochastic"
                 sources[param] = Source(param, None if is_seed else home + name)
     return sources
 
@@ -212,9 +215,9 @@ def _add_last_step(plain: Source, full: Source, saved: Leaves, states: Wrappers)
     """Adds to an average's source what amends its last step. `full` is the source of its param."""
     state, _ = finding.find_slots([plain.weight], states)[plain.weight]
     last = state + AverageState.last_step.path
-    if (fraction := names.found((*last, "share"), saved)) is None:
+    if (fraction := names.find((*last, "share"), saved)) is None:
         return plain
-    reached = names.found((*last, "reached", *plain.weight[len(state) + 1 :]), saved) or full.kept
+    reached = names.find((*last, "reached", *plain.weight[len(state) + 1 :]), saved) or full.kept
     return (
         full._replace(average=plain.weight, fraction=fraction, reached=reached)
         if reached
@@ -228,14 +231,16 @@ def _find_param_roots(state: Name, kept: Leaves, outside: Leaves, kind: str) -> 
     def fits(param: Any, copy: Any) -> bool:
         if kind != "masters":
             return param.shape == copy.shape
-        return _is_narrow(param) and (param.shape == copy.shape or storage_of(copy) == "stochastic")
+        return _is_narrow(param) and (
+            param.shape == copy.shape or identify_storage(copy) == "stochastic"
+        )
 
     roots = [
         root
-        for root in names.roots(outside, kept)
-        if all(fits(outside[names.found(root + n, outside) or ()], x) for n, x in kept.items())
+        for root in names.find_roots(outside, kept)
+        if all(fits(outside[names.find(root + n, outside) or ()], x) for n, x in kept.items())
     ]
-    return names.likeliest(roots, state)
+    return names.choose_likeliest(roots, state)
 
 
 def _is_of(saved: Any, kind: type) -> bool:

@@ -50,10 +50,10 @@ class Codec:
     all_gather: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        arguments.boolean("all_gather", self.all_gather)
+        arguments.parse_boolean("all_gather", self.all_gather)
         check_block_size(self.block_size)
         if not isinstance(self.error_feedback, bool | np.bool_):
-            arguments.number(
+            arguments.parse_number(
                 "error_feedback", self.error_feedback, lambda x: 0 <= x <= 1, "a boolean, or 0 to 1"
             )
         for name in "encode", "decode":
@@ -113,7 +113,7 @@ def quantize(bits: int, *, error_feedback: bool | float = True, block_size: int 
         >>> print(codec.decode(codec.encode(jnp.array([[-8.0, 0.0, 2.3, 6.8]]))))
         [[-8.  0.  2.  7.]]
     """
-    bits = arguments.static_integer("bits", bits, minimum=1)
+    bits = arguments.parse_static_integer("bits", bits, minimum=1)
     if bits not in (8, 4, 2):
         raise ValueError(f"bits={bits} is not supported. Pass 8, 4 or 2.")
     if check_block_size(block_size) * bits % 8:
@@ -133,7 +133,7 @@ def _encode_levels(bits: int, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
     half = 2 ** (bits - 1)
     low, high = blocks.min(1, keepdims=True), blocks.max(1, keepdims=True)
     # Codes run from -half to half - 1. The scale's sign gives the longer side to the extreme.
-    scale = dtypes.rounded(jnp.where(-low >= high, low, high) / -half, jnp.bfloat16)
+    scale = dtypes.round_to(jnp.where(-low >= high, low, high) / -half, jnp.bfloat16)
     codes = jnp.clip(jnp.round(blocks / jnp.where(scale == 0, 1, scale)), -half, half - 1)
     parts = jnp.split((codes + half).astype(jnp.uint8), 8 // bits, axis=1)
     packed = functools.reduce(jnp.bitwise_or, (x << (bits * i) for i, x in enumerate(parts)))
@@ -151,21 +151,21 @@ def _decode_levels(bits: int, codes: tuple[jax.Array, jax.Array]) -> jax.Array:
 
 
 def _encode_bf16(blocks: jax.Array) -> jax.Array:
-    return dtypes.rounded(blocks, jnp.bfloat16).astype(jnp.bfloat16)
+    return dtypes.round_to(blocks, jnp.bfloat16).astype(jnp.bfloat16)
 
 
 def check_block_size(size: Any) -> int:
     """Returns `size` as an integer, or raises if it is no valid block size."""
-    return arguments.static_integer("block_size", size, minimum=1, maximum=_LARGEST_BLOCK)
+    return arguments.parse_static_integer("block_size", size, minimum=1, maximum=_LARGEST_BLOCK)
 
 
-def checked_codec(codec: Any) -> Codec | None:
+def parse_codec(codec: Any) -> Codec | None:
     """Returns the `Codec` that a user's `codec` argument means, or raises."""
     if codec is None or isinstance(codec, Codec):
         return codec
     name = codec if isinstance(codec, str) else getattr(codec, "__name__", str(codec))
     if name in ("bf16", "bfloat16"):
-        return Codec(_encode_bf16, dtypes.widened, block_size=1)
+        return Codec(_encode_bf16, dtypes.widen, block_size=1)
     why = (
         " Small values underflow in fp16; bf16 is as short." if name in ("fp16", "float16") else ""
     )

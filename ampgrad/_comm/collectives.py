@@ -29,24 +29,24 @@ UNBUNDLED: Any = jax.make_user_context(False)
 Arrays = list[jax.Array]
 
 
-def total(tree: Tree, names: axes.Axes) -> Tree:
-    """Sums each leaf over the replicas, as `axes.total` does, but with small leaves bundled."""
-    return _reduce_bundled(lambda arrays: axes.total(arrays, names), tree)
+def sum_over_replicas(tree: Tree, names: axes.Axes) -> Tree:
+    """Sums each leaf over the replicas, as `axes.psum` does, but with small leaves bundled."""
+    return _reduce_bundled(lambda arrays: axes.psum(arrays, names), tree)
 
 
-def total_of_rows(tree: Tree, layout: Layout) -> Tree:
+def sum_rows(tree: Tree, layout: Layout) -> Tree:
     """Sums each leaf over a leading axis that is sharded over the replicas."""
     return _reduce_bundled(lambda arrays: [rows.sum(0) for rows in arrays], tree, layout)
 
 
-def live_mean(tree: Tree, is_live: jax.Array, names: axes.Axes) -> tuple[Tree, jax.Array]:
+def average_live(tree: Tree, is_live: jax.Array, names: axes.Axes) -> tuple[Tree, jax.Array]:
     """Returns the mean over the live replicas, and their number.
 
     With none, each keeps its values.
     """
-    tree = jax.tree.map(dtypes.widened, tree)
+    tree = jax.tree.map(dtypes.widen, tree)
     sent = trees.zero_unless(is_live, tree), is_live.astype(jnp.float32)
-    sums, live = total(sent, names)
+    sums, live = sum_over_replicas(sent, names)
 
     def mean(summed: jax.Array, own: jax.Array) -> jax.Array:
         return jnp.where(live > 0, summed / jnp.maximum(live, 1).astype(summed.dtype), own)
@@ -54,17 +54,17 @@ def live_mean(tree: Tree, is_live: jax.Array, names: axes.Axes) -> tuple[Tree, j
     return jax.tree.map(mean, sums, tree), live
 
 
-def nan_as_inf(x: jax.Array) -> jax.Array:
+def replace_nan(x: jax.Array) -> jax.Array:
     """Replaces NaN with infinity, since a maximum over devices may drop a NaN."""
     return jnp.where(jnp.isnan(x), jnp.inf, x)
 
 
-def largest(leaves: Leaves, names: axes.Axes) -> Leaves:
+def take_maximum(leaves: Leaves, names: axes.Axes) -> Leaves:
     """Returns each leaf's elementwise maximum over the replicas, in one exchange."""
     if not (leaves and names):
         return leaves
     flat = jnp.concatenate([lax.stop_gradient(leaf).ravel() for leaf in leaves.values()])
-    flat = axes.vary(nan_as_inf(flat), axes.tracked(names))
+    flat = axes.vary(replace_nan(flat), axes.find_tracked(names))
     parts = lax.split(lax.pmax(flat, names), [leaf.size for leaf in leaves.values()])
     return {
         name: part.reshape(leaves[name].shape) for name, part in zip(leaves, parts, strict=True)
@@ -82,33 +82,33 @@ def differ(
 
     def project(index: int, leaf: jax.Array) -> jax.Array:
         x = (jnp.real(leaf) + jnp.imag(leaf)).astype(jnp.float32)
-        weights = noise.uniform(noise.bits(x.shape, jnp.uint32(index))) - 0.5
+        weights = noise.to_uniform(noise.draw_bits(x.shape, jnp.uint32(index))) - 0.5
         return jnp.stack([jnp.sum(x * weights), jnp.sum(x * x)])
 
-    numbered = enumerate(bundles(leaves))
+    numbered = enumerate(bundle_leaves(leaves))
     sums = sum(itertools.starmap(project, numbered), jnp.zeros(2, jnp.float32))
-    projection, square = axes.total(sums, model_axes) if model_axes else sums
+    projection, square = axes.psum(sums, model_axes) if model_axes else sums
     own = lax.stop_gradient(jnp.stack([projection, -projection, jnp.sqrt(square)]))
-    own = jnp.where(finite.each(square), own, jnp.finfo(jnp.float32).min)
-    highest, minus_lowest, norm = lax.pmax(axes.vary(own, axes.tracked(names)), names)
-    has_broken = counts_broken and ~axes.everywhere(finite.each(square), names)
+    own = jnp.where(finite.is_finite(square), own, jnp.finfo(jnp.float32).min)
+    highest, minus_lowest, norm = lax.pmax(axes.vary(own, axes.find_tracked(names)), names)
+    has_broken = counts_broken and ~axes.holds_everywhere(finite.is_finite(square), names)
     return (norm >= 0) & ((highest + minus_lowest > 1e-6 * norm) | has_broken)
 
 
-def equal(leaves: Arrays, is_live: jax.Array, names: axes.Axes) -> jax.Array:
+def are_equal(leaves: Arrays, is_live: jax.Array, names: axes.Axes) -> jax.Array:
     """Returns for each leaf whether the live replicas hold the same bits, by a checksum."""
-    own = jnp.stack(list(map(norms.checksum, leaves)))
-    own = axes.vary(jnp.where(is_live, jnp.stack([own, ~own]), 0), axes.tracked(names))
+    own = jnp.stack(list(map(norms.hash_leaf, leaves)))
+    own = axes.vary(jnp.where(is_live, jnp.stack([own, ~own]), 0), axes.find_tracked(names))
     highest, inverted_lowest = lax.pmax(own, names)
     return highest <= ~inverted_lowest
 
 
-def all_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
+def are_finite(tree: Tree, model_axes: axes.Axes = ()) -> jax.Array:
     """Whether all values are finite, on all the devices of `model_axes`."""
-    return finite.throughout(bundles(tree), model_axes)
+    return finite.is_all_finite(bundle_leaves(tree), model_axes)
 
 
-def bundles(tree: Tree) -> Arrays:
+def bundle_leaves(tree: Tree) -> Arrays:
     """Returns the tree's values in few arrays, so that a reduction compiles few kernels."""
     leaves = list(map(jnp.asarray, jax.tree.leaves(tree)))
     small = [leaf for leaf in leaves if leaf.size <= _TINY]
@@ -123,7 +123,7 @@ def split(flat: jax.Array, shapes: list[tuple[int, ...]], multiple: int = 1) -> 
         return [flat[: sizes[0]].reshape(shapes[0])]
     starts = itertools.accumulate((size + -size % multiple for size in sizes[:-1]), initial=0)
     # Offsets that the CPU compiler cannot see let leaves of one shape share their kernels.
-    flat, starts = gate.staged((flat, list(map(np.uint32, starts))))
+    flat, starts = gate.stage((flat, list(map(np.uint32, starts))))
     return [
         lax.dynamic_slice(flat, [start], [size]).reshape(shape)
         for start, size, shape in zip(starts, sizes, shapes, strict=True)
@@ -161,7 +161,7 @@ def _group_leaves(leaves: Arrays, stack: Layout | None) -> list[list[int]]:
         alone = is_large or (leaf.ndim > skip and _may_be_sharded(leaf, stacked_over))
         alone |= UNBUNDLED.value and leaf.ndim > skip
         alone |= not leaf.size  # JAX cannot reshape an empty array that is explicitly sharded.
-        groups[index if alone else (leaf.dtype, axes.varying(leaf))].append(index)
+        groups[index if alone else (leaf.dtype, axes.get_varying(leaf))].append(index)
     return list(groups.values())
 
 

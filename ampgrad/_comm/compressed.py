@@ -25,7 +25,7 @@ from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm import collectives, packing, wire
 from ampgrad._comm.codecs import Codec
 from ampgrad._comm.collectives import Arrays
-from ampgrad._sharding.layout import spec_of
+from ampgrad._sharding.layout import read_spec
 
 Flags = tuple[jax.Array, ...]
 
@@ -39,12 +39,12 @@ class Exchanged(NamedTuple):
     is_finite: jax.Array  # Whether `values` are.
 
 
-def stages(codec: Codec | None) -> int:
+def count_stages(codec: Codec | None) -> int:
     """Returns how many collectives an exchange makes, one after the other."""
     return 2 if codec and not codec.all_gather else 1
 
 
-def zero_residuals(params: Tree) -> Tree:
+def init_residuals(params: Tree) -> Tree:
     """Returns the first state of error feedback: fp32 zeros for each param that can be coded."""
 
     def zero(param: Any) -> jax.Array | None:
@@ -78,17 +78,17 @@ def exchange(
         else x
         for name, x in values.items()
     }
-    coded = packing.codable(fed)
+    coded = packing.pick_codable(fed)
     plain = trees.zero_unless(is_live, {name: x for name, x in fed.items() if name not in coded})
-    totals, live = collectives.total((plain, is_live.astype(jnp.float32)), names)
+    totals, live = collectives.sum_over_replicas((plain, is_live.astype(jnp.float32)), names)
     divisor = jnp.maximum(live, 1) if average else jnp.float32(1)
     totals = {name: x / divisor.astype(x.dtype) for name, x in totals.items()}
-    is_finite, residuals = finite.throughout(totals), dict(residuals)
+    is_finite, residuals = finite.is_all_finite(totals), dict(residuals)
 
     # One exchange, unless that would make leaves vary over an axis that a model is split over.
-    kinds = {axes.varying(x) for x in coded.values()}
+    kinds = {axes.get_varying(x) for x in coded.values()}
     for varying in sorted(kinds, key=lambda x: sorted(map(repr, x))):
-        group = {name: x for name, x in coded.items() if axes.varying(x) == varying}
+        group = {name: x for name, x in coded.items() if axes.get_varying(x) == varying}
         decoded, missed, fits = _exchange_by_shard(
             functools.partial(_exchange, codec, names), group, is_live, divisor, *after
         )
@@ -111,7 +111,7 @@ def _exchange_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tu
     shards = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
 
     def choose_spec(leaf: jax.Array) -> PartitionSpec:
-        entries = list(spec_of(leaf))
+        entries = list(read_spec(leaf))
         # A type does not show Auto axes, so choose: the compiler moves data within the replica.
         free = [i for i, size in enumerate(leaf.shape) if not entries[i] and size % shards == 0]
         if mesh.auto_axes and free:
@@ -120,7 +120,7 @@ def _exchange_by_shard(exchange: Any, leaves: Leaves, *scalars: jax.Array) -> tu
 
     def exchange_shard(*args: Any) -> tuple[Leaves, Leaves, jax.Array]:
         decoded, missed, is_finite = exchange(*args)
-        return decoded, missed, axes.everywhere(is_finite, others)
+        return decoded, missed, axes.holds_everywhere(is_finite, others)
 
     specs, whole = jax.tree.map(choose_spec, leaves), PartitionSpec()
     return jax.shard_map(
@@ -145,19 +145,19 @@ def _exchange(
 
     Returns that, this replica's part of what the codes missed, and whether the sum is finite.
     """
-    runs, size = packing.runs(leaves), int(codec.block_size) if codec else 1
+    runs, size = packing.group_into_runs(leaves), int(codec.block_size) if codec else 1
     blocks = [trees.zero_unless(is_live, packing.to_blocks(run, size)) for run in runs]
     if codec is None:
         means, misses = _reduce(names, blocks, after)
     else:
         send = _gather if codec.all_gather else _scatter_and_gather
         means, misses = send(codec, names, blocks, after)
-    wholes = [axes.size(names) * mean / divisor for mean in means]
+    wholes = [axes.get_size(names) * mean / divisor for mean in means]
     results, missed = {}, {}
     for run, whole, miss in zip(runs, wholes, misses, strict=True):
         results |= packing.from_blocks(whole, run)
         missed |= packing.from_blocks(miss, run)
-    return results, missed, finite.throughout(wholes)
+    return results, missed, finite.is_all_finite(wholes)
 
 
 def _wait_for(received: jax.Array, flags: Flags) -> jax.Array:
@@ -170,14 +170,14 @@ def _wait_for(received: jax.Array, flags: Flags) -> jax.Array:
 
 def _reduce(names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arrays]:
     """Averages each run of blocks by a plain all-reduce. Returns the means, and zeros as misses."""
-    total = _wait_for(axes.total(jnp.concatenate(blocks).ravel(), names), after)
-    means = lax.split(total[:, None] / axes.size(names), list(map(len, blocks)))
+    total = _wait_for(axes.psum(jnp.concatenate(blocks).ravel(), names), after)
+    means = lax.split(total[:, None] / axes.get_size(names), list(map(len, blocks)))
     return list(means), list(map(jnp.zeros_like, blocks))
 
 
 def _gather(codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags) -> tuple[Arrays, Arrays]:
     """Sends all codes to all replicas. Returns each run's mean, and what this one's codes miss."""
-    replicas = axes.size(names)
+    replicas = axes.get_size(names)
     edges = list(itertools.accumulate(map(len, blocks), initial=0))
 
     def decode_row(row: jax.Array) -> Arrays:
@@ -190,7 +190,7 @@ def _gather(codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags) -> tup
     sent = wire.pack(jax.tree.map(lambda *x: jnp.concatenate(x), *map(codec.encode, blocks)), 1)
     rows = _wait_for(axes.all_gather(sent, names, tiled=True), after)
     # One replica at a time, so that the model is never held once for each.
-    zeros = [axes.vary(jnp.zeros(x.shape, x.dtype), axes.varying(rows)) for x in blocks]
+    zeros = [axes.vary(jnp.zeros(x.shape, x.dtype), axes.get_varying(rows)) for x in blocks]
     misses = [own - x for own, x in zip(blocks, decode_row(sent[0]), strict=True)]
     return lax.scan(add, zeros, rows)[0], misses
 
@@ -207,7 +207,7 @@ def _scatter_and_gather(
 
     Returns each run's mean, and this replica's part of what both codings miss.
     """
-    replicas, tracked, size = axes.size(names), axes.tracked(names), int(codec.block_size)
+    replicas, tracked, size = axes.get_size(names), axes.find_tracked(names), int(codec.block_size)
     edges = list(itertools.accumulate(map(len, blocks), initial=0))
     share = -(-edges[-1] // replicas)
 
@@ -243,7 +243,7 @@ def _differentiate_as_sum(
 ) -> tuple[Any, Any]:
     """Gives `_exchange` the derivative of the exact sum, since codes have none."""
     (_, is_live, divisor, *_), results = primals, _exchange(codec, names, *primals)
-    sums = axes.total(trees.zero_unless(is_live, tangents[0]), names)
-    exact = trees.typed_like({name: x / divisor for name, x in sums.items()}, results[0])
+    sums = axes.psum(trees.zero_unless(is_live, tangents[0]), names)
+    exact = trees.cast_like({name: x / divisor for name, x in sums.items()}, results[0])
     missed = jax.tree.map(jnp.zeros_like, results[1])
     return results, (exact, missed, np.zeros((), jax.dtypes.float0))

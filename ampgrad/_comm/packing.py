@@ -9,12 +9,12 @@ from ampgrad._base.trees import Leaves, Name
 from ampgrad._comm import collectives
 
 
-def codable(leaves: Leaves) -> Leaves:
+def pick_codable(leaves: Leaves) -> Leaves:
     """Returns the leaves that a codec takes: those in fp32 that are not empty."""
     return {name: x for name, x in leaves.items() if x.dtype == jnp.float32 and x.size}
 
 
-def runs(leaves: Leaves) -> list[Leaves]:
+def group_into_runs(leaves: Leaves) -> list[Leaves]:
     """Groups the sorted leaves: each large one alone, and the small ones between them together.
 
     Coding many small leaves as one array compiles faster.

@@ -54,9 +54,11 @@ def sparsify(
             "density is traced, but decides the shapes of arrays. Pass a Python float; for "
             "optax.inject_hyperparams, list it in static_args."
         )
-    density = arguments.number("density", density, lambda x: 0 < x <= 1, "a share such as 0.03")
+    density = arguments.parse_number(
+        "density", density, lambda x: 0 < x <= 1, "a share such as 0.03"
+    )
     size = check_block_size(block_size)
-    if (bits := arguments.static_integer("bits", bits, minimum=1)) > 8:
+    if (bits := arguments.parse_static_integer("bits", bits, minimum=1)) > 8:
         raise ValueError(f"bits={bits} is not supported. Pass 1 to 8.")
     if not (kept := round(density * size)):
         raise ValueError(
@@ -158,5 +160,5 @@ def _fit_levels(sizes: jax.Array, is_used: jax.Array, count: int) -> tuple[jax.A
         centred = levels - mean(levels)
         spacing = divide(mean(centred * shares), mean(centred * centred))
         lowest = mean(shares) - spacing * mean(levels)
-    grid = dtypes.rounded(largest * jnp.concatenate([lowest, spacing], 1), jnp.bfloat16)
+    grid = dtypes.round_to(largest * jnp.concatenate([lowest, spacing], 1), jnp.bfloat16)
     return find_nearest(sizes, *jnp.split(grid, 2, 1)).astype(jnp.int32), grid.astype(jnp.bfloat16)

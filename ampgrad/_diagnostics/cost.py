@@ -39,11 +39,11 @@ class CostModel:
     bits_per_param: float = 32.0
 
     def __post_init__(self) -> None:
-        arguments.integer("replicas", self.replicas, minimum=1)
+        arguments.parse_integer("replicas", self.replicas, minimum=1)
         for name in "params", "bits_per_second", "step_seconds", "bits_per_param":
             value = getattr(self, name)
-            arguments.number(name, value, lambda x: 0 < x < math.inf, "a positive number")
-        arguments.number(
+            arguments.parse_number(name, value, lambda x: 0 < x < math.inf, "a positive number")
+        arguments.parse_number(
             "latency_seconds", self.latency_seconds, lambda x: 0 <= x < math.inf, "0 or more"
         )
 
@@ -67,7 +67,9 @@ class CostModel:
         Returns:
             The steps that each replica takes in a second.
         """
-        period = arguments.number("period", period, lambda x: x >= 1, "a period of at least 1")
+        period = arguments.parse_number(
+            "period", period, lambda x: x >= 1, "a period of at least 1"
+        )
         return 1 / (self.step_seconds + self.sync_seconds / period)
 
     def communication_share(self, period: float) -> float:
@@ -92,7 +94,7 @@ class CostModel:
         Returns:
             The steps between syncs, at least 1.
         """
-        fraction = arguments.number(
+        fraction = arguments.parse_number(
             "communication_share", communication_share, lambda x: 0 < x < 1, "a share such as 0.1"
         )
         exact = self.sync_seconds / self.step_seconds * (1 - fraction) / fraction

@@ -8,7 +8,7 @@ from ampgrad._base import arguments, axes, dtypes, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.trees import Tree
 from ampgrad._comm import collectives
-from ampgrad._fp8 import without_statistics
+from ampgrad._fp8 import drop_statistics
 
 _HUGE = 1e15  # A mask's constant, whose square would hide all else.
 
@@ -35,11 +35,11 @@ def replica_drift(
         >>> print(ampgrad.replica_drift({"w": jnp.array([[3.0], [5.0]])}))
         0.25
     """
-    names = arguments.axis_names("axis_name", axis_name, optional=True)
-    per_leaf = arguments.boolean("per_leaf", per_leaf)
+    names = arguments.parse_axes("axis_name", axis_name, optional=True)
+    per_leaf = arguments.parse_boolean("per_leaf", per_leaf)
     own = jax.tree.map(
-        lambda x: jnp.asarray(dtypes.widened(x)) if dtypes.is_inexact(x) else None,
-        without_statistics(params),
+        lambda x: jnp.asarray(dtypes.widen(x)) if dtypes.is_inexact(x) else None,
+        drop_statistics(params),
     )
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(own)}
     if not names and (len(sizes) != 1 or sizes == {()}):
@@ -51,7 +51,9 @@ def replica_drift(
     def average(tree: Tree) -> Tree:
         if not names:
             return jax.tree.map(lambda x: x.mean(0), tree)
-        return jax.tree.map(lambda x: x / axes.size(names), collectives.total(tree, names))
+        return jax.tree.map(
+            lambda x: x / axes.get_size(names), collectives.sum_over_replicas(tree, names)
+        )
 
     def sum_squares(x: jax.Array, first_axis: int) -> jax.Array:
         return jnp.square(jnp.abs(x)).sum(range(first_axis, x.ndim))
@@ -62,7 +64,9 @@ def replica_drift(
 
     # From the first replica, so that replicas which agree are exactly 0 from their mean.
     if names:
-        first = collectives.total(trees.zero_unless(jax.lax.axis_index(names) == 0, own), names)
+        first = collectives.sum_over_replicas(
+            trees.zero_unless(jax.lax.axis_index(names) == 0, own), names
+        )
     else:
         first = jax.tree.map(lambda x: jnp.where(_is_first(x), x, 0).sum(0), own)
     offsets = jax.tree.map(subtract, own, first)

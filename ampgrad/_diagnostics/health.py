@@ -11,7 +11,7 @@ from ampgrad._base import arguments, dtypes
 from ampgrad._diagnostics.overflows import read_overflows
 from ampgrad._guards.loss_scale import LossScaleState
 from ampgrad._parts.window.state import AccumulateState
-from ampgrad._state.nesting import StateOrHolder, all_states, optimizer_state, unboxed
+from ampgrad._state.nesting import StateOrHolder, get_opt_state, unbox, walk_states
 from ampgrad._sync.state import LocalSGDState
 
 _MOST_NAMED = 5
@@ -43,10 +43,10 @@ def check_health(opt_state: StateOrHolder, *, patience: int = 5) -> None:
         Traceback (most recent call last):
         RuntimeError: The last 1 steps were skipped, and the loss scale is at its minimum, ...
     """
-    patience = arguments.integer("patience", patience, minimum=1)
-    _check_mapping(optimizer_state(opt_state))
+    patience = arguments.parse_integer("patience", patience, minimum=1)
+    _check_mapping(get_opt_state(opt_state))
     scales = []
-    for state in all_states(optimizer_state(opt_state)):
+    for state in walk_states(get_opt_state(opt_state)):
         if isinstance(state, LossScaleState):
             _check_skips(state, patience)
             scales.append(state)
@@ -65,7 +65,7 @@ def _check_mapping(opt_state: Any) -> None:
         state._replace(inner_state=None)
         if isinstance(state, AccumulateState)
         else state.inner_state
-        for state in all_states(opt_state)
+        for state in walk_states(opt_state)
         if isinstance(state, AccumulateState | LocalSGDState)
     ]
     arrays = [x for x in jax.tree.leaves(own) if isinstance(x, jax.Array) and dtypes.is_inexact(x)]
@@ -140,7 +140,7 @@ def _describe_overflows(state: LossScaleState) -> str:
 
 def _read_max(field: Any) -> Any:
     """Returns the largest value over all replicas, as a Python number."""
-    array = unboxed(field)
+    array = unbox(field)
     if arguments.is_traced(array):
         raise TypeError("check_health runs on the host. Call it outside jit, or log metrics().")
     return jnp.max(array).item()

@@ -10,12 +10,12 @@ from jax.sharding import NamedSharding
 
 from ampgrad._api import contents
 from ampgrad._base import trees
-from ampgrad._base.tables import format_bytes, table
+from ampgrad._base.tables import format_bytes, format_table
 from ampgrad._base.trees import Leaves
 from ampgrad._forms import compact, shares
-from ampgrad._sharding.layout import Layout, axes_of, spec_of
+from ampgrad._sharding.layout import Layout, list_axes, read_spec
 from ampgrad._state.slots import Like
-from ampgrad._step.transformation import stack_of
+from ampgrad._step.transformation import to_stack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class MemoryReport:
         both = self.params + self.total
         sizes = {"params": self.params, **self.parts, "State": self.total, "Params and state": both}
         rows = [[name, format_bytes(x), f"{x / max(both, 1):.0%}"] for name, x in sizes.items()]
-        return table(["Part", "Per device", "Share"], rows)
+        return format_table(["Part", "Per device", "Share"], rows)
 
 
 def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> MemoryReport:
@@ -78,11 +78,11 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
         State             16.00 GB    89%
         Params and state  18.00 GB    100%
     """
-    window = stack_of(tx, "tx").window
+    window = to_stack(tx, "tx").window
     arrays, state, entries = contents.describe(tx, params)
-    leaves, count = trees.by_name(state), _count_shares(window, arrays)
-    coded = {name for pair in compact.pairs(leaves).items() for name in pair}
-    shared = {name for record in shares.records(leaves) for name in record.marks}
+    leaves, count = trees.name_leaves(state), _count_shares(window, arrays)
+    coded = {name for pair in compact.pair_codes(leaves).items() for name in pair}
+    shared = {name for record in shares.find_records(leaves) for name in record.marks}
     parts: dict[str, int] = collections.Counter()
     for name, entry in entries.items():
         leaf, slot, owner = entry
@@ -135,7 +135,7 @@ def _divide_like(shape: tuple[int, ...], like: Any) -> tuple[int, ...]:
         return shape
 
     def divide(size: int, entry: Any) -> int:
-        shards = math.prod(sharding.mesh.shape.get(axis, 1) for axis in axes_of(entry))
+        shards = math.prod(sharding.mesh.shape.get(axis, 1) for axis in list_axes(entry))
         return size if size % shards else size // shards
 
-    return tuple(map(divide, shape, spec_of(like)))
+    return tuple(map(divide, shape, read_spec(like)))

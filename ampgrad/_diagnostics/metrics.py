@@ -9,10 +9,10 @@ from ampgrad._base.trees import Tree
 from ampgrad._forms import compact, shares
 from ampgrad._state.nesting import (
     StateOrHolder,
-    optimizer_state,
-    outermost_states,
-    unboxed,
-    without_wrappers,
+    drop_wrappers,
+    find_outermost_states,
+    get_opt_state,
+    unbox,
 )
 from ampgrad._state.slots import Combine, Metrics, get_kind, list_kinds
 
@@ -50,14 +50,14 @@ def metrics(opt_state: StateOrHolder) -> dict[str, jax.Array]:
         >>> float(report["loss_scale"]), bool(report["applied"])
         (4.0, False)
     """
-    return collect(optimizer_state(opt_state))
+    return collect(get_opt_state(opt_state))
 
 
 def collect(tree: Tree, **rules: Combine) -> Metrics:
     """Returns the metrics of `tree`. The `rules` overrule how two wrappers' figures become one."""
     rules = {key: rule for kind in list_kinds() for key, rule in kind.metrics.items()} | rules
     found: Metrics = {}
-    for state in outermost_states(tree):
+    for state in find_outermost_states(tree):
         for key, figure in _report(state, collect(state.inner_state, **rules)).items():
             found[key] = rules[key](found[key], figure) if key in found else figure
     return found
@@ -66,7 +66,7 @@ def collect(tree: Tree, **rules: Combine) -> Metrics:
 def _report(state: Any, inner: Metrics) -> Metrics:
     """Adds one wrapper's figures to those of the wrappers inside it."""
     kind = get_kind(state)
-    own = {key: unboxed(getattr(state, key)) for key in kind.metrics if key in state._fields}
+    own = {key: unbox(getattr(state, key)) for key in kind.metrics if key in state._fields}
     own |= kind.report(state, inner) if kind.report else {}
     if "applied" in own and "applied" in inner:
         own["applied"] = own["applied"] & inner["applied"]
@@ -89,4 +89,4 @@ def inner_state(opt_state: StateOrHolder) -> optax.OptState:
         >>> type(ampgrad.inner_state(opt_state)).__name__
         'ScaleByAdamState'
     """
-    return compact.unpacked(without_wrappers(shares.joined(optimizer_state(opt_state))))
+    return compact.unpack_all(drop_wrappers(shares.join(get_opt_state(opt_state))))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from ampgrad._base import trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._guards.loss_scale import LossScaleState
-from ampgrad._state.nesting import StateOrHolder, required_states
+from ampgrad._state.nesting import StateOrHolder, require_states
 
 
 def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
@@ -30,7 +30,7 @@ def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
         >>> ampgrad.overflow_counts(opt_state)
         {'head/w': 1}
     """
-    states = required_states(opt_state, LossScaleState, "loss scale")
+    states = require_states(opt_state, LossScaleState, "loss scale")
     if all(state.overflows is None for state in states):
         raise ValueError(
             "This loss scale does not count overflows by leaf. Make it with track_overflows=True."
@@ -44,7 +44,7 @@ def overflow_counts(opt_state: StateOrHolder) -> dict[str, int]:
 def read_overflows(state: LossScaleState) -> collections.Counter[str]:
     """Returns how often each leaf overflowed under one loss scale, for those that ever did."""
     counts: collections.Counter[str] = collections.Counter()
-    for name, count in trees.by_name(state.overflows).items():
+    for name, count in trees.name_leaves(state.overflows).items():
         if is_traced(count):
             raise TypeError("overflow_counts runs on the host. Call it outside jit.")
         counts["/".join(name)] = jnp.max(count).item()

@@ -39,7 +39,7 @@ class LeafRange(NamedTuple):
 
 
 def get_limits(format: str) -> Any:
-    return jnp.finfo(FORMATS[arguments.one_of("format", format, tuple(FORMATS))])
+    return jnp.finfo(FORMATS[arguments.parse_choice("format", format, tuple(FORMATS))])
 
 
 def combine_counts(rows: Collection[LeafRange]) -> LeafRange:

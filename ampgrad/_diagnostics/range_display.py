@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from ampgrad._base.tables import table
+from ampgrad._base.tables import format_table
 from ampgrad._diagnostics.range_counts import FORMATS, LeafRange, get_limits
 
 
 def tabulate(rows: list[tuple[str, LeafRange]]) -> str:
     header = ["Leaf", "Largest", "Zero", "Non-finite", *(f"{name} under/over" for name in FORMATS)]
-    return table(header, [[name, *_format_cells(row)] for name, row in rows])
+    return format_table(header, [[name, *_format_cells(row)] for name, row in rows])
 
 
 def _format_cells(row: LeafRange) -> list[str]:

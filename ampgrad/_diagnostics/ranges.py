@@ -19,7 +19,7 @@ from ampgrad._diagnostics.range_counts import (
     count_values,
     get_limits,
 )
-from ampgrad._fp8 import without_statistics
+from ampgrad._fp8 import drop_statistics
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -102,9 +102,9 @@ def range_report(grads: optax.Updates, scale: Scalar = 1.0) -> RangeReport:
     """
     if any(map(arguments.is_traced, jax.tree.leaves((grads, scale)))):
         raise TypeError("range_report runs on the host. Return the gradients from jit first.")
-    factor = arguments.number("scale", scale, lambda x: 0 < x < math.inf, "a positive scale")
+    factor = arguments.parse_number("scale", scale, lambda x: 0 < x < math.inf, "a positive scale")
     leaves, histogram = {}, np.zeros(128 - LOWEST_EXPONENT, np.int64)
-    for name, grad in trees.by_name(without_statistics(grads)).items():
+    for name, grad in trees.name_leaves(drop_statistics(grads)).items():
         if dtypes.is_inexact(grad) and np.size(grad):
             leaves["/".join(name)], exponents = count_values(np.asarray(grad).ravel(), factor)
             histogram += np.bincount(exponents - LOWEST_EXPONENT, minlength=len(histogram))

@@ -13,10 +13,10 @@ from ampgrad import _fp8
 from ampgrad._base import model_statistics, trees
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._flax import model_state
-from ampgrad._fp8 import hidden_statistics_error, statistics_in
-from ampgrad._state.nesting import outermost_states
+from ampgrad._fp8 import find_statistics, hidden_statistics_error
+from ampgrad._state.nesting import find_outermost_states
 from ampgrad._step.plan import only_closes
-from ampgrad._step.transformation import apply_gradients, stack_of
+from ampgrad._step.transformation import apply_gradients, to_stack
 
 
 class TrainState(train_state.TrainState):
@@ -50,15 +50,15 @@ class TrainState(train_state.TrainState):
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: kwargs.pop(name) for name in names & kwargs.keys()}
         has_batch = not only_closes(grads, kwargs)
-        is_plain = not stack_of(self.tx, "tx").kinds
+        is_plain = not to_stack(self.tx, "tx").kinds
         has_fp8 = isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads
         step = _step_beside_fp8 if is_plain and has_fp8 else apply_gradients
         params, opt_state = step(self.tx, grads, self.opt_state, self.params, **kwargs)
-        old = trees.by_name({name: getattr(self, name) for name in fields})
-        if has_batch and (new := _find_batch_statistics(trees.by_name(fields), old)):
+        old = trees.name_leaves({name: getattr(self, name) for name in fields})
+        if has_batch and (new := _find_batch_statistics(trees.name_leaves(fields), old)):
             old = {name: old[name] for name in new}
             kept = model_state.choose(old, new, opt_state, kwargs.get("weight"))
-            fields = trees.replaced(fields, kept)
+            fields = trees.replace_leaves(fields, kept)
         own: dict[str, Any] = {"step": self.step + has_batch, "params": params}
         return self.replace(**own | {"opt_state": opt_state} | fields)
 
@@ -82,9 +82,9 @@ class TrainState(train_state.TrainState):
         Returns:
             The state at step 0.
         """
-        if not stack_of(tx, "tx").kinds:
+        if not to_stack(tx, "tx").kinds:
             state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
-            if outermost_states(state.opt_state) and statistics_in(params):
+            if find_outermost_states(state.opt_state) and find_statistics(params):
                 raise hidden_statistics_error()
             return state
         opt_state = tx.init(params)
@@ -99,10 +99,10 @@ def _step_beside_fp8(
     As in Flax, an optimizer with no wrapper sees only that collection.
     """
     trained, state = apply_gradients(tx, grads["params"], state, params["params"], **extra_args)
-    old, proposed = statistics_in(params), statistics_in(grads)
+    old, proposed = find_statistics(params), find_statistics(grads)
     proposed = _fp8.choose(True, proposed, old)
     kept = model_state.choose(old, proposed, state, extra_args.get("weight"))
-    return trees.replaced(params, trees.by_name({"params": trained}) | kept), state
+    return trees.replace_leaves(params, trees.name_leaves({"params": trained}) | kept), state
 
 
 def _find_batch_statistics(new: Leaves, old: Leaves) -> Leaves:

@@ -14,12 +14,12 @@ from ampgrad._base.trees import Tree
 from ampgrad._diagnostics.metrics import collect
 from ampgrad._state.nesting import (
     StateOrHolder,
-    all_states,
+    find_outermost_states,
     find_states,
+    get_opt_state,
     is_wrapper_state,
-    optimizer_state,
-    outermost_states,
-    unboxed,
+    unbox,
+    walk_states,
 )
 from ampgrad._state.slots import Place, get_kind
 from ampgrad._step import last_weight
@@ -72,10 +72,10 @@ def update_model_state(
         >>> print(ampgrad.update_model_state(old, new, opt_state)["mean"])
         1.0
     """
-    names = arguments.axis_names("axis_name", axis_name, optional=True)
+    names = arguments.parse_axes("axis_name", axis_name, optional=True)
     # The state is averaged whenever any branch of the optimizer syncs, or ends a window.
-    report = collect(optimizer_state(opt_state), synced=jnp.logical_or, micro_step=jnp.minimum)
-    if any(map(is_detached, all_states(optimizer_state(opt_state)))):  # It stays in its process.
+    report = collect(get_opt_state(opt_state), synced=jnp.logical_or, micro_step=jnp.minimum)
+    if any(map(is_detached, walk_states(get_opt_state(opt_state)))):  # It stays in its process.
         names = tuple(filter(axes.is_bound, names))
         del report["synced"]
     _check_arguments(old, new, report, names)
@@ -87,16 +87,16 @@ def update_model_state(
     due = report["synced"] if "synced" in report else report.get("micro_step", 0) == 0
     with jax.named_scope("model_state"):
         floats = gate.branch(due, lambda floats: _average(floats, names), floats)
-    return trees.filled_from(state, floats)
+    return trees.fill_from(state, floats)
 
 
 def choose(old: Tree, new: Tree, opt_state: Any, weight: Any) -> Tree:
     """Returns `new` if the batch that `opt_state` has just taken counts, and otherwise `old`."""
     with jax.named_scope("model_state"):
-        counts = model_statistics.stayed_finite(new, old) & ~_was_refused(opt_state)
+        counts = model_statistics.have_stayed_finite(new, old) & ~_was_refused(opt_state)
         if weight is not None:
             counts &= jnp.any(jnp.asarray(weight) != 0)
-        return model_statistics.kept(counts, new, old)
+        return model_statistics.keep_if(counts, new, old)
 
 
 @contextlib.contextmanager
@@ -134,7 +134,7 @@ def updating_model_state(
     """
     from flax import nnx
 
-    if optimizer_state(optimizer) is optimizer:
+    if get_opt_state(optimizer) is optimizer:
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}, which would not show the update made in "
             "the block. Pass the nnx.Optimizer, or use update_model_state."
@@ -161,7 +161,8 @@ def _check_arguments(old: Tree, new: Tree, report: dict[str, jax.Array], names: 
             "axis name that local_sgd has."
         )
     before, after = (
-        {name: jnp.shape(leaf) for name, leaf in trees.by_name(tree).items()} for tree in (old, new)
+        {name: jnp.shape(leaf) for name, leaf in trees.name_leaves(tree).items()}
+        for tree in (old, new)
     )
     if before != after:
         name = "/".join(min(before.items() ^ after.items())[0])
@@ -176,13 +177,13 @@ def _was_refused(opt_state: Any) -> jax.Array:
 
     Gradients are judged when their window closes, but a `value` that is not finite shows at once.
     """
-    state = optimizer_state(opt_state)
+    state = get_opt_state(opt_state)
     report = collect(state)
-    values = [unboxed(x.sums.value_sum) for x in find_states(state, Place.WINDOW) if x.sums]
-    is_refused = ~(finite.throughout(values) & report.get("finite", True))
+    values = [unbox(x.sums.value_sum) for x in find_states(state, Place.WINDOW) if x.sums]
+    is_refused = ~(finite.is_all_finite(values) & report.get("finite", True))
     is_refused |= (report.get("micro_step", 0) == 0) & jnp.logical_not(passed_optaxs_check(state))
     for guard in find_states(state, Place.GUARD):
-        has_skipped = (unboxed(getattr(guard, get_kind(guard).skips)) > 0) & ~unboxed(guard.applied)
+        has_skipped = (unbox(getattr(guard, get_kind(guard).skips)) > 0) & ~unbox(guard.applied)
         is_refused |= has_skipped & (report.get("micro_step", 0) == 0)
     return is_refused
 
@@ -192,18 +193,18 @@ def _find_last_weight(opt_state: Any) -> Any:
 
     After a step in another compiled function, the state shows only whether there was any.
     """
-    state = optimizer_state(opt_state)
-    if (weight := last_weight.recall(next(iter(outermost_states(state)), state))) is not None:
+    state = get_opt_state(opt_state)
+    if (weight := last_weight.recall(next(iter(find_outermost_states(state)), state))) is not None:
         return weight
     if (window := next(iter(find_states(state, Place.WINDOW)), None)) is None:
         return collect(state).get("applied") if is_wrapper_state(state) else None
     if window.sums:
         return window.sums.last_had_weight
-    return unboxed(window.applied) | (unboxed(window.windows) == 0)
+    return unbox(window.applied) | (unbox(window.windows) == 0)
 
 
 def _average(state: Tree, names: axes.Axes) -> Tree:
     """Returns the mean of `state` over the replicas that hold no NaN."""
-    is_live = finite.throughout(jax.tree.map(finite.without_inf, state))
-    leaves = jax.tree.map(dtypes.widened, trees.by_name(state))
-    return trees.replaced(state, constants.mean(leaves, is_live, names))
+    is_live = finite.is_all_finite(jax.tree.map(finite.clear_inf, state))
+    leaves = jax.tree.map(dtypes.widen, trees.name_leaves(state))
+    return trees.replace_leaves(state, constants.average(leaves, is_live, names))

@@ -78,14 +78,16 @@ def _guard_statistics(optimizer: Optimizer, model: Any, weight: Any) -> Iterator
 
     The forward pass has written them before that step.
     """
-    watched = model_statistics.Watched.of_objects(
+    watched = model_statistics.Watched.from_objects(
         [] if model_state.IS_LOOKED_AFTER.get() else [model]
     )
     if weight is not None or _may_skip(optimizer.opt_state):
         _require_old_values(model, watched.variables)
     yield
     if new := watched.read():
-        state = model_state.choose(model_statistics.before_the_batch(new), new, optimizer, weight)
+        state = model_state.choose(
+            model_statistics.recall_before_batch(new), new, optimizer, weight
+        )
         watched.write(state, state)
 
 

@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr
 
 from ampgrad._base import blocks, dataflow, dtypes, gate, memory, noise, signs, tiling, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._sharding import layout
 from ampgrad._state.slots import allow_pickling
@@ -57,12 +57,12 @@ class Compaction(NamedTuple):
         """Returns the format in which to code `leaf`, or `None` if it stays as it is."""
         if not (dtypes.is_single(leaf) and jnp.ndim(leaf) and leaf.size >= max(self.min_size, 1)):
             return None
-        known = layout.shards_of(param)
+        known = layout.count_shards(param)
         hidden = math.lcm(_count_hidden_shards(param, is_annotated), self.spared)
         possible = tuple(map(math.lcm, known, (math.gcd(size, hidden) for size in leaf.shape)))
         return blocks.choose_format(leaf.shape, known, possible, self.bits, self.block_size)
 
-    def formats_for(
+    def choose_formats(
         self, init: Callable[[Tree], Tree], arrays: Leaves, params: Tree
     ) -> tuple[Tree, dict[Name, blocks.Format], set[Name]]:
         """Returns the abstract `init(params)`, the formats of what to code, and their fields.
@@ -71,12 +71,12 @@ class Compaction(NamedTuple):
         copy of it.
         """
         traced, state = jax.make_jaxpr(
-            lambda x: init(trees.replaced(params, x)), return_shape=True
+            lambda x: init(trees.replace_leaves(params, x)), return_shape=True
         )(arrays)
-        are_copies = dataflow.following(traced.jaxpr, [True] * len(arrays))
-        owned, formats, fields = owners(state, trees.by_name(params)), {}, set()
+        are_copies = dataflow.find_dependents(traced.jaxpr, [True] * len(arrays))
+        owned, formats, fields = find_owners(state, trees.name_leaves(params)), {}, set()
         least, annotated = _find_least_bits(state), _find_annotated(params)
-        for (name, leaf), is_copy in zip(trees.by_name(state).items(), are_copies, strict=True):
+        for (name, leaf), is_copy in zip(trees.name_leaves(state).items(), are_copies, strict=True):
             param = arrays.get(owned[name]) if name in owned else None
             is_alike = param is not None and jnp.shape(param) == leaf.shape and not is_copy
             own = self._replace(bits=max(self.bits, least.get(name, 0)))
@@ -97,7 +97,7 @@ def _count_hidden_shards(param: Any, is_annotated: bool) -> int:
     if mesh.empty:
         return tiling.SPARED_SHARDS if is_annotated else 1
     free = (size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-    return math.prod(free) if layout.hidden_axes(mesh) else 1
+    return math.prod(free) if layout.find_hidden_axes(mesh) else 1
 
 
 def _find_annotated(params: Tree) -> set[Name]:
@@ -121,7 +121,7 @@ def _find_least_bits(state: Tree) -> dict[Name, int]:
 def _find_within(tree: Tree, is_chosen: Callable[[Any], bool]) -> set[Name]:
     """Returns the names of the leaves under the chosen nodes."""
     chosen = jax.tree.map(lambda x: x if is_chosen(x) else None, tree, is_leaf=is_chosen)
-    return set(trees.by_name(chosen))
+    return set(trees.name_leaves(chosen))
 
 
 def is_compact(node: Any) -> bool:
@@ -135,41 +135,41 @@ def pack(
 
     `fields` are the subtrees that hold those leaves.
     """
-    leaves = trees.by_name(tree)
+    leaves = trees.name_leaves(tree)
     zero = lax.optimization_barrier(jnp.float32(0))  # Or XLA takes minutes to code constants.
     coded = {
-        name: blocks.encode(dtypes.widened(leaves[name]) + zero, form, None)
+        name: blocks.encode(dtypes.widen(leaves[name]) + zero, form, None)
         for name, form in formats.items()
     }
 
     def arrange_scales(root: jax.tree_util.KeyPath, field: Tree) -> Tree:
         def get_scales(path: jax.tree_util.KeyPath, _: Any) -> Any:
-            name = trees.leaf_name(root + path)
+            name = trees.to_name(root + path)
             return coded[name][1] if name in coded else optax.MaskedNode()
 
         return jax.tree.map_with_path(get_scales, field)
 
     entries = jax.tree.leaves_with_path(
-        tree, is_leaf=lambda path, _: trees.path_name(path) in fields, is_leaf_takes_path=True
+        tree, is_leaf=lambda path, _: trees.to_stored_name(path) in fields, is_leaf_takes_path=True
     )
     return CompactState(
-        rounding_seed=noise.leaf_seed((), seed),
+        rounding_seed=noise.make_leaf_seed((), seed),
         block_scales={
-            _to_key(trees.path_name(root)): arrange_scales(root, field)
+            _to_key(trees.to_stored_name(root)): arrange_scales(root, field)
             for root, field in entries
-            if trees.path_name(root) in fields
+            if trees.to_stored_name(root) in fields
         },
-        coded_state=trees.replaced(tree, {name: codes for name, (codes, _) in coded.items()}),
+        coded_state=trees.replace_leaves(tree, {name: codes for name, (codes, _) in coded.items()}),
     )
 
 
 def unpack(state: CompactState) -> Tree:
-    leaves = trees.by_name(state)
+    leaves = trees.name_leaves(state)
     decoded = {
-        codes[1:]: blocks.decode(*memory.fetched((leaves[codes], leaves[scales])))
-        for codes, scales in pairs(leaves).items()
+        codes[1:]: blocks.decode(*memory.fetch((leaves[codes], leaves[scales])))
+        for codes, scales in pair_codes(leaves).items()
     }
-    return trees.replaced(state.coded_state, decoded)
+    return trees.replace_leaves(state.coded_state, decoded)
 
 
 def run_step(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
@@ -181,13 +181,13 @@ def run_step(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
     """
     tree, is_eager = unpack(state), not is_traced(state.rounding_seed)
     step = step if is_eager else jax.jit(step)  # Traced once.
-    jaxpr = dataflow.jaxpr_of(step, grads, tree)
+    jaxpr = dataflow.try_trace(step, grads, tree)
     signed = _find_signed_in(jaxpr, grads, tree)
     if jaxpr:
         _refuse_differences(jaxpr, state, grads)
-    equations = dataflow.nested(jaxpr.eqns if jaxpr else [])
+    equations = dataflow.walk_equations(jaxpr.eqns if jaxpr else [])
     has_callback = any(re.search("callback|debug", eqn.primitive.name) for eqn in equations)
-    result, tree = step(grads, trees.with_cloned_keys(tree))
+    result, tree = step(grads, trees.clone_keys(tree))
     if is_eager or has_callback:
         return result, _repack(state, [tree] * 3, signed)
 
@@ -197,19 +197,19 @@ def run_step(state: CompactState, step: Step, grads: Tree) -> tuple[Tree, Tree]:
             return lax.bitcast_convert_type(words ^ zero, scales.dtype)
 
         same = state._replace(block_scales=jax.tree.map(disguise, state.block_scales))
-        return step(grads, trees.with_cloned_keys(unpack(same)))[1]
+        return step(grads, trees.clone_keys(unpack(same)))[1]
 
     seed = state.rounding_seed
     zeros = [((seed * (seed + odd)) & 1).astype(jnp.int16) for odd in (1, 3)]  # Both are even.
     return result, _repack(state, [tree, *map(rerun, zeros)], signed)
 
 
-def signed_leaves(step: Step, grads: Tree, tree: Tree) -> set[Name]:
+def find_signed(step: Step, grads: Tree, tree: Tree) -> set[Name]:
     """Returns the leaves of `tree` that `step` can make negative.
 
     Any other may be a second moment.
     """
-    return _find_signed_in(dataflow.jaxpr_of(step, grads, tree), grads, tree)
+    return _find_signed_in(dataflow.try_trace(step, grads, tree), grads, tree)
 
 
 def _find_signed_in(jaxpr: Jaxpr | None, grads: Tree, tree: Tree) -> set[Name]:
@@ -219,15 +219,15 @@ def _find_signed_in(jaxpr: Jaxpr | None, grads: Tree, tree: Tree) -> set[Name]:
     """
     if jaxpr is None:
         return set()
-    names, follows = trees.by_name(tree), signs.following(jaxpr, len(jax.tree.leaves(grads)))
+    names, follows = trees.name_leaves(tree), signs.flag_signed(jaxpr, len(jax.tree.leaves(grads)))
     return set(itertools.compress(names, follows[len(follows) - len(names) :]))
 
 
 def _refuse_differences(jaxpr: Jaxpr, state: CompactState, grads: Tree) -> None:
     """Refuses a step that takes the root of a difference of coded leaves."""
-    coded = {name[1:] for name in pairs(trees.by_name(state))}
-    are_coded = [name in coded for name in trees.by_name(state.coded_state)]
-    if signs.takes_root_of_difference(jaxpr, [False] * len(jax.tree.leaves(grads)) + are_coded):
+    coded = {name[1:] for name in pair_codes(trees.name_leaves(state))}
+    are_coded = [name in coded for name in trees.name_leaves(state.coded_state)]
+    if signs.has_root_of_difference(jaxpr, [False] * len(jax.tree.leaves(grads)) + are_coded):
         raise ValueError(
             "The optimizer takes the root of a difference of its moments, which short codes would "
             "ruin. Remove compact_state."
@@ -240,42 +240,42 @@ def _repack(state: CompactState, copies: list[Tree], signed: set[Name]) -> Compa
     Of three equal `copies` of that tree, one gives the leaves that are not coded, one the scales
     and one the codes.
     """
-    old, (for_scales, for_codes) = trees.by_name(state), map(trees.by_name, copies[1:])
+    old, (for_scales, for_codes) = trees.name_leaves(state), map(trees.name_leaves, copies[1:])
     seed = old[(_SEED,)]
     new: Leaves = {(_SEED,): seed + 1}
     # Seeds that the CPU compiler cannot see let leaves of one shape share their kernels.
-    seeds = gate.staged({codes: seed + noise.hash_name(codes[1:]) for codes in pairs(old)})
-    for codes, scales in pairs(old).items():
-        form, name = blocks.format_of(old[codes], old[scales]), codes[1:]
+    seeds = gate.stage({codes: seed + noise.hash_name(codes[1:]) for codes in pair_codes(old)})
+    for codes, scales in pair_codes(old).items():
+        form, name = blocks.get_format(old[codes], old[scales]), codes[1:]
         new[scales] = blocks.find_scales(for_scales[name], form, name in signed)
         new[codes] = blocks.find_codes(for_codes[name], new[scales], form, seeds[codes])
-    new = trees.typed_like(new, {name: old[name] for name in new})
-    return trees.replaced(state._replace(coded_state=copies[0]), new)
+    new = trees.cast_like(new, {name: old[name] for name in new})
+    return trees.replace_leaves(state._replace(coded_state=copies[0]), new)
 
 
-def unpacked(tree: Tree) -> Tree:
+def unpack_all(tree: Tree) -> Tree:
     """Returns `tree`, with each compact state in it decoded."""
     return jax.tree.map(lambda x: unpack(x) if is_compact(x) else x, tree, is_leaf=is_compact)
 
 
 def has_bits(tree: Tree, bits: int | None) -> bool:
     """Whether the codes in `tree` fit this setting. A few leaves have 8 bits in place of 4."""
-    leaves = trees.by_name(tree)
-    found = {blocks.get_bits(leaves[codes]) for codes in pairs(leaves)}
+    leaves = trees.name_leaves(tree)
+    found = {blocks.get_bits(leaves[codes]) for codes in pair_codes(leaves)}
     return found <= (set() if bits is None else {bits, max(bits, 8)})
 
 
-def stored(tree: Tree) -> dict[Name, Stored]:
+def get_stored(tree: Tree) -> dict[Name, Stored]:
     """Returns the arrays that hold each leaf, by the name that it has once `tree` is decoded."""
-    leaves = trees.by_name(tree)
-    return {name: tuple(map(leaves.get, home)) for name, home in homes(leaves).items()}
+    leaves = trees.name_leaves(tree)
+    return {name: tuple(map(leaves.get, home)) for name, home in find_homes(leaves).items()}
 
 
-def with_stored(tree: Tree, new: dict[Name, Stored]) -> Tree:
+def replace_stored(tree: Tree, new: dict[Name, Stored]) -> Tree:
     """Returns `tree` with `new` arrays, which are named as by `get_stored`."""
-    home = homes(trees.by_name(tree))
+    home = find_homes(trees.name_leaves(tree))
     pairs = (pair for name, x in new.items() for pair in zip(home[name], x, strict=True))
-    return trees.replaced(tree, dict(pairs))
+    return trees.replace_leaves(tree, dict(pairs))
 
 
 def load(held: dict[Name, Stored]) -> Leaves:
@@ -294,17 +294,15 @@ def store(
         if len(held[name]) == 1:
             return (x,)
         is_signed = name in signed or blocks.can_be_negative(*held[name])
-        form = blocks.format_of(*held[name])
-        return blocks.encode(x, form, noise.leaf_seed(name, step), is_signed)
+        form = blocks.get_format(*held[name])
+        return blocks.encode(x, form, noise.make_leaf_seed(name, step), is_signed)
 
-    return held | {
-        name: trees.typed_like(encode(name, x), held[name]) for name, x in values.items()
-    }
+    return held | {name: trees.cast_like(encode(name, x), held[name]) for name, x in values.items()}
 
 
-def homes(leaves: Leaves) -> dict[Name, tuple[Name, ...]]:
+def find_homes(leaves: Leaves) -> dict[Name, tuple[Name, ...]]:
     """Returns the names of the arrays that hold each leaf, by its name once it is decoded."""
-    states, scales = _find_states(leaves), pairs(leaves)
+    states, scales = _find_states(leaves), pair_codes(leaves)
     hidden = {*scales.values(), *find_seeds(leaves)}
 
     def to_plain_name(name: Name) -> Name:
@@ -317,7 +315,7 @@ def homes(leaves: Leaves) -> dict[Name, tuple[Name, ...]]:
     }
 
 
-def pairs(leaves: Leaves) -> dict[Name, Name]:
+def pair_codes(leaves: Leaves) -> dict[Name, Name]:
     """Returns the name of the scales by that of their codes, for all compact states in `leaves`."""
     found = {}
     for state in _find_states(leaves):

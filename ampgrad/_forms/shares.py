@@ -25,7 +25,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._forms import compact
 from ampgrad._sharding import layout, processes
-from ampgrad._sharding.partition import Slice, along
+from ampgrad._sharding.partition import Slice, resplit
 from ampgrad._state import finding
 from ampgrad._state.slots import Like, Option
 
@@ -43,7 +43,7 @@ class Record(NamedTuple):
     def axis_names(self) -> list[str]:
         return _get_key(self.flags).removeprefix(_OVER).split(".")
 
-    def split_axes(self, leaves: Leaves, lead: int) -> dict[Name, int]:
+    def read_axes(self, leaves: Leaves, lead: int) -> dict[Name, int]:
         """Returns the axis along which each split array is split, after `lead` replica axes."""
         sizes = {name: np.shape(leaves[mark])[lead:] for name, mark in self.marks.items()}
         return {name: size[0] - 1 for name, size in sizes.items() if size}
@@ -55,13 +55,13 @@ class Record(NamedTuple):
         values go by an axis that divides in all of them, or the step would gather them.
         """
         shapes, common = {name: tuple(wholes[name].shape) for name in self.marks}, {}
-        for pair in compact.pairs(wholes).items():
+        for pair in compact.pair_codes(wholes).items():
             codes, scales = (wholes[name] for name in pair)
             shapes |= dict.fromkeys(pair, shape := blocks.get_shape(codes, scales))
             common[shape] = tuple(map(math.gcd, codes.shape, scales.shape))
 
         def choose_for(name: Name) -> int | None:
-            own, shards = wholes[name].shape, layout.shards_of(wholes[name])
+            own, shards = wholes[name].shape, layout.count_shards(wholes[name])
             axis = choose_axis(common.get(shapes[name], own), shards, count)
             return choose_axis(own, shards, count) if axis is None else axis
 
@@ -88,18 +88,18 @@ def begin(names: axes.Axes, taken: axes.Axes, state: Any) -> Any:
     state = state._replace(options=state.options | {RECORD.key: record})
     if not all(map(axes.is_bound, names)):
         return state
-    leaves, count = trees.by_name(state), axes.size(names)
-    (record,) = records(leaves)
+    leaves, count = trees.name_leaves(state), axes.get_size(names)
+    (record,) = find_records(leaves)
     new = {record.flags: jnp.arange(count) == lax.axis_index(names)}
     for name, axis in record.choose_axes(leaves, count).items():
-        new[name] = along(names, Slice(leaves[name]), axis)
+        new[name] = resplit(names, Slice(leaves[name]), axis)
         new[record.marks[name]] = jnp.zeros(axis + 1, bool)
-    return trees.replaced(state, new)
+    return trees.replace_leaves(state, new)
 
 
 def _make_record(names: axes.Axes, inner_state: Tree) -> Tree:
     """Returns the record of a state that is still whole."""
-    leaves = trees.by_name(inner_state)
+    leaves = trees.name_leaves(inner_state)
     own = finding.find_slots(leaves, finding.find_by_type(inner_state))
     histories = {name for name, (_, slot) in own.items() if slot.like is Like.HISTORY}
     keys = [
@@ -110,7 +110,7 @@ def _make_record(names: axes.Axes, inner_state: Tree) -> Tree:
     return {key: jnp.zeros((), bool) for key in (_OVER + ".".join(map(str, names)), *keys)}
 
 
-def records(leaves: Leaves) -> Iterator[Record]:
+def find_records(leaves: Leaves) -> Iterator[Record]:
     """Yields the record of each window in `leaves`, whose names may end in Flax's `value`."""
     own = [name for name in leaves if _find_window(name) is not None]
     for flags in (name for name in own if _get_key(name).startswith(_OVER)):
@@ -140,19 +140,19 @@ def join_leaves(leaves: Leaves, *, one_row: bool = False) -> Leaves:
     With `one_row`, only the first replica's are kept.
     """
     leaves = dict(leaves)
-    for record in records(leaves):
+    for record in find_records(leaves):
         lead = record.count_replica_axes(leaves)
         if np.ndim(flags := leaves[record.flags]) == lead:
             continue
-        split = record.split_axes(leaves, lead)
+        split = record.read_axes(leaves, lead)
         if lead:
-            owners = own_shares(record, flags, flags.shape[-1])
+            owners = assign_shares(record, flags, flags.shape[-1])
             new = {n: _join_rows(leaves[n], x, owners, one_row) for n, x in split.items()}
             leaves |= {name: leaves[name][:1] for name in record.marks if one_row} | new
         else:
             names = tuple(record.axis_names)
             try:
-                leaves |= {n: along(names, Slice(leaves[n], x), None) for n, x in split.items()}
+                leaves |= {n: resplit(names, Slice(leaves[n], x), None) for n, x in split.items()}
             except NameError:
                 raise ValueError(
                     "This is one replica's share of a state. Pass the state of all replicas, or "
@@ -163,18 +163,18 @@ def join_leaves(leaves: Leaves, *, one_row: bool = False) -> Leaves:
     return leaves
 
 
-def joined(tree: Tree) -> Tree:
+def join(tree: Tree) -> Tree:
     """Returns `tree` with whole arrays in place of shares, for all replicas or inside one."""
-    leaves = trees.by_name(tree)
-    return trees.replaced(tree, join_leaves(leaves)) if any(records(leaves)) else tree
+    leaves = trees.name_leaves(tree)
+    return trees.replace_leaves(tree, join_leaves(leaves)) if any(find_records(leaves)) else tree
 
 
-def whole_shapes(leaves: Leaves, *, one_row: bool) -> dict[Name, tuple[int, ...]]:
+def find_whole_shapes(leaves: Leaves, *, one_row: bool) -> dict[Name, tuple[int, ...]]:
     """Returns the new shape of each array that `join_leaves` would change."""
     shapes = {}
-    for record in records(leaves):
+    for record in find_records(leaves):
         lead = record.count_replica_axes(leaves)
-        split, count = record.split_axes(leaves, lead), np.shape(leaves[record.flags])[-1:]
+        split, count = record.read_axes(leaves, lead), np.shape(leaves[record.flags])[-1:]
         for name in record.marks if one_row else split:
             shape = [1, *leaves[name].shape[1:]] if one_row else list(leaves[name].shape)
             if name in split:
@@ -186,26 +186,26 @@ def whole_shapes(leaves: Leaves, *, one_row: bool) -> dict[Name, tuple[int, ...]
 def split_like(wholes: Leaves, like: Leaves) -> Leaves:
     """Splits `wholes` into shares as those of `like` are, for arrays with a replica axis."""
     new = dict(wholes)
-    for record in records(like):
+    for record in find_records(like):
         new |= {mark: np.zeros(like[mark].shape, bool) for mark in record.marks.values()}
         flags = like[record.flags]
         if flags.ndim == record.count_replica_axes(like):
             new[record.flags] = np.zeros(flags.shape, bool)
             continue
-        owners, split = own_shares(record, flags, flags.shape[-1]), record.split_axes(like, 1)
+        owners, split = assign_shares(record, flags, flags.shape[-1]), record.read_axes(like, 1)
         new[record.flags] = owners[:, None] == np.arange(flags.shape[-1])
         for name in filter(wholes.__contains__, record.marks):
             _require_agreement(wholes[name], owners)
-            new[name] = divided(wholes[name], split.get(name), owners)
+            new[name] = divide(wholes[name], split.get(name), owners)
     return new
 
 
-def own_shares(record: Record, flags: Any, count: int) -> np.ndarray:
+def assign_shares(record: Record, flags: Any, count: int) -> np.ndarray:
     """Returns which share each replica holds, given the flags or their shape and sharding."""
     if processes.is_local(flags):
         return np.asarray(flags).argmax(1)
     sharding = getattr(jax.typeof(flags) if is_traced(flags) else flags, "sharding", None)
-    over = layout.axes_of(layout.spec_of(flags)[0])
+    over = layout.list_axes(layout.read_spec(flags)[0])
     if isinstance(sharding, NamedSharding) and set(record.axis_names) <= set(over):
         sizes = sharding.mesh.shape
         places = np.unravel_index(np.arange(flags.shape[0]), [sizes[axis] for axis in over])
@@ -219,7 +219,7 @@ def own_shares(record: Record, flags: Any, count: int) -> np.ndarray:
     return np.arange(count)
 
 
-def divided(wholes: Any, axis: int | None, owners: np.ndarray) -> Any:
+def divide(wholes: Any, axis: int | None, owners: np.ndarray) -> Any:
     """Stacks each replica's share of its own row of `wholes`, or of the only row."""
     wholes = _gather_rows(wholes)
 
@@ -277,7 +277,7 @@ def _gather_rows(rows: Any) -> Any:
     """
     if not isinstance(rows, jax.Array):
         return rows
-    rows = memory.on_device(rows)
+    rows = memory.fetch_leaf(rows)
     sharding = jax.typeof(rows).sharding
     if not any(sharding.spec[:1]):
         return rows

@@ -11,14 +11,14 @@ from ampgrad._base.trees import Leaves, Tree
 
 
 class Objects:
-    """The NNX objects in a tree. Make and use it within `crossing.opened()`.
+    """The NNX objects in a tree. Make and use it within `crossing.open()`.
 
     A loop carries only the leaves that change, by name.
     """
 
     def __init__(self, crossing: models.Crossing, tree: Tree) -> None:
-        self._crossing, self._packed = crossing, crossing.pack(models.nnx_objects(tree))
-        self._leaves, self._structure = trees.by_name(self._packed), None
+        self._crossing, self._packed = crossing, crossing.pack(models.list_nnx_objects(tree))
+        self._leaves, self._structure = trees.name_leaves(self._packed), None
 
     def call(
         self,
@@ -31,10 +31,10 @@ class Objects:
 
         `prepare` is applied to each leaf first. Returns the result, and all changes so far.
         """
-        before = jax.tree.map(prepare, trees.replaced(self._packed, changed))
+        before = jax.tree.map(prepare, trees.replace_leaves(self._packed, changed))
         tree = jax.tree.map(prepare, tree, is_leaf=models.is_nnx_object)
         own = self._crossing.unpack(before, inside=True)
-        result = fn(models.with_nnx_objects(tree, own))
+        result = fn(models.replace_nnx_objects(tree, own))
         after = self._crossing.pack(own)
         self._structure = jax.tree.structure(after)
         return result, changed | _find_changes(before, after)
@@ -84,7 +84,7 @@ def trace_types(fn: Callable[..., Any], *args: Any) -> Tree:
 
 def _find_changes(before: Tree, after: Tree) -> Leaves:
     """Returns the leaves of `after` that are new objects, or raises if a name came or went."""
-    old, new = trees.by_name(before), trees.by_name(after)
+    old, new = trees.name_leaves(before), trees.name_leaves(after)
     if differing := sorted(old.keys() ^ new.keys()):
         raise ValueError(
             f"The function adds or removes the NNX variable {'/'.join(differing[0][2:])!r}, which "

@@ -76,7 +76,7 @@ def cut(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any, count: int,
             pieces[index] = _cut_leaf(label, leaf, axis, count)
             if leaf.ndim and not jax.export.is_symbolic_dim(leaf.shape[axis]):
                 rows = math.gcd(
-                    rows, leaf.shape[axis] // layout.known_shards(leaf, axis % leaf.ndim)
+                    rows, leaf.shape[axis] // layout.count_explicit_shards(leaf, axis % leaf.ndim)
                 )
             if not dtypes.is_key(leaf):
                 is_named = not isinstance(in_axes, int | np.integer) and path[0].idx < len(args)
@@ -155,7 +155,7 @@ def _cut_leaf(label: str, leaf: Any, axis: int, count: int) -> jax.Array:
             "If all parts of the batch share it, give it None in in_axes."
         )
     axis %= leaf.ndim
-    shards = layout.known_shards(leaf, axis)
+    shards = layout.count_explicit_shards(leaf, axis)
     if leaf.shape[axis] % (count * shards):
         over = f", each sharded over {shards} devices" if shards > 1 else ""
         raise ValueError(

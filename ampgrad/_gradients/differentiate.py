@@ -11,19 +11,19 @@ import optax
 
 from ampgrad._base import arguments, axes, dtypes, finite, scale_slips, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.dataflow import nested
+from ampgrad._base.dataflow import walk_equations
 from ampgrad._base.trees import Tree
-from ampgrad._fp8 import statistics_in
+from ampgrad._fp8 import find_statistics
 from ampgrad._gradients import cutting
 from ampgrad._gradients.lone import call_once
-from ampgrad._gradients.microbatches import Settings, mean_over
-from ampgrad._gradients.statistics import keeping_statistics, with_sound_fp8
+from ampgrad._gradients.microbatches import Settings, average_microbatches
+from ampgrad._gradients.statistics import guard_fp8, guard_statistics
 from ampgrad._guards.loss_scale import LossScaleState
 from ampgrad._parts.window.state import has_window_sums
 from ampgrad._sharding import unreduced
-from ampgrad._state.nesting import StateOrHolder, optimizer_state, required_states, unboxed
+from ampgrad._state.nesting import StateOrHolder, get_opt_state, require_states, unbox
 from ampgrad._window.running import Together
-from ampgrad._window.terms import in_context
+from ampgrad._window.terms import match_context
 
 Result = TypeVar("Result")
 Grads = TypeVar("Grads")
@@ -121,9 +121,9 @@ def value_and_grad(
     _scale_states(opt_state)
     if kwargs:
         arguments.require_known(kwargs, value_and_grad, passed_to=using)
-    has_state = arguments.boolean("has_state", has_state)
-    settings, dtype = None, arguments.storage_dtype("accumulator_dtype", accumulator_dtype)
-    count = arguments.static_integer(
+    has_state = arguments.parse_boolean("has_state", has_state)
+    settings, dtype = None, arguments.parse_storage_dtype("accumulator_dtype", accumulator_dtype)
+    count = arguments.parse_static_integer(
         "microbatches", 1 if microbatches is None else microbatches, minimum=1
     )
     together = _checked_together(together, count)
@@ -158,18 +158,20 @@ def value_and_grad(
                     "gradient. Pass jax.value_and_grad, or its like from NNX or Equinox."
                 )
             result = first[1]
-            terms.update(unreduced.shardings_in(grads))
-            return result, unreduced.as_rows(grads, terms)
+            terms.update(unreduced.find_shardings(grads))
+            return result, unreduced.to_rows(grads, terms)
 
         if settings:  # The sum is unscaled once.
-            result, grads, jaxpr = mean_over(differentiate, scale, settings, args, fun_kwargs)
+            result, grads, jaxpr = average_microbatches(
+                differentiate, scale, settings, args, fun_kwargs
+            )
         else:
             result, grads, jaxpr = call_once(differentiate, scale, together, args, fun_kwargs)
         grads = unreduced.from_rows(_unscaled(grads, scale), terms)
         scale_slips.forget()
         # A loop over the calls of one window may share a traced scale, which moves only at its end.
         may_be_stale = not is_traced(stored) or (
-            lifetime.is_from_outside() and not has_window_sums(optimizer_state(opt_state))
+            lifetime.is_from_outside() and not has_window_sums(get_opt_state(opt_state))
         )
         if may_be_stale and _needs_scale(jaxpr, args):
             if not is_traced(stored):
@@ -179,7 +181,7 @@ def value_and_grad(
         scale_slips.mark_unscaled(grads)
         return result, grads
 
-    return keeping_statistics(loss_and_gradients, opt_state, has_aux, has_state)
+    return guard_statistics(loss_and_gradients, opt_state, has_aux, has_state)
 
 
 def scale_loss(loss: jax.typing.ArrayLike, opt_state: StateOrHolder) -> jax.Array:
@@ -232,12 +234,12 @@ def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
             "to the optimizer as they are."
         )
     scale_slips.note_unscaled(stored := _stored(opt_state))
-    terms, scale = unreduced.shardings_in(grads), _current_scale(opt_state)
+    terms, scale = unreduced.find_shardings(grads), _current_scale(opt_state)
     if is_traced(scale) and not is_traced(stored) and _needs_scale(None, [grads]):
         scale_slips.note_captured_scale(stored, grads)
-    unscaled = _unscaled(unreduced.as_rows(grads, terms), scale)
+    unscaled = _unscaled(unreduced.to_rows(grads, terms), scale)
     params = getattr(opt_state, "params", None)
-    grads = with_sound_fp8(unreduced.from_rows(unscaled, terms), params, opt_state)
+    grads = guard_fp8(unreduced.from_rows(unscaled, terms), params, opt_state)
     scale_slips.mark_unscaled(grads)
     return grads
 
@@ -248,7 +250,7 @@ def _checked_together(together: Any, count: int) -> Together:
     fix = f"Pass 'auto', None, or a divisor of microbatches={count}."
     if isinstance(together, str):
         raise ValueError(f"together={together!r} is unknown. {fix}")
-    size = arguments.static_integer("together", together, minimum=1)
+    size = arguments.parse_static_integer("together", together, minimum=1)
     if count % size:
         raise ValueError(f"together={together!r} does not divide the micro-batches. {fix}")
     return size
@@ -257,7 +259,7 @@ def _checked_together(together: Any, count: int) -> Together:
 def _loss_in(result: Any, has_aux: bool, has_state: bool) -> Any:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     loss = result[0] if is_pair else result
-    if is_pair != (has_aux or has_state) or dtypes.dtype_of(loss) is None:
+    if is_pair != (has_aux or has_state) or dtypes.get_dtype(loss) is None:
         expected = "a pair that starts with the loss" if has_aux or has_state else "the loss alone"
         raise TypeError(
             f"With has_aux={has_aux} and has_state={has_state}, `fun` must return {expected}, but "
@@ -267,34 +269,34 @@ def _loss_in(result: Any, has_aux: bool, has_state: bool) -> Any:
 
 
 def _scale_states(opt_state: Any) -> list[LossScaleState]:
-    return required_states(opt_state, LossScaleState, "loss scale")
+    return require_states(opt_state, LossScaleState, "loss scale")
 
 
 def _stored(opt_state: Any) -> Any:
     """The first scale's own array."""
-    return unboxed(_scale_states(opt_state)[0].loss_scale)
+    return unbox(_scale_states(opt_state)[0].loss_scale)
 
 
 def _needs_scale(jaxpr: Any, args: Any) -> bool:
     """Whether anything is in fp16. Otherwise any scale gives the same gradients."""
-    made = (x.aval for eqn in nested(jaxpr.eqns) for x in eqn.outvars) if jaxpr else ()
+    made = (x.aval for eqn in walk_equations(jaxpr.eqns) for x in eqn.outvars) if jaxpr else ()
     arrays = itertools.chain(jax.tree.leaves(args[:1]), made)
     return any(getattr(x, "dtype", None) == jnp.float16 for x in arrays)
 
 
 def _current_scale(opt_state: Any) -> jax.Array:
-    scales = (in_context(unboxed(state.loss_scale)) for state in _scale_states(opt_state))
+    scales = (match_context(unbox(state.loss_scale)) for state in _scale_states(opt_state))
     return functools.reduce(jnp.minimum, map(jnp.min, scales))
 
 
 def _scaled(loss: Any, scale: jax.Array) -> jax.Array:
-    loss = dtypes.widened(jnp.asarray(loss))
+    loss = dtypes.widen(jnp.asarray(loss))
     return loss * (scale.astype(loss.dtype) if dtypes.is_inexact(loss) else scale)
 
 
 def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
     # A per-replica scale would make an already summed gradient look local from here on.
-    axes.require_local(grads, axes.varying(scale))
+    axes.require_local(grads, axes.get_varying(scale))
 
     # XLA may divide by multiplying with the reciprocal, and that of 2**127 flushes to zero.
     excess = jnp.where(scale > 2.0**64, jnp.float32(2.0**-32), jnp.float32(1))
@@ -303,9 +305,9 @@ def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
     def unscaled(grad: Any) -> Any:
         if not dtypes.is_inexact(grad):
             return grad
-        grad = dtypes.widened(jnp.asarray(grad))
+        grad = dtypes.widen(jnp.asarray(grad))
         grad = grad / divisor.astype(grad.dtype)
-        return finite.inf_as_nan(grad) * excess.astype(grad.dtype)
+        return finite.turn_inf_to_nan(grad) * excess.astype(grad.dtype)
 
     with jax.named_scope("unscale"):
-        return trees.replaced(jax.tree.map(unscaled, grads), statistics_in(grads))
+        return trees.replace_leaves(jax.tree.map(unscaled, grads), find_statistics(grads))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from ampgrad._base import dtypes, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.models import Crossing, nnx_objects
+from ampgrad._base.models import Crossing, list_nnx_objects
 from ampgrad._base.trees import Tree
-from ampgrad._fp8 import statistics_in
+from ampgrad._fp8 import find_statistics
 from ampgrad._jaxpr.calls import trace_call
 from ampgrad._window.running import Together, run_once
 from ampgrad._window.schedule import Signature
@@ -33,16 +33,16 @@ def call_once(
         own = [*(dict(enumerate(given)) | dict(zip(holders, copies, strict=True))).values()]
         keywords = dict(zip(kwargs, own[len(args) :], strict=True))
         result, grads = differentiate(scale, *own[: len(args)], **keywords)
-        statistics, named = statistics_in(grads), trees.by_name(grads)
+        statistics, named = find_statistics(grads), trees.name_leaves(grads)
         constant = {  # A custom rule may return one, which the trace would not show.
-            name: dtypes.widened(jnp.asarray(x)) * scale
+            name: dtypes.widen(jnp.asarray(x)) * scale
             for name, x in named.items()
             if dtypes.is_inexact(x) and not is_traced(x) and name not in statistics
         }
         traced = [name for name, x in (named | constant).items() if is_traced(x)]
         positions = [index for index, name in enumerate(traced) if name in statistics]
         signatures.append(Signature(0, len(traced), statistics=positions))
-        return result, trees.replaced(grads, constant) if constant else grads
+        return result, trees.replace_leaves(grads, constant) if constant else grads
 
     # Outside `jit`, a loss may look at its values. Then only the backward pass can be traced, and
     # under an outer `jax.grad` not even that.
@@ -51,7 +51,7 @@ def call_once(
         ways.append(jax.ensure_compile_time_eval())
     for way in ways:
         crossing, inputs = Crossing(), (scale, *(given[index] for index in holders))
-        with crossing.opened():
+        with crossing.open():
             try:
                 with way:
                     call = trace_call(
@@ -69,5 +69,5 @@ def call_once(
 def _has_objects(argument: Any) -> bool:
     """Whether an argument holds NNX objects."""
     with contextlib.suppress(ValueError):  # JAX cannot flatten a dict with keys of several types.
-        return bool(nnx_objects(argument))
+        return bool(list_nnx_objects(argument))
     return False

@@ -11,7 +11,7 @@ from jax import lax
 
 from ampgrad._base import axes, dtypes, model_statistics, models, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
-from ampgrad._fp8 import statistics_in
+from ampgrad._fp8 import find_statistics
 from ampgrad._gradients import cutting
 from ampgrad._gradients.carrying import Objects
 from ampgrad._gradients.trips import check_trip
@@ -62,7 +62,7 @@ class _Carry(NamedTuple):
     changed: Leaves
 
 
-def mean_over(
+def average_microbatches(
     differentiate: Callable[..., Any], scale: jax.Array, settings: Settings, args: Any, kwargs: Any
 ) -> tuple[Any, Tree, Any]:
     """Runs `differentiate` on each micro-batch, and returns the weighted mean.
@@ -79,10 +79,10 @@ def mean_over(
     cut = cutting.cut(args[first:], kwargs, settings.in_axes, settings.microbatches, first)
     _refuse_gradient_of_pieces(settings, cut.positions)
     weights = _compute_weights(settings, cut)
-    weighted_over = frozenset() if weights is None else axes.varying(weights)
+    weighted_over = frozenset() if weights is None else axes.get_varying(weights)
 
     crossing, copies = models.Crossing(), models.Crossing()
-    with crossing.opened():
+    with crossing.open():
         objects = Objects(crossing, (args[0], cut.arguments({})))
 
         @jax.jit  # Traced for its types, and not again for the window.
@@ -108,7 +108,7 @@ def mean_over(
             cut,
             args[0],
         )
-        summed = types.loss, statistics_in(types.grads)
+        summed = types.loss, find_statistics(types.grads)
         loss, statistics = jax.tree.map(
             lambda x: terms.make_zeros(widen_type(x), weighted_over), summed
         )
@@ -128,10 +128,10 @@ def mean_over(
     result = (loss, outputs[0] if len(outputs) == 1 else outputs) if outputs else loss
     integers = {
         name: np.zeros(x.shape, x.dtype)
-        for name, x in trees.by_name(types.grads).items()
+        for name, x in trees.name_leaves(types.grads).items()
         if x.dtype == jax.dtypes.float0
     }
-    return result, trees.replaced(types.grads, means | total.statistics | integers), jaxpr
+    return result, trees.replace_leaves(types.grads, means | total.statistics | integers), jaxpr
 
 
 def _sum_up(
@@ -148,14 +148,14 @@ def _sum_up(
     Returns the last carry, the stacked `aux`, the gradients' sums and the jaxpr.
     """
     floats = (
-        name for name, x in trees.by_name(types.grads).items() if x.dtype != jax.dtypes.float0
+        name for name, x in trees.name_leaves(types.grads).items() if x.dtype != jax.dtypes.float0
     )
     names = [name for name in floats if name not in start.statistics]
 
     def advance(carry: _Carry, inputs: _Inputs) -> tuple[_Carry, Tree, list[Any]]:
         new = micro_batch(carry.state, carry.changed, inputs)
-        grads, following = trees.by_name(new.grads), _advance(carry, new, inputs.weight)
-        return trees.typed_like(following, carry), new.aux, [grads[name] for name in names]
+        grads, following = trees.name_leaves(new.grads), _advance(carry, new, inputs.weight)
+        return trees.cast_like(following, carry), new.aux, [grads[name] for name in names]
 
     jaxpr, shapes = jax.make_jaxpr(advance, return_shape=True)(start, example)
     (state, structure), (scale, *stacks) = jax.tree.flatten(start), jax.tree.leaves(inputs)
@@ -204,13 +204,13 @@ def _advance(carry: _Carry, new: _Outcome, weight: jax.Array | None) -> _Carry:
 
     One of weight 0 only advances random streams.
     """
-    state, changed, proposed = new.state, new.changed, statistics_in(new.grads)
+    state, changed, proposed = new.state, new.changed, find_statistics(new.grads)
     if weight is not None:
         before = carry.state, carry.changed
-        state, changed = model_statistics.kept(weight != 0, (state, changed), before)
+        state, changed = model_statistics.keep_if(weight != 0, (state, changed), before)
         proposed = {name: jnp.where(weight != 0, x, 0) for name, x in proposed.items()}
     maxima = {  # As over the calls of a window.
-        name: jnp.maximum(carry.statistics[name], dtypes.widened(x)) for name, x in proposed.items()
+        name: jnp.maximum(carry.statistics[name], dtypes.widen(x)) for name, x in proposed.items()
     }
     loss = terms.add(carry.loss, new.loss if weight is None else terms.weigh(new.loss, weight))
     return _Carry(loss, maxima, state, changed)
@@ -224,15 +224,15 @@ def _round(
     The loss goes into the seed, since no counter tells one call from the next.
     """
     loss = lax.stop_gradient(loss).real.astype(jnp.float32)
-    seed = noise.leaf_seed((), index) ^ dtypes.to_bits(loss).astype(jnp.uint32)
+    seed = noise.make_leaf_seed((), index) ^ dtypes.to_bits(loss).astype(jnp.uint32)
 
     def choose_seed(total: Any) -> jax.Array:
         """Returns a seed that varies over no more replicas than `total`, to keep sums equal."""
-        shared_over = tuple(axes.varying(seed) - axes.varying(total))
+        shared_over = tuple(axes.get_varying(seed) - axes.get_varying(total))
         return lax.pmax(seed, shared_over) if shared_over else seed
 
     entries = zip(old, new, names, strict=True)
-    return [noise.stored_like(before, x, name, choose_seed(x)) for before, x, name in entries]
+    return [noise.store_like(before, x, name, choose_seed(x)) for before, x, name in entries]
 
 
 def _unpack_result(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tree, Tree]:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampgrad._base import arguments, dtypes, models, trees
-from ampgrad._base.derivatives import differentiated_as
+from ampgrad._base.derivatives import differentiate_as
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._gradients import cutting
 from ampgrad._gradients.carrying import Objects, trace_types
 from ampgrad._gradients.trips import check_trip
-from ampgrad._sharding.layout import explicit_sharding
+from ampgrad._sharding.layout import choose_out_sharding
 
 Result = TypeVar("Result")
 
@@ -61,7 +61,7 @@ def in_pieces(
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}, not a function. Call in_pieces(fn, pieces).")
-    count = arguments.static_integer("pieces", pieces, minimum=1)
+    count = arguments.parse_static_integer("pieces", pieces, minimum=1)
     cutting.check_in_axes(in_axes)
     if count == 1:
         return fn
@@ -70,11 +70,9 @@ def in_pieces(
     def run(params: Any, /, *batch: Any, **keywords: Any) -> Any:
         cut = cutting.cut(batch, keywords, in_axes, count, first=1)
         crossing, copies = models.Crossing(), models.Crossing()
-        with crossing.opened():
+        with crossing.open():
             objects = Objects(crossing, (params, cut.arguments({})))
-            wide = {
-                id(x): dtypes.widened(x) for x in jax.tree.leaves(params) if dtypes.is_narrow(x)
-            }
+            wide = {id(x): dtypes.widen(x) for x in jax.tree.leaves(params) if dtypes.is_narrow(x)}
 
             def call(given: Any) -> Any:
                 params, (batch, keywords) = given
@@ -87,7 +85,7 @@ def in_pieces(
 
             def add_piece(changed: Leaves, own: Any) -> tuple[Leaves, Tree]:
                 _, new, result = jax.checkpoint(trip, prevent_cse=False)((), changed, own)
-                return trees.typed_like(new, changed), result
+                return trees.cast_like(new, changed), result
 
             whole = trace_types(lambda: run_piece((), {}, {}))[2]
             trip = jax.jit(run_piece)  # Traced for its types, and not again for the loop.
@@ -105,7 +103,7 @@ def _tie(wide: dict[int, Any], leaf: Any) -> Any:
 
     A loop sums a gradient in the dtype of what it closes over.
     """
-    return differentiated_as(lax.stop_gradient(leaf), wide[id(leaf)]) if id(leaf) in wide else leaf
+    return differentiate_as(lax.stop_gradient(leaf), wide[id(leaf)]) if id(leaf) in wide else leaf
 
 
 def _join(path: jax.tree_util.KeyPath, stack: jax.Array, whole: Any) -> jax.Array:
@@ -114,7 +112,7 @@ def _join(path: jax.tree_util.KeyPath, stack: jax.Array, whole: Any) -> jax.Arra
     for axis in range(len(shape)):
         if (*shape[:axis], count * shape[axis], *shape[axis + 1 :]) == whole.shape:
             rows = jnp.moveaxis(stack, 0, axis)
-            return lax.reshape(rows, whole.shape, out_sharding=explicit_sharding(whole))
+            return lax.reshape(rows, whole.shape, out_sharding=choose_out_sharding(whole))
     raise ValueError(
         f"result{jax.tree_util.keystr(path)} has shape {whole.shape} for the whole batch and "
         f"{tuple(shape)} for one of {count} pieces, so it has no one axis for the rows. Return "

@@ -70,7 +70,9 @@ def plan_window(
         )
     if memory is None:
         memory = _read_device_memory()
-    limit = arguments.number("memory", memory, lambda x: x > 0, "a number of bytes, such as 80e9")
+    limit = arguments.parse_number(
+        "memory", memory, lambda x: x > 0, "a number of bytes, such as 80e9"
+    )
     trials: list[_Trial] = []
 
     def attempt(microbatches: int, together: int = 1) -> bool:

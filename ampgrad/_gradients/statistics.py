@@ -12,12 +12,12 @@ from ampgrad import _fp8
 from ampgrad._base import dtypes, finite, model_statistics, trees
 from ampgrad._base.models import is_equinox_state
 from ampgrad._base.trees import Tree
-from ampgrad._fp8 import statistics_in
+from ampgrad._fp8 import find_statistics
 from ampgrad._sharding import unreduced
-from ampgrad._state.nesting import optimizer_state
+from ampgrad._state.nesting import get_opt_state
 
 
-def keeping_statistics(
+def guard_statistics(
     differentiate: Callable[..., Any], holder: Any, has_aux: bool, has_state: bool
 ) -> Callable[..., Any]:
     """Wraps `differentiate` so that statistics change only if all that it made is finite.
@@ -29,12 +29,12 @@ def keeping_statistics(
     @functools.wraps(differentiate)
     def guarded(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         given = [*args, *kwargs.values()]
-        watched = model_statistics.Watched.of_objects(given)
+        watched = model_statistics.Watched.from_objects(given)
         before = watched.read()
         result, grads = differentiate(
             *map(_copy_if_state, args), **{name: _copy_if_state(x) for name, x in kwargs.items()}
         )
-        grads = with_sound_fp8(grads, args[0] if args else None, holder)
+        grads = guard_fp8(grads, args[0] if args else None, holder)
         states = args[1:2] if has_state else _find_states(given, holder)
         old_state, new_state = _pair_states(states, result, has_aux, has_state)
         returned, passed = model_statistics.split_statistics(given, result)
@@ -42,19 +42,21 @@ def keeping_statistics(
         old, new = (before, old_state, passed), (watched.read(), new_state, returned.read())
         if any(map(operator.is_not, *map(jax.tree.leaves, (old, new)))):
             loss = result[0] if has_aux or has_state else result
-            rows = unreduced.as_rows(grads, unreduced.shardings_in(grads))
-            is_sound = finite.throughout((loss, rows)) & model_statistics.stayed_finite(new, old)
-            new = model_statistics.kept(is_sound, new, old)
+            rows = unreduced.to_rows(grads, unreduced.find_shardings(grads))
+            is_sound = finite.is_all_finite((loss, rows)) & model_statistics.have_stayed_finite(
+                new, old
+            )
+            new = model_statistics.keep_if(is_sound, new, old)
         if new_state is not None:
             result = _replace_state(result, new[1], has_aux, has_state)
-        watched.write(new[0], model_statistics.before_the_batch(before))
+        watched.write(new[0], model_statistics.recall_before_batch(before))
         model_statistics.split_statistics(given, result)[0].write(new[2], passed)
         return result, grads
 
     return guarded
 
 
-def with_sound_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
+def guard_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
     """Returns `grads` with the old FP8 statistics after an overflow, unless `tx` will see to that.
 
     Flax's own `TrainState` assigns those statistics whatever they are, and hides them from `tx`. So
@@ -62,20 +64,20 @@ def with_sound_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:
     """
     if not (isinstance(grads, Mapping) and "params" in grads):
         return grads
-    proposed, old = statistics_in(grads), trees.by_name(params)
-    if not proposed or not proposed.keys() <= old.keys() or unreduced.shardings_in(grads):
+    proposed, old = find_statistics(grads), trees.name_leaves(params)
+    if not proposed or not proposed.keys() <= old.keys() or unreduced.find_shardings(grads):
         return grads
     collections = {name[0] for name in proposed}
-    if any(collections.intersection(name) for name in trees.places(optimizer_state(holder))):
+    if any(collections.intersection(name) for name in trees.list_places(get_opt_state(holder))):
         return grads
-    new = _fp8.choose(finite.throughout(grads), proposed, old)
+    new = _fp8.choose(finite.is_all_finite(grads), proposed, old)
     _fp8.mark_as_checked(new)
-    others = {name: x for name, x in trees.by_name(grads).items() if name not in proposed}
+    others = {name: x for name, x in trees.name_leaves(grads).items() if name not in proposed}
     if floats := [name for name, x in others.items() if dtypes.is_inexact(x) and x.size]:
         name = min(floats, key=lambda name: others[name].size)
-        spoiler = finite.nan_unless(finite.throughout(proposed), others[name].dtype)
+        spoiler = finite.make_nan_unless(finite.is_all_finite(proposed), others[name].dtype)
         new[name] = others[name] + spoiler
-    return trees.replaced(grads, new)
+    return trees.replace_leaves(grads, new)
 
 
 def _copy_if_state(argument: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ampgrad._base.dataflow import nested
+from ampgrad._base.dataflow import walk_equations
 from ampgrad._base.trees import Tree
 from ampgrad._gradients.cutting import INDEX, Cut, Pieces
 from ampgrad._gradients.lookups import LOOKUPS, refuse_cut_tables
@@ -27,7 +27,7 @@ def check_trip(
     pieces = cut.first
     args = arguments(pieces)
     closed, shapes = jax.make_jaxpr(trip, return_shape=True)(*args)
-    used = {eqn.primitive.name for eqn in nested(closed.jaxpr.eqns)}
+    used = {eqn.primitive.name for eqn in walk_equations(closed.jaxpr.eqns)}
     may_look_up = used & LOOKUPS and len(cut.unnamed) > 1
     if cut.parts == 1 or not (may_look_up or used & DRAWS):
         return trip

@@ -15,7 +15,7 @@ from ampgrad._parts.checks import Checks
 from ampgrad._parts.guard import Evidence, Guard
 from ampgrad._sharding.processes import is_zero
 from ampgrad._state import slots
-from ampgrad._state.nesting import other_settings_error, unboxed
+from ampgrad._state.nesting import other_settings_error, unbox
 from ampgrad._state.slots import Heal, Merge, Metrics, Option, Place, Slot
 from ampgrad._step.transformation import wrap
 
@@ -81,21 +81,21 @@ def dynamic_loss_scale(
         -1.0 8.0
         -0.0 4.0
     """
-    overflows = arguments.integer("backoff_after", backoff_after, minimum=1)
+    overflows = arguments.parse_integer("backoff_after", backoff_after, minimum=1)
     if hysteresis is not None:
         if not arguments.is_traced(overflows) and overflows != 1:
             raise ValueError(
                 f"hysteresis={hysteresis!r} and backoff_after={backoff_after!r} are two rules for "
                 "when the scale falls. Pass only one."
             )
-        overflows = arguments.integer("hysteresis", hysteresis, minimum=1)
+        overflows = arguments.parse_integer("hysteresis", hysteresis, minimum=1)
     rule = DynamicRule(
         initial_scale=check_scale("initial_scale", initial_scale),
-        growth_interval=arguments.integer("growth_interval", growth_interval, minimum=1),
-        growth_factor=arguments.number(
+        growth_interval=arguments.parse_integer("growth_interval", growth_interval, minimum=1),
+        growth_factor=arguments.parse_number(
             "growth_factor", growth_factor, lambda x: 1 <= x < math.inf, "a factor of at least 1"
         ),
-        backoff_factor=arguments.number(
+        backoff_factor=arguments.parse_number(
             "backoff_factor", backoff_factor, lambda x: 0 < x <= 1, "a factor above 0, up to 1"
         ),
         backoff_after=overflows,
@@ -103,9 +103,9 @@ def dynamic_loss_scale(
         min_scale=None if min_scale is None else check_scale("min_scale", min_scale),
         max_scale=None if max_scale is None else check_scale("max_scale", max_scale),
     )
-    arguments.ordered("min_scale", rule.min_scale, "max_scale", rule.max_scale)
-    arguments.ordered("min_scale", rule.min_scale, "initial_scale", rule.initial_scale)
-    arguments.ordered("initial_scale", rule.initial_scale, "max_scale", rule.max_scale)
+    arguments.require_order("min_scale", rule.min_scale, "max_scale", rule.max_scale)
+    arguments.require_order("min_scale", rule.min_scale, "initial_scale", rule.initial_scale)
+    arguments.require_order("initial_scale", rule.initial_scale, "max_scale", rule.max_scale)
     return _wrap(inner, rule, model_axis_name, check, track_overflows)
 
 
@@ -142,7 +142,7 @@ def static_loss_scale(
 
 
 def check_scale(name: str, scale: Any) -> Any:
-    return arguments.number(
+    return arguments.parse_number(
         name,
         scale,
         lambda x: _SMALLEST_SCALE <= x <= _LARGEST_SCALE,
@@ -153,9 +153,9 @@ def check_scale(name: str, scale: Any) -> Any:
 def _wrap(
     inner: Any, rule: "DynamicRule | StaticRule", model_axis_name: Any, check: Any, track: Any
 ) -> optax.GradientTransformationExtraArgs:
-    model_axes = arguments.axis_names("model_axis_name", model_axis_name, optional=True)
-    tracks_overflows = arguments.boolean("track_overflows", track)
-    covers_result = arguments.one_of("check", check, ("gradient", "result")) == "result"
+    model_axes = arguments.parse_axes("model_axis_name", model_axis_name, optional=True)
+    tracks_overflows = arguments.parse_boolean("track_overflows", track)
+    covers_result = arguments.parse_choice("check", check, ("gradient", "result")) == "result"
     return wrap(inner, LossScale(rule, tracks_overflows, Checks(model_axes, covers_result)))
 
 
@@ -175,7 +175,7 @@ class LossScaleState(NamedTuple):
 
 
 def _report(state: LossScaleState, _: Metrics) -> Metrics:
-    return {"finite": unboxed(state.consecutive_skips) == 0}
+    return {"finite": unbox(state.consecutive_skips) == 0}
 
 
 def _drop_unit_scale(old: Leaves, new: Leaves, _: list[str]) -> tuple[Leaves, Leaves]:
@@ -216,7 +216,7 @@ class DynamicRule(NamedTuple):
     def grow(self, scale: jax.Array) -> jax.Array:
         higher = scale * self.growth_factor
         if self.max_scale is None:
-            return jnp.where(finite.each(higher), higher, scale)
+            return jnp.where(finite.is_finite(higher), higher, scale)
         return jnp.minimum(higher, self.max_scale)
 
     def back_off(self, scale: jax.Array) -> jax.Array:
@@ -229,8 +229,8 @@ class DynamicRule(NamedTuple):
         return (self.grow(scale) <= scale) & (self.growth_factor > 1)
 
     def move(self, state: LossScaleState, is_finite: jax.Array) -> LossScaleState:
-        good_steps = jnp.where(is_finite, counters.incremented(state.good_steps), 0)
-        bad_steps = counters.incremented(state.bad_steps, ~is_finite)
+        good_steps = jnp.where(is_finite, counters.increment(state.good_steps), 0)
+        bad_steps = counters.increment(state.bad_steps, ~is_finite)
         grows = good_steps >= self.growth_interval
         backs_off = ~is_finite & (bad_steps >= self.backoff_after)
         forgives = grows if self.is_cumulative else is_finite | backs_off
@@ -266,18 +266,18 @@ class LossScale(Guard):
 
     def init(self, params: Tree) -> LossScaleState:
         def start_count(param: Any) -> jax.Array | None:
-            return counters.zero() if dtypes.is_inexact(param) else None
+            return counters.make_zero() if dtypes.is_inexact(param) else None
 
         initial, options = jnp.array(self.rule.initial_scale, jnp.float32), {}
         if self.tracks_overflows:
             options[LossScaleState.overflows.key] = jax.tree.map(start_count, params)
         return LossScaleState(
             loss_scale=initial,
-            good_steps=counters.zero(),
-            bad_steps=counters.zero(),
-            skipped_steps=counters.zero(),
-            consecutive_skips=counters.zero(),
-            skips_at_minimum=counters.zero(),
+            good_steps=counters.make_zero(),
+            bad_steps=counters.make_zero(),
+            skipped_steps=counters.make_zero(),
+            consecutive_skips=counters.make_zero(),
+            skips_at_minimum=counters.make_zero(),
             at_maximum=self.rule.is_at_maximum(initial),
             applied=jnp.array(False),
             options=options,
@@ -296,13 +296,11 @@ class LossScale(Guard):
         rule, is_finite = self.rule, evidence.check.is_sound
         is_stuck = ~is_finite & (rule.back_off(state.loss_scale) >= state.loss_scale)
         moved = rule.move(state, is_finite)
-        at_minimum = counters.incremented(state.skips_at_minimum.clip(0))
+        at_minimum = counters.increment(state.skips_at_minimum.clip(0))
         return is_finite, slots.put(
             moved,
-            skipped_steps=counters.incremented(state.skipped_steps, ~is_finite),
-            consecutive_skips=jnp.where(
-                is_finite, 0, counters.incremented(state.consecutive_skips)
-            ),
+            skipped_steps=counters.increment(state.skipped_steps, ~is_finite),
+            consecutive_skips=jnp.where(is_finite, 0, counters.increment(state.consecutive_skips)),
             skips_at_minimum=jnp.where(is_stuck, at_minimum, 0),
             at_maximum=rule.is_at_maximum(moved.loss_scale),
             overflows=self._count_overflows(state.overflows, evidence),
@@ -311,7 +309,9 @@ class LossScale(Guard):
     def _count_overflows(self, counts: Tree, evidence: Evidence) -> Tree:
         if counts is None or self.checks is None:
             return counts
-        flags, old = evidence.check.by_leaf(), trees.by_name(counts)
-        faults = ~axes.everywhere(jnp.array(list(flags.values()), bool), self.checks.model_axes)
-        new = {name: counters.incremented(old[name], faults[i]) for i, name in enumerate(flags)}
-        return trees.replaced(counts, new)
+        flags, old = evidence.check.by_leaf(), trees.name_leaves(counts)
+        faults = ~axes.holds_everywhere(
+            jnp.array(list(flags.values()), bool), self.checks.model_axes
+        )
+        new = {name: counters.increment(old[name], faults[i]) for i, name in enumerate(flags)}
+        return trees.replace_leaves(counts, new)

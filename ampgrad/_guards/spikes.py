@@ -65,8 +65,10 @@ def skip_spikes(
         -0.0 1
         -1.5 1
     """
-    sigmas = arguments.number("sigmas", sigmas, lambda x: 0 < x < math.inf, "a number above 0")
-    window = arguments.static_integer("window", window, minimum=2, maximum=_LONGEST_WINDOW)
+    sigmas = arguments.parse_number(
+        "sigmas", sigmas, lambda x: 0 < x < math.inf, "a number above 0"
+    )
+    window = arguments.parse_static_integer("window", window, minimum=2, maximum=_LONGEST_WINDOW)
     return wrap(inner, Spikes(sigmas, window))
 
 
@@ -112,10 +114,10 @@ class Spikes(Guard):
 
     def init(self, params: Tree) -> SpikeState:
         return SpikeState(
-            spikes=counters.zero(),
+            spikes=counters.make_zero(),
             applied=jnp.array(False),
-            norms_seen=counters.zero(),
-            losses_seen=counters.zero(),
+            norms_seen=counters.make_zero(),
+            losses_seen=counters.make_zero(),
             recent_norms=jnp.zeros(self.window, jnp.float32),
             recent_losses=jnp.zeros(self.window, jnp.float32),
             options={},
@@ -127,17 +129,17 @@ class Spikes(Guard):
         if state.recent_norms.shape != (self.window,):
             raise other_settings_error(f"with window={len(state.recent_norms)}, not {self.window}")
         norm = evidence.grad_norm()
-        is_finite = finite.each(norm)
+        is_finite = finite.is_finite(norm)
         is_spike = ~is_finite | self._is_far(norm, state.recent_norms, state.norms_seen)
         norms, seen = _record(norm, state.recent_norms, state.norms_seen, is_finite)
         state = state._replace(recent_norms=norms, norms_seen=seen)
         if evidence.value is not None:
             loss = _average_loss(evidence.value, norm, evidence.model_axes)
-            has_loss, history = finite.each(loss), (state.recent_losses, state.losses_seen)
+            has_loss, history = finite.is_finite(loss), (state.recent_losses, state.losses_seen)
             is_spike |= has_loss & self._is_far(loss, *history)
             losses, seen = _record(loss, *history, is_finite & has_loss)
             state = state._replace(recent_losses=losses, losses_seen=seen)
-        return ~is_spike, state._replace(spikes=counters.incremented(state.spikes, is_spike))
+        return ~is_spike, state._replace(spikes=counters.increment(state.spikes, is_spike))
 
     def _is_far(self, number: jax.Array, recent: jax.Array, seen: jax.Array) -> jax.Array:
         """Whether `number` is `sigmas` deviations above the recent mean, once that is known."""
@@ -155,9 +157,11 @@ class Spikes(Guard):
 
 def _average_loss(value: Any, norm: jax.Array, model_axes: axes.Axes) -> jax.Array:
     """Averages the loss over the devices that have one gradient, so that they decide alike."""
-    loss = lax.stop_gradient(arguments.scalar_argument("value", value, jnp.float32))
-    shared = tuple(sorted({*model_axes, *(axes.varying(loss) - axes.varying(norm))}, key=repr))
-    return axes.total(loss, shared) / axes.size(shared) if shared else loss
+    loss = lax.stop_gradient(arguments.parse_scalar("value", value, jnp.float32))
+    shared = tuple(
+        sorted({*model_axes, *(axes.get_varying(loss) - axes.get_varying(norm))}, key=repr)
+    )
+    return axes.psum(loss, shared) / axes.get_size(shared) if shared else loss
 
 
 def _record(
@@ -168,4 +172,4 @@ def _record(
     Returns that, and how much of it is filled.
     """
     pushed = jnp.concatenate([number[None], recent[:-1]])
-    return jnp.where(when, pushed, recent), counters.incremented(seen, when & (seen < len(recent)))
+    return jnp.where(when, pushed, recent), counters.increment(seen, when & (seen < len(recent)))

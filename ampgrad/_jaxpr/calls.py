@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.models import Crossing, loaded_nnx, nnx_objects, watched
+from ampgrad._base.models import Crossing, get_nnx, list_nnx_objects, watch_objects
 
 
 class Call(NamedTuple):
@@ -27,7 +27,7 @@ def trace_call(
 ) -> Call:
     """Traces `fn(*args, **kwargs)`, with the leaves that `is_input` picks as the jaxpr's inputs.
 
-    Call it, and then `finish`, within `crossing.opened()`. `fn` works on copies of the NNX objects,
+    Call it, and then `finish`, within `crossing.open()`. `fn` works on copies of the NNX objects,
     and `finish` writes their changes back. Within the trace, `prepare` is applied to each leaf of
     the arguments.
     """
@@ -41,8 +41,8 @@ def trace_call(
         nonlocal output_tree
         leaves = _replace_chosen(inputs, is_input, stand_ins)
         args, values = crossing.unpack(input_tree.unflatten(map(prepare, leaves)), inside=True)
-        objects = nnx_objects((args, values))
-        watchers = list(map(watched, objects))
+        objects = list_nnx_objects((args, values))
+        watchers = list(map(watch_objects, objects))
         result = fn(*args, **dict(zip(kwargs, values, strict=True)))
         changed.extend(has_changed() for has_changed in watchers)
         packed = crossing.pack((list(itertools.compress(objects, changed)), result))
@@ -51,7 +51,7 @@ def trace_call(
         return list(filter(is_traced, leaves))
 
     def finish(arrays: Sequence[Any]) -> Any:
-        _require_writable(list(itertools.compress(nnx_objects(given), changed)))
+        _require_writable(list(itertools.compress(list_nnx_objects(given), changed)))
         leaves = _replace_chosen(outputs, lambda leaf: leaf is None, arrays)
         return crossing.unpack(output_tree.unflatten(leaves))[1]
 
@@ -72,7 +72,7 @@ def _require_writable(objects: list[Any]) -> None:
 
     Merging would raise it too, but only after it had emptied the object.
     """
-    nnx = loaded_nnx()
+    nnx = get_nnx()
     for _, node in nnx.iter_graph(objects) if objects else ():
         if isinstance(node, nnx.Variable):
             node.set_raw_value(node.get_raw_value())

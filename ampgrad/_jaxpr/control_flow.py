@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from ampgrad._base.versions import is_closed, opened
+from ampgrad._base.versions import is_closed, split_body
 from ampgrad._jaxpr.ops import Op, Value
 
 Evaluate: TypeAlias = Callable[..., list[Any]]  # From a body and its inputs to its outputs.
@@ -58,7 +58,7 @@ def locate_carries(op: Op) -> range:
         pairs = zip(outside, inside, strict=True)
         return sum(len(x.shape) == len(Value.from_aval(y.aval).shape) for x, y in pairs)
 
-    body = opened(op.params["jaxpr"])[0]
+    body = split_body(op.params["jaxpr"])[0]
     end = count_unstacked(op.operands, body.invars)
     return range(end - count_unstacked(op.results, body.outvars), end)
 
@@ -74,7 +74,7 @@ def _bind_with_new_bodies(evaluate: Evaluate, op: Op, arrays: list[Any]) -> Sequ
             var.aval.update(dtype=x.dtype, weak_type=False)
             if x.is_float and x.dtype != var.aval.dtype
             else var.aval
-            for var, x in zip(opened(body)[0].invars, operands, strict=True)
+            for var, x in zip(split_body(body)[0].invars, operands, strict=True)
         ]
         closed = _trace_without_constants(lambda *inputs: evaluate(body, inputs), avals)
         return closed if is_closed(body) else closed.jaxpr

@@ -17,7 +17,7 @@ from jax.extend.source_info_util import NameStack
 
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.dataflow import walk_bodies
-from ampgrad._base.versions import opened
+from ampgrad._base.versions import split_body
 
 FP32 = np.dtype(np.float32)
 HALF = np.dtype(jnp.bfloat16), np.dtype(jnp.float16)
@@ -191,14 +191,14 @@ def flatten(body: Any) -> Program:
 
     That keeps literals visible to the ops that use them: `jnp.where`, for one, is a `jit`.
     """
-    program = Program([Value.from_aval(var.aval) for var in opened(body)[0].invars], {}, [], [])
+    program = Program([Value.from_aval(var.aval) for var in split_body(body)[0].invars], {}, [], [])
     program.outputs = inline(program, body, program.inputs, source_info_util.new_name_stack())
     return program
 
 
 def inline(program: Program, body: Any, inputs: list[Value], names: NameStack) -> list[Value]:
     """Appends the ops of `body` to `program`, and returns the values of its outputs."""
-    jaxpr, consts = opened(body)
+    jaxpr, consts = split_body(body)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, const in zip(jaxpr.constvars, consts, strict=True):
         values[var] = Value.from_aval(var.aval)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ampgrad._base import counters, dtypes, finite, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._state import slots
-from ampgrad._state.nesting import other_settings_error, unboxed
+from ampgrad._state.nesting import other_settings_error, unbox
 from ampgrad._state.slots import Like, Loss, Option, Place, Role, Slot
 
 _LOSS = Loss(
@@ -56,13 +56,17 @@ def init(params: Tree, mastered: Container[Name], inner_state: Tree) -> AverageS
     """Returns the first state. `mastered` names the params that have an fp32 master."""
 
     def copy(param: Any) -> jax.Array | None:
-        return jnp.copy(dtypes.widened(param)) if dtypes.is_inexact(param) else None
+        return jnp.copy(dtypes.widen(param)) if dtypes.is_inexact(param) else None
 
     average = jax.tree.map(copy, params)
-    zeros = {n: jnp.zeros_like(x) for n, x in trees.by_name(average).items() if n not in mastered}
-    last = LastStep(jnp.zeros((), jnp.float32), jnp.array(False), trees.selected(average, zeros))
+    zeros = {
+        n: jnp.zeros_like(x) for n, x in trees.name_leaves(average).items() if n not in mastered
+    }
+    last = LastStep(
+        jnp.zeros((), jnp.float32), jnp.array(False), trees.arrange_like(average, zeros)
+    )
     options = {AverageState.last_step.key: last}
-    return AverageState(counters.zero(), counters.zero(), average, options, inner_state)
+    return AverageState(counters.make_zero(), counters.make_zero(), average, options, inner_state)
 
 
 def settle(state: AverageState, kept: Leaves, params: Leaves) -> Leaves:
@@ -72,16 +76,16 @@ def settle(state: AverageState, kept: Leaves, params: Leaves) -> Leaves:
     has moved them. `kept` is what the masters held after the step.
     """
     last = _get_last_step(state)
-    fraction, reached = unboxed(last.share), kept | trees.by_name(last.reached)
+    fraction, reached = unbox(last.share), kept | trees.name_leaves(last.reached)
 
     def correct(name: Name, average: jax.Array) -> jax.Array:
         if params.get(name) is None:
             return average
-        now, before = (trees.typed_like(jnp.asarray(x[name]), average) for x in (params, reached))
+        now, before = (trees.cast_like(jnp.asarray(x[name]), average) for x in (params, reached))
         own = jnp.expand_dims(fraction, range(fraction.ndim, average.ndim))  # One for each replica.
         return _shift(average, own, now, before, own != 0)
 
-    return {name: correct(name, x) for name, x in trees.by_name(state.average).items()}
+    return {name: correct(name, x) for name, x in trees.name_leaves(state.average).items()}
 
 
 def advance(
@@ -89,7 +93,7 @@ def advance(
 ) -> AverageState:
     """Takes a step from `old` to `new` into the average. `kept` is what the masters held."""
     state = _follow(average, state, kept, old, new, has_moved, jnp.logical_not(has_moved))
-    return state._replace(steps=counters.incremented(state.steps))
+    return state._replace(steps=counters.increment(state.steps))
 
 
 def amend(
@@ -97,7 +101,7 @@ def amend(
 ) -> AverageState:
     """Takes in a sync that belongs to the last step, so that the two count as one."""
     was_skipped = _get_last_step(state).was_skipped
-    old = old | {n: jnp.where(was_skipped, trees.typed_like(old[n], x), x) for n, x in new.items()}
+    old = old | {n: jnp.where(was_skipped, trees.cast_like(old[n], x), x) for n, x in new.items()}
     counts = was_skipped & has_moved
     return _follow(average, state, kept, old, new, counts, was_skipped & ~counts)
 
@@ -106,9 +110,9 @@ def restart(state: AverageState, params: Leaves, restarts: Any) -> AverageState:
     """Begins the average again at the params, if the replica `restarts` from the others'."""
     if restarts is False:
         return state
-    stored = {name: x for name, x in trees.by_name(state.average).items() if name in params}
-    new = {n: jnp.where(restarts, trees.typed_like(params[n], x), x) for n, x in stored.items()}
-    return state._replace(average=trees.replaced(state.average, new))
+    stored = {name: x for name, x in trees.name_leaves(state.average).items() if name in params}
+    new = {n: jnp.where(restarts, trees.cast_like(params[n], x), x) for n, x in stored.items()}
+    return state._replace(average=trees.replace_leaves(state.average, new))
 
 
 @jax.named_scope("average_params")
@@ -126,25 +130,25 @@ def _follow(
     Until the first step that counts, the average is `old`, so weights may be loaded after `init`.
     One that is not finite begins again.
     """
-    trees.require_all(trees.by_name(state.average), old, "an average")
+    trees.require_all(trees.name_leaves(state.average), old, "an average")
     fraction = 1 - average.read_decay(state.averaged_steps)
     new = {name: x for name, x in (old | new).items() if x is not None}
 
     def follow(name: Name, before: jax.Array) -> jax.Array:
-        first, param = (trees.typed_like(jnp.asarray(x[name]), before) for x in (old, new))
+        first, param = (trees.cast_like(jnp.asarray(x[name]), before) for x in (old, new))
         before = jnp.where(state.averaged_steps > 0, before, first)
-        before = jnp.where(finite.each(before), before, param)
+        before = jnp.where(finite.is_finite(before), before, param)
         return _shift(before, fraction, param, before, counts)
 
     moved = {name: follow(name, x) for name, x in settle(state, kept, old).items() if name in new}
     before = _get_last_step(state)
     last_fraction = jnp.where(counts, jnp.float32(fraction), before.share)
-    last = LastStep(last_fraction, is_skipped, trees.replaced(before.reached, new))
+    last = LastStep(last_fraction, is_skipped, trees.replace_leaves(before.reached, new))
     return slots.put(
         state,
-        averaged_steps=counters.incremented(state.averaged_steps, counts),
-        average=trees.replaced(state.average, moved),
-        last_step=trees.typed_like(last, before),
+        averaged_steps=counters.increment(state.averaged_steps, counts),
+        average=trees.replace_leaves(state.average, moved),
+        last_step=trees.cast_like(last, before),
     )
 
 

@@ -33,19 +33,19 @@ def check_gradients(
 
     A larger one would overflow in Adam's second moment, or in a clip.
     """
-    is_sound = finite.in_norm(collectives.bundles(grads))
+    is_sound = finite.is_norm_finite(collectives.bundle_leaves(grads))
     read = _select_read(update, grads, state) if is_traced(is_sound) or not is_sound else grads
     # Around an optimizer that reads nothing, a loss scale can only be meant as a watchdog.
     if 0 < len(read) < len(grads):
-        grads, is_sound = read, finite.in_norm(collectives.bundles(read))
+        grads, is_sound = read, finite.is_norm_finite(collectives.bundle_leaves(read))
     if statistics:
-        is_sound &= finite.throughout(collectives.bundles(statistics))
+        is_sound &= finite.is_all_finite(collectives.bundle_leaves(statistics))
 
     def check_each() -> dict[Name, jax.Array]:
-        proposed = {name: finite.throughout(x) for name, x in statistics.items()}
-        return proposed | {name: finite.in_norm(x) for name, x in grads.items()}
+        proposed = {name: finite.is_all_finite(x) for name, x in statistics.items()}
+        return proposed | {name: finite.is_norm_finite(x) for name, x in grads.items()}
 
-    return Check(axes.everywhere(is_sound, model_axes), check_each)
+    return Check(axes.holds_everywhere(is_sound, model_axes), check_each)
 
 
 def check_result(
@@ -57,28 +57,28 @@ def check_result(
         if param is None:
             return update
         param = jnp.asarray(param)
-        target = dtypes.widened(param).astype(update.dtype) + update
+        target = dtypes.widen(param).astype(update.dtype) + update
         if dtypes.is_narrow(param):  # XLA may skip a cast, so the overflow is made by hand.
             largest = float(jnp.finfo(param.dtype).max)
             target = target * jnp.where(jnp.abs(target) > largest, 2.0**127, 1)
-        return finite.newly_broken(param.astype(update.dtype), target)
+        return finite.clear_old_faults(param.astype(update.dtype), target)
 
     targets = {name: move(params[name], update) for name, update in updates.items()}
-    checked = targets, jax.tree.map(finite.newly_broken, old, new)
-    is_sound = check.is_sound & finite.throughout(collectives.bundles(checked), model_axes)
+    checked = targets, jax.tree.map(finite.clear_old_faults, old, new)
+    is_sound = check.is_sound & finite.is_all_finite(collectives.bundle_leaves(checked), model_axes)
 
     def check_each() -> dict[Name, jax.Array]:
         flags = check.by_leaf()
-        return flags | {n: flags.get(n, True) & finite.throughout(x) for n, x in targets.items()}
+        return flags | {n: flags.get(n, True) & finite.is_all_finite(x) for n, x in targets.items()}
 
     return Check(is_sound, check_each)
 
 
 def _select_read(update: Update, grads: Leaves, state: Tree) -> Leaves:
     """Returns the gradients that `update` reads. Checking a frozen one would have it computed."""
-    if (jaxpr := dataflow.jaxpr_of(update, grads, state)) is None:
+    if (jaxpr := dataflow.try_trace(update, grads, state)) is None:
         return grads
     # The arguments start with one for each gradient, in the order of their names.
-    flags = dataflow.needed(jaxpr, [True] * len(jaxpr.outvars))
+    flags = dataflow.flag_needed(jaxpr, [True] * len(jaxpr.outvars))
     is_read = dict(zip(sorted(grads), flags, strict=False))
     return {name: grad for name, grad in grads.items() if is_read[name]}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ampgrad._base import counters, dtypes, gate, noise, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
-from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._parts.storage import STORAGES, identify_storage
 from ampgrad._state import slots
 from ampgrad._state.nesting import find_states, other_settings_error
 from ampgrad._state.slots import Like, Option, Place, Role, Slot
@@ -53,10 +53,10 @@ def init(masters: Masters, params: Tree, inner_state: Tree) -> MasterWeightsStat
         if not dtypes.is_narrow(param):
             return None
         _require_served(masters.storage, f"params{jax.tree_util.keystr(path)}", param)
-        return STORAGES[masters.storage].init(param, trees.leaf_name(path), masters.seed)
+        return STORAGES[masters.storage].init(param, trees.to_name(path), masters.seed)
 
     must_count = STORAGES[masters.storage].shorten and not _find_counters(inner_state)
-    options = {MasterWeightsState.rounding_steps.key: counters.zero()} if must_count else {}
+    options = {MasterWeightsState.rounding_steps.key: counters.make_zero()} if must_count else {}
     return MasterWeightsState(jax.tree.map_with_path(make_master, params), options, inner_state)
 
 
@@ -86,8 +86,8 @@ def _find_counters(inside: Tree) -> list[Any]:
 
 def advance(state: MasterWeightsState, kept: Leaves) -> MasterWeightsState:
     """Stores what is `kept` after a step, and counts that step."""
-    steps = jax.tree.map(counters.incremented, state.rounding_steps)
-    return slots.put(state, masters=trees.replaced(state.masters, kept), rounding_steps=steps)
+    steps = jax.tree.map(counters.increment, state.rounding_steps)
+    return slots.put(state, masters=trees.replace_leaves(state.masters, kept), rounding_steps=steps)
 
 
 def read_kept(masters: Masters, state: MasterWeightsState, leaves: LeafTable) -> Leaves:
@@ -95,16 +95,16 @@ def read_kept(masters: Masters, state: MasterWeightsState, leaves: LeafTable) ->
 
     Refuses a state that does not fit the params.
     """
-    kept = trees.by_name(state.masters)
-    if others := set(map(storage_of, kept.values())) - {masters.storage}:
+    kept = trees.name_leaves(state.masters)
+    if others := set(map(identify_storage, kept.values())) - {masters.storage}:
         raise other_settings_error(f"with storage={others.pop()!r}, not {masters.storage!r}")
     trees.require_all(kept, leaves.params, "a master")
     for name, param in leaves.params.items():
         if name in kept:
-            require_fit(leaves.label(name), kept[name], param)
+            require_fit(leaves.show(name), kept[name], param)
         elif name in leaves.trained and dtypes.is_narrow(param):
             raise ValueError(
-                f"{leaves.label(name)} is {param.dtype} but has no master, because it was wider "
+                f"{leaves.show(name)} is {param.dtype} but has no master, because it was wider "
                 "at init(). Cast the params before calling init()."
             )
     return kept
@@ -112,17 +112,17 @@ def read_kept(masters: Masters, state: MasterWeightsState, leaves: LeafTable) ->
 
 def join(params: Leaves, kept: Leaves) -> Leaves:
     """Returns `params`, with the masters in place of those that have one."""
-    return params | {name: current(params[name], kept[name]) for name in kept}
+    return params | {name: read_master(params[name], kept[name]) for name in kept}
 
 
-def current(param: Any, kept: jax.Array) -> jax.Array:
+def read_master(param: Any, kept: jax.Array) -> jax.Array:
     """Returns a param's master, or the param itself where it was edited from outside."""
-    return STORAGES[storage_of(kept)].join(_place_beside(kept, jnp.asarray(param)), kept)
+    return STORAGES[identify_storage(kept)].join(_place_beside(kept, jnp.asarray(param)), kept)
 
 
 def _place_beside(kept: jax.Array, leaf: jax.Array) -> jax.Array:
     """Shards `leaf` like its master, which may lie apart from the param. The work is done there."""
-    return trees.sharded_like(leaf, kept)
+    return trees.shard_like(leaf, kept)
 
 
 @jax.named_scope("master_weights")
@@ -132,9 +132,14 @@ def shorten(targets: Leaves, params: Leaves, kept: Leaves, dither: Dither | None
         return targets
 
     def shorten_one(name: Name, target: jax.Array) -> jax.Array:
-        old, round_off = current(params[name], kept[name]), STORAGES[storage_of(kept[name])].shorten
-        draws = noise.evenly(target.shape, noise.leaf_seed(name, dither.seed), dither.step)
-        return round_off(trees.typed_like(target, old), old, params[name].dtype, draws)  # pyright: ignore[reportOptionalCall]
+        old, round_off = (
+            read_master(params[name], kept[name]),
+            STORAGES[identify_storage(kept[name])].shorten,
+        )
+        draws = noise.draw_evenly(
+            target.shape, noise.make_leaf_seed(name, dither.seed), dither.step
+        )
+        return round_off(trees.cast_like(target, old), old, params[name].dtype, draws)  # pyright: ignore[reportOptionalCall]
 
     return targets | {name: shorten_one(name, x) for name, x in targets.items() if name in kept}
 
@@ -149,12 +154,12 @@ def store(
     """
     if not (kept and targets):
         return targets, kept
-    storage = STORAGES[storage_of(next(iter(kept.values())))]
-    staged = gate.staged if storage.is_staged else lambda tree: tree
+    storage = STORAGES[identify_storage(next(iter(kept.values())))]
+    staged = gate.stage if storage.is_staged else lambda tree: tree
     given = params
     params = {name: _place_beside(kept[name], params[name]) for name in targets if name in kept}
     new = {
-        name: trees.typed_like(target, dtypes.widened(params[name]))
+        name: trees.cast_like(target, dtypes.widen(params[name]))
         for name, target in targets.items()
         if name in kept
     }
@@ -168,50 +173,52 @@ def store(
         name: finish(storage.round(x, params[name].dtype, keeps[name]), params[name])
         for name, x in new.items()
     }
-    results = {name: trees.sharded_like(x, given[name]) for name, x in results.items()}
+    results = {name: trees.shard_like(x, given[name]) for name, x in results.items()}
     return targets | results, kept | keeps
 
 
 def count_skip(kept: Leaves, trained: Leaves, applied: Any) -> Leaves:
     """Counts a step whose `store` was left out, since stochastic rounding counts every step."""
-    counters = {n: x for n, x in kept.items() if n in trained and storage_of(x) == "stochastic"}
+    counters = {
+        n: x for n, x in kept.items() if n in trained and identify_storage(x) == "stochastic"
+    }
     return kept | {name: jnp.where(applied, x, x + 1) for name, x in counters.items()}
 
 
 def round_early(targets: Leaves, params: Leaves, kept: Leaves) -> Leaves:
     """Returns the new params that depend on their master alone, and need not wait for a sync."""
-    names = [name for name in targets if name in kept and storage_of(kept[name]) == "float32"]
+    names = [name for name in targets if name in kept and identify_storage(kept[name]) == "float32"]
     return round_again(targets, {name: params[name] for name in names})
 
 
 def round_again(targets: Leaves, params: Leaves) -> Leaves:
     """Rounds `targets` to the dtypes of `params`, for the names in `params`."""
     return {
-        name: _to_param(dtypes.rounded(targets[name], x.dtype), x) for name, x in params.items()
+        name: _to_param(dtypes.round_to(targets[name], x.dtype), x) for name, x in params.items()
     }
 
 
 def _to_param(rounded: jax.Array, param: Any) -> jax.Array:
     """Casts a rounded master to its param's type. Rounding saturates, but an intended inf stays."""
-    return dtypes.unless_inf(param, trees.sharded_like(rounded.astype(param.dtype), param))
+    return dtypes.keep_inf(param, trees.shard_like(rounded.astype(param.dtype), param))
 
 
 def _can_land(master: jax.Array, param: Any) -> jax.Array:
     """Whether an update reaches the rounded master. After a huge shrink it misses."""
-    target = dtypes.rounded(master, param.dtype)
-    reached = dtypes.widened(param) + dtypes.step_to(target, param)
-    return dtypes.rounded(reached, param.dtype) == target
+    target = dtypes.round_to(master, param.dtype)
+    reached = dtypes.widen(param) + dtypes.step_to(target, param)
+    return dtypes.round_to(reached, param.dtype) == target
 
 
 def require_fit(label: str, kept: jax.Array, param: Any) -> None:
     if not dtypes.is_narrow(param):
         raise ValueError(
-            f"{label} has a master but is now {dtypes.dtype_of(param)}, no longer 16-bit. Use "
+            f"{label} has a master but is now {dtypes.get_dtype(param)}, no longer 16-bit. Use "
             "ampgrad.apply_gradients, or apply updates with optax.apply_updates, which casts; "
             "eqx.apply_updates does not. For Equinox: eqx.combine(optax.apply_updates(eqx.filter("
             "model, eqx.is_inexact_array), updates), model)."
         )
-    storage = storage_of(kept)
+    storage = identify_storage(kept)
     _require_served(storage, label, param)
     if storage != "stochastic" and kept.shape != param.shape:
         raise ValueError(

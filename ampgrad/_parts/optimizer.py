@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from ampgrad._base import axes, dtypes, fresh, trees
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
-from ampgrad._state.nesting import find_states, is_wrapper_state, outermost_states
+from ampgrad._state.nesting import find_outermost_states, find_states, is_wrapper_state
 from ampgrad._state.slots import Place
 
 OF_WRAPPERS = {"weight", "flush", "sync", "value"}
@@ -20,8 +20,8 @@ OF_WRAPPERS = {"weight", "flush", "sync", "value"}
 def init(tx: optax.GradientTransformation, params: Tree) -> Tree:
     if any(map(dtypes.is_narrow, jax.tree.leaves(params))):
         state = jax.eval_shape(lambda: tx.init(params))
-        params = trees.replaced(params, _widen(trees.by_name(params), state))
-    return fresh.initial_state(tx, params)
+        params = trees.replace_leaves(params, _widen(trees.name_leaves(params), state))
+    return fresh.init_state(tx, params)
 
 
 def update(
@@ -38,23 +38,23 @@ def update(
     `has_gradient` tells which of those that this call gave none had one earlier in the window.
     """
     owned = _find_frozen_state(leaves, state)
-    given = leaves.gradient_tree(_make_stand_ins(leaves, owned.values()) | grads)
-    seen = leaves.tree(_widen(params, state)) if leaves.has_params else None
+    given = leaves.to_gradient_tree(_make_stand_ins(leaves, owned.values()) | grads)
+    seen = leaves.to_tree(_widen(params, state)) if leaves.has_params else None
     with jax.named_scope("inner_optimizer"):
-        returned, stepped = _call(tx, (given, trees.with_cloned_keys(state), seen), extra_args)
+        returned, stepped = _call(tx, (given, trees.clone_keys(state), seen), extra_args)
     updates = _name_updates(returned, given, grads)
-    updates, stepped = trees.typed_like((updates, stepped), (grads, state))
+    updates, stepped = trees.cast_like((updates, stepped), (grads, state))
 
     # A leaf that its whole window left without a gradient is frozen, and so is its state.
     moves = {name: has_gradient.get(name, False) for name in grads if name not in leaves.trained}
     updates |= {name: trees.zero_unless(flag, updates[name]) for name, flag in moves.items()}
     if owned:
-        old, new = trees.by_name(state), trees.by_name(stepped)
+        old, new = trees.name_leaves(state), trees.name_leaves(stepped)
         held = {
             name: jnp.where(moves[param], new[name], old[name]) if param in moves else old[name]
             for name, param in owned.items()
         }
-        stepped = trees.replaced(stepped, held)
+        stepped = trees.replace_leaves(stepped, held)
     return updates, stepped
 
 
@@ -68,7 +68,7 @@ def _call(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) ->
     except TypeError as error:
         _, _, complaint = str(error).lower().partition("unexpected keyword")
         rejected = {name for name in OF_WRAPPERS & extra_args.keys() if repr(name) in complaint}
-        if not rejected or outermost_states(args[1]):  # A hidden wrapper needs them.
+        if not rejected or find_outermost_states(args[1]):  # A hidden wrapper needs them.
             raise
     return _call(tx, args, {name: x for name, x in extra_args.items() if name not in rejected})
 
@@ -77,9 +77,9 @@ def _name_updates(returned: Tree, given: Tree, grads: Leaves) -> Leaves:
     """Returns the optimizer's updates for the leaves in `grads`, with zeros for each `None`."""
     entries, structure = jax.tree.flatten_with_path(given, is_leaf=trees.is_none)
     return {
-        trees.leaf_name(path): jnp.zeros_like(grad) if update is None else update
+        trees.to_name(path): jnp.zeros_like(grad) if update is None else update
         for (path, grad), update in zip(entries, structure.flatten_up_to(returned), strict=True)
-        if trees.leaf_name(path) in grads
+        if trees.to_name(path) in grads
     }
 
 
@@ -103,11 +103,11 @@ def _widen(params: Leaves, state: Tree) -> Leaves:
     mastered = {
         name
         for hidden in find_states(state, Place.MASTERS)
-        for name in trees.by_name(hidden.masters)
+        for name in trees.name_leaves(hidden.masters)
     }
     if mastered - params.keys():
         return params  # Restructured on the way, as by optax.flatten, so any leaf may be one.
-    return {name: x if name in mastered else dtypes.widened(x) for name, x in params.items()}
+    return {name: x if name in mastered else dtypes.widen(x) for name, x in params.items()}
 
 
 def _find_frozen_state(leaves: LeafTable, state: Tree) -> dict[Name, Name]:
@@ -121,7 +121,9 @@ def _find_frozen_state(leaves: LeafTable, state: Tree) -> dict[Name, Name]:
     own = jax.tree.map(
         lambda x: None if is_wrapper_state(x) else x, state, is_leaf=is_wrapper_state
     )
-    return {name: param for name, param in owners(own, leaves.paths).items() if param in frozen}
+    return {
+        name: param for name, param in find_owners(own, leaves.paths).items() if param in frozen
+    }
 
 
 def _make_stand_ins(leaves: LeafTable, with_state: Iterable[Name]) -> Leaves:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampgrad._base import dtypes, finite, noise
-from ampgrad._base.derivatives import differentiated_as, following_both
+from ampgrad._base.derivatives import differentiate_as, follow_both
 from ampgrad._base.trees import Name
 
 
@@ -34,12 +34,12 @@ class Storage(NamedTuple):
 
 def _follow_edits(master: jax.Array, param: jax.Array) -> jax.Array:
     """Returns the master where it still rounds to `param`, and elsewhere the edited param."""
-    wide = dtypes.widened(param)
-    return jnp.where(dtypes.rounded(master, param.dtype) == wide, master, wide)
+    wide = dtypes.widen(param)
+    return jnp.where(dtypes.round_to(master, param.dtype) == wide, master, wide)
 
 
 def _join_copy(param: jax.Array, master: jax.Array) -> jax.Array:
-    return _follow_edits(following_both(master, param), param)
+    return _follow_edits(follow_both(master, param), param)
 
 
 def _get_unit(remainder: jax.Array) -> int:
@@ -55,14 +55,14 @@ def _join_remainder(param: jax.Array, remainder: jax.Array) -> jax.Array:
     # By bits, or XLA might use a param that it has not rounded yet.
     high = lax.bitcast_convert_type(param, jnp.int16).astype(jnp.int32) << 16
     bits = high + to_ulps(remainder)
-    master = differentiated_as(dtypes.from_bits(bits), dtypes.widened(param))
+    master = differentiate_as(dtypes.from_bits(bits), dtypes.widen(param))
     # An old remainder on a param edited to 0 or inf would make a NaN. XLA might store a float zero,
     # as it does the one that starts a stack of gradients.
-    return jnp.where((high << 1 == 0) | ~finite.each(param), dtypes.widened(param), master)
+    return jnp.where((high << 1 == 0) | ~finite.is_finite(param), dtypes.widen(param), master)
 
 
 def _keep_remainder(master: jax.Array, dtype: Any, old: jax.Array) -> jax.Array:
-    bits, unit = dtypes.to_bits(dtypes.saturated(master, dtype)), _get_unit(old)
+    bits, unit = dtypes.to_bits(dtypes.saturate(master, dtype)), _get_unit(old)
     if unit > 1:  # A tie goes to the even side, or small steps would drift.
         shift = unit.bit_length() - 1
         bits = (bits + (unit // 2 - 1) + ((bits >> shift) & 1)) >> shift
@@ -70,14 +70,14 @@ def _keep_remainder(master: jax.Array, dtype: Any, old: jax.Array) -> jax.Array:
 
 
 def _round_by_remainder(master: jax.Array, dtype: Any, remainder: jax.Array) -> jax.Array:
-    bits = dtypes.to_bits(dtypes.saturated(master, dtype)) - to_ulps(remainder)
-    target = differentiated_as(dtypes.from_bits((bits + 0x8000) & -0x10000), master)
+    bits = dtypes.to_bits(dtypes.saturate(master, dtype)) - to_ulps(remainder)
+    target = differentiate_as(dtypes.from_bits((bits + 0x8000) & -0x10000), master)
     return jnp.where(jnp.isnan(master), master, target)
 
 
 def _to_24_bits(master: jax.Array, _: jax.Array, __: Any, draws: jax.Array) -> jax.Array:
     bits = dtypes.to_bits(master) + (draws >> 24).astype(jnp.int32)
-    short = differentiated_as(dtypes.from_bits(bits & -0x100), master)
+    short = differentiate_as(dtypes.from_bits(bits & -0x100), master)
     return jnp.where(jnp.isnan(master), master, short)
 
 
@@ -99,22 +99,22 @@ def _get_scale(dtype: Any) -> float:
 
 
 def _join_compensation(param: jax.Array, compensation: jax.Array) -> jax.Array:
-    master = dtypes.widened(param) - dtypes.widened(compensation) * (1 / _get_scale(param.dtype))
+    master = dtypes.widen(param) - dtypes.widen(compensation) * (1 / _get_scale(param.dtype))
     return _follow_edits(master, param)
 
 
 def _keep_compensation(master: jax.Array, dtype: Any, _: jax.Array) -> jax.Array:
-    master = dtypes.saturated(master, dtype)
-    target = dtypes.rounded(master, dtype)
-    compensation = dtypes.rounded((target - master) * _get_scale(dtype), dtype)
+    master = dtypes.saturate(master, dtype)
+    target = dtypes.round_to(master, dtype)
+    compensation = dtypes.round_to((target - master) * _get_scale(dtype), dtype)
     # Rounded up to a tie, it could point at the next param, and pass for an edit.
-    holds = dtypes.rounded(target - compensation * (1 / _get_scale(dtype)), dtype) == target
+    holds = dtypes.round_to(target - compensation * (1 / _get_scale(dtype)), dtype) == target
     shrunk = compensation * (1 - float(jnp.finfo(dtype).eps))
     return jnp.where(holds, compensation, shrunk).astype(dtype)
 
 
 def _round_by_compensation(master: jax.Array, dtype: Any, compensation: jax.Array) -> jax.Array:
-    return dtypes.rounded(master + dtypes.widened(compensation) * (1 / _get_scale(dtype)), dtype)
+    return dtypes.round_to(master + dtypes.widen(compensation) * (1 / _get_scale(dtype)), dtype)
 
 
 def _to_twice_the_bits(
@@ -124,9 +124,9 @@ def _to_twice_the_bits(
 
     A step of 32 of the compensation's ulps, or more, loses little to the nearest value.
     """
-    bounded = dtypes.saturated(master, dtype)
-    target = dtypes.rounded(bounded, dtype)
-    compensation = noise.rounded_by(draws, (target - bounded) * _get_scale(dtype), dtype)
+    bounded = dtypes.saturate(master, dtype)
+    target = dtypes.round_to(bounded, dtype)
+    compensation = noise.round_by(draws, (target - bounded) * _get_scale(dtype), dtype)
     is_small = jnp.abs(master - old) < jnp.abs(old) * (32 / _get_scale(dtype) ** 2)
     return jnp.where(is_small, target - compensation * (1 / _get_scale(dtype)), master)
 
@@ -134,10 +134,10 @@ def _to_twice_the_bits(
 STORAGES = {
     "float32": Storage(
         serves=None,
-        init=lambda param, *_: dtypes.widened(param),
+        init=lambda param, *_: dtypes.widen(param),
         join=_join_copy,
         keep=lambda master, *_: master,
-        round=lambda master, dtype, _: dtypes.rounded(master, dtype),
+        round=lambda master, dtype, _: dtypes.round_to(master, dtype),
     ),
     "remainder": _make_remainder_storage(jnp.int16),
     "remainder8": _make_remainder_storage(jnp.int8)._replace(shorten=_to_24_bits),
@@ -152,16 +152,16 @@ STORAGES = {
     ),
     "stochastic": Storage(
         serves=("bfloat16", "float16"),
-        init=lambda _, name, seed: noise.leaf_seed(name, seed),
-        join=lambda param, _: dtypes.widened(param),
+        init=lambda _, name, seed: noise.make_leaf_seed(name, seed),
+        join=lambda param, _: dtypes.widen(param),
         # It advances on skipped steps too, so that replicas that skip alone keep the same bits.
         keep=lambda _, __, counter: counter + 1,
-        round=noise.rounded,
+        round=noise.round_to,
     ),
 }
 
 
-def storage_of(kept: jax.Array) -> str:
+def identify_storage(kept: jax.Array) -> str:
     """Returns the name of the storage that keeps an array of this dtype."""
     names = {
         "float32": "float32",

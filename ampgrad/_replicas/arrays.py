@@ -51,30 +51,30 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
         ((4, 3), (3,))
     """
     layout = Layout.checked(mesh, axis_name)
-    split_keys = arguments.boolean("split_keys", split_keys)
+    split_keys = arguments.parse_boolean("split_keys", split_keys)
     if processes.spans_all(mesh):
         processes.require_same("tree", tree, "Initialise it from the same seed on every process.")
 
     def replicate_all(packed: Tree) -> Tree:
-        split, states = _make_shares(layout, trees.by_name(packed)), finding.find(packed)
+        split, states = _make_shares(layout, trees.name_leaves(packed)), finding.find(packed)
 
         def copy_or_split(name: trees.Name, leaf: Any) -> Any:
             if not split_keys or keys.must_agree(name, states):
                 return add_axis(layout, leaf, splits=False)
             if keys.may_be_raw(leaf) and not keys.is_key(name, leaf):
                 raise TypeError(
-                    f"{names.shown(name)} may be keys from jax.random.PRNGKey, or data. To have "
+                    f"{names.show(name)} may be keys from jax.random.PRNGKey, or data. To have "
                     "it split, pass it through jax.random.wrap_key_data. To have it copied, "
                     "replicate it with split_keys=False."
                 )
             return add_axis(layout, leaf, splits=keys.is_key(name, leaf))
 
         def stack(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-            name = trees.leaf_name(path)
+            name = trees.to_name(path)
             new = split[name] if name in split else copy_or_split(name, leaf)
-            return memory.stored_like(leaf, new)
+            return memory.store_like(leaf, new)
 
-        return annotations.with_axis(jax.tree.map_with_path(stack, packed), layout.axes)
+        return annotations.add_axis(jax.tree.map_with_path(stack, packed), layout.axes)
 
     return _call_packed(replicate_all, tree)
 
@@ -85,18 +85,18 @@ def add_axis(layout: Layout, leaf: Any, *, splits: bool) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         sharding = layout.sharding(layout.axes, *within)
         return jax.ShapeDtypeStruct((layout.replicas, *leaf.shape), leaf.dtype, sharding=sharding)
-    return _compile_stack(layout, within, splits)(layout.placed(memory.on_device(leaf), *within))
+    return _compile_stack(layout, within, splits)(layout.placed(memory.fetch_leaf(leaf), *within))
 
 
 def _make_shares(layout: Layout, leaves: Leaves) -> Leaves:
     """Returns the stacked arrays that `shard_state` splits, and its record of them."""
     split, replicas = {}, layout.replicas
-    for record in shares.records(leaves):
+    for record in shares.find_records(leaves):
         if not set(record.axis_names) <= set(layout.axes):
             continue
         count = Layout(layout.mesh, tuple(record.axis_names)).replicas
         rows = jax.ShapeDtypeStruct((replicas, count), bool, sharding=layout.sharding(layout.axes))
-        owners = shares.own_shares(record, rows, count)
+        owners = shares.assign_shares(record, rows, count)
         marks = {record.flags: owners[:, None] == np.arange(count)}
         for name, axis in record.choose_axes(leaves, count).items():
             marks[record.marks[name]] = np.zeros((replicas, axis + 1), bool)
@@ -109,7 +109,7 @@ def _make_shares(layout: Layout, leaves: Leaves) -> Leaves:
                     (replicas, *shape), leaf.dtype, sharding=sharding
                 )
             else:
-                split[name] = divide(layout.placed(memory.on_device(leaf), *within))
+                split[name] = divide(layout.placed(memory.fetch_leaf(leaf), *within))
         is_abstract = isinstance(leaves[record.flags], jax.ShapeDtypeStruct)
         split |= {
             name: rows.update(shape=mark.shape) if is_abstract else layout.placed(mark, layout.axes)
@@ -123,7 +123,7 @@ def _compile_divide(
     layout: Layout, within: Any, axis: int, owners: Any
 ) -> Callable[..., jax.Array]:
     def divide(leaf: jax.Array) -> jax.Array:
-        rows = shares.divided(leaf[None], axis, np.array(owners))
+        rows = shares.divide(leaf[None], axis, np.array(owners))
         return layout.placed(rows, layout.axes, *within)
 
     return jax.jit(divide)
@@ -177,13 +177,13 @@ def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
         >>> print(ampgrad.unreplicate(jnp.array([1, 2, 3, jnp.nan])))
         2.0
     """
-    takes_mean = mean is None or arguments.boolean("mean", mean)
+    takes_mean = mean is None or arguments.parse_boolean("mean", mean)
 
     def merge(packed: Tree) -> Tree:
         _require_common_axis(packed)
-        packed = annotations.without_leading_axis(packed)
+        packed = annotations.remove_leading_axis(packed)
         states, arrays, abstract = finding.find(packed), {}, {}
-        for name, leaf in trees.by_name(packed).items():
+        for name, leaf in trees.name_leaves(packed).items():
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 abstract[name] = _drop_abstract_axis(leaf)
             elif hasattr(leaf, "shape"):
@@ -191,21 +191,21 @@ def unreplicate(tree: PyTree, *, mean: bool | None = None) -> PyTree:
         unshared = local.find(arrays, packed) if mean is None else set()
         if (name := merging.find_differing_local(arrays, states, unshared)) is not None:
             raise ValueError(
-                f"{names.shown(name)} is kept local by `mask`, so the mean of its replicas would "
+                f"{names.show(name)} is kept local by `mask`, so the mean of its replicas would "
                 "lose what each has learnt. Take such leaves from the replicated tree, and pass "
                 "mean=True for the others."
             )
-        return trees.replaced(
+        return trees.replace_leaves(
             packed, abstract | merging.merge_leaves(arrays, states, mean=takes_mean)
         )
 
-    return _call_packed(merge, shares.joined(tree))
+    return _call_packed(merge, shares.join(tree))
 
 
 def _drop_abstract_axis(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     sharding = merging.choose_sharding(leaf) or leaf.sharding
     single = jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
-    return memory.stored_like(leaf, single)
+    return memory.store_like(leaf, single)
 
 
 def _require_common_axis(tree: Tree) -> None:

@@ -41,7 +41,7 @@ def split_batch(
         (4, 8, 5)
     """
     layout = Layout.checked(mesh, axis_name)
-    per_process = arguments.boolean("per_process", per_process) and mesh.is_multi_process
+    per_process = arguments.parse_boolean("per_process", per_process) and mesh.is_multi_process
     replicas = _count_own_replicas(layout) if per_process else layout.replicas
     if not per_process and processes.spans_all(mesh):
         _require_whole_batch(layout, batch)
@@ -50,7 +50,7 @@ def split_batch(
     _require_one_length(batch, streams)
 
     def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
-        if trees.leaf_name(path) in streams:
+        if trees.to_name(path) in streams:
             return arrays.add_axis(layout, leaf, splits=True)
         name, shape = f"batch{jax.tree_util.keystr(path)}", np.shape(leaf)
         if not shape or shape[0] % replicas:
@@ -60,7 +60,7 @@ def split_batch(
             )
         shape = (shape[0] // replicas, *shape[1:])
         if not per_process:
-            return _split_whole(layout, memory.on_device(leaf), shape)
+            return _split_whole(layout, memory.fetch_leaf(leaf), shape)
         if not processes.is_local(leaf):
             raise ValueError(
                 f"{name} is traced or already spans the processes. Pass per_process=False, or "
@@ -72,7 +72,7 @@ def split_batch(
             (layout.replicas, *shape),
         )
 
-    return jax.tree.map(memory.stored_like, batch, jax.tree.map_with_path(split, batch))
+    return jax.tree.map(memory.store_like, batch, jax.tree.map_with_path(split, batch))
 
 
 def _find_single_keys(batch: Tree) -> set[Name]:
@@ -80,7 +80,7 @@ def _find_single_keys(batch: Tree) -> set[Name]:
 
     A raw key may have the size of a tiny batch, and then only its name tells.
     """
-    leaves = trees.by_name(batch)
+    leaves = trees.name_leaves(batch)
     raw = {name for name, x in leaves.items() if keys.may_be_raw(x) and x.ndim == 1}
     sizes = {np.shape(x)[:1] for name, x in leaves.items() if name not in raw}
     typed = {name for name, x in leaves.items() if dtypes.is_key(x) and x.ndim == 0}
@@ -95,7 +95,7 @@ def _require_one_length(batch: Tree, streams: set[Name]) -> None:
     lengths = {
         np.shape(leaf)[0]: f"batch{jax.tree_util.keystr(path)} has {np.shape(leaf)[0]} rows"
         for path, leaf in jax.tree.leaves_with_path(batch)
-        if np.ndim(leaf) and trees.leaf_name(path) not in streams
+        if np.ndim(leaf) and trees.to_name(path) not in streams
     }
     if len(lengths) > 1:
         raise ValueError(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import dtypes, trees
-from ampgrad._base.dataflow import nested
+from ampgrad._base.dataflow import walk_equations
 from ampgrad._base.trees import Tree
 from ampgrad._jaxpr.flow import Flow
 from ampgrad._jaxpr.ops import flatten
@@ -66,7 +66,7 @@ def _is_counter(path: jax.tree_util.KeyPath, leaf: Any, names: dict[str, str]) -
 
     Only its name sets it apart from a seed.
     """
-    argument, *within = trees.leaf_name(path)
+    argument, *within = trees.to_name(path)
     name = within[-1] if within else names.get(argument, argument)
     return leaf.ndim == 1 and dtypes.is_of(leaf, jnp.integer) and bool(_COUNTER.fullmatch(name))
 
@@ -76,7 +76,7 @@ def _find_common_draws(
 ) -> collections.Counter[Any]:
     """Counts the used draws that owe nothing to a replica or a declared key, by shape."""
     closed = jax.make_jaxpr(fn)(mapped, shared)
-    if not any(eqn.primitive.name in DRAWS for eqn in nested(closed.jaxpr.eqns)):
+    if not any(eqn.primitive.name in DRAWS for eqn in walk_equations(closed.jaxpr.eqns)):
         return collections.Counter()
     flow, count = Flow(flatten(closed)), len(jax.tree.leaves(mapped))
     inputs = flow.program.inputs

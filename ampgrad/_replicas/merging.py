@@ -16,13 +16,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad._base import blocks, dtypes, memory, names, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.derivatives import differentiated_as
+from ampgrad._base.derivatives import differentiate_as
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._forms import compact
 from ampgrad._fp8 import is_statistic
-from ampgrad._parts.storage import STORAGES, storage_of
+from ampgrad._parts.storage import STORAGES, identify_storage
 from ampgrad._replicas import roles
-from ampgrad._sharding.layout import spec_of
+from ampgrad._sharding.layout import read_spec
 from ampgrad._state import finding
 from ampgrad._state.finding import Wrappers
 from ampgrad._state.slots import Merge, Option, Slot
@@ -42,14 +42,14 @@ def merge_leaves(
 
     def merge(fn: Callable[..., Any], group: Collection[Name], live: Live, *static: Any) -> None:
         held = [leaves[name] for name in group]
-        new = _compile(fn, static, tuple(map(choose_sharding, held)))(live, *memory.fetched(held))
+        new = _compile(fn, static, tuple(map(choose_sharding, held)))(live, *memory.fetch(held))
         for name, old, x in zip(group, held, new, strict=True):
-            results[name] = put(x) if put else memory.stored_like(old, x)
+            results[name] = put(x) if put else memory.store_like(old, x)
 
     if mean:
         for kept, params in roles.match_masters(leaves, states).items():
             merge(_average_master, (kept, *params), live)
-        for pair in compact.pairs(leaves).items():
+        for pair in compact.pair_codes(leaves).items():
             merge(_average_codes, pair, live)
     for name, leaf in leaves.items():
         if name in results:
@@ -88,7 +88,7 @@ def choose_sharding(leaf: Any, spec: tuple[Any, ...] | None = None) -> NamedShar
     sharding = None if is_traced(leaf) else getattr(leaf, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return None
-    spec = spec_of(leaf)[1:] if spec is None else spec
+    spec = read_spec(leaf)[1:] if spec is None else spec
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
@@ -107,7 +107,7 @@ def _get_devices(leaf: Any) -> Any:
 
 
 def _compute_flags(fn: Callable[[jax.Array], jax.Array], leaf: Any) -> jax.Array:
-    return _compile(fn, (), choose_sharding(leaf, ()))(memory.on_device(leaf))
+    return _compile(fn, (), choose_sharding(leaf, ()))(memory.fetch_leaf(leaf))
 
 
 @functools.lru_cache(maxsize=256)
@@ -157,7 +157,7 @@ def _apply_rule(rule: Rule, is_judged: bool, live: Live, leaf: jax.Array) -> tup
 
 
 def _average_codes(live: Live, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, ...]:
-    form, values = blocks.format_of(codes, scales), blocks.decode(codes, scales)
+    form, values = blocks.get_format(codes, scales), blocks.decode(codes, scales)
     mean = _average(values, _flag_counted(live, values))
     new = blocks.encode(mean, form._replace(block=form.block[1:]), None)
     is_alike = _is_alike(values)  # Coding them again might change their bits.
@@ -176,14 +176,14 @@ def _average_master(live: Live, kept: jax.Array, *params: jax.Array) -> tuple[ja
     Some of `params` may be other copies, such as a teacher. An fp32 master knows its own param, and
     does not depend on it. Any other belongs to the first whose replicas differ, if one does.
     """
-    storage, is_whole = STORAGES[storage_of(kept)], storage_of(kept) == "float32"
+    storage, is_whole = STORAGES[identify_storage(kept)], identify_storage(kept) == "float32"
     new_kept, new_params, is_free = _average(kept, _flag_counted(live, kept)), [], jnp.array(True)
     for param in params:
-        masters = storage.join(param, trees.sharded_like(kept, param))  # Shares were gathered.
+        masters = storage.join(param, trees.shard_like(kept, param))  # Shares were gathered.
         counted = _flag_counted(live, masters)
         master = _average(masters, counted)
         keep = storage.keep(master, param.dtype, _take_first(kept, counted))
-        rounded = dtypes.unless_inf(master, storage.round(master, param.dtype, keep))
+        rounded = dtypes.keep_inf(master, storage.round(master, param.dtype, keep))
         rounded = rounded.astype(param.dtype)
         if not is_whole:
             is_own = is_free & ~_is_alike(param)
@@ -194,7 +194,7 @@ def _average_master(live: Live, kept: jax.Array, *params: jax.Array) -> tuple[ja
 
 
 def _select_live(leaf: jax.Array, live: Live, otherwise: Any) -> jax.Array:
-    wide = dtypes.widened(leaf) if dtypes.is_inexact(leaf) else leaf.astype(jnp.float32)
+    wide = dtypes.widen(leaf) if dtypes.is_inexact(leaf) else leaf.astype(jnp.float32)
     return jnp.where(jnp.expand_dims(live, range(1, leaf.ndim)), wide, otherwise)
 
 
@@ -208,7 +208,7 @@ def _average(leaf: jax.Array, live: Live) -> jax.Array:
     if not dtypes.is_inexact(leaf):  # A remainder.
         return jnp.where(agree, first, jnp.round(mean).astype(leaf.dtype))
     mean = mean.astype(leaf.dtype)
-    return differentiated_as(jnp.where(agree, first, mean), mean)
+    return differentiate_as(jnp.where(agree, first, mean), mean)
 
 
 def _average_size(leaf: jax.Array, live: Live) -> jax.Array:
@@ -229,7 +229,7 @@ def _take_first(leaf: jax.Array, live: Live) -> jax.Array:
 
     A gather moves only those. A slice at a traced index would move those of all.
     """
-    spec, index = spec_of(leaf), jnp.argmax(live, keepdims=True)
+    spec, index = read_spec(leaf), jnp.argmax(live, keepdims=True)
     if not any(spec):
         return leaf[index][0]
     result = NamedSharding(jax.typeof(leaf).sharding.mesh, PartitionSpec(None, *spec[1:]))

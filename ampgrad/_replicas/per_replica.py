@@ -12,12 +12,12 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from ampgrad._base import dtypes
 from ampgrad._base.arguments import AxisName
-from ampgrad._base.models import Crossing, nnx_objects, watched, with_flags_as_arrays
+from ampgrad._base.models import Crossing, list_nnx_objects, restore_flags, watch_objects
 from ampgrad._base.trees import Tree
 from ampgrad._replicas import arrays, draws, keys
 from ampgrad._replicas.draws import Arguments
 from ampgrad._sharding import annotations
-from ampgrad._sharding.layout import Layout, spec_of, unread_if_empty
+from ampgrad._sharding.layout import Layout, read_spec, replace_empty
 
 Result = TypeVar("Result")
 InAxes = int | None | tuple[int | None, ...]
@@ -78,7 +78,7 @@ def per_replica(
 
     @functools.wraps(fn)
     def run_mapped(*args: Any, **kwargs: Any) -> Any:
-        with crossing.opened():
+        with crossing.open():
             mapped, shared = crossing.pack(_sort_arguments(in_axes, args, kwargs))
             mapped = jax.tree.map(functools.partial(_as_streams, layout), mapped)
             _require_replica_axis(layout, mapped)
@@ -89,16 +89,16 @@ def per_replica(
 
 def _make_mapper(fn: Callable[..., Any], layout: Layout, crossing: Crossing) -> draws.Mapper:
     def run_one(mapped: Arguments, shared: Arguments) -> Tree:
-        mapped, shared = unread_if_empty((mapped, shared))
+        mapped, shared = replace_empty((mapped, shared))
         own = jax.tree.map(lambda x: jnp.squeeze(x, 0), mapped)
-        own = annotations.without_axis(own, layout.axes)
+        own = annotations.remove_axis(own, layout.axes)
         own, shared = crossing.unpack((own, shared), inside=True)
         result = _call(fn, own, shared)
-        packed = with_flags_as_arrays(crossing.pack((nnx_objects(own), result)), mapped)
+        packed = restore_flags(crossing.pack((list_nnx_objects(own), result)), mapped)
         packed = jax.tree.map(lambda x: jnp.expand_dims(x, 0), packed)
         # Otherwise results keep the structure of the arguments, as gradients of shared params must.
         is_annotated = annotations.has_axis(mapped, layout.axes)
-        return annotations.with_axis(packed, layout.axes) if is_annotated else packed
+        return annotations.add_axis(packed, layout.axes) if is_annotated else packed
 
     def run_all(mapped: Arguments, shared: Arguments) -> Tree:
         return jax.shard_map(
@@ -144,7 +144,7 @@ def _name_parameters(fn: Callable[..., Any]) -> dict[str, str]:
 def _call(fn: Callable[..., Any], mapped: Arguments, shared: Arguments) -> Any:
     kwargs = mapped | shared
     args = [kwargs.pop(str(index)) for index in range(sum(map(str.isdigit, kwargs)))]
-    has_changed = watched(nnx_objects(shared))
+    has_changed = watch_objects(list_nnx_objects(shared))
     result = fn(*args, **kwargs)
     if has_changed():
         raise ValueError(
@@ -186,7 +186,7 @@ def _place_explicitly(
 
     def place_on_each(leaf: jax.Array) -> jax.Array:
         return (
-            layout.placed(leaf, *layout.spec_within_replica(leaf)) if any(spec_of(leaf)) else leaf
+            layout.placed(leaf, *layout.spec_within_replica(leaf)) if any(read_spec(leaf)) else leaf
         )
 
     return jax.tree.map(layout.over_replicas, mapped), jax.tree.map(place_on_each, shared)

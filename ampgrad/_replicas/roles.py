@@ -4,7 +4,7 @@ import collections
 
 from ampgrad._base import dtypes, names
 from ampgrad._base.trees import Leaves, Name
-from ampgrad._parts.storage import storage_of
+from ampgrad._parts.storage import identify_storage
 from ampgrad._state import finding
 from ampgrad._state.finding import Wrappers
 from ampgrad._state.slots import Merge, Role
@@ -77,20 +77,20 @@ def match_masters(leaves: Leaves, states: Wrappers) -> dict[Name, list[Name]]:
     masters, roots = {}, {}
     homes = finding.find_role(states, Role.MASTERS)
     for state, home in homes.items():
-        kept = names.under(leaves, home)
-        if kept and all(storage_of(x) != "stochastic" for x in kept.values()):
+        kept = names.select_under(leaves, home)
+        if kept and all(identify_storage(x) != "stochastic" for x in kept.values()):
             masters[state] = kept
             roots[state] = [
                 root
-                for root in names.roots(narrow, kept)
+                for root in names.find_roots(narrow, kept)
                 if all(root + n in narrow and narrow[root + n].shape == kept[n].shape for n in kept)
             ]
 
     found = {}
     for state, own in roots.items():
-        best = names.likeliest(own, state)
+        best = names.choose_likeliest(own, state)
         rivals = [other for other in roots if roots[other] == own]
-        tied = [other for other in rivals if names.likeliest(own, other) == best]
+        tied = [other for other in rivals if names.choose_likeliest(own, other) == best]
         if len(rivals) == 1:
             best += [root for root in own if root not in best]
         elif len(tied) == len(best):  # As in (params, state, other_params, other_state).

@@ -16,16 +16,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad._base import trees
 from ampgrad._base.axes import Axes
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Name, Tree
-from ampgrad._sharding.layout import spec_of
+from ampgrad._sharding.layout import read_spec
 
 Names = tuple[Any, ...]  # For each axis: `None`, a name, or a tuple of names.
 
 _NNX_KEYS = "out_sharding", "optimizer_sharding"
 
 
-def with_axis(tree: Tree, axes: Axes) -> Tree:
+def add_axis(tree: Tree, axes: Axes) -> Tree:
     """Puts `axes` first in each annotation, for arrays that have gained a leading axis over them.
 
     Those mesh axes are dropped from all other entries.
@@ -42,7 +42,7 @@ def with_axis(tree: Tree, axes: Axes) -> Tree:
     return _map_annotations(prepend, tree)
 
 
-def without_axis(tree: Tree, axes: Axes) -> Tree:
+def remove_axis(tree: Tree, axes: Axes) -> Tree:
     """Undoes `with_axis`, in the annotations that show it."""
     return _drop_first(tree, {_make_entry(axes)})
 
@@ -52,10 +52,12 @@ def has_axis(tree: Tree, axes: Axes) -> bool:
     return any(names[0] == _make_entry(axes) for names, _ in _list_annotations(tree))
 
 
-def without_leading_axis(tree: Tree) -> Tree:
+def remove_leading_axis(tree: Tree) -> Tree:
     """Does `without_axis` for whichever axes lead. Arrays that were stacked by hand name none."""
     pairs = [
-        (names, spec_of(x)) for names, box in _list_annotations(tree) for x in jax.tree.leaves(box)
+        (names, read_spec(x))
+        for names, box in _list_annotations(tree)
+        for x in jax.tree.leaves(box)
     ]
     placed = {names[0] for names, spec in pairs if names[0] and spec[:1] == names[:1]}
     fitting = {names for names, spec in pairs if len(names) == len(spec)}
@@ -64,7 +66,7 @@ def without_leading_axis(tree: Tree) -> Tree:
     return _drop_first(tree, placed | {names[0] for names in fitting})
 
 
-def cleared_where_unfit(tree: Tree) -> Tree:
+def clear_unfit(tree: Tree) -> Tree:
     """Empties the annotations of scalars, and of NNX variables that hold no array.
 
     NNX would otherwise give them a spec that does not fit.
@@ -97,18 +99,18 @@ def fit_box(box: Any, mesh: Any, uneven: frozenset[int]) -> Any:
     return _map_annotations(keep_fitting, box)
 
 
-def flattened(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
+def flatten_state(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
     """Returns the arrays of `state` in one mapping, by the `key` of their names.
 
     Each is annotated like its param, if it has that param's rank.
     """
-    boxes, whole = _find_boxes(params), trees.by_name(params)
-    owned, flat, uneven = owners(state, whole), {}, {}
-    for name, leaf in trees.by_name(state).items():
+    boxes, whole = _find_boxes(params), trees.name_leaves(params)
+    owned, flat, uneven = find_owners(state, whole), {}, {}
+    for name, leaf in trees.name_leaves(state).items():
         owner, own = owned.get(name), key(name)
         flat[own], uneven[own] = leaf, frozenset()
         if owner in boxes and jnp.ndim(leaf) == whole[owner].ndim:
-            flat[own] = opened(boxes[owner])[1].unflatten([leaf])
+            flat[own] = open_box(boxes[owner])[1].unflatten([leaf])
             sizes = enumerate(zip(leaf.shape, whole[owner].shape, strict=True), -leaf.ndim)
             # A half or a quarter of an axis nearly always divides as the axis does.
             uneven[own] = frozenset(i for i, (x, n) in sizes if x != n and (x % 2 or n % (x or 1)))
@@ -119,13 +121,13 @@ def flattened(state: Tree, params: Tree, key: Callable[[Name], str]) -> Any:
     return HiddenBoxes.from_boxes(flat, tuple(uneven[own] for own in sorted(flat)))
 
 
-def opened(box: Any) -> tuple[Any, Any]:
+def open_box(box: Any) -> tuple[Any, Any]:
     """Returns what is in a box, which may be no array, and the tree structure around it."""
     (content,), structure = jax.tree.flatten(box, is_leaf=lambda node: not _is_box(node))
     return content, structure
 
 
-def without_variables(tree: Tree) -> Tree:
+def unwrap_variables(tree: Tree) -> Tree:
     """Replaces each NNX variable with its one leaf, or `None`: a prefix of any variable."""
 
     def unwrap(node: Any) -> Any:
@@ -134,24 +136,24 @@ def without_variables(tree: Tree) -> Tree:
     return jax.tree.map(unwrap, tree, is_leaf=_is_variable)
 
 
-def with_named_shardings(params: Tree) -> Tree:
+def apply_annotations(params: Tree) -> Tree:
     """Gives abstract params that lack a sharding the one that they name on the mesh that is set."""
     mesh = jax.sharding.get_abstract_mesh()
-    leaves, placed = trees.by_name(params), {}
+    leaves, placed = trees.name_leaves(params), {}
     for name, box in _find_boxes(params).items():
         leaf: Any = leaves.get(name)
         names, _ = _list_annotations(box)[0]
-        is_bare = isinstance(leaf, jax.ShapeDtypeStruct) and not any(spec_of(leaf))
+        is_bare = isinstance(leaf, jax.ShapeDtypeStruct) and not any(read_spec(leaf))
         if is_bare and not mesh.empty and all(_count_shards(entry, box, mesh) for entry in names):
             spec = PartitionSpec(*(_make_entry(_resolve_axes(entry, box)) for entry in names))
             placed[name] = leaf.update(sharding=NamedSharding(mesh, spec))
-    return trees.replaced(params, placed)
+    return trees.replace_leaves(params, placed)
 
 
 def _find_boxes(params: Tree) -> dict[Name, Any]:
     """Returns the boxes that have an annotation, by name."""
     entries = jax.tree.leaves_with_path(params, is_leaf=_is_box)
-    return {trees.path_name(path): box for path, box in entries if _list_annotations(box)}
+    return {trees.to_stored_name(path): box for path, box in entries if _list_annotations(box)}
 
 
 def _resolve_axes(entry: Any, box: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import jax
 from flax import serialization
 from flax.core import meta
 
-from ampgrad._base.models import loaded_nnx
+from ampgrad._base.models import get_nnx
 from ampgrad._sharding import annotations
 
 
@@ -27,7 +27,7 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
     @classmethod
     def from_boxes(cls, shown: dict[str, Any], uneven: tuple[frozenset[int], ...]) -> Self:
         """Takes a dict of boxes apart, into their arrays and their structures."""
-        parts = {key: annotations.opened(shown[key]) for key in sorted(shown)}
+        parts = {key: annotations.open_box(shown[key]) for key in sorted(shown)}
         arrays = {key: array for key, (array, _) in parts.items()}
         return cls(arrays, tuple(box for _, box in parts.values()), uneven)
 
@@ -64,7 +64,7 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Any:
         keys, *rest = static
-        node, nnx = cls(dict(zip(keys, children, strict=True)), *rest), loaded_nnx()
+        node, nnx = cls(dict(zip(keys, children, strict=True)), *rest), get_nnx()
         fresh = [
             key
             for key, child in node.items()
@@ -73,7 +73,7 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
         if not fresh:
             return node
         # `nnx.Optimizer` has given each array a variable, which can hold the annotation.
-        arrays = {k: annotations.opened(x)[0] for k, x in node.items()}
+        arrays = {k: annotations.open_box(x)[0] for k, x in node.items()}
         boxes = node.replace_boxed(arrays).fit_boxes()
         return node.replace_boxed(dict(node) | {k: _annotate(node[k], boxes[k]) for k in fresh})
 
@@ -98,7 +98,7 @@ class HiddenBoxes(Mapping[str, Any], meta.AxisMetadata[Any]):
 
 def _annotate(variable: Any, box: Any) -> Any:
     """Returns `variable` with the metadata of `box`, as `nnx.Optimizer` gives it to boxed state."""
-    if not isinstance(box, loaded_nnx().Variable):
+    if not isinstance(box, get_nnx().Variable):
         return variable
     metadata = box.get_metadata()
     if "optimizer_sharding" in metadata:

@@ -28,7 +28,7 @@ class Layout(NamedTuple):
                 "jax.sharding.Mesh(jax.devices(), ('replica',)), which unlike jax.make_mesh also "
                 "takes the devices of several hosts or slices."
             )
-        axes = arguments.axis_names("axis_name", axis_name)
+        axes = arguments.parse_axes("axis_name", axis_name)
         if not set(axes) <= set(mesh.axis_names):
             raise ValueError(
                 f"axis_name={axis_name!r} is not in the mesh. Pass one of {mesh.axis_names}."
@@ -52,12 +52,12 @@ class Layout(NamedTuple):
             names = entry if isinstance(entry, tuple) else (entry,)
             return tuple(name for name in names if name in others) or None
 
-        return tuple(map(drop_replica_axes, spec_of(leaf)))
+        return tuple(map(drop_replica_axes, read_spec(leaf)))
 
     def placed(self, leaf: Any, *spec: Any) -> jax.Array:
         """Gives `leaf` this sharding, inside or outside `jit`."""
         if not arguments.is_traced(leaf):
-            return processes.placed(leaf, self.sharding(*spec))
+            return processes.place(leaf, self.sharding(*spec))
         if AxisType.Explicit in self.mesh.axis_types:
             sharding = self.sharding(*spec)
             place = jax.reshard if sharding.mesh.manual_axes else jax.device_put
@@ -72,31 +72,31 @@ class Layout(NamedTuple):
         return self.placed(rows, self.axes, *self.spec_within_replica(rows)[1:])
 
 
-def spec_of(leaf: Any) -> tuple[Any, ...]:
+def read_spec(leaf: Any) -> tuple[Any, ...]:
     """Returns the known sharding of `leaf`, with an entry for each of its axes."""
     sharding = getattr(jax.typeof(leaf) if arguments.is_traced(leaf) else leaf, "sharding", None)
     spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
     return spec + (None,) * (len(getattr(leaf, "shape", ())) - len(spec))
 
 
-def explicit_sharding(aval: Any) -> Any:
+def choose_out_sharding(aval: Any) -> Any:
     """Returns the `out_sharding` that gives an array the type `aval`, if one is needed."""
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
-def axes_of(entry: Any) -> Axes:
+def list_axes(entry: Any) -> Axes:
     """Returns the mesh axes in one entry of a spec."""
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
-def shards_of(leaf: Any) -> tuple[int, ...]:
+def count_shards(leaf: Any) -> tuple[int, ...]:
     """Returns into how many shards each axis of `leaf` is known to be divided."""
     sharding = getattr(jax.typeof(leaf) if arguments.is_traced(leaf) else leaf, "sharding", None)
     sizes = sharding.mesh.shape if isinstance(sharding, NamedSharding) else {}
-    return tuple(math.prod(sizes[axis] for axis in axes_of(entry)) for entry in spec_of(leaf))
+    return tuple(math.prod(sizes[axis] for axis in list_axes(entry)) for entry in read_spec(leaf))
 
 
-def unread_if_empty(operands: Tree) -> Tree:
+def replace_empty(operands: Tree) -> Tree:
     """Replaces each empty operand of a `shard_map`'s body with a new empty array.
 
     JAX 0.11's compiler crashes if the body reads one.
@@ -104,12 +104,12 @@ def unread_if_empty(operands: Tree) -> Tree:
     return jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), operands)
 
 
-def hidden_axes(mesh: Any) -> Axes:
+def find_hidden_axes(mesh: Any) -> Axes:
     """Returns the mesh axes over which an array may be sharded without its type showing it."""
     return tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1)
 
 
-def known_shards(leaf: Any, axis: int) -> int:
+def count_explicit_shards(leaf: Any, axis: int) -> int:
     """Returns into how many shards the Explicit axes of a mesh divide `axis` of `leaf`."""
     sharding = jax.typeof(leaf).sharding
     entry = sharding.spec[axis] if axis < len(sharding.spec) else None

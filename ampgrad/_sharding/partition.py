@@ -51,7 +51,7 @@ def is_slice(node: Any) -> bool:
     return isinstance(node, Slice)
 
 
-def along(names: axes.Axes, given: Slice, axis: int | None) -> Any:
+def resplit(names: axes.Axes, given: Slice, axis: int | None) -> Any:
     """Returns this replica's part of the same array, split along `axis` instead."""
     array = given.array
     if given.axis == axis:
@@ -60,7 +60,7 @@ def along(names: axes.Axes, given: Slice, axis: int | None) -> Any:
         array = axes.all_gather(array, names, axis=given.axis, tiled=True)
     if axis is None:
         return array
-    size = array.shape[axis] // axes.size(names)
+    size = array.shape[axis] // axes.get_size(names)
     return lax.dynamic_slice_in_dim(array, lax.axis_index(names) * size, size, axis)
 
 
@@ -68,11 +68,11 @@ def run(names: axes.Axes, fn: Callable[..., Tree], *args: Tree) -> Tree:
     """Returns `fn(*args)`, where each leaf of the arguments and of the result is a `Slice`."""
     given, structure = jax.tree.flatten(args, is_leaf=is_slice)
     given = [Slice(jnp.asarray(x.array), x.axis) for x in given]
-    types = jax.make_jaxpr(lambda: [along(names, x, None) for x in given])().out_avals
+    types = jax.make_jaxpr(lambda: [resplit(names, x, None) for x in given])().out_avals
     traced, results = jax.make_jaxpr(fn, return_shape=True)(*structure.unflatten(types))
     given = [Slice(_forbid_derivative(x.array), x.axis) for x in given]
     jax.tree.map(_forbid_derivative, traced.consts)
-    partitioner = _Partitioner(names, axes.tracked(names))
+    partitioner = _Partitioner(names, axes.find_tracked(names))
     return jax.tree.structure(results).unflatten(partitioner.evaluate(traced, given))
 
 
@@ -94,7 +94,7 @@ class _Partitioner(NamedTuple):
     tracked: Any  # Those over which a slice must be typed as varying.
 
     def evaluate(self, body: Any, given: Sequence[Slice]) -> Slices:
-        jaxpr, consts = versions.opened(body)
+        jaxpr, consts = versions.split_body(body)
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(Slice, consts), *given]))  # noqa: B905
 
         def read(variables: Sequence[Any]) -> Slices:
@@ -109,7 +109,7 @@ class _Partitioner(NamedTuple):
 
     def _fit(self, given: Slice, axis: int | None, variable: Any) -> Any:
         """Returns the array split along `axis`, and as varying as `variable` was when traced."""
-        array = along(self.names, given, axis)
+        array = resplit(self.names, given, axis)
         if not (self.tracked and hasattr(variable.aval, "mat")):
             return array
         return axes.vary(
@@ -143,13 +143,13 @@ class _Partitioner(NamedTuple):
 
     def _try_on_slices(self, eqn: JaxprEqn, operands: Slices, axis: int) -> Slice | None:
         """Runs an equation on slices along `axis`, or returns `None` if it needs whole arrays."""
-        name, params, count = eqn.primitive.name, eqn.params, axes.size(self.names)
+        name, params, count = eqn.primitive.name, eqn.params, axes.get_size(self.names)
         before, after = _read_shape(eqn.invars[0]), _read_shape(eqn.outvars[0])
 
         def bind(new_axis: int | None, **changed: Any) -> Slice:
             # An operand that is broadcast along the axis, as a scalar is, stays whole.
             arrays = [
-                along(self.names, x, axis if _read_shape(variable)[axis:][:1] > (1,) else None)
+                resplit(self.names, x, axis if _read_shape(variable)[axis:][:1] > (1,) else None)
                 for x, variable in zip(operands, eqn.invars, strict=True)
             ]
             (array,) = _bind(eqn, [axes.vary(x, self.tracked) for x in arrays], **changed)
@@ -165,7 +165,7 @@ class _Partitioner(NamedTuple):
             if axis not in reduced:
                 return bind(axis - sum(other < axis for other in reduced))
             if name == "reduce_sum":
-                return Slice(axes.total(bind(None).array, self.names))
+                return Slice(axes.psum(bind(None).array, self.names))
             if name != "reduce":
                 partials = axes.all_gather(bind(None).array, self.names)
                 return Slice(*_bind(eqn, [partials], axes=(0,)))

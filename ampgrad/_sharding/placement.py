@@ -8,15 +8,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ampgrad._base import dtypes, models, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._sharding import annotations, processes
 
 
-def placed_with(params: Tree, state: Tree) -> Tree:
+def place_state(params: Tree, state: Tree) -> Tree:
     """Returns a fresh `state`, with the annotations, shardings and mesh that suit `params`."""
     models.allow_empty_variables(state)
-    return _move_to_mesh(params, tied(params, _clear_unfit_annotations(state)))
+    return _move_to_mesh(params, tie_state(params, _clear_unfit_annotations(state)))
 
 
 def _clear_unfit_annotations(state: Tree) -> Tree:
@@ -26,14 +26,14 @@ def _clear_unfit_annotations(state: Tree) -> Tree:
     """
     fields = set(getattr(state, "_fields", ()))
     if "block_scales" in fields:
-        return state._replace(block_scales=annotations.cleared_where_unfit(state.block_scales))
+        return state._replace(block_scales=annotations.clear_unfit(state.block_scales))
     if not {"options", "inner_state"} <= fields:
         return state
-    own = annotations.cleared_where_unfit(state._replace(inner_state=None))
+    own = annotations.clear_unfit(state._replace(inner_state=None))
     return own._replace(inner_state=_clear_unfit_annotations(state.inner_state))
 
 
-def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
+def tie_to_param(param: Any, leaf: jax.Array) -> jax.Array:
     """Returns `leaf`, made to depend on `param` where only that carries a sharding over.
 
     Under `jit` on an Auto mesh, `zeros_like(param)` knows nothing of `param`, and would be whole on
@@ -48,27 +48,27 @@ def sharded_like(param: Any, leaf: jax.Array) -> jax.Array:
     return jnp.where(jnp.zeros_like(param, bool), param.real.astype(leaf.dtype), leaf)
 
 
-def tied(params: Tree, state: Tree) -> Tree:
+def tie_state(params: Tree, state: Tree) -> Tree:
     """Applies `sharded_like` to each leaf of `state` that has the shape of its param."""
-    by_name = trees.by_name(params)
-    owned = {name: by_name[param] for name, param in owners(state, by_name).items()}
+    by_name = trees.name_leaves(params)
+    owned = {name: by_name[param] for name, param in find_owners(state, by_name).items()}
 
     def tie_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        param = owned.get(trees.leaf_name(path))
+        param = owned.get(trees.to_name(path))
         same_shape = getattr(param, "shape", None) == getattr(leaf, "shape", ())
-        return sharded_like(param, leaf) if same_shape else leaf
+        return tie_to_param(param, leaf) if same_shape else leaf
 
     return jax.tree.map_with_path(tie_leaf, state)
 
 
-def beside_state(grads: Leaves, params: Leaves, state: Tree) -> Leaves:
+def shard_like_state(grads: Leaves, params: Leaves, state: Tree) -> Leaves:
     """On an Explicit mesh, splits each gradient as its state is, so that the work is split too."""
     if not any(jax.typeof(grad).sharding.mesh.explicit_axes for grad in grads.values()):
         return grads
-    leaves = trees.by_name(state)
-    homes = [(param, leaves[name]) for name, param in owners(state, params).items()]
+    leaves = trees.name_leaves(state)
+    homes = [(param, leaves[name]) for name, param in find_owners(state, params).items()]
     alike = {n: x for n, x in homes if n in grads and jnp.shape(x) == jnp.shape(grads[n])}
-    return grads | {name: trees.sharded_like(grads[name], x) for name, x in alike.items()}
+    return grads | {name: trees.shard_like(grads[name], x) for name, x in alike.items()}
 
 
 def _move_to_mesh(params: Tree, state: Tree) -> Tree:
@@ -89,5 +89,5 @@ def _move_to_mesh(params: Tree, state: Tree) -> Tree:
         return state
     replicated = NamedSharding(meshes.pop(), PartitionSpec())
     return jax.tree.map(
-        lambda x: processes.placed(x, replicated) if is_placed(x) and not x.committed else x, state
+        lambda x: processes.place(x, replicated) if is_placed(x) and not x.committed else x, state
     )

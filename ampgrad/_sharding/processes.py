@@ -18,10 +18,10 @@ def is_local(leaf: Any) -> bool:
     """Whether `leaf` is an array or number that this process holds whole."""
     if is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
         return False
-    return dtypes.dtype_of(leaf) is not None and getattr(leaf, "is_fully_addressable", True)
+    return dtypes.get_dtype(leaf) is not None and getattr(leaf, "is_fully_addressable", True)
 
 
-def placed(leaf: Any, sharding: Sharding) -> jax.Array:
+def place(leaf: Any, sharding: Sharding) -> jax.Array:
     """Places `leaf` as `jax.device_put` does, but sends no host value between processes.
 
     `jax.device_put` would, in order to compare them.
@@ -29,7 +29,7 @@ def placed(leaf: Any, sharding: Sharding) -> jax.Array:
     if sharding.is_fully_addressable or not is_local(leaf):
         return jax.device_put(leaf, sharding)
     if dtypes.is_key(leaf):
-        data = placed(jax.random.key_data(leaf), sharding)
+        data = place(jax.random.key_data(leaf), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     host = np.asarray(leaf, jnp.result_type(leaf))
     return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index], host.dtype)

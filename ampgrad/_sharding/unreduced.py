@@ -18,13 +18,13 @@ from ampgrad._base.trees import Leaves, Tree
 from ampgrad._sharding.layout import Layout
 
 
-def shardings_in(tree: Tree) -> Leaves:
+def find_shardings(tree: Tree) -> Leaves:
     """Returns the sharding of each unreduced leaf, by name."""
-    shardings = {name: _read_sharding(leaf) for name, leaf in trees.by_name(tree).items()}
+    shardings = {name: _read_sharding(leaf) for name, leaf in trees.name_leaves(tree).items()}
     return {name: x for name, x in shardings.items() if x and x.spec.unreduced}
 
 
-def plain(leaf: Any) -> Any:
+def make_plain(leaf: Any) -> Any:
     """Returns `leaf` as an ordinary array: summed if unreduced, and without the type `reduced`."""
     sharding = _read_sharding(leaf)
     if not (sharding and (sharding.spec.unreduced or sharding.spec.reduced)):
@@ -32,20 +32,20 @@ def plain(leaf: Any) -> Any:
     return jax.reshard(leaf, NamedSharding(sharding.mesh, PartitionSpec(*_list_entries(sharding))))
 
 
-def typed_for(params: Tree, results: Tree) -> Tree:
+def retype_for(params: Tree, results: Tree) -> Tree:
     """Gives the type `reduced` back to the new params, or to the updates that are added to them."""
-    shardings = {name: _read_sharding(param) for name, param in trees.by_name(params).items()}
+    shardings = {name: _read_sharding(param) for name, param in trees.name_leaves(params).items()}
     reduced = {name: x for name, x in shardings.items() if x and x.spec.reduced}
     if not reduced:
         return results
-    leaves = trees.by_name(results)
-    return trees.replaced(results, {n: jax.reshard(leaves[n], x) for n, x in reduced.items()})
+    leaves = trees.name_leaves(results)
+    return trees.replace_leaves(results, {n: jax.reshard(leaves[n], x) for n, x in reduced.items()})
 
 
-def as_rows(tree: Tree, shardings: Leaves) -> Tree:
+def to_rows(tree: Tree, shardings: Leaves) -> Tree:
     """Turns the leaves named in `shardings` into arrays with a row for each device's term."""
-    leaves = trees.by_name(tree)
-    return trees.replaced(
+    leaves = trees.name_leaves(tree)
+    return trees.replace_leaves(
         tree, {n: _stack_terms(leaves[n], _find_unreduced_axes(x)) for n, x in shardings.items()}
     )
 
@@ -59,19 +59,19 @@ def from_rows(tree: Tree, shardings: Leaves) -> Tree:
             rows
         )
 
-    leaves = trees.by_name(tree)
-    return trees.replaced(
+    leaves = trees.name_leaves(tree)
+    return trees.replace_leaves(
         tree, {name: make_unreduced(leaves[name], x) for name, x in shardings.items()}
     )
 
 
-def stacked(leaf: Any, layout: Layout) -> Any:
+def stack_terms(leaf: Any, layout: Layout) -> Any:
     """Returns a row for each replica of `layout`, such that the rows add up to `leaf`."""
     if (sharding := _read_sharding(leaf)) and sharding.spec.unreduced == set(layout.axes):
         return _stack_terms(leaf, layout.axes)
     if not dtypes.is_inexact(leaf):
-        return np.zeros((layout.replicas, *np.shape(leaf)), dtypes.dtype_of(leaf))
-    leaf = jnp.asarray(plain(leaf))
+        return np.zeros((layout.replicas, *np.shape(leaf)), dtypes.get_dtype(leaf))
+    leaf = jnp.asarray(make_plain(leaf))
     is_first = jnp.arange(layout.replicas).reshape(-1, *[1] * leaf.ndim) == 0
     return layout.over_replicas(jnp.where(is_first, leaf[None], 0))
 

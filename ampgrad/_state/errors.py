@@ -14,9 +14,9 @@ class CarryError(Exception):
 
 def require_alike(saved: Leaves, wanted: Leaves) -> None:
     """Refuses leaves whose names or shapes differ, where no setting can explain that."""
-    if found := names.differences(saved, wanted, "opt_state"):
+    if found := names.list_differences(saved, wanted, "opt_state"):
         raise ValueError(
-            f"plain_state does not fit the wrapped optimizer: {names.summary(found)}. Wrap the "
+            f"plain_state does not fit the wrapped optimizer: {names.summarize(found)}. Wrap the "
             "same chain, and initialise it on the same params. Replicate both states alike, or "
             "neither."
         )

@@ -21,9 +21,9 @@ Wrappers = dict[Name, Kind]
 
 def find(tree: Tree, plain: Collection[Name] | None = None) -> Wrappers:
     """Returns the wrappers in `tree`. `plain` has its names without them, if those are known."""
-    found, leaves = find_by_type(tree), names.stored_leaves(tree)
+    found, leaves = find_by_type(tree), names.name_stored_leaves(tree)
     typed, expected = set(found), _list_children(plain or ())
-    nodes = _list_children({trees.path_name(path) for path, _ in _flatten_with_empty(tree)})
+    nodes = _list_children({trees.to_stored_name(path) for path, _ in _flatten_with_empty(tree)})
     (masters,) = (kind for kind in list_kinds() if kind.place is Place.MASTERS)
     for name, fields in sorted(_list_children(leaves).items(), key=lambda entry: len(entry[0])):
         if name in found or (bare := strip_wrappers(name, found)) is None:
@@ -47,7 +47,7 @@ def find_by_type(tree: Tree, prefix: Name = ()) -> Wrappers:
     found = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_wrapper_state):
         if is_wrapper_state(node):
-            name = prefix + trees.path_name(path)
+            name = prefix + trees.to_stored_name(path)
             found |= {name: get_kind(node)} | find_by_type(node.inner_state, (*name, INNER))
     return found
 
@@ -80,14 +80,14 @@ def find_role(states: Wrappers, role: Role) -> dict[Name, Name]:
 
 def find_numbers(leaves: Collection[Name], states: Wrappers, role: Role) -> dict[Name, Name]:
     """Returns what `find_role` does for a number, named as in `leaves`: in a variable or not."""
-    found = {state: names.found(name, leaves) for state, name in find_role(states, role).items()}
+    found = {state: names.find(name, leaves) for state, name in find_role(states, role).items()}
     return {state: name for state, name in found.items() if name is not None}
 
 
 def find_counters(leaves: Collection[Name], states: Wrappers) -> set[Name]:
     """Returns the names among `leaves` of all fields that hold one number."""
     fields = ((*state, field) for state, kind in states.items() for field in kind.counters)
-    return {name for field in fields if (name := names.found(field, leaves)) is not None}
+    return {name for field in fields if (name := names.find(field, leaves)) is not None}
 
 
 def find_optimizers(leaves: Collection[Name], states: Wrappers) -> set[Name]:
@@ -105,12 +105,12 @@ def strip_wrappers(name: Name, states: Wrappers) -> Name | None:
 
 def select_own(leaves: Leaves, state: Name) -> Leaves:
     """Returns what one wrapper keeps for itself, by the names within its state."""
-    return {name: x for name, x in names.under(leaves, state).items() if name[0] != INNER}
+    return {name: x for name, x in names.select_under(leaves, state).items() if name[0] != INNER}
 
 
 def describe(tree: Tree) -> Iterator[str]:
     """Names the wrappers that shaped a tree, each with the options that keep state."""
-    leaves = names.stored_leaves(tree)
+    leaves = names.name_stored_leaves(tree)
     for state, kind in find(tree).items():
         own = select_own(leaves, state)
         if options := sorted({name[1] for name in own if name[0] == OPTIONS}):
@@ -145,7 +145,7 @@ def _may_be(kind: Kind, leaves: Leaves, state: Name, fields: set[str]) -> bool:
     """Whether these can be the fields of a kind that has no counters, but integers as options."""
     if not fields <= _list_fields(kind):
         return False
-    return all(map(_is_integer, names.under(leaves, (*state, OPTIONS)).values()))
+    return all(map(_is_integer, names.select_under(leaves, (*state, OPTIONS)).values()))
 
 
 def _list_fields(kind: Kind) -> set[str]:

@@ -24,26 +24,26 @@ def is_wrapper_state(node: Any) -> bool:
     return type(node) in KINDS
 
 
-def optimizer_state(holder: Any) -> Tree:
+def get_opt_state(holder: Any) -> Tree:
     """Returns the state in an `nnx.Optimizer` or a `TrainState`, or any other argument as it is."""
     return getattr(holder, "opt_state", holder)
 
 
-def outermost_states(tree: Tree) -> list[Any]:
+def find_outermost_states(tree: Tree) -> list[Any]:
     """Returns the wrappers' states in `tree` that lie inside no other."""
     return list(filter(is_wrapper_state, jax.tree.leaves(tree, is_leaf=is_wrapper_state)))
 
 
-def all_states(tree: Tree) -> Iterator[Any]:
+def walk_states(tree: Tree) -> Iterator[Any]:
     """Yields every wrapper's state in `tree`, each before those inside it."""
-    for state in outermost_states(tree):
+    for state in find_outermost_states(tree):
         yield state
-        yield from all_states(state.inner_state)
+        yield from walk_states(state.inner_state)
 
 
 def find_states(tree: Tree, *places: Place) -> list[Any]:
     """Returns the states of the wrappers that run at one of these places, the outermost first."""
-    return [state for state in all_states(tree) if get_kind(state).place in places]
+    return [state for state in walk_states(tree) if get_kind(state).place in places]
 
 
 def find_skipping_states(tree: Tree) -> list[Any]:
@@ -51,16 +51,16 @@ def find_skipping_states(tree: Tree) -> list[Any]:
     return find_states(tree, Place.SYNC, Place.SCALE, Place.GUARD)
 
 
-def layer(state: Any, cls: type) -> Any:
+def get_layer(state: Any, cls: type) -> Any:
     """Returns the outermost state of this class among directly nested ones."""
-    return state if isinstance(state, cls) else layer(state.inner_state, cls)
+    return state if isinstance(state, cls) else get_layer(state.inner_state, cls)
 
 
-def with_layer(state: Any, new: Any) -> Any:
+def replace_layer(state: Any, new: Any) -> Any:
     """Puts `new` in the place of the outermost state of its class."""
     if isinstance(state, type(new)):
         return new
-    return state._replace(inner_state=with_layer(state.inner_state, new))
+    return state._replace(inner_state=replace_layer(state.inner_state, new))
 
 
 def unnest(state: Any, depth: int) -> tuple[list[Any], Tree]:
@@ -79,18 +79,18 @@ def nest(layers: Iterable[Any], inner: Tree) -> Tree:
     return inner
 
 
-def without_wrappers(tree: Tree) -> Tree:
+def drop_wrappers(tree: Tree) -> Tree:
     """Replaces each wrapper's state with what lies inside it."""
     return jax.tree.map(
-        lambda node: without_wrappers(node.inner_state) if is_wrapper_state(node) else node,
+        lambda node: drop_wrappers(node.inner_state) if is_wrapper_state(node) else node,
         tree,
         is_leaf=is_wrapper_state,
     )
 
 
-def required_states(opt_state: Any, cls: type, missing: str) -> list[Any]:
+def require_states(opt_state: Any, cls: type, missing: str) -> list[Any]:
     """Returns the states of this class, or raises an error that says what is `missing`."""
-    found = [state for state in all_states(optimizer_state(opt_state)) if isinstance(state, cls)]
+    found = [state for state in walk_states(get_opt_state(opt_state)) if isinstance(state, cls)]
     if not found:
         kind = KINDS[cls]
         others = "or in mixed_precision, " if kind.place in (Place.MASTERS, Place.SCALE) else ""
@@ -111,7 +111,7 @@ def other_settings_error(made: str) -> ValueError:
     )
 
 
-def unboxed(field: Any) -> jax.Array:
+def unbox(field: Any) -> jax.Array:
     """Returns the array in a field, which `nnx.Optimizer` keeps inside a variable."""
     (array,) = jax.tree.leaves(field)
     return array

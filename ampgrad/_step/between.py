@@ -5,7 +5,7 @@ import dataclasses
 from ampgrad._base import dtypes, trees
 from ampgrad._base.trees import Name, Tree
 from ampgrad._leaves import classify
-from ampgrad._state.nesting import layer, with_layer
+from ampgrad._state.nesting import get_layer, replace_layer
 from ampgrad._step import commit
 from ampgrad._step.commit import Move
 from ampgrad._step.stack import Stack
@@ -26,16 +26,16 @@ class Between:
         self.leaves = leaves = dataclasses.replace(leaves, trained=moving)
         inside = now[1].inner_state if stack.window else now[1]
         self._start = commit.take_apart(stack, leaves, leaves.params, inside)
-        self.state: LocalSGDState = layer(now[1], LocalSGDState)
+        self.state: LocalSGDState = get_layer(now[1], LocalSGDState)
         self.syncer = Syncer.bind(self.sync, self._start, leaves, self.state)
         self.shared = self.syncer.shared
         names = sorted({*leaves.trained, *self.shared.names})
         # This replica's own params, in full precision.
-        self.local = {name: dtypes.widened(self.shared.params[name]) for name in names}
+        self.local = {name: dtypes.widen(self.shared.params[name]) for name in names}
 
     def replace_state(self, state: LocalSGDState) -> Now:
         """Stores a state, with the params as they are."""
-        return self.now[0], with_layer(self.now[1], trees.typed_like(state, self.state))
+        return self.now[0], replace_layer(self.now[1], trees.cast_like(state, self.state))
 
     def commit(self, move: Move, state: LocalSGDState) -> Now:
         """Stores a state and a move, as if the last step had ended where that leads."""
@@ -43,4 +43,6 @@ class Between:
         values, whole = commit.commit(self._start, move, state, writes_params=True, amends=True)
         if self.stack.window:
             whole = heal.reset_outside(before._replace(inner_state=whole), before)
-        return trees.typed_like((trees.replaced(params, values | move.statistics), whole), self.now)
+        return trees.cast_like(
+            (trees.replace_leaves(params, values | move.statistics), whole), self.now
+        )

@@ -102,12 +102,12 @@ class _Mean:
                 jax.value_and_grad(weigh_loss)(self._make_local(*primals)), like=primals
             )
             slopes = jax.tree.map(lambda x, dx: (x * dx).real.sum(), grads, tangents[0])
-            return value, dtypes.stacked(jax.tree.leaves(slopes)).sum().astype(value.dtype)
+            return value, dtypes.stack(jax.tree.leaves(slopes)).sum().astype(value.dtype)
 
         return compute_mean(params)
 
     def weigh(self, tree: Tree) -> Tree:
-        wide = jax.tree.map(lambda x: jnp.asarray(dtypes.widened(x)), tree)
+        wide = jax.tree.map(lambda x: jnp.asarray(dtypes.widen(x)), tree)
         return jax.tree.map(lambda x: x * self._fraction.astype(x.dtype), wide)
 
     def add_up(self, terms: Tree, *, like: Tree = None) -> Tree:
@@ -115,13 +115,15 @@ class _Mean:
 
         A replica with no weight may hold NaN, and so adds zeros.
         """
-        totals = collectives.total(trees.zero_unless(self._fraction != 0, terms), self._names)
-        varying = set(self._names) & set().union(*map(axes.varying, jax.tree.leaves(like)))
+        totals = collectives.sum_over_replicas(
+            trees.zero_unless(self._fraction != 0, terms), self._names
+        )
+        varying = set(self._names) & set().union(*map(axes.get_varying, jax.tree.leaves(like)))
         return jax.tree.map(lambda x: axes.vary(x, varying), totals)
 
     def _make_local(self, params: Tree) -> Tree:
         """Types the params as varying, or `shard_map` would sum their gradient by itself."""
-        return jax.tree.map(lambda x: axes.vary(x, axes.tracked(self._names)), params)
+        return jax.tree.map(lambda x: axes.vary(x, axes.find_tracked(self._names)), params)
 
 
 def _find_functions(extra_args: dict[str, Any]) -> dict[str, Function]:

@@ -17,7 +17,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._base.callers import Link, Running
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts.masters import MasterWeightsState
-from ampgrad._state.nesting import layer, nest, outermost_states, unnest
+from ampgrad._state.nesting import find_outermost_states, get_layer, nest, unnest
 from ampgrad._step.stack import Stack
 from ampgrad._sync.periods import QuadraticRule
 
@@ -35,7 +35,7 @@ def refuse_harmful_links(stack: Stack, state: Tree, chains: list[Running]) -> No
                 "Chain inside the wrapper, as in mixed_precision(optax.chain(scale_by_adam(), "
                 "scale_by_learning_rate(rate)))."
             )
-    if (outer := callers.optimizers() & _MAKE_OWN_STEP) and (harm := _find_risk(stack, state)):
+    if (outer := callers.find_optimizers() & _MAKE_OWN_STEP) and (harm := _find_risk(stack, state)):
         raise ValueError(
             f"Optax's {min(outer)} changes the updates of the ampgrad wrapper inside it, {harm}. "
             "Put the wrapper outermost. Inside lookahead, keep only a loss scale."
@@ -56,7 +56,7 @@ def can_move_inside(stack: Stack, state: Tree, chain: Running) -> bool:
     states = [link.state for link in chain.after]
     has_rounded_state = any(map(dtypes.is_narrow, jax.tree.leaves(states)))
     sees_part = stack.trainable is not None or (stack.window and stack.window.shards_state)
-    if has_rounded_state or sees_part or outermost_states(states):
+    if has_rounded_state or sees_part or find_outermost_states(states):
         return False
     return _find_harm(stack, state, chain) is not None
 
@@ -80,7 +80,7 @@ def refuse_spoilt_hyperparams() -> None:
 
     Outside a wrapper it sees every call, and the params' own dtype.
     """
-    for name, given, kept, factory in callers.hyperparams():
+    for name, given, kept, factory in callers.find_hyperparams():
         is_for_wrapper = getattr(getattr(factory, "func", factory), "__module__", "").startswith(
             "ampgrad."
         )
@@ -106,7 +106,7 @@ def _is_exact_in(given: Any, dtype: Any) -> bool:
 
 def _find_risk(stack: Stack, state: Tree) -> str | None:
     """Returns what a change to the wrapper's updates may spoil, in the words of an error."""
-    if stack.masters and jax.tree.leaves(layer(state, MasterWeightsState).masters):
+    if stack.masters and jax.tree.leaves(get_layer(state, MasterWeightsState).masters):
         return "so the params would miss their masters"
     if stack.syncs:
         return "so a sync would not make the replicas equal"
@@ -130,18 +130,22 @@ def _trace_effect(chain: Running) -> tuple[bool, bool]:
     """
 
     def run(updates: Leaves, states: Tree, params: Leaves) -> Leaves:
-        given = trees.replaced(chain.updates, updates), states, trees.replaced(chain.params, params)
-        new = trees.by_name(_join(chain.after).update(*given, **chain.extra_args)[0])
+        given = (
+            trees.replace_leaves(chain.updates, updates),
+            states,
+            trees.replace_leaves(chain.params, params),
+        )
+        new = trees.name_leaves(_join(chain.after).update(*given, **chain.extra_args)[0])
         return {name: x for name, x in new.items() if name in updates and x is not updates[name]}
 
     updates, params = (
-        {name: x for name, x in trees.by_name(tree).items() if dtypes.is_inexact(x)}
+        {name: x for name, x in trees.name_leaves(tree).items() if dtypes.is_inexact(x)}
         for tree in (chain.updates, chain.params)
     )
     states = tuple(link.state for link in chain.after)
-    if (jaxpr := dataflow.jaxpr_of(run, updates, states, params)) is None:
+    if (jaxpr := dataflow.try_trace(run, updates, states, params)) is None:
         return True, True
-    is_read = dataflow.needed(jaxpr, [True] * len(jaxpr.outvars))
+    is_read = dataflow.flag_needed(jaxpr, [True] * len(jaxpr.outvars))
     return any(is_read), any(is_read[len(updates) :])
 
 

@@ -29,7 +29,7 @@ class Start(NamedTuple):
     def add_updates(self, updates: Leaves) -> Leaves:
         """Returns where `updates` lead, in full precision."""
         full = self.join_masters() if updates else {}
-        return {n: jnp.asarray(dtypes.widened(full[n]), x.dtype) + x for n, x in updates.items()}
+        return {n: jnp.asarray(dtypes.widen(full[n]), x.dtype) + x for n, x in updates.items()}
 
 
 class Move(NamedTuple):
@@ -47,7 +47,7 @@ class Move(NamedTuple):
 def take_apart(stack: Stack, leaves: LeafTable, params: Leaves, state: Tree) -> Start:
     """Unnests the state inside the window, and fetches what every step reads of it."""
     own = stack.unnest(state)
-    read: Any = memory.fetched((own.masters, own.average, own.optimizer))
+    read: Any = memory.fetch((own.masters, own.average, own.optimizer))
     own = own._replace(masters=read[0], average=read[1], optimizer=read[2])
     kept = masters.read_kept(stack.masters, own.masters, leaves) if stack.masters else {}
     return Start(stack, own, params | dict.fromkeys(leaves.statistics), kept)
@@ -91,10 +91,10 @@ def _limit_to_storage(targets: Leaves, start: Start) -> Leaves:
 
     def reach(name: Name, target: jax.Array, param: jax.Array) -> jax.Array:
         if name not in start.kept:
-            return dtypes.unless_inf(target, dtypes.rounded(target, param.dtype))
+            return dtypes.keep_inf(target, dtypes.round_to(target, param.dtype))
         if start.kept[name].dtype == "float32":
             return target
-        return jnp.where(dtypes.is_inf(param), target, dtypes.saturated(target, param.dtype))
+        return jnp.where(dtypes.is_inf(param), target, dtypes.saturate(target, param.dtype))
 
     narrow = (name for name in targets if dtypes.is_narrow(start.params[name]))
     return targets | {name: reach(name, targets[name], start.params[name]) for name in narrow}

@@ -55,7 +55,7 @@ def _guess_meaning(name: str, extra_args: dict[str, Any]) -> str | None:
 
     `weights`, `wieght` and `sample_weight` all stand for `weight`.
     """
-    if name in OF_WRAPPERS or dtypes.dtype_of(extra_args[name]) is None:
+    if name in OF_WRAPPERS or dtypes.get_dtype(extra_args[name]) is None:
         return None
     absent = sorted(OF_WRAPPERS - extra_args.keys())
     words = name.lower().strip("_")
@@ -72,11 +72,11 @@ def _is_used(call: Call, extra_args: dict[str, Any], name: str) -> bool:
     def list_results(given: dict[str, Any]) -> list[jax.Array]:
         return [x for x in jax.tree.leaves(call(rest | given)) if isinstance(x, jax.Array)]
 
-    jaxpr = dataflow.jaxpr_of(list_results, {name: extra_args[name]})
-    if jaxpr is None or any(dataflow.needed(jaxpr, [True] * len(jaxpr.outvars))):
+    jaxpr = dataflow.try_trace(list_results, {name: extra_args[name]})
+    if jaxpr is None or any(dataflow.flag_needed(jaxpr, [True] * len(jaxpr.outvars))):
         return True
     try:
-        return dataflow.jaxpr_of(list_results, {}) is None
+        return dataflow.try_trace(list_results, {}) is None
     except (KeyError, ValueError):
         return True
 

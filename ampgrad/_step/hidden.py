@@ -14,7 +14,7 @@ from ampgrad._base import counters, dataflow, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts.checks import Update
 from ampgrad._state import finding
-from ampgrad._state.nesting import all_states, find_states
+from ampgrad._state.nesting import find_states, walk_states
 from ampgrad._state.slots import Kind, Place, get_kind, list_kinds
 
 # (outer, inner): what would go wrong. Other orders give the right numbers.
@@ -39,7 +39,7 @@ _MAY_BE_SKIPPED: Any = jax.make_user_context(False)
 def refuse_harmful_order(kinds: Iterable[Kind], optimizer_state: Tree) -> None:
     """Refuses what the optimizer's state shows. A constructor cannot see through the optimizer."""
     for outer in kinds:
-        for inner in map(get_kind, all_states(optimizer_state)):
+        for inner in map(get_kind, walk_states(optimizer_state)):
             if inner is outer and outer.place not in (Place.WINDOW, Place.SYNC):
                 raise duplicate_error(outer)
             if harm := _HARMFUL_ORDERS.get((outer.place, inner.place)):
@@ -55,18 +55,18 @@ def refuse_skipping(update: Update, grads: Leaves, state: Tree) -> None:
     """Traces an optimizer that may be skipped, so that the wrappers in it can object."""
     if find_states(state, Place.WINDOW, Place.SYNC):
         with _MAY_BE_SKIPPED(True):
-            dataflow.jaxpr_of(update, grads, state)
+            dataflow.try_trace(update, grads, state)
 
 
 def count_skip(state: Tree, applies: Any) -> Tree:
     """Counts a step that was skipped in the hidden windows, which are of one call each."""
     if applies is True or not find_states(state, Place.WINDOW):
         return state
-    leaves = trees.by_name(state)
+    leaves = trees.name_leaves(state)
     names = [(*x, "windows") for x in finding.find_at(finding.find_by_type(state), Place.WINDOW)]
     skips = jnp.logical_not(applies)
-    return trees.replaced(
-        state, {name: counters.incremented(leaves[name], skips) for name in names}
+    return trees.replace_leaves(
+        state, {name: counters.increment(leaves[name], skips) for name in names}
     )
 
 

@@ -30,7 +30,7 @@ class GatedOptimizer:
     def __init__(self, plan: Plan, start: Start, batch: Batch, whole_state: Tree) -> None:
         stack, states = plan.stack, start.states
         self._plan, self._start, self._batch, self._state = plan, start, batch, states.optimizer
-        self._grads = placement.beside_state(batch.grads, start.params, whole_state)
+        self._grads = placement.shard_like_state(batch.grads, start.params, whole_state)
         self._dither = masters.make_dither(
             stack.masters, states.masters, (states.syncs, self._state)
         )
@@ -78,7 +78,7 @@ class GatedOptimizer:
             move = self._make_move(self._start, updates, rounds_early=plan.writes_params)
 
         applies, proposed = verdict.applies, self._batch.statistics
-        counts = applies & finite.throughout(proposed) if proposed else False
+        counts = applies & finite.is_all_finite(proposed) if proposed else False
         move = move._replace(
             statistics=_fp8.choose(counts, proposed, plan.leaves.get_statistics()),
             has_moved=applies & skipping.passed_optaxs_check(state),
@@ -126,7 +126,7 @@ class GatedOptimizer:
         params, model_axes = self._start.join_masters(), self._plan.stack.model_axes
         check = verdict.evidence.check
         check = checks.check_result(check, params, updates, self._state, new, model_axes)
-        state = optax.tree.where(check.is_sound, *trees.with_cloned_keys((new, self._state)))
+        state = optax.tree.where(check.is_sound, *trees.clone_keys((new, self._state)))
         verdict = self._ask_guards(verdict.evidence._replace(check=check))
         return verdict, trees.zero_unless(check.is_sound, updates), state
 
@@ -144,7 +144,7 @@ def _update(
     plan: Plan, params: Leaves, batch: Batch, grads: Leaves, state: Tree, full_params: Leaves
 ) -> tuple[Leaves, Tree]:
     stack, seen, has_gradient = plan.stack, params | full_params, batch.has_gradient or {}
-    with axes.split_over(stack.checks and stack.model_axes):
+    with axes.skip_together(stack.checks and stack.model_axes):
         return optimizer.update(
             stack.optimizer, plan.leaves, batch.extra_args, grads, state, seen, has_gradient
         )
@@ -153,7 +153,7 @@ def _update(
 @jax.jit  # So that leaves of one shape are traced once.
 def _spare_constants(update: jax.Array, param: jax.Array) -> jax.Array:
     """Zeroes the update of an inf. Weight decay would turn it into NaN on every replica at once."""
-    return jnp.where(trees.sharded_like(dtypes.is_inf(param), update), 0, update)
+    return jnp.where(trees.shard_like(dtypes.is_inf(param), update), 0, update)
 
 
 def _select_arrays(params: Leaves) -> Leaves:

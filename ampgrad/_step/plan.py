@@ -15,7 +15,7 @@ from ampgrad._parts.window import state as window
 from ampgrad._parts.window.tally import require_valid_weight
 from ampgrad._parts.window.tracking import Figures
 from ampgrad._sharding import unreduced
-from ampgrad._state.nesting import all_states, find_states, layer
+from ampgrad._state.nesting import find_states, get_layer, walk_states
 from ampgrad._state.slots import Place
 from ampgrad._step import callbacks, hidden
 from ampgrad._step.stack import Stack
@@ -90,7 +90,7 @@ def make_plan(
     *,
     writes_params: bool,
 ) -> Plan:
-    if stack.syncs and is_detached(layer(state, LocalSGDState)):
+    if stack.syncs and is_detached(get_layer(state, LocalSGDState)):
         stack = stack.detach()
     if not writes_params and any(sync.method.rules.heals for sync in stack.syncs):
         raise ValueError(
@@ -108,9 +108,9 @@ def make_plan(
         grads, extra_args = _make_empty_batch(stack, state, params, extra_args)
     grads, rows_are_terms = _resolve_unreduced(stack, grads)
     leaves = classify(grads, params, reduction.rows if reduction else ())
-    floating = leaves.tree(leaves.trained | leaves.statistics)
+    floating = leaves.to_tree(leaves.trained | leaves.statistics)
     for names in stack.reduced_over, *(sync.axis_names for sync in stack.syncs):
-        axes.require_local(floating if has_batch else None, axes.tracked(names))
+        axes.require_local(floating if has_batch else None, axes.find_tracked(names))
     if stack.window:
         window.require_fit(stack.window, state, leaves)
         _require_trackable(stack.track, extra_args, has_batch, rows_are_terms)
@@ -131,7 +131,7 @@ def has_weight(state: Tree, extra_args: dict[str, Any]) -> Any:
     require_valid_weight(weight)
     if isinstance(weight, int | float):
         return bool(weight)
-    return arguments.scalar_argument("weight", weight, bool)
+    return arguments.parse_scalar("weight", weight, bool)
 
 
 def _find_unmapped_axes(stack: Stack) -> axes.Axes:
@@ -139,7 +139,7 @@ def _find_unmapped_axes(stack: Stack) -> axes.Axes:
     synced = [axis for sync in stack.syncs for axis in sync.axis_names]
     if not (synced or stack.reduced_over):
         return ()
-    if all(map(jax.tree.leaves, all_states(callers.pmap_axes()))):
+    if all(map(jax.tree.leaves, walk_states(callers.find_pmap_axes()))):
         return ()
     unmapped = jax.sharding.get_abstract_mesh().manual_axes
     if set(synced) & set(unmapped):
@@ -184,16 +184,16 @@ def _make_empty_batch(
         raise ValueError("grads=None needs the params. Call update(None, opt_state, params, ...).")
     if not (stack.window and (sums := state.sums)):
         return None, extra_args
-    maxima = trees.by_name(state.maxima)
+    maxima = trees.name_leaves(state.maxima)
     unseen = {  # By `init`, and so by the optimizer.
-        trees.leaf_name(path)
+        trees.to_name(path)
         for path, total in jax.tree.leaves_with_path(sums.gradient_sum, is_leaf=trees.is_none)
         if total is None
-    } - trees.by_name(params).keys()
+    } - trees.name_leaves(params).keys()
     grads = jax.tree.map_with_path(
-        lambda path, _: maxima.get(trees.leaf_name(path)),
+        lambda path, _: maxima.get(trees.to_name(path)),
         params,
-        is_leaf=lambda path, _: trees.path_name(path) in unseen,
+        is_leaf=lambda path, _: trees.to_stored_name(path) in unseen,
         is_leaf_takes_path=True,
     )
     had_values = is_traced(sums.value_weight_sum) or sums.value_weight_sum.any()
@@ -220,17 +220,17 @@ def _resolve_unreduced(stack: Stack, grads: Tree) -> tuple[Tree, bool]:
 
     A window sums such rows before it reduces them.
     """
-    if not unreduced.shardings_in(grads):
+    if not unreduced.find_shardings(grads):
         return grads, False
     if stack.window and (layout := stack.window.reduction.stack):
-        return jax.tree.map(lambda grad: unreduced.stacked(grad, layout), grads), True
+        return jax.tree.map(lambda grad: unreduced.stack_terms(grad, layout), grads), True
     if stack.window and stack.window.keeps_sums:
         warnings.warn(
             "The gradients are unreduced, and are reduced on every call. To do that once per "
             "window, give accumulate or mixed_precision the data axis as axis_name, and its mesh.",
             stacklevel=2,
         )
-    return jax.tree.map(unreduced.plain, grads), False
+    return jax.tree.map(unreduced.make_plain, grads), False
 
 
 def check_state(stack: Stack, state: Tree, params: Tree) -> None:

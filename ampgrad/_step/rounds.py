@@ -25,7 +25,7 @@ from ampgrad._base.trees import Tree
 from ampgrad._comm import compressed
 from ampgrad._comm.compressed import Flags
 from ampgrad._state import slots
-from ampgrad._state.nesting import layer, with_layer
+from ampgrad._state.nesting import get_layer, replace_layer
 from ampgrad._step import syncing
 from ampgrad._step.between import Between, Now
 from ampgrad._step.commit import Move
@@ -56,7 +56,7 @@ def run(
     note = clock.Round()
     scan = functools.partial(_scan, traced_once, note, batch)
     jax.eval_shape(
-        lambda: scan((params, state), layer(state, LocalSGDState).lost_replicas, slice(0, 1))
+        lambda: scan((params, state), get_layer(state, LocalSGDState).lost_replicas, slice(0, 1))
     )
     between = functools.partial(Between, stack, note.without_gradient)
     now, outputs = _take_anchor(between((params, state))), []
@@ -67,23 +67,23 @@ def run(
     for time, stop in itertools.pairwise([*times, period]):
         sends, arrives = leaves_at == time, arrives_at == time
         event = functools.partial(_run_event, between, now, sends, arrives, is_first=time == 0)
-        lost, now = layer(now[1], LocalSGDState).lost_replicas, event(())
+        lost, now = get_layer(now[1], LocalSGDState).lost_replicas, event(())
         if time == period:
             break
         in_flight = overlaps and sends.any()
-        scans = min(compressed.stages(sync.method.codec), stop - time) if in_flight else 1
+        scans = min(compressed.count_stages(sync.method.codec), stop - time) if in_flight else 1
         synced, after = now[1], []
         for ends in itertools.pairwise(np.linspace(time, stop, scans + 1, dtype=int) * every):
             now, output = scan(now, lost, slice(*map(int, ends)))
             outputs.append(output)
-            after.append(layer(now[1], LocalSGDState).steps > 0)
+            after.append(get_layer(now[1], LocalSGDState).steps > 0)
         now = now[0], _refill(now[1], event(tuple(after))[1] if in_flight else synced)
 
-    own = layer(now[1], LocalSGDState)
+    own = get_layer(now[1], LocalSGDState)
     if timetable.delays:  # So that single steps can go on. The first sends what is due.
         own = slots.put(own, wait=jnp.where(own.wait > 0, arrives_at.astype(np.int32), 0))
     own = slots.put(own, sent=jnp.asarray(leaves_at > 0) & overlaps)
-    final = trees.typed_like(with_layer(now[1], own), state)
+    final = trees.cast_like(replace_layer(now[1], own), state)
     return now[0], final, *jax.tree.map(lambda *x: jnp.concatenate(x), *outputs)
 
 
@@ -106,7 +106,7 @@ def _run_event(
 
 
 def _is_open(now: Now) -> jax.Array:
-    return layer(now[1], LocalSGDState).steps_since_sync > 0
+    return get_layer(now[1], LocalSGDState).steps_since_sync > 0
 
 
 def _scan(
@@ -128,27 +128,27 @@ def _scan(
             jax.tree.structure(result[:2]) != jax.tree.structure(carry)
         ):
             raise TypeError("step must return the params and the optimizer's state, in that order.")
-        return trees.typed_like(result[:2], carry), result[2:]
+        return trees.cast_like(result[:2], carry), result[2:]
 
-    own = layer(now[1], LocalSGDState)
+    own = get_layer(now[1], LocalSGDState)
     seen = slots.keep_options(own, *_SEEN_BY_STEPS).options | {LocalSGDState.in_round.key: note}
     hidden = own._replace(options=seen, lost_replicas=lost)
     rows = jax.tree.map(lambda x: x[calls], batch)
     return lax.scan(
-        body, (now[0], with_layer(now[1], hidden)), rows, length=calls.stop - calls.start
+        body, (now[0], replace_layer(now[1], hidden)), rows, length=calls.stop - calls.start
     )
 
 
 def _refill(stepped: Tree, synced: Tree) -> Tree:
     """Returns the state after a scan, with the sync's own slots back in it."""
-    own, held = layer(stepped, LocalSGDState), layer(synced, LocalSGDState)
+    own, held = get_layer(stepped, LocalSGDState), get_layer(synced, LocalSGDState)
     own = slots.refill_options(slots.keep_options(own, *_SEEN_BY_STEPS), held)
-    return with_layer(stepped, own.set_left_out(held.left_out))
+    return replace_layer(stepped, own.set_left_out(held.left_out))
 
 
 def _take_anchor(between: Between) -> Now:
     state, _ = between.syncer.take_anchor(between.state)
-    replicas = jnp.full_like(state.replicas, axes.size(between.sync.axis_names))
+    replicas = jnp.full_like(state.replicas, axes.get_size(between.sync.axis_names))
     return between.replace_state(state._replace(replicas=replicas))
 
 
@@ -169,6 +169,6 @@ def _select(flag: jax.Array, new: Tree, old: Tree) -> Tree:
     """Selects between two trees, and leaves alone the leaves that they have in common."""
 
     def choose(new: Any, old: Any) -> Any:
-        return old if new is old else jnp.where(flag, *memory.fetched((new, old)))
+        return old if new is old else jnp.where(flag, *memory.fetch((new, old)))
 
-    return trees.typed_like(jax.tree.map(choose, new, old), old)
+    return trees.cast_like(jax.tree.map(choose, new, old), old)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import axes, dtypes, trees
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives
 from ampgrad._forms import shares
@@ -34,7 +34,7 @@ def find_split(
     """Splits each of the `summed` params as its largest array of state is."""
     if not (split := _read_split(part, state)):
         return Split({}, {})
-    leaves, owned = trees.by_name(state.inner_state), owners(state.inner_state, params)
+    leaves, owned = trees.name_leaves(state.inner_state), find_owners(state.inner_state, params)
     alike = [
         name
         for name in split
@@ -68,7 +68,7 @@ def map_over_shares(take_step: TakeStep, split: Split) -> TakeStep:
             plan.stack.reduced_over, apply, batch.grads, params, state, *split
         )
         if own.writes_params and not plan.writes_params:
-            values = {n: dtypes.step_to(dtypes.widened(x), params[n]) for n, x in values.items()}
+            values = {n: dtypes.step_to(dtypes.widen(x), params[n]) for n, x in values.items()}
         figures = Figures(applies, lambda: norms[0], lambda: norms[1])
         return Stepped(Result(values, statistics), state, figures)
 
@@ -81,15 +81,15 @@ def _read_split(part: Window, state: AccumulateState) -> dict[Name, int]:
         raise other_settings_error(f"with shard_state={not part.shards_state}")
     if not part.shards_state:
         return {}
-    leaves, count = trees.by_name(state), axes.size(part.reduction.axis_names)
-    (record,) = shares.records(leaves)
+    leaves, count = trees.name_leaves(state), axes.get_size(part.reduction.axis_names)
+    (record,) = shares.find_records(leaves)
     if (shape := leaves[record.flags].shape) != (count,):
         raise ValueError(
             f"This state has {f'{shape[0]} shares' if shape else 'not been split'}, but there are "
             f"{count} replicas. Pass a whole state through ampgrad.replicate, or call init() where "
             "the axis is bound, as in jax.pmap(tx.init, axis_name=...)."
         )
-    return {name[1:]: axis for name, axis in record.split_axes(leaves, 0).items() if count > 1}
+    return {name[1:]: axis for name, axis in record.read_axes(leaves, 0).items() if count > 1}
 
 
 def _run(
@@ -106,21 +106,21 @@ def _run(
     The gradients and the state are shares, along the axes in `scattered` and `split`.
     """
     own = {
-        name: Slice(partition.along(names, Slice(params[name]), axis), axis)
+        name: Slice(partition.resplit(names, Slice(params[name]), axis), axis)
         for name, axis in scattered.items()
     }
     grads = {name: Slice(grad, scattered.get(name)) for name, grad in grads.items()}
-    leaves = {name: Slice(x, split.get(name)) for name, x in trees.by_name(state).items()}
+    leaves = {name: Slice(x, split.get(name)) for name, x in trees.name_leaves(state).items()}
 
     def apply_to_whole(grads: Leaves, own: Leaves, leaves: Leaves) -> tuple[Leaves, Leaves, Tree]:
         with collectives.UNBUNDLED(True):
-            new, stepped, others = apply(grads, params | own, trees.replaced(state, leaves))
-        return new, trees.by_name(stepped), others
+            new, stepped, others = apply(grads, params | own, trees.replace_leaves(state, leaves))
+        return new, trees.name_leaves(stepped), others
 
     new, leaves, others = partition.run(names, apply_to_whole, grads, own, leaves)
-    leaves = {name: partition.along(names, x, split.get(name)) for name, x in leaves.items()}
+    leaves = {name: partition.resplit(names, x, split.get(name)) for name, x in leaves.items()}
     with jax.named_scope("gather_params"):
         new, others = jax.tree.map(
-            lambda x: partition.along(names, x, None), (new, others), is_leaf=partition.is_slice
+            lambda x: partition.resplit(names, x, None), (new, others), is_leaf=partition.is_slice
         )
-    return new, trees.replaced(state, leaves), others
+    return new, trees.replace_leaves(state, leaves), others

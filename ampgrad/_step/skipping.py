@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr
 from ampgrad._base import axes, dataflow, trees
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts.checks import Update
-from ampgrad._state.nesting import all_states, unboxed, without_wrappers
+from ampgrad._state.nesting import drop_wrappers, unbox, walk_states
 from ampgrad._state.slots import Place, get_kind
 from ampgrad._step.plan import Plan
 from ampgrad._sync.fragments import select_shared
@@ -23,21 +23,21 @@ _EXPECT_NAN = optax.ZeroNansState, optax.ApplyIfFiniteState
 
 def is_needed(plan: Plan, update: Update, grads: Leaves, state: Tree) -> bool:
     """Whether local SGD must skip a step that is not finite, since nothing else sees to it."""
-    stack, hidden = plan.stack, list(map(get_kind, all_states(state)))
+    stack, hidden = plan.stack, list(map(get_kind, walk_states(state)))
     if not stack.syncs or _heals_everything(plan):
         return False
     if any(kind.skips_non_finite for kind in (*stack.kinds, *hidden)):
         return False
     if any(kind.place is Place.SYNC for kind in hidden) or _expects_nan(state):
         return False
-    jaxpr = dataflow.jaxpr_of(update, grads, state)
+    jaxpr = dataflow.try_trace(update, grads, state)
     return jaxpr is None or not _communicates(jaxpr, stack.synced_and_model_axes)
 
 
 def passed_optaxs_check(state: Tree) -> Any:
     """Whether `apply_if_finite`, if it wraps the whole optimizer, has taken the last gradients."""
-    inner = without_wrappers(state)
-    return unboxed(inner.last_finite) if isinstance(inner, optax.ApplyIfFiniteState) else True
+    inner = drop_wrappers(state)
+    return unbox(inner.last_finite) if isinstance(inner, optax.ApplyIfFiniteState) else True
 
 
 def _heals_everything(plan: Plan) -> bool:
@@ -45,8 +45,8 @@ def _heals_everything(plan: Plan) -> bool:
     sync, masters, leaves = plan.stack.syncs[0], plan.stack.masters, plan.leaves
     if not sync.method.rules.heals or (masters and masters.storage != "float32"):
         return False
-    params = leaves.tree(leaves.params | dict.fromkeys(leaves.statistics))
-    return leaves.trained.keys() <= trees.by_name(select_shared(sync.mask, params)).keys()
+    params = leaves.to_tree(leaves.params | dict.fromkeys(leaves.statistics))
+    return leaves.trained.keys() <= trees.name_leaves(select_shared(sync.mask, params)).keys()
 
 
 def _expects_nan(state: Tree) -> bool:
@@ -57,6 +57,6 @@ def _expects_nan(state: Tree) -> bool:
 
 def _communicates(jaxpr: Jaxpr, names: axes.Axes) -> bool:
     """Whether the optimizer has a collective of its own, which a skipping replica would miss."""
-    equations = (x for x in dataflow.nested(jaxpr.eqns) if "vary" not in x.primitive.name)
+    equations = (x for x in dataflow.walk_equations(jaxpr.eqns) if "vary" not in x.primitive.name)
     used = [eqn.params.get(key) for eqn in equations for key in ("axes", "axis_name")]
     return any(name in names for name in jax.tree.leaves(used))

@@ -22,7 +22,7 @@ from ampgrad._parts.masters import Masters
 from ampgrad._parts.window import state as window
 from ampgrad._parts.window.state import Window
 from ampgrad._sharding import placement, unreduced
-from ampgrad._state.nesting import nest, outermost_states, unnest
+from ampgrad._state.nesting import find_outermost_states, nest, unnest
 from ampgrad._state.slots import KINDS, Kind
 from ampgrad._step import hidden
 from ampgrad._step.trainable import select_trained
@@ -148,31 +148,31 @@ def init(stack: Stack, params: Tree) -> Tree:
             "the wrapper inside it, around the fast optimizer, with every=1 and no master weights."
         )
     params = jax.tree.map(make_concrete, select_trained(stack.trainable, params))
-    statistics, trained = _fp8.statistics_in(params), _fp8.without_statistics(params)
-    full = jax.tree.map(dtypes.widened, trained) if stack.masters else trained
+    statistics, trained = _fp8.find_statistics(params), _fp8.drop_statistics(params)
+    full = jax.tree.map(dtypes.widen, trained) if stack.masters else trained
 
     state = optimizer.init(stack.optimizer, full)
     hidden.refuse_harmful_order(stack.kinds, state)
-    if statistics and outermost_states(state):
+    if statistics and find_outermost_states(state):
         raise _fp8.hidden_statistics_error()
     state = nest([guard.init(params) for guard in stack.guards], state)
     for sync in reversed(stack.syncs):
         state = initial.init(sync, full, state)
     if stack.average:
         has_copies = stack.masters and stack.masters.storage == "float32"
-        narrow = {name for name, x in trees.by_name(trained).items() if dtypes.is_narrow(x)}
+        narrow = {name for name, x in trees.name_leaves(trained).items() if dtypes.is_narrow(x)}
         state = average.init(full, narrow if has_copies else (), state)
     if stack.masters:
         state = masters.init(stack.masters, trained, state)
     if stack.window:
-        state = window.init(stack.window, trained, trees.selected(params, statistics), state)
+        state = window.init(stack.window, trained, trees.arrange_like(params, statistics), state)
         if stack.window.shards_state:
             state = shares.begin(stack.reduced_over, stack.synced_and_model_axes, state)
-    return placement.placed_with(params, state)
+    return placement.place_state(params, state)
 
 
 def make_concrete(leaf: Any) -> Any:
     """Puts zeros in place of an abstract param. Masters take the real one for an outside edit."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
-    return unreduced.plain(jnp.asarray(leaf)) if dtypes.is_inexact(leaf) else leaf
+    return unreduced.make_plain(jnp.asarray(leaf)) if dtypes.is_inexact(leaf) else leaf

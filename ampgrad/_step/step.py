@@ -24,10 +24,10 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
 
         result, new = window.if_it_closes(close)
     else:
-        batch = Batch(leaves.gradients(), leaves.statistics, plan.extra_args, plan.has_weight)
+        batch = Batch(leaves.widen_gradients(), leaves.statistics, plan.extra_args, plan.has_weight)
         result, new, _ = take_step(plan, batch, leaves.params, state)
-    finish = leaves.new_params if plan.writes_params else leaves.updates
-    return finish(*result), trees.typed_like(new, state)
+    finish = leaves.make_params if plan.writes_params else leaves.make_updates
+    return finish(*result), trees.cast_like(new, state)
 
 
 def take_step(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> Stepped:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ampgrad import _fp8
 from ampgrad._base import arguments, dtypes, gate, memory, trees
 from ampgrad._base.arguments import is_traced
-from ampgrad._base.owners import left_out
+from ampgrad._base.owners import find_left_out
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm.compressed import Flags
 from ampgrad._leaves import LeafTable
@@ -35,14 +35,14 @@ class Syncer(NamedTuple):
     @classmethod
     def bind(cls, sync: Sync, start: Start, leaves: LeafTable, state: LocalSGDState) -> "Syncer":
         """Finds what travels. Refuses a state that does not fit."""
-        stack, tree = start.stack, leaves.tree(start.join_masters())
-        own = trees.by_name(select_shared(sync.mask, tree))
+        stack, tree = start.stack, leaves.to_tree(start.join_masters())
+        own = trees.name_leaves(select_shared(sync.mask, tree))
         if state.anchor is not None:  # A frozen leaf may have been `None` at `init`.
-            unknown = leaves.frozen - trees.by_name(state.anchor).keys()
+            unknown = leaves.frozen - trees.name_leaves(state.anchor).keys()
             own = {name: x for name, x in own.items() if name not in unknown}
         initial.require_fit(sync, state, own)
         shared = Shared(
-            params=trees.by_name(tree),
+            params=trees.name_leaves(tree),
             fragments=sync.divide(own),
             without_gradient=leaves.frozen,
             tolerances=resting.find_tolerances(
@@ -74,19 +74,19 @@ class Syncer(NamedTuple):
         sync, start = self.sync, self.start
         local = (unmoved or {}) | move.targets | start.add_updates(move.updates)
         new, state, is_left_out = mesh.exchange(
-            sync, self.shared, events, local, memory.fetched(before), is_applied, after
+            sync, self.shared, events, local, memory.fetch(before), is_applied, after
         )
         targets = {name: new.get(name, x) for name, x in move.targets.items()}
         if not writes_params:  # No update leads from a saturated param to the mean.
-            targets = jax.tree.map(dtypes.unless_inf, move.targets, targets)
+            targets = jax.tree.map(dtypes.keep_inf, move.targets, targets)
         old = start.join_masters() if move.updates else {}
         updates = {n: dtypes.step_to(new[n], old[n]) for n in move.updates if n in new}
         is_healed = heal.has_happened(before, state)
         final = masters.round_again(targets, heal.clear_params(targets, move.final, is_healed))
         if statistics := move.statistics:
             is_due = events.ends_period if is_left_out is None else events.sends.any()
-            params = self.leaves.tree(self.shared.params)
-            statistics = _fp8.share(
+            params = self.leaves.to_tree(self.shared.params)
+            statistics = _fp8.sync(
                 statistics, sync.mask, params, sync.axis_names, is_due, is_left_out
             )
         return Move(targets, move.updates | updates, final, statistics, None, None), state
@@ -150,7 +150,7 @@ class Syncs(NamedTuple):
 
     def _describe(self, verdict: Verdict) -> clock.LocalStep:
         given = self.batch.extra_args.get
-        is_forced = given("sync") is not None and arguments.scalar_argument(
+        is_forced = given("sync") is not None and arguments.parse_scalar(
             "sync", given("sync"), bool
         )
         return clock.LocalStep(
@@ -183,8 +183,8 @@ def prepare(plan: Plan, start: Start, batch: Batch) -> tuple[Batch, Syncs]:
     params = plan.leaves.params
     resting = {name for name in shared - batch.grads.keys() if hasattr(params[name], "shape")}
     if resting and not batch.has_all_leaves:
-        names = sorted(resting - left_out(start.states.optimizer, plan.leaves.paths))
-        zeros = {name: jnp.zeros_like(dtypes.widened(params[name])) for name in names}
+        names = sorted(resting - find_left_out(start.states.optimizer, plan.leaves.paths))
+        zeros = {name: jnp.zeros_like(dtypes.widen(params[name])) for name in names}
         batch = batch._replace(grads=batch.grads | zeros)
     return batch, Syncs(plan, batch, states, syncers, are_ready)
 

@@ -13,7 +13,7 @@ from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
 from ampgrad._parts.masters import MasterWeightsState
 from ampgrad._parts.window.state import AccumulateState
-from ampgrad._state.nesting import all_states
+from ampgrad._state.nesting import walk_states
 
 _START_AGAIN = (
     "To train other params, call init() again, and keep the precision of the old masters with "
@@ -39,13 +39,13 @@ def hide_frozen(mask: Any, grads: Tree, params: Tree, state: Tree) -> tuple[Tree
         raise ValueError("`trainable` needs the params. Call update(grads, opt_state, params).")
     require_same_structure(grads, params)
     trained = select_trained(mask, params)
-    frozen = trees.by_name(params).keys() - trees.by_name(trained).keys()
+    frozen = trees.name_leaves(params).keys() - trees.name_leaves(trained).keys()
     if kept := sorted(frozen & _find_kept(state)):
         raise ValueError(
             f"This state was made with {'/'.join(kept[0])!r} among the `trainable` params. "
             + _START_AGAIN
         )
-    return None if grads is None else trees.selected(trained, trees.by_name(grads)), trained
+    return None if grads is None else trees.arrange_like(trained, trees.name_leaves(grads)), trained
 
 
 @contextlib.contextmanager
@@ -83,16 +83,16 @@ def make_zero_updates(params: Tree) -> Tree:
 
 def _find_stateful(params: Tree, state: Tree) -> set[trees.Name]:
     """Returns the names of the params for which `state` seems to have a leaf."""
-    endings = {name[start:] for name in trees.by_name(state) for start in range(len(name))}
-    return trees.by_name(params).keys() & endings
+    endings = {name[start:] for name in trees.name_leaves(state) for start in range(len(name))}
+    return trees.name_leaves(params).keys() & endings
 
 
 def _find_kept(state: Tree) -> set[trees.Name]:
     """Returns the names of the params that have a master or a sum."""
     kept = {}
-    for own in all_states(state):
+    for own in walk_states(state):
         if isinstance(own, MasterWeightsState):
-            kept |= trees.by_name(own.masters)
+            kept |= trees.name_leaves(own.masters)
         elif isinstance(own, AccumulateState) and own.sums:
-            kept |= trees.by_name(own.sums.gradient_sum)
+            kept |= trees.name_leaves(own.sums.gradient_sum)
     return set(kept)

@@ -11,7 +11,7 @@ from ampgrad._base import callers, gate, memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
 from ampgrad._sharding import unreduced
-from ampgrad._state.nesting import layer, outermost_states
+from ampgrad._state.nesting import find_outermost_states, get_layer
 from ampgrad._step import chains, extras, last_weight, stack, step, trainable
 from ampgrad._step.plan import check_state, does_nothing, has_weight, make_plan
 from ampgrad._step.stack import Part, Stack
@@ -65,7 +65,7 @@ def apply_gradients(
         >>> print(param)
         0.25
     """
-    own = stack_of(tx, "tx")
+    own = to_stack(tx, "tx")
     if params is None:
         raise ValueError("params is None. Call apply_gradients(tx, grads, opt_state, params).")
     check_state(own, opt_state, params)
@@ -77,30 +77,30 @@ def apply_gradients(
     call = functools.partial(_write if own.kinds else _step_foreign, own, grads, opt_state, arrays)
     with extras.refuse_near_misses(call, extra_args):
         arrays, opt_state = call(extra_args)
-    return trees.filled_from(params, arrays), opt_state
+    return trees.fill_from(params, arrays), opt_state
 
 
 def _step_foreign(
     own: Stack, grads: Tree, state: Tree, params: Tree, extra_args: Any
 ) -> tuple[Tree, Tree]:
     """Steps with a transformation that is not ours, although it may hold wrappers."""
-    links = callers.links_of(own.optimizer.update, state)
+    links = callers.list_links(own.optimizer.update, state)
     for index, link in enumerate(links):
         chain = callers.Running(links[:index], links[index + 1 :], grads, params, extra_args)
         wrapper = _find_stack(link.update)
         if wrapper and chains.can_move_inside(wrapper, link.state, chain):
             check_state(wrapper, link.state, params)
             params, states = chains.step_inside(_write, wrapper, link.state, chain)
-            return params, callers.chain_state(own.optimizer.update, state, states)
+            return params, callers.join_states(own.optimizer.update, state, states)
 
     def step(carry: tuple[Tree, Tree, Tree]) -> tuple[Tree, Tree, Tree]:
         grads, params, state = carry
-        updates, new = own.optimizer.update(grads, memory.fetched(state), params, **extra_args)
-        if any(map(memory.kind_of, jax.tree.leaves(state))):
-            new = jax.tree.map(memory.stored_like, state, new)
+        updates, new = own.optimizer.update(grads, memory.fetch(state), params, **extra_args)
+        if any(map(memory.get_offload_kind, jax.tree.leaves(state))):
+            new = jax.tree.map(memory.store_like, state, new)
         return grads, jax.tree.map(_apply_update, updates, params, is_leaf=trees.is_none), new
 
-    if outermost_states(state):  # The wrappers see to the weight themselves.
+    if find_outermost_states(state):  # The wrappers see to the weight themselves.
         return step((grads, params, state))[1:]
     active, carry = has_weight(state, extra_args), (grads, params, state)
     _, params, stepped = step(carry) if active is True else gate.select(active, step, carry)
@@ -114,15 +114,15 @@ def _step(
     """Plans and runs one call. Returns the new params or the updates, and the new state."""
     own_grads, trained = trainable.hide_frozen(own.trainable, grads, params, state)
     for guard in own.guards:
-        guard.refuse_slips(layer(state, guard.state_type), grads, params)
-    plain = jax.tree.map(unreduced.plain, trained)
+        guard.refuse_slips(get_layer(state, guard.state_type), grads, params)
+    plain = jax.tree.map(unreduced.make_plain, trained)
     plan = make_plan(own, own_grads, state, plain, extra_args, writes_params=writes_params)
     with trainable.explain_other_mask(functools.partial(stack.init, own), params, state):
         results, stepped = step.run(plan, state)
     last_weight.record(state, stepped, extra_args.get("weight"), plan.has_batch)
     if own.trainable is not None and not writes_params:
-        results = trees.filled_from(trainable.make_zero_updates(params), results)
-    return unreduced.typed_for(trained, results), stepped
+        results = trees.fill_from(trainable.make_zero_updates(params), results)
+    return unreduced.retype_for(trained, results), stepped
 
 
 _write = functools.partial(_step, writes_params=True)
@@ -154,7 +154,7 @@ class _Transformation:
         extras.refuse_for_multi_steps(state, extra_args)
         if does_nothing(self.stack, updates, state, extra_args):
             return trainable.make_zero_updates(params), state
-        around = list(callers.chains())
+        around = list(callers.find_chains())
         chains.refuse_harmful_links(self.stack, state, around)
         call = functools.partial(_step, self.stack, updates, state, params, writes_params=False)
         others = functools.partial(chains.run_others, around)
@@ -163,20 +163,20 @@ class _Transformation:
 
 
 def wrap(inner: Any, part: Part) -> optax.GradientTransformationExtraArgs:
-    return transformation_of(stack.add(stack_of(inner, "inner"), part))
+    return to_transformation(stack.add(to_stack(inner, "inner"), part))
 
 
-def transformation_of(own: Stack) -> optax.GradientTransformationExtraArgs:
+def to_transformation(own: Stack) -> optax.GradientTransformationExtraArgs:
     wrapped = _Transformation(own)
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)
 
 
-def stack_of(tx: Any, name: str) -> Stack:
+def to_stack(tx: Any, name: str) -> Stack:
     """Returns the stack behind a transformation. One that is not ours becomes one with no parts.
 
     Ours are recognised by their bound methods.
     """
-    checked = checked_transformation(name, tx)
+    checked = check_transformation(name, tx)
     own = _find_stack(tx.update)
     return own if own and tx.init == tx.update.__self__.init else Stack(checked)
 
@@ -186,7 +186,7 @@ def _find_stack(update: Any) -> Stack | None:
     return owner.stack if isinstance(owner, _Transformation) else None
 
 
-def checked_transformation(name: str, tx: Any) -> optax.GradientTransformationExtraArgs:
+def check_transformation(name: str, tx: Any) -> optax.GradientTransformationExtraArgs:
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         fix = "Call it first, as in" if callable(tx) else "Pass one, such as"
         raise TypeError(f"{name}={tx!r} is not an Optax transformation. {fix} optax.sgd(0.1).")

@@ -33,14 +33,14 @@ class Closed(NamedTuple):
 def add(plan: Plan, part: Window, state: AccumulateState) -> "OpenWindow":
     """Counts this call, and adds its gradients to the sums."""
     leaves, extra_args = plan.leaves, plan.extra_args
-    state = memory.fetched(state._replace(inner_state=None))._replace(inner_state=state.inner_state)
+    state = memory.fetch(state._replace(inner_state=None))._replace(inner_state=state.inner_state)
     if plan.has_batch:
         counted = tally.count(part, state, leaves, extra_args, plan.rows_are_terms)
     else:
         counted = tally.count_nothing(part, state, extra_args, plan.has_syncs)
     if "noise_scale" in part.track:
         model_axes = plan.stack.norm_axes
-        counted = tracking.count_noise(part, state, counted, leaves.gradients(), model_axes)
+        counted = tracking.count_noise(part, state, counted, leaves.widen_gradients(), model_axes)
     window = OpenWindow(plan, part, state, counted, None)
     if (stored := read_totals(state)) is None:
         return window
@@ -55,7 +55,7 @@ class OpenWindow(NamedTuple):
     totals: Leaves | None  # None if every call is a window of its own.
 
     def add_to(self, totals: Leaves, names: set[Name]) -> Leaves:
-        grads = self.plan.leaves.gradients()
+        grads = self.plan.leaves.widen_gradients()
         return sums.add(self.part, self.state, self.tally, totals, grads, names)
 
     def if_it_closes(self, close: Close) -> tuple[Result, AccumulateState]:
@@ -64,7 +64,7 @@ class OpenWindow(NamedTuple):
         if counted.closes is False:  # There is no micro-batch, and no window.
             result, state = Result({}, {}), state._replace(applied=jnp.array(False))
         elif totals is None:
-            grads = sums.begin(part, counted, plan.leaves.gradients())
+            grads = sums.begin(part, counted, plan.leaves.widen_gradients())
             result, state = close(grads, plan.leaves.params, state)
             state = sums.advance(state, counted, None)
         else:
@@ -109,7 +109,7 @@ class OpenWindow(NamedTuple):
         plan, part, counted = self.plan, self.part, self.tally
         split = sharded.find_split(part, state, params, totals.keys())
         stacked = {n: params[n] for n in totals if part.reduction.stack and params[n] is not None}
-        like = params | placement.beside_state(stacked, params, state.inner_state)
+        like = params | placement.shard_like_state(stacked, params, state.inner_state)
         resting = totals.keys() - plan.leaves.trained.keys()
         reduced = sums.reduce(part, state, counted, totals, resting, like, split.params)
 

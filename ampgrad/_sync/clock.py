@@ -42,8 +42,8 @@ def count_weight(state: LocalSGDState, step: LocalStep) -> LocalSGDState:
     if state.applied_weight is None:
         return state
     given = 1 if step.weight is None else step.weight
-    weight = arguments.scalar_argument("weight", given, jnp.float32)
-    added = jnp.where(step.is_applied & finite.each(weight) & (weight > 0), weight, 0)
+    weight = arguments.parse_scalar("weight", given, jnp.float32)
+    added = jnp.where(step.is_applied & finite.is_finite(weight) & (weight > 0), weight, 0)
     return slots.put(state, applied_weight=jnp.minimum(state.applied_weight + added, _LARGEST))
 
 
@@ -55,7 +55,7 @@ def count_sent(state: LocalSGDState) -> Any:
 def schedule(sync: Sync, state: LocalSGDState, is_forced: Any) -> tuple[Events, LocalSGDState]:
     """Returns the events that follow the step at hand."""
     is_full = (state.steps < sync.warmup_steps) | is_forced
-    position, period = counters.incremented(state.steps_since_sync), sync.when.read(state)
+    position, period = counters.increment(state.steps_since_sync), sync.when.read(state)
     events, state = sync.timetable.schedule(state, position, period, is_full)
     return events._replace(is_forced=is_forced), state
 
@@ -78,7 +78,7 @@ def turn_forward(state: LocalSGDState, events: Events) -> LocalSGDState:
     return state._replace(
         steps=state.steps + 1,
         steps_since_sync=jnp.where(events.ends_period, 0, state.steps_since_sync),
-        syncs=counters.incremented(state.syncs, events.ends_period),
+        syncs=counters.increment(state.syncs, events.ends_period),
     )
 
 
@@ -86,12 +86,12 @@ def advance(
     sync: Sync, state: LocalSGDState, events: Events, step: LocalStep, within: axes.Axes
 ) -> LocalSGDState:
     """Counts a step and its sync, and lets the period learn from them."""
-    due, length = events.ends_period, counters.incremented(state.steps_since_sync)
+    due, length = events.ends_period, counters.increment(state.steps_since_sync)
     stepped = state._replace(
-        steps=counters.incremented(state.steps),
+        steps=counters.increment(state.steps),
         steps_since_sync=jnp.where(due, 0, length),
-        syncs=counters.incremented(state.syncs, due),
-        replicas=jnp.full_like(state.replicas, axes.size(sync.axis_names)),
+        syncs=counters.increment(state.syncs, due),
+        replicas=jnp.full_like(state.replicas, axes.get_size(sync.axis_names)),
     )
     seen = SyncStep(
         axis_names=sync.axis_names,
@@ -110,12 +110,12 @@ def advance(
 def advance_alone(sync: Sync, state: LocalSGDState, is_step: Any, is_forced: Any) -> LocalSGDState:
     """Counts a call that leaves its syncs to another program. Forcing makes all fragments due."""
     period = sync.when.read(state)
-    position = counters.incremented(state.steps_since_sync, is_step)
+    position = counters.increment(state.steps_since_sync, is_step)
     if sync.is_detached:  # They go in turn, so those that have left go again in the next period.
         turn = sync.timetable.find_turn(jnp.int32(count_sent(state)), period)
         has_any = (position > 0) | (sync.timetable.fragments > 1)
         position = jnp.where(is_forced & has_any, jnp.maximum(position, period + turn), position)
     else:
         position = jnp.where(position >= period, OWED, position)
-    steps = counters.incremented(state.steps, is_step)
+    steps = counters.increment(state.steps, is_step)
     return state._replace(steps=steps, steps_since_sync=position)

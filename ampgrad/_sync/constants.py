@@ -18,7 +18,7 @@ _MASKED = 1e4  # No weight is this large, and no mask smaller.
 
 def compute_changes(anchors: Leaves, params: Leaves) -> Leaves:
     """Returns each anchor minus its param, with 0 where both are the same infinity."""
-    return {name: _compute_change(dtypes.widened(anchors[name]), x) for name, x in params.items()}
+    return {name: _compute_change(dtypes.widen(anchors[name]), x) for name, x in params.items()}
 
 
 @jax.jit  # Here and below, so that leaves of one shape are traced once.
@@ -33,7 +33,7 @@ def are_sound(
     """Whether all but the constants are finite."""
     if params and not anchors:
         return _has_only_shared_infs(params, names, model_axes)
-    return collectives.all_finite(compute_changes(anchors, params), model_axes)
+    return collectives.are_finite(compute_changes(anchors, params), model_axes)
 
 
 def _has_only_shared_infs(params: Leaves, names: axes.Axes, model_axes: axes.Axes) -> jax.Array:
@@ -42,15 +42,15 @@ def _has_only_shared_infs(params: Leaves, names: axes.Axes, model_axes: axes.Axe
     The constants are the infinities of the replicas that have the fewest, if those agree.
     """
 
-    bundles = collectives.bundles(lax.stop_gradient(params))
+    bundles = collectives.bundle_leaves(lax.stop_gradient(params))
 
     def survey(_: Any) -> tuple[jax.Array]:
-        parts = (x for bundle in bundles for x in dtypes.real_parts(dtypes.widened(bundle)))
+        parts = (x for bundle in bundles for x in dtypes.split_complex(dtypes.widen(bundle)))
         return (sum(_survey(*part) for part in enumerate(parts)) + jnp.zeros(3, jnp.uint32),)
 
-    (own,) = gate.select(~finite.throughout(bundles), survey, (jnp.zeros(3, jnp.uint32),))
-    own = axes.total(own, model_axes) if model_axes else own
-    nans, infs, places = jnp.unstack(axes.gathered(own, names), axis=1)
+    (own,) = gate.select(~finite.is_all_finite(bundles), survey, (jnp.zeros(3, jnp.uint32),))
+    own = axes.psum(own, model_axes) if model_axes else own
+    nans, infs, places = jnp.unstack(axes.stack_by_sum(own, names), axis=1)
     has_fewest = (nans == 0) & (infs == own[1])
     agree = ((nans > 0) | (infs > own[1]) | (has_fewest & (places == own[2]))).all()
     has_witness = (has_fewest.sum(dtype=jnp.int32) > 1) | (infs >= own[1]).all()
@@ -62,15 +62,15 @@ def _survey(index: int, x: jax.Array) -> jax.Array:
 
     The checksum covers their places and signs.
     """
-    is_inf, salts = dtypes.is_inf(x), noise.bits(x.shape, jnp.uint32(index))
+    is_inf, salts = dtypes.is_inf(x), noise.draw_bits(x.shape, jnp.uint32(index))
     places = is_inf.astype(jnp.uint32) * (salts << (x > 0).astype(jnp.uint32))
-    figures = (~finite.each(x) & ~is_inf).any(), is_inf, places
+    figures = (~finite.is_finite(x) & ~is_inf).any(), is_inf, places
     return jnp.stack([figure.sum(dtype=jnp.uint32) for figure in figures])
 
 
-def mean(leaves: Leaves, is_live: jax.Array, names: axes.Axes) -> Leaves:
+def average(leaves: Leaves, is_live: jax.Array, names: axes.Axes) -> Leaves:
     """Returns the mean of the live replicas, which a mask of `finfo.min` does not overflow."""
-    means, _ = collectives.live_mean(shrink(leaves, names), is_live, names)
+    means, _ = collectives.average_live(shrink(leaves, names), is_live, names)
     return regrow(means, names)
 
 
@@ -85,15 +85,13 @@ def regrow(means: Leaves, names: axes.Axes) -> Leaves:
     @jax.jit
     def grow(x: jax.Array) -> jax.Array:
         whole = x * _choose_headroom(names)
-        return (
-            whole if jnp.iscomplexobj(x) else dtypes.unless_inf(x, dtypes.saturated(whole, x.dtype))
-        )
+        return whole if jnp.iscomplexobj(x) else dtypes.keep_inf(x, dtypes.saturate(whole, x.dtype))
 
     return jax.tree.map(grow, means)
 
 
 def _choose_headroom(names: axes.Axes) -> float:
-    return 2.0 ** axes.size(names).bit_length()
+    return 2.0 ** axes.get_size(names).bit_length()
 
 
 def tame(x: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from ampgrad._base.trees import Leaves, Name
 from ampgrad._sharding.processes import is_zero
 from ampgrad._state.errors import CarryError, require_alike
 from ampgrad._state.slots import OPTIONS
-from ampgrad._sync.fragments import divided
+from ampgrad._sync.fragments import divide
 
 Division = tuple[int, bool]  # The number of fragments, and whether they are strided.
 
@@ -21,7 +21,7 @@ _ANCHOR, _OUTER, _ROUNDS, _SENT = ((OPTIONS, x) for x in ("anchor", "outer", "ro
 def convert(old: Leaves, new: Leaves, discard: list[str]) -> tuple[Leaves, Leaves]:
     """Returns the old leaves in the new form, and the new ones that may take an old value."""
     before, after, afresh = _read_division(old), _read_division(new), []
-    anchors = names.under(old, _ANCHOR)
+    anchors = names.select_under(old, _ANCHOR)
     if _needs_first_anchor(old, new):  # As in a fresh state, the next step takes it.
         afresh += [("replicas",), ("lost_replicas",)]
     if _list_rules(new) - _list_rules(old):
@@ -30,10 +30,14 @@ def convert(old: Leaves, new: Leaves, discard: list[str]) -> tuple[Leaves, Leave
     old = {name: x for name, x in old.items() if name in new or not names.is_under(name, _ANCHOR)}
     if before != after:
         afresh += [(OPTIONS, key) for key in ("sent", "wait", "applied_weight", "usual_change")]
-        if names.under(old, _OUTER) and names.under(new, _OUTER) and "outer" not in discard:
+        if (
+            names.select_under(old, _OUTER)
+            and names.select_under(new, _OUTER)
+            and "outer" not in discard
+        ):
             lead = np.ndim(old[("steps",)])
-            recut = _recut_outer(names.under(old, _OUTER), anchors, before, after, lead)
-            old = _drop(old, _OUTER) | names.prefixed(_OUTER, recut)
+            recut = _recut_outer(names.select_under(old, _OUTER), anchors, before, after, lead)
+            old = _drop(old, _OUTER) | names.add_prefix(_OUTER, recut)
     # An elastic run tells by the rounds received which state is the newest.
     if _ROUNDS in new and not (_ROUNDS in old and before[0] == after[0]):
         afresh += [(OPTIONS, "wait")]  # Nothing would deliver a fragment that is on its way.
@@ -48,7 +52,7 @@ def _drop(leaves: Leaves, *prefixes: Name) -> Leaves:
 
 def _list_rules(own: Leaves) -> set[str]:
     """Returns the rules for the period that keep state here."""
-    return {key for key in ("adaptive", "measured") if names.under(own, (OPTIONS, key))}
+    return {key for key in ("adaptive", "measured") if names.select_under(own, (OPTIONS, key))}
 
 
 def _read_division(own: Leaves) -> Division:
@@ -56,7 +60,7 @@ def _read_division(own: Leaves) -> Division:
 
 
 def _needs_first_anchor(old: Leaves, new: Leaves) -> bool:
-    saved, wanted = (names.under(own, _ANCHOR) for own in (old, new))
+    saved, wanted = (names.select_under(own, _ANCHOR) for own in (old, new))
     shared = {name: leaf for name, leaf in saved.items() if name in wanted}
     require_alike(shared, {name: wanted[name] for name in shared})
     is_missing = bool(wanted.keys() - saved.keys())
@@ -86,8 +90,8 @@ def _recut_outer(
         return next((owners[ending] for ending in endings if ending in owners), None)
 
     wholes, others = {}, {}
-    for index, fragment in enumerate(divided(shapes, *before)):
-        for (key,), leaf in names.under(outer, (str(index),)).items():
+    for index, fragment in enumerate(divide(shapes, *before)):
+        for (key,), leaf in names.select_under(outer, (str(index),)).items():
             if (name := find_owner(key)) in fragment:
                 piece, anchor = fragment[name].shift(lead), jnp.asarray(anchors[name])
                 if np.shape(leaf) == piece.cut(anchor).shape:
@@ -97,7 +101,7 @@ def _recut_outer(
             others.setdefault(key, leaf)
 
     recut = {}
-    for index, fragment in enumerate(divided(shapes, *after)):
+    for index, fragment in enumerate(divide(shapes, *after)):
         own = {key: fragment[name] for key in wholes if (name := find_owner(key)) in fragment}
         pieces = {key: piece.shift(lead).cut(wholes[key]) for key, piece in own.items()}
         recut |= {(str(index), key): leaf for key, leaf in (pieces | others).items()}

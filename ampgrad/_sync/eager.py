@@ -16,7 +16,7 @@ from ampgrad._sync import constants
 
 def make_own_term(deltas: Leaves, anchors: Leaves, counted: Any, names: axes.Axes) -> Leaves:
     """Returns this replica's term of the mean. Whatever it misses is made up a period later."""
-    divisor = jnp.float32(axes.size(names)) if counted is None else jnp.maximum(counted, 1)
+    divisor = jnp.float32(axes.get_size(names)) if counted is None else jnp.maximum(counted, 1)
     return {
         name: deltas[name] / divisor.astype(x.dtype) if name in deltas else jnp.zeros_like(x)
         for name, x in anchors.items()
@@ -24,8 +24,8 @@ def make_own_term(deltas: Leaves, anchors: Leaves, counted: Any, names: axes.Axe
 
 
 def is_delivered(late: Leaves, all_axes: axes.Axes) -> jax.Array:
-    flags = [(x == 0).all() for x in collectives.bundles(late)]
-    return axes.everywhere(jnp.array(flags, bool).all(), all_axes)
+    flags = [(x == 0).all() for x in collectives.bundle_leaves(late)]
+    return axes.holds_everywhere(jnp.array(flags, bool).all(), all_axes)
 
 
 def split(
@@ -44,8 +44,8 @@ def reunite(is_forced: Any, held: Tree, names: axes.Axes) -> Tree:
     """Averages the anchors and the outer state in a forced sync, which must leave one model."""
 
     def average(floats: Leaves) -> Leaves:
-        is_live = collectives.all_finite(jax.tree.map(finite.without_inf, held[0]))
-        return constants.mean(floats, is_live, names)
+        is_live = collectives.are_finite(jax.tree.map(finite.clear_inf, held[0]))
+        return constants.average(floats, is_live, names)
 
-    floats = {name: x for name, x in trees.by_name(held).items() if dtypes.is_inexact(x)}
-    return trees.replaced(held, gate.branch(is_forced, average, floats))
+    floats = {name: x for name, x in trees.name_leaves(held).items() if dtypes.is_inexact(x)}
+    return trees.replace_leaves(held, gate.branch(is_forced, average, floats))

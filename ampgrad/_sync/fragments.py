@@ -75,7 +75,7 @@ def paste(fragment: Fragment, leaves: Leaves, pieces: Leaves) -> Leaves:
     return leaves | {name: fragment[name].paste(leaves[name], x) for name, x in pieces.items()}
 
 
-def divided(shapes: Shapes, count: int, is_strided: bool = False) -> list[Fragment]:
+def divide(shapes: Shapes, count: int, is_strided: bool = False) -> list[Fragment]:
     """Divides leaves of these shapes into `count` fragments."""
     total = sum(map(math.prod, shapes.values()))
     if count > max(total, 1):

@@ -36,8 +36,8 @@ class Holdings:
 
     def __init__(self, state: LocalSGDState, fragments: list[Fragment]) -> None:
         self._fragments, absent = fragments, [None] * len(fragments)
-        self._anchors, self._late = trees.by_name(state.anchor), trees.by_name(state.late)
-        self._residuals = compact.stored(state.residual)
+        self._anchors, self._late = trees.name_leaves(state.anchor), trees.name_leaves(state.late)
+        self._residuals = compact.get_stored(state.residual)
         self._outer = list(state.outer or absent)
         self._usual: list[Any] = list(absent if state.usual_change is None else state.usual_change)
 
@@ -55,9 +55,9 @@ class Holdings:
     def store_in(self, state: LocalSGDState) -> LocalSGDState:
         return slots.put(
             state,
-            anchor=trees.replaced(state.anchor, self._anchors),
-            residual=compact.with_stored(state.residual, self._residuals),
-            late=trees.replaced(state.late, self._late),
+            anchor=trees.replace_leaves(state.anchor, self._anchors),
+            residual=compact.replace_stored(state.residual, self._residuals),
+            late=trees.replace_leaves(state.late, self._late),
             outer=tuple(self._outer),
             usual_change=None if state.usual_change is None else jnp.stack(self._usual),
         )
@@ -90,7 +90,7 @@ class Halves:
         self._method, self._shared, self._state = method, shared, state
         self._held, self._still = held, still
         self._whole_residuals = compact.load(held.residuals)
-        self._whole_anchors = jax.tree.map(dtypes.widened, resting.blank(still, held.anchors))
+        self._whole_anchors = jax.tree.map(dtypes.widen, resting.blank(still, held.anchors))
         self.fragment = shared.fragments[index]
         self.anchors = cut(self.fragment, self._whole_anchors)
         self.residuals = cut(self.fragment, self._whole_residuals)
@@ -104,7 +104,7 @@ class Halves:
         """Returns the fragment's pieces of the params, placed as their anchors are."""
         own = select(self.fragment, params)
         anchors = self._held.anchors
-        return cut(self.fragment, {n: trees.sharded_like(x, anchors[n]) for n, x in own.items()})
+        return cut(self.fragment, {n: trees.shard_like(x, anchors[n]) for n, x in own.items()})
 
     def propose(self, pieces: Leaves, is_ahead: Any = False) -> Leaves:
         """Returns this replica's change. An anchor that `is_ahead` of its params shows none."""
@@ -120,16 +120,18 @@ class Halves:
             new = eager.reunite(mean.is_forced, new, self._method.axis_names)
         signed = set()
         if self._method.outer is not None and self._method.compaction:
-            signed = compact.signed_leaves(lambda x, own: self._step_outer(x, new[0], own), *new)
+            signed = compact.find_signed(lambda x, own: self._step_outer(x, new[0], own), *new)
         whole = paste(self.fragment, self._whole_anchors, new[0])
-        anchors = {n: noise.stored_like(held.anchors[n], x, n, step) for n, x in whole.items()}
-        coded = compact.store(compact.stored(held.outer_state), trees.by_name(new[1]), step, signed)
+        anchors = {n: noise.store_like(held.anchors[n], x, n, step) for n, x in whole.items()}
+        coded = compact.store(
+            compact.get_stored(held.outer_state), trees.name_leaves(new[1]), step, signed
+        )
         residuals = paste(self.fragment, self._whole_residuals, mean.residuals)
         return Held(
             resting.put_back(self._still, held.anchors, anchors),
             compact.store(held.residuals, residuals, step, signed=held.residuals),
             paste(self.fragment, held.late, mean.late),
-            compact.with_stored(held.outer_state, coded),
+            compact.replace_stored(held.outer_state, coded),
             None
             if held.usual_change is None
             else jnp.where(self.restarts, held.usual_change, mean.usual_change),
@@ -137,23 +139,23 @@ class Halves:
 
     def _step_anchors(self, mean: Mean) -> tuple[Leaves, Tree]:
         """Returns the pieces of the anchors and the outer state, after the mean change."""
-        before = self.anchors, compact.unpacked(self._held.outer_state)
+        before = self.anchors, compact.unpack_all(self._held.outer_state)
         new = {name: self._starts[name] - x for name, x in mean.changes.items()}, before[1]
-        new = plain = trees.typed_like(new, before)
+        new = plain = trees.cast_like(new, before)
         exists = mean.exists
         if self._method.outer is not None:
-            bounded = jax.tree.map(jax.jit(finite.without_inf), self.anchors)
+            bounded = jax.tree.map(jax.jit(finite.clear_inf), self.anchors)
             anchors, state = self._step_outer(mean.changes, bounded, before[1])
-            anchors = jax.tree.map(jax.jit(dtypes.unless_inf), self.anchors, anchors)
-            new = trees.typed_like((anchors, state), before)
+            anchors = jax.tree.map(jax.jit(dtypes.keep_inf), self.anchors, anchors)
+            new = trees.cast_like((anchors, state), before)
             is_plain = self.restarts | mean.is_idle
             if self._state.anchor_rounded is not None:  # What a first anchor lost is no progress.
                 is_plain |= self._state.anchor_rounded
             if is_plain is not False:
                 new = optax.tree.where(is_plain, plain, new)
             if self._shared.checks_result:
-                exists &= collectives.all_finite(jax.tree.map(finite.newly_broken, before, new))
-        return optax.tree.where(axes.everywhere(exists, self._shared.model_axes), new, before)
+                exists &= collectives.are_finite(jax.tree.map(finite.clear_old_faults, before, new))
+        return optax.tree.where(axes.holds_everywhere(exists, self._shared.model_axes), new, before)
 
     def _step_outer(self, changes: Leaves, anchors: Leaves, state: Tree) -> tuple[Leaves, Tree]:
         seen = self._state.anchor, self._state.steps, self._shared.model_axes
@@ -164,11 +166,11 @@ def arrive(shared: Shared, fragment: Fragment, goals: Leaves, mix: Any, params: 
     """Moves the fragment's pieces of the params to `goals`, or with `mix` part of the way."""
 
     def move(name: Name, own: jax.Array) -> jax.Array:
-        new = trees.sharded_like(dtypes.widened(goals[name]), own)
+        new = trees.shard_like(dtypes.widen(goals[name]), own)
         if mix is not None:
             new = _mix(new, own, jnp.asarray(mix, new.dtype))
         if dtypes.is_narrow(param := shared.params[name]):  # Or a tie could round either way.
-            new = dtypes.unless_inf(new, dtypes.rounded(new, param.dtype))
+            new = dtypes.keep_inf(new, dtypes.round_to(new, param.dtype))
         return new
 
     pieces = {name: move(name, own) for name, own in cut(fragment, params).items()}
@@ -191,5 +193,5 @@ def select(fragment: Fragment, leaves: dict[Name, Any]) -> dict[Name, Any]:
 @jax.jit
 def _mix(goal: jax.Array, own: jax.Array, mix: jax.Array) -> jax.Array:
     """Goes a fraction `mix` of the way from `goal` back to `own`, where both are finite."""
-    mixes = (mix != 0) & finite.each(own) & finite.each(goal)
+    mixes = (mix != 0) & finite.is_finite(own) & finite.is_finite(goal)
     return goal + mix * (jnp.where(mixes, own, 0) - jnp.where(mixes, goal, 0))

@@ -18,7 +18,7 @@ from ampgrad._sync.state import LocalSGDState
 
 def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
     shared = select_shared(sync.mask, params)
-    fragments = sync.divide(trees.by_name(shared))
+    fragments = sync.divide(trees.name_leaves(shared))
     period, options = sync.when.init()
     options |= _make_counters(sync) | _make_copies(sync, shared, fragments)
     if not sync.keeps_anchor:
@@ -31,13 +31,13 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
             "and also `eager`, `heal` and `reject_outliers`."
         )
     for field in sync.sync_state:  # A wrong name fails here, not in the step.
-        moments.divide_field(field, inner_state, trees.by_name(params), fragments)
+        moments.divide_field(field, inner_state, trees.name_leaves(params), fragments)
     return LocalSGDState(
-        steps=counters.zero(),
-        steps_since_sync=counters.zero(),
-        syncs=counters.zero(),
+        steps=counters.make_zero(),
+        steps_since_sync=counters.make_zero(),
+        syncs=counters.make_zero(),
         period=period,
-        lost_replicas=counters.zero(),
+        lost_replicas=counters.make_zero(),
         replicas=jnp.array(sync.is_detached, jnp.int32),
         options=options,
         inner_state=local.drop_records(inner_state),
@@ -47,7 +47,7 @@ def init(sync: Sync, params: Tree, inner_state: Tree) -> LocalSGDState:
 def require_fit(sync: Sync, state: LocalSGDState, shared: Leaves) -> None:
     """Refuses a state that was made with other settings, and names those."""
     method, rules, options = sync.method, sync.method.rules, state.options
-    anchored = trees.by_name(state.anchor) if "anchor" in options else shared
+    anchored = trees.name_leaves(state.anchor) if "anchor" in options else shared
     single = [x.dtype for x in jax.tree.leaves(state.anchor) if dtypes.is_single(x)]
     bits = method.compaction.bits if method.compaction else None
     fits = {
@@ -96,7 +96,7 @@ def _make_copies(sync: Sync, shared: Tree, fragments: list[Fragment]) -> dict[st
     if not sync.keeps_anchor:
         return {}
     method, dtype = sync.method, sync.method.anchor_dtype
-    wide = jax.tree.map(lambda param: jnp.copy(dtypes.widened(param)), shared)
+    wide = jax.tree.map(lambda param: jnp.copy(dtypes.widen(param)), shared)
     options = {"anchor": wide}
     if method.is_eager:
         options["late"] = jax.tree.map(jnp.zeros_like, wide)
@@ -106,7 +106,7 @@ def _make_copies(sync: Sync, shared: Tree, fragments: list[Fragment]) -> dict[st
     if method.codec and method.codec.keeps_residual:
         options["residual"] = _make_residuals(shared, method.compaction)
     if dtype != jnp.float32:  # No step takes a detached replica's anchor, so this is it.
-        is_rounded = sync.is_detached and ~anchor.fits_in(dtype, trees.by_name(wide))
+        is_rounded = sync.is_detached and ~anchor.fits_in(dtype, trees.name_leaves(wide))
         options["anchor_rounded"] = jnp.asarray(is_rounded)
         options["anchor"] = jax.tree.map(
             lambda x: anchor.cast(x, dtype) if dtypes.is_single(x) else x, wide
@@ -115,9 +115,9 @@ def _make_copies(sync: Sync, shared: Tree, fragments: list[Fragment]) -> dict[st
 
 
 def _make_residuals(shared: Tree, compaction: compact.Compaction | None) -> Tree:
-    zeros = compressed.zero_residuals(shared)
+    zeros = compressed.init_residuals(shared)
     if compaction is None:
         return zeros
-    arrays = trees.by_name(shared)
-    _, formats, _ = compaction.formats_for(compressed.zero_residuals, arrays, shared)
-    return compact.pack(placement.tied(shared, zeros), formats, {()}, compaction.seed)
+    arrays = trees.name_leaves(shared)
+    _, formats, _ = compaction.choose_formats(compressed.init_residuals, arrays, shared)
+    return compact.pack(placement.tie_state(shared, zeros), formats, {()}, compaction.seed)

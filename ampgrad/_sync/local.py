@@ -24,8 +24,8 @@ _PREFIX = "local."  # So that `optax.tree.get` takes no key for a param or a fie
 
 def record(params: Tree, shared: Tree) -> dict[str, Any]:
     """Returns the option that names the local params, if there are any. Only its keys matter."""
-    trained = {name for name, x in trees.by_name(params).items() if dtypes.is_inexact(x)}
-    keys = [_to_key(name) for name in trained - trees.by_name(shared).keys()]
+    trained = {name for name, x in trees.name_leaves(params).items() if dtypes.is_inexact(x)}
+    keys = [_to_key(name) for name in trained - trees.name_leaves(shared).keys()]
     flags = {key: jnp.array(False) for key in sorted(keys)}
     return {LocalSGDState.local.key: flags} if keys else {}
 
@@ -46,8 +46,8 @@ def drop_records(tree: Tree) -> Tree:
 def find(leaves: Collection[Name], run: Tree) -> set[Name]:
     """Returns which `leaves` a state in `run` keeps local: params, their masters and moments."""
     entries = jax.tree.leaves_with_path(run, is_leaf=trees.is_none)
-    gaps = {trees.path_name(path) for path, x in entries if x is None}
-    arrays = {trees.path_name(path) for path, x in entries if x is not None}
+    gaps = {trees.to_stored_name(path) for path, x in entries if x is None}
+    arrays = {trees.to_stored_name(path) for path, x in entries if x is not None}
     syncs = finding.find_at(finding.find(run), Place.SYNC)
     keys = {key for state in syncs for key in _find_local_keys(state, arrays, gaps)}
     roots = {

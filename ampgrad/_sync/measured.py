@@ -84,13 +84,13 @@ class MeasuredPeriod(NamedTuple):
         start = _read_clock(is_live & (drift > 0), within)
         is_live &= start > 0  # So it waits for the clock.
         params, state, is_left_out = exchange(is_live, params, state)
-        end = _read_clock(collectives.all_finite((params, state.anchor)), within)
+        end = _read_clock(collectives.are_finite((params, state.anchor)), within)
         syncing = seen.ticks_in_syncs + (end - start)
         stepping = jnp.maximum(end - seen.first_tick - syncing, 1).astype(jnp.float32)
-        steps = counters.incremented(state.steps_since_sync).astype(jnp.float32)
+        steps = counters.increment(state.steps_since_sync).astype(jnp.float32)
         cost = steps * syncing.astype(jnp.float32) / stepping
         # The slowest replica's figure: the others' includes their wait for it.
-        cost = lax.pmin(axes.vary(cost, axes.tracked(names)), names)
+        cost = lax.pmin(axes.vary(cost, axes.find_tracked(names)), names)
         is_whole = ends_period & jnp.logical_not(events.is_forced) & (seen.first_tick > 0)
         seen = PeriodMeasures(
             drift,
@@ -123,7 +123,7 @@ def _solve_period(seen: PeriodMeasures, length: jax.Array) -> jax.Array:
     for _ in range(6):  # Each pass at least halves the error's logarithm.
         price = _PRICE_OF_DRIFT * seen.relative_drift * jnp.sqrt(period / last)
         period = jnp.minimum(cost * (1 + 2 / jnp.maximum(price, 1e-6)), longest)
-    return counters.whole_steps(jnp.where(2 * last < cost, _FIRST_STEPS_PER_COST * cost, period))
+    return counters.round_up(jnp.where(2 * last < cost, _FIRST_STEPS_PER_COST * cost, period))
 
 
 def _measure_drift(
@@ -136,21 +136,21 @@ def _measure_drift(
 
     def project(index: int, leaf: jax.Array) -> jax.Array:
         x = (jnp.real(leaf) + jnp.imag(leaf)).astype(jnp.float32)
-        x = constants.tame(jnp.where(finite.each(x), x, 0))
-        signs = noise.bits(x.shape, noise.leaf_seed((str(index),), seed))
+        x = constants.tame(jnp.where(finite.is_finite(x), x, 0))
+        signs = noise.draw_bits(x.shape, noise.make_leaf_seed((str(index),), seed))
         bits = ((signs >> bit & 1).astype(jnp.float32) for bit in range(_PROJECTIONS))
         sums = ((x * (2 * bit - 1)).sum() for bit in bits)
         return jnp.stack([*sums, jnp.square(x).sum()])
 
-    leaves = collectives.bundles(jax.tree.map(dtypes.widened, lax.stop_gradient(params)))
+    leaves = collectives.bundle_leaves(jax.tree.map(dtypes.widen, lax.stop_gradient(params)))
     own = sum(itertools.starmap(project, enumerate(leaves)), jnp.zeros(_PROJECTIONS + 1))
     own = own.astype(jnp.float32)
-    counts = is_live & finite.each(own).all()
-    mean, _ = collectives.live_mean(own, counts, names)
+    counts = is_live & finite.is_finite(own).all()
+    mean, _ = collectives.average_live(own, counts, names)
     squares = jnp.stack([jnp.square(own - mean)[:-1].mean(), own[-1]])
-    apart, size = axes.total(jnp.where(counts, squares, 0), tuple(dict.fromkeys([*names, *within])))
+    apart, size = axes.psum(jnp.where(counts, squares, 0), tuple(dict.fromkeys([*names, *within])))
     drift = jnp.sqrt(apart / size)
-    return jnp.where(finite.each(drift), drift, 0)
+    return jnp.where(finite.is_finite(drift), drift, 0)
 
 
 def _read_clock(after: jax.Array, within: axes.Axes) -> jax.Array:
@@ -165,7 +165,7 @@ def _read_clock(after: jax.Array, within: axes.Axes) -> jax.Array:
     def read(flag: jax.Array) -> jax.Array:
         shape = jax.ShapeDtypeStruct((), jnp.uint32)
         now = jax.pure_callback(count_ticks, shape, flag, vmap_method="expand_dims")
-        now = axes.vary(now, axes.tracked(within))
+        now = axes.vary(now, axes.find_tracked(within))
         shared_over = *others, *within  # A replica's devices keep one time.
         return lax.pmax(now, shared_over) if shared_over else now
 

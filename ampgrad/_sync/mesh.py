@@ -33,10 +33,10 @@ def exchange(
     after: compressed.Flags,
 ) -> Exchanged:
     """Syncs the trained `params` as the events say. The transfer runs beside the steps `after`."""
-    method, names, anchors = sync.method, shared.names, trees.by_name(state.anchor)
+    method, names, anchors = sync.method, shared.names, trees.name_leaves(state.anchor)
     own = {name: x for name, x in params.items() if name in names}
     # A local leaf may hold inf on purpose, as an attention mask does, but not NaN.
-    local = {name: finite.without_inf(x) for name, x in params.items() if name not in names}
+    local = {name: finite.clear_inf(x) for name, x in params.items() if name not in names}
     is_live, still = _examine(sync, shared, own, local, anchors)
 
     run = _Transfer(method, shared, events, still, is_applied, after).run
@@ -56,7 +56,7 @@ def exchange(
             sync, shared, events, is_left_out, unsent, own, anchors, state
         )
         is_live |= is_healed
-    broken = axes.total((~is_live).astype(jnp.int32), sync.axis_names)
+    broken = axes.psum((~is_live).astype(jnp.int32), sync.axis_names)
     broken = jnp.where(events.sends.any(), broken, state.broken_replicas)
     return own, slots.put(state, broken_replicas=broken), is_left_out
 
@@ -69,7 +69,7 @@ def _examine(
     trained = {name: x for name, x in own.items() if name not in frozen}
     scope = sync.axis_names, shared.model_axes
     is_live = constants.are_sound(trained, anchors, *scope)
-    is_live &= collectives.all_finite(local, shared.model_axes) if local else True
+    is_live &= collectives.are_finite(local, shared.model_axes) if local else True
     # A leaf with no gradient in this call takes part only if an earlier call has moved it.
     still = resting.flag_still(frozen, anchors, is_live, sync.axis_names, shared.all_axes)
     if still:
@@ -98,7 +98,7 @@ class _Transfer(NamedTuple):
     def run(self, is_live: jax.Array, params: Leaves, state: LocalSGDState) -> Exchanged:
         method, shared, events = self.method, self.shared, self.events
         params, holdings = dict(params), Holdings(state, shared.fragments)
-        replicas = axes.size(method.axis_names)
+        replicas = axes.get_size(method.axis_names)
         is_left_out = jnp.array(False) if method.rules.is_guarded else None
         roll = _Roll((replicas - state.left_out).astype(jnp.float32), is_left_out)
         mix = None if method.mix is None else jnp.where(events.is_full, 0, method.mix)
@@ -156,7 +156,7 @@ class _Transfer(NamedTuple):
         idle = resting.detect_idle(self.events, index, pieces, sync.anchors, *seen)
         changes = sync.propose(pieces, is_ahead=idle.has_just_left)
 
-        judged = changes if restarts is False else jax.tree.map(finite.without_inf, changes)
+        judged = changes if restarts is False else jax.tree.map(finite.clear_inf, changes)
         scope = method.axis_names, shared.model_axes
         voted = vote.cast(method.rules, judged, is_live, weight, held.usual_change, *scope)
         sends = voted.counts & (voted.has_weight | restarts)
@@ -179,7 +179,9 @@ class _Transfer(NamedTuple):
     def _put_off(self, mean: Mean, own: Leaves, pending: Leaves, has_weight: Any) -> Mean:
         """Swaps the others' terms of this mean for their terms of the last, for eager updates."""
         shared, is_full, is_idle = self.shared, self.events.is_full, mean.is_idle
-        means = trees.zero_unless(axes.everywhere(mean.exists, shared.model_axes), mean.changes)
+        means = trees.zero_unless(
+            axes.holds_everywhere(mean.exists, shared.model_axes), mean.changes
+        )
         steps = jnp.asarray(has_weight | is_full)
         if is_idle is not False:
             is_idle &= eager.is_delivered(pending, shared.all_axes)
@@ -211,7 +213,7 @@ def _carry(
     if after:
         means, _, live, _ = exchange(values, {}, sends, None, names)
     else:
-        means, live = collectives.live_mean(values, sends, names)
+        means, live = collectives.average_live(values, sends, names)
     return compressed.Exchanged(constants.regrow(means, names), residuals, live, jnp.array(True))
 
 

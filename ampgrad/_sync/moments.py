@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ampgrad._base import arguments, axes, dtypes, gate, trees
-from ampgrad._base.owners import owners
+from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives
 from ampgrad._forms import compact
@@ -20,7 +20,7 @@ from ampgrad._sync.state import LocalSGDState
 from ampgrad._sync.timetable import Events
 
 
-def checked_periods(sync_state: Any) -> dict[str, Any]:
+def parse_periods(sync_state: Any) -> dict[str, Any]:
     if sync_state is None:
         return {}
     if not isinstance(sync_state, Mapping) or not all(isinstance(key, str) for key in sync_state):
@@ -29,7 +29,7 @@ def checked_periods(sync_state: Any) -> dict[str, Any]:
             "their averages, such as {'mu': 3, 'nu': 6}."
         )
     return {
-        field: arguments.integer(f"sync_state[{field!r}]", syncs, minimum=1)
+        field: arguments.parse_integer(f"sync_state[{field!r}]", syncs, minimum=1)
         for field, syncs in sync_state.items()
     }
 
@@ -39,7 +39,7 @@ def divide_field(field: str, state: Tree, params: Leaves, plan: list[Fragment]) 
     shared = {name for fragment in plan for name in fragment}
     has_local = any(dtypes.is_inexact(x) and name not in shared for name, x in params.items())
     fragments: list[Fragment] = [{} for _ in plan]
-    leaves = _find_leaves(field, jax.eval_shape(compact.unpacked, state), params)
+    leaves = _find_leaves(field, jax.eval_shape(compact.unpack_all, state), params)
     for name, (leaf, owner) in leaves.items():
         if owner is None and has_local and leaf.ndim:
             raise ValueError(
@@ -57,7 +57,7 @@ def divide_field(field: str, state: Tree, params: Leaves, plan: list[Fragment]) 
 
 def _find_leaves(field: str, state: Tree, params: Leaves) -> dict[Name, tuple[Any, Any]]:
     """Returns the field's floating leaves, each with the name of its param."""
-    owned, leaves = owners(state, params), trees.by_name(state)
+    owned, leaves = find_owners(state, params), trees.name_leaves(state)
     of_wrappers = finding.find_slots(leaves, finding.find_by_type(state))
     floats = {n: x for n, x in leaves.items() if dtypes.is_inexact(x) and n not in of_wrappers}
     fields = {name: name[: len(name) - len(owned.get(name, ()))] for name in floats}
@@ -100,13 +100,13 @@ def _average(
     def average(fragment: Fragment, held: dict[Name, Stored]) -> dict[Name, Stored]:
         leaves = compact.load(held)
         pieces = cut(fragment, leaves)
-        is_sound = is_live & collectives.all_finite(pieces, model_axes)
-        means, _ = collectives.live_mean(pieces, is_sound, names)
+        is_sound = is_live & collectives.are_finite(pieces, model_axes)
+        means, _ = collectives.average_live(pieces, is_sound, names)
         return compact.store(held, paste(fragment, leaves, means), step)
 
-    held = compact.stored(state)
+    held = compact.get_stored(state)
     for index, fragment in enumerate(fragments):
         if fragment:
             own = {name: held[name] for name in fragment}
             held |= gate.branch(due[index], functools.partial(average, fragment), own)
-    return compact.with_stored(state, held)
+    return compact.replace_stored(state, held)

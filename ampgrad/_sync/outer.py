@@ -17,18 +17,18 @@ from ampgrad._sync.fragments import Fragment, cut
 
 def init(outer: Any, compaction: Compaction | None, fragment: Fragment, anchor_tree: Tree) -> Tree:
     """Returns the outer optimizer's first state for one fragment, flat and perhaps coded."""
-    pieces = trees.selected(anchor_tree, cut(fragment, trees.by_name(anchor_tree)))
-    first = functools.partial(fresh.initial_state, outer)
-    state = placement.tied(pieces, first(pieces))
+    pieces = trees.arrange_like(anchor_tree, cut(fragment, trees.name_leaves(anchor_tree)))
+    first = functools.partial(fresh.init_state, outer)
+    state = placement.tie_state(pieces, first(pieces))
     if len(_seal(state)) < len(jax.tree.leaves(state)):
         raise ValueError(
             "Two params have paths that read alike when joined by dots, as 'a.b' and 'b' within "
             "'a' do, so they would share their state of `outer`. Rename one."
         )
-    flat = annotations.flattened(state, anchor_tree, _to_key)
+    flat = annotations.flatten_state(state, anchor_tree, _to_key)
     if compaction is None:
         return flat
-    _, formats, _ = compaction.formats_for(first, trees.by_name(pieces), pieces)
+    _, formats, _ = compaction.choose_formats(first, trees.name_leaves(pieces), pieces)
     formats = {(_to_key(name),): form for name, form in formats.items()}
     return compact.pack(flat, formats, {()}, compaction.seed)
 
@@ -43,18 +43,20 @@ def step(
     model_axes: axes.Axes,
 ) -> tuple[Leaves, Tree]:
     """Steps a fragment's anchors by the mean change. Returns them, and the new outer state."""
-    delta_tree = trees.selected(anchor_tree, deltas)
-    anchor_tree = trees.selected(anchor_tree, anchors)
-    with jax.named_scope("outer_optimizer"), axes.split_over(model_axes or None):
+    delta_tree = trees.arrange_like(anchor_tree, deltas)
+    anchor_tree = trees.arrange_like(anchor_tree, anchors)
+    with jax.named_scope("outer_optimizer"), axes.skip_together(model_axes or None):
         updates, stepped = outer.update(
             delta_tree,
             _unseal(state, jax.eval_shape(outer.init, anchor_tree)),
             anchor_tree,
             completed_steps=completed_steps,
         )
-    moved = trees.by_name(optax.apply_updates(anchor_tree, updates))
-    stepped = trees.replaced(state, trees.by_name(_seal(stepped)))  # It may hold annotations.
-    return moved, trees.typed_like(stepped, state)
+    moved = trees.name_leaves(optax.apply_updates(anchor_tree, updates))
+    stepped = trees.replace_leaves(
+        state, trees.name_leaves(_seal(stepped))
+    )  # It may hold annotations.
+    return moved, trees.cast_like(stepped, state)
 
 
 def _to_key(name: Name) -> str:
@@ -63,10 +65,10 @@ def _to_key(name: Name) -> str:
 
 def _seal(state: Tree) -> dict[str, Any]:
     """Flattens a state, so that `optax.tree.get` finds only the inner one's `count` or `trace`."""
-    return {_to_key(name): leaf for name, leaf in trees.by_name(state).items()}
+    return {_to_key(name): leaf for name, leaf in trees.name_leaves(state).items()}
 
 
 def _unseal(sealed: dict[str, Any], like: Tree) -> Tree:
     if sealed.keys() != _seal(like).keys():
         raise other_settings_error("with another `outer`")
-    return jax.tree.map_with_path(lambda path, _: sealed[_to_key(trees.leaf_name(path))], like)
+    return jax.tree.map_with_path(lambda path, _: sealed[_to_key(trees.to_name(path))], like)

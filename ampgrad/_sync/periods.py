@@ -48,7 +48,7 @@ class QuadraticRule:
         rate = _read_rate(self.learning_rate, jnp.maximum(completed, self.warmup_steps))
         rate = jnp.maximum(jnp.abs(rate), self.growth * 2.0**-16)  # It may reach 0.
         length = jnp.floor(jnp.square(self.growth / rate) * (1 + 1e-6))  # 3.9999995 is 4.
-        period = jnp.maximum(counters.whole_steps(length), self.min_period)
+        period = jnp.maximum(counters.round_up(length), self.min_period)
         if self.total_steps is None:
             return period
         left = self.total_steps - completed
@@ -62,17 +62,17 @@ class GivenPeriod:
     @functools.cached_property
     def is_held(self) -> bool:
         step = jax.ShapeDtypeStruct((), jnp.int32)
-        jaxpr = dataflow.jaxpr_of(self.period, step) if callable(self.period) else None
-        equations = dataflow.nested(jaxpr.eqns if jaxpr else ())
+        jaxpr = dataflow.try_trace(self.period, step) if callable(self.period) else None
+        equations = dataflow.walk_equations(jaxpr.eqns if jaxpr else ())
         return any(dataflow.is_in_scope(eqn, _HELD) for eqn in equations)
 
     def init(self) -> tuple[jax.Array, dict[str, Any]]:
-        return jnp.copy(counters.length_at(self.period, counters.zero())), {}
+        return jnp.copy(counters.read_length(self.period, counters.make_zero())), {}
 
     def read(self, state: LocalSGDState) -> jax.Array:
         # From the setting, so that a run can resume with another period.
         step = state.steps - state.steps_since_sync if self.is_held else state.steps
-        return counters.length_at(self.period, step)
+        return counters.read_length(self.period, step)
 
     def adapt(self, state: LocalSGDState, step: SyncStep) -> LocalSGDState:
         return state._replace(period=self.read(state))
@@ -108,7 +108,7 @@ class AdaptivePeriod(NamedTuple):
             )
         if state.adaptive is None:
             raise other_settings_error("by local_sgd, not adaptive_local_sgd")
-        local_loss = arguments.scalar_argument("value", step.value, jnp.float32)
+        local_loss = arguments.parse_scalar("value", step.value, jnp.float32)
         rate = _read_rate(self.learning_rate, step.completed)
 
         def learn(carry: tuple[jax.Array, PeriodReference]) -> tuple[jax.Array, PeriodReference]:
@@ -133,17 +133,17 @@ class AdaptivePeriod(NamedTuple):
         progress = (reference.reference_rate / rate) * (loss / reference.reference_loss)
         initial = jnp.asarray(self.initial_period, jnp.float32)
         if self.rule == "paddle":
-            return counters.whole_steps(jnp.sqrt(initial * progress))
-        return counters.whole_steps(initial * jnp.sqrt(progress))
+            return counters.round_up(jnp.sqrt(initial * progress))
+        return counters.round_up(initial * jnp.sqrt(progress))
 
 
 def _is_positive(x: jax.Array) -> jax.Array:
-    return finite.each(x) & (x > 0)
+    return finite.is_finite(x) & (x > 0)
 
 
 def _average_finite(loss: jax.Array, has_weight: Any, axis_names: axes.Axes) -> jax.Array:
     """Returns the mean over the replicas that have a finite loss, or 0 if there is none."""
-    counts = has_weight & finite.each(loss)
+    counts = has_weight & finite.is_finite(loss)
     local = jnp.stack([jnp.where(counts, loss, 0), counts.astype(jnp.float32)])
-    total, replicas = axes.total(local, axis_names)
+    total, replicas = axes.psum(local, axis_names)
     return total / jnp.maximum(replicas, 1)

@@ -40,7 +40,7 @@ def detect_idle(
     rounding = {name: 4 * float(jnp.finfo(anchors[name].dtype).eps) for name in params}
     at_anchor = are_near(params, anchors, rounding | tolerances)
     rests = jnp.logical_not(is_applied) & (events.just_sent[index] | at_anchor)
-    is_idle = events.is_forced & axes.everywhere(rests | ~is_live, all_axes)
+    is_idle = events.is_forced & axes.holds_everywhere(rests | ~is_live, all_axes)
     return Idle(is_idle, is_idle & events.just_left[index])
 
 
@@ -56,7 +56,7 @@ def find_tolerances(storage: str | None, params: Leaves) -> dict[Name, float]:
 
 def are_near(params: Leaves, anchors: Leaves, tolerances: dict[Name, float]) -> jax.Array:
     """Whether each is within its tolerance of its anchor. Tiny fp16 values are evenly spaced."""
-    sizes = {n: jnp.maximum(jnp.abs(dtypes.widened(anchors[n])), _TINY) for n in params}
+    sizes = {n: jnp.maximum(jnp.abs(dtypes.widen(anchors[n])), _TINY) for n in params}
     changes = constants.compute_changes(anchors, params)
     flags = [(jnp.abs(x) <= tolerances[name] * sizes[name]).all() for name, x in changes.items()]
     return jnp.array(flags, bool).all()
@@ -68,17 +68,17 @@ def flag_still(
     """Flags each param that is equal on all live replicas, and to its anchor if it has one."""
     if not params:
         return {}
-    flags = collectives.equal(list(params.values()), is_live, names)
+    flags = collectives.are_equal(list(params.values()), is_live, names)
     if anchors:
         flags &= jnp.stack([is_at(x, anchors[name]) | ~is_live for name, x in params.items()])
-    return dict(zip(params, axes.everywhere(flags, all_axes), strict=True))
+    return dict(zip(params, axes.holds_everywhere(flags, all_axes), strict=True))
 
 
 def is_at(param: jax.Array, anchor: jax.Array) -> jax.Array:
     """Whether a param equals its anchor, once it is rounded to the anchor's dtype."""
     if dtypes.is_narrow(anchor):
-        param = dtypes.unless_inf(param, dtypes.rounded(param, anchor.dtype))
-    return (param == dtypes.widened(anchor)).all()
+        param = dtypes.keep_inf(param, dtypes.round_to(param, anchor.dtype))
+    return (param == dtypes.widen(anchor)).all()
 
 
 def blank(still: dict[Name, jax.Array], leaves: Leaves) -> Leaves:

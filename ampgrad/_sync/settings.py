@@ -10,7 +10,7 @@ from ampgrad._base.trees import Leaves, Name
 from ampgrad._comm.codecs import Codec
 from ampgrad._forms.compact import Compaction
 from ampgrad._sync import vote
-from ampgrad._sync.fragments import Fragment, divided
+from ampgrad._sync.fragments import Fragment, divide
 from ampgrad._sync.measured import MeasuredPeriod
 from ampgrad._sync.periods import AdaptivePeriod, GivenPeriod
 from ampgrad._sync.state import LocalSGDState
@@ -74,7 +74,7 @@ class Sync(NamedTuple):
 
     def divide(self, shared: Leaves) -> list[Fragment]:
         shapes = {name: jnp.shape(x) for name, x in shared.items()}
-        return divided(shapes, self.timetable.fragments, self.is_strided)
+        return divide(shapes, self.timetable.fragments, self.is_strided)
 
 
 class Shared(NamedTuple):

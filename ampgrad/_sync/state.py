@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ampgrad._base import counters
 from ampgrad._base.trees import Tree
 from ampgrad._state import slots
-from ampgrad._state.nesting import unboxed
+from ampgrad._state.nesting import unbox
 from ampgrad._state.slots import Like, Loss, Metrics, Option, Place, Role, Slot
 from ampgrad._sync import conversion
 
@@ -87,12 +87,12 @@ class LocalSGDState(NamedTuple):
     @property
     def left_out(self) -> jax.Array:
         """How many replicas the last sync left out."""
-        return jnp.maximum(unboxed(self.lost_replicas), 0)
+        return jnp.maximum(unbox(self.lost_replicas), 0)
 
     @property
     def own_skips(self) -> jax.Array:
         """The steps in a row that local SGD itself has skipped, unless replicas were left out."""
-        return jnp.maximum(-unboxed(self.lost_replicas), 0)
+        return jnp.maximum(-unbox(self.lost_replicas), 0)
 
     def set_left_out(self, count: Any) -> "LocalSGDState":
         return self._replace(lost_replicas=jnp.where(count > 0, count, -self.own_skips))
@@ -100,7 +100,7 @@ class LocalSGDState(NamedTuple):
     def count_own_skip(self, is_sound: Any, has_weight: Any) -> "LocalSGDState":
         if is_sound is True:
             return self
-        skips = jnp.where(is_sound, 0, counters.incremented(self.own_skips))
+        skips = jnp.where(is_sound, 0, counters.increment(self.own_skips))
         counts = has_weight & (self.left_out == 0)
         return self._replace(lost_replicas=jnp.where(counts, -skips, self.lost_replicas))
 
@@ -111,16 +111,16 @@ def is_detached(state: Any) -> bool:
 
 
 def _report(state: LocalSGDState, _: Metrics) -> Metrics:
-    position, syncs = unboxed(state.steps_since_sync), unboxed(state.syncs)
+    position, syncs = unbox(state.steps_since_sync), unbox(state.syncs)
     own = {
-        "syncs": counters.incremented(syncs, position == OWED),
-        "live_replicas": unboxed(state.replicas) - state.left_out,
+        "syncs": counters.increment(syncs, position == OWED),
+        "live_replicas": unbox(state.replicas) - state.left_out,
         "synced": (position == OWED) | ((position == 0) & (syncs > 0)),
     }
     if state.healed is not None:
-        own["healed"] = unboxed(state.healed)
+        own["healed"] = unbox(state.healed)
     if seen := state.measured:
-        own |= {"sync_cost": unboxed(seen.sync_cost), "drift": unboxed(seen.relative_drift)}
+        own |= {"sync_cost": unbox(seen.sync_cost), "drift": unbox(seen.relative_drift)}
     return own
 
 

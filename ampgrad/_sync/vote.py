@@ -44,8 +44,7 @@ class Vote(NamedTuple):
         if self.factor is None:
             return leaves
         return {
-            name: dtypes.unless_inf(x, x * self.factor.astype(x.dtype))
-            for name, x in leaves.items()
+            name: dtypes.keep_inf(x, x * self.factor.astype(x.dtype)) for name, x in leaves.items()
         }
 
 
@@ -62,16 +61,16 @@ def cast(
     rejects = rules.outlier_factor is not None
     if not (rules.weighted or rejects):
         return Vote(is_live)
-    if rejects and (replicas := axes.size(names)) < _MAJORITY_NEEDS:
+    if rejects and (replicas := axes.get_size(names)) < _MAJORITY_NEEDS:
         raise ValueError(
             f"reject_outliers needs three replicas to tell which one is wild, but there are "
             f"{replicas}. Remove it; heal=True still restores a replica that is not finite."
         )
-    change = norms.plain_norm(changes, model_axes) if rejects else jnp.float32(0)
-    is_live &= finite.each(change)  # No sound change has a square that overflows.
+    change = norms.measure_plainly(changes, model_axes) if rejects else jnp.float32(0)
+    is_live &= finite.is_finite(change)  # No sound change has a square that overflows.
     weight = jnp.ones((), jnp.float32) if weight is None else weight
     own = jnp.stack([is_live.astype(jnp.float32), weight, jnp.where(is_live, change, 0)])
-    flags, weights, sizes = jnp.unstack(axes.gathered(own, names), axis=1)
+    flags, weights, sizes = jnp.unstack(axes.stack_by_sum(own, names), axis=1)
     everyone = Ballot(flags > 0, weights, sizes)
     return decide(rules, everyone, Ballot(is_live, weight, change), usual_change)
 

@@ -15,7 +15,7 @@ from jax.extend import source_info_util
 from ampgrad._jaxpr.graph import sort
 from ampgrad._jaxpr.loops import make_alias, trace_ops
 from ampgrad._jaxpr.ops import Op, Program, Value
-from ampgrad._sharding.layout import explicit_sharding
+from ampgrad._sharding.layout import choose_out_sharding
 from ampgrad._window import terms
 from ampgrad._window.editing import widen_type
 from ampgrad._window.notes import CannotRewrite
@@ -246,4 +246,4 @@ class _ChunkLoop:
         stack = jnp.moveaxis(stack.reshape(count, *shape[:axis], size, *shape[axis + 1 :]), 0, axis)
         whole = stack.reshape(*shape[:axis], count * size, *shape[axis + 1 :])
         whole = lax.slice_in_dim(whole, rows.start, rows.stop, axis=axis)
-        return lax.reshape(whole, like.shape, out_sharding=explicit_sharding(like.aval))
+        return lax.reshape(whole, like.shape, out_sharding=choose_out_sharding(like.aval))

@@ -35,7 +35,7 @@ class RowSharding(NamedTuple):
     def remove_from(self, spec: Sequence[Any]) -> list[Any]:
         """Returns `spec` without these mesh axes, which is that of an array gathered over them."""
         return [
-            tuple(x for x in layout.axes_of(entry) if x not in self.mesh_axes) or None
+            tuple(x for x in layout.list_axes(entry) if x not in self.mesh_axes) or None
             for entry in spec
         ]
 
@@ -74,8 +74,8 @@ def find_row_sharding(
     mesh, spec = logits.aval.sharding.mesh, logits.aval.sharding.spec
     for axis in row_axes:
         if spec[axis]:
-            return RowSharding(axis, layout.axes_of(spec[axis]), mesh)
-    if not (row_axes and (hidden := layout.hidden_axes(mesh))):
+            return RowSharding(axis, layout.list_axes(spec[axis]), mesh)
+    if not (row_axes and (hidden := layout.find_hidden_axes(mesh))):
         return None
     axis = row_axes[0]
     hints = (
@@ -86,7 +86,7 @@ def find_row_sharding(
         and isinstance(op.params["sharding"], jax.NamedSharding)
         and op.params["sharding"].spec
     )
-    hinted = next((layout.axes_of(x) for x in hints if x is not jax.P.UNCONSTRAINED), hidden)
+    hinted = next((layout.list_axes(x) for x in hints if x is not jax.P.UNCONSTRAINED), hidden)
     row_sharding = RowSharding(axis, tuple(name for name in hinted if name in hidden), mesh)
     return row_sharding if logits.shape[axis] % row_sharding.devices == 0 else None
 
@@ -154,7 +154,7 @@ def _sum_by_device(op: Op, places: Places, row_sharding: RowSharding, *operands:
     lhs, rhs = arrays
     numbers: Any = contracted, batch
     parts = lax.dot_general(lhs, rhs, numbers, op.params["precision"], like.dtype)
-    total = dtypes.widened(parts).sum(0)
+    total = dtypes.widen(parts).sum(0)
     if like.aval.sharding.mesh.explicit_axes:
         total = jax.reshard(total, like.aval.sharding)
     return [total.astype(like.dtype)]
@@ -168,7 +168,7 @@ def _gather(row_sharding: RowSharding, contracted: Sequence[int], table: Any) ->
     # The classes may be sharded over the other axes.
     classes = (
         jax.P.UNCONSTRAINED
-        if {*layout.hidden_axes(row_sharding.mesh)} - {*row_sharding.mesh_axes}
+        if {*layout.find_hidden_axes(row_sharding.mesh)} - {*row_sharding.mesh_axes}
         else None
     )
     spec = jax.P(*(None if axis in contracted else classes for axis in range(table.ndim)))

@@ -16,7 +16,7 @@ from ampgrad._base import axes, dtypes
 from ampgrad._jaxpr.graph import Graph, sort
 from ampgrad._jaxpr.loops import Loop, derive
 from ampgrad._jaxpr.ops import FP32, Op, Program, Value
-from ampgrad._sharding.layout import explicit_sharding
+from ampgrad._sharding.layout import choose_out_sharding
 from ampgrad._window import terms
 from ampgrad._window.groups import Across
 
@@ -89,7 +89,7 @@ class Editor:
         return self.derive(lax.transpose_p, lambda x: lax.transpose(x, order), [value], aval, at)
 
     def reshape(self, value: Value, like: Value, at: Value) -> Value:
-        sharding, aval = explicit_sharding(like.aval), like.aval.update(dtype=value.dtype)
+        sharding, aval = choose_out_sharding(like.aval), like.aval.update(dtype=value.dtype)
         reshape = functools.partial(lax.reshape, new_sizes=like.shape, out_sharding=sharding)
         return self.derive(lax.reshape_p, reshape, [value], aval, at)
 
@@ -132,7 +132,7 @@ class Editor:
             block = new if subarray.new_axis is None else jnp.expand_dims(new, subarray.new_axis)
             start = _fill_start(subarray, indices)
             return lax.dynamic_update_slice(
-                dtypes.widened(total), block, start, allow_negative_indices=False
+                dtypes.widen(total), block, start, allow_negative_indices=False
             )
 
         operands = [

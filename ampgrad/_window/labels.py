@@ -115,4 +115,4 @@ def _spread(scatter: Op, updates: Any, labels: Any) -> list[Any]:
         labels = jnp.clip(labels, 0, classes - 1)
     is_label = labels == lax.broadcasted_iota(labels.dtype, (*[1] * len(rows), classes), len(rows))
     spread = jnp.where(is_label, updates.reshape(*rows, 1), jnp.zeros((), updates.dtype))
-    return [trees.typed_like(spread, terms.make_zeros(scatter.results[0].aval))]
+    return [trees.cast_like(spread, terms.make_zeros(scatter.results[0].aval))]

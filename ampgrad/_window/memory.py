@@ -49,7 +49,7 @@ def estimate_peaks(
         if value.dtype is None:
             return 0
         itemsize = 4 if is_upcast and value.is_half else value.dtype.itemsize
-        size = value.size * itemsize / math.prod(layout.shards_of(value.aval))
+        size = value.size * itemsize / math.prod(layout.count_shards(value.aval))
         if value.shape[:1] == (devices,) and tuple(sorted(value.shape[1:])) in shapes:
             return size / devices  # Each device's own sum.
         if tuple(sorted(value.shape)) in shapes or not (in_turn or value in stacked):
@@ -59,7 +59,7 @@ def estimate_peaks(
     peaks = []
     for shards in dict.fromkeys([(devices, devices), (devices, 1), (1, devices)]):
         size = functools.partial(measure, *shards)
-        sums = sum(x.size / math.prod(layout.shards_of(x.aval)) for x in gradients) / shards[0]
+        sums = sum(x.size / math.prod(layout.count_shards(x.aval)) for x in gradients) / shards[0]
         peaks.append(sum_bytes * sums + _estimate_peak(program, size, False))
     return peaks
 

@@ -173,7 +173,7 @@ class _Rescaler:
             return value
 
         def rescale(x: jax.Array, scale: jax.Array) -> list[jax.Array]:
-            wide, power = dtypes.widened(x), wanted - degree
+            wide, power = dtypes.widen(x), wanted - degree
             factor = scale ** (int(power) if power % 1 == 0 else float(power))
             return [(wide * factor.astype(wide.dtype)).astype(x.dtype)]
 
@@ -206,7 +206,7 @@ def _call(op: Op, programs: list[Program], *arrays: Any) -> Sequence[Any]:
     *operands, scale = arrays
 
     def run(program: Program, inputs: Sequence[Any]) -> list[Any]:
-        return program.run([*inputs, terms.in_context(scale)][: len(program.inputs)])
+        return program.run([*inputs, terms.match_context(scale)][: len(program.inputs)])
 
     if op.name == "cond":
         return lax.switch(operands[0], [functools.partial(run, x) for x in programs], operands[1:])

@@ -167,7 +167,7 @@ def _run(
         state, results, sums = run_group(state, totals if schedule.has_totals else [], stacks)
         if window.store:
             sums = window.store(totals, [*map(terms.add, totals, sums)], state, index)
-        return trees.typed_like((state, sums), carry), results
+        return trees.cast_like((state, sums), carry), results
 
     rounds, group = window.count // size, (size,) if size > 1 else ()
     if rounds == 1:
@@ -183,7 +183,7 @@ def _run(
         inputs = jnp.arange(rounds), [x.reshape(rounds, *group, *x.shape[1:]) for x in stacks]
         (state, sums), results = lax.scan(add_group, (state, zeros), inputs)
         results = [x.reshape(window.count, *x.shape[1 + len(group) :]) for x in results]
-    pairs = zip(map(dtypes.widened, sums), schedule.orders, strict=True)
+    pairs = zip(map(dtypes.widen, sums), schedule.orders, strict=True)
     return [*state, *results, *(lax.transpose(x, order) if order else x for x, order in pairs)]
 
 

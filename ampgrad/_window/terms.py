@@ -11,18 +11,18 @@ from jax import lax
 
 from ampgrad._base import axes, dtypes
 from ampgrad._jaxpr.ops import Op
-from ampgrad._sharding.layout import explicit_sharding, hidden_axes
+from ampgrad._sharding.layout import choose_out_sharding, find_hidden_axes
 from ampgrad._window.widening import scatter_add
 
 
 def add(total: Any, term: Any) -> Any:
     """Returns `total + term` in at least fp32. A `total` of `None` is zero."""
-    return term if total is None else dtypes.widened(total) + dtypes.widened(term)
+    return term if total is None else dtypes.widen(total) + dtypes.widen(term)
 
 
 def make_zeros(aval: Any, varying: frozenset[Any] = frozenset()) -> jax.Array:
     """Returns zeros of the type `aval`, which also vary over the mesh axes in `varying`."""
-    array = jnp.zeros(aval.shape, aval.dtype, out_sharding=explicit_sharding(aval))
+    array = jnp.zeros(aval.shape, aval.dtype, out_sharding=choose_out_sharding(aval))
     return axes.vary(array, aval.mat.varying | varying)
 
 
@@ -33,13 +33,13 @@ def mask(x: Any, weight: Any) -> Any:
 
 def weigh(x: Any, weight: Any) -> Any:
     """Returns `x * weight` in at least fp32, and zeros if `weight` is 0."""
-    x = dtypes.widened(x)
+    x = dtypes.widen(x)
     return mask(x * _match_mesh(x, weight).astype(x.dtype), weight)
 
 
 def sum_values(x: Any, summed: tuple[int, ...] = ()) -> Any:
     """Sums `x` in at least fp32, over the group and over one micro-batch's axes in `summed`."""
-    x = dtypes.widened(x)
+    x = dtypes.widen(x)
     return x.sum((0, *_shift(summed)), x.dtype)
 
 
@@ -61,7 +61,7 @@ def sum_products(op: Op, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool) -> 
         numbers: Any = contracted[sides], batch[sides]
         lhs, rhs = [lhs, rhs][sides]
         return lax.dot_general(
-            lhs, rhs, numbers, precision, dtype, out_sharding=explicit_sharding(aval)
+            lhs, rhs, numbers, precision, dtype, out_sharding=choose_out_sharding(aval)
         )
 
     def multiply_on_cpu(lhs: Any, rhs: Any) -> Any:
@@ -71,7 +71,7 @@ def sum_products(op: Op, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool) -> 
         """
         if is_alone:
             return multiply(lhs, rhs, lhs.dtype).astype(aval.dtype)
-        return multiply(dtypes.widened(lhs), dtypes.widened(rhs))
+        return multiply(dtypes.widen(lhs), dtypes.widen(rhs))
 
     if lhs.dtype == rhs.dtype == jnp.bfloat16 != aval.dtype:
         return lax.platform_dependent(lhs, rhs, cpu=multiply_on_cpu, default=multiply)
@@ -99,7 +99,7 @@ def scatter_into(op: Op, total: Any, indices: Any, updates: Any) -> Any:
         scatter_indices_batching_dims=_shift(numbers.scatter_indices_batching_dims),
     )
     mesh = jax.typeof(updates).sharding.mesh
-    if hidden_axes(mesh) and updates.size <= total.size:
+    if find_hidden_axes(mesh) and updates.size <= total.size:
         # To gather the rows sends less than to add up a whole table from each device.
         free = (
             jax.P.UNCONSTRAINED if x in numbers.update_window_dims else None
@@ -107,12 +107,12 @@ def scatter_into(op: Op, total: Any, indices: Any, updates: Any) -> Any:
         )
         shardings = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P(*free))
         indices, updates = lax.with_sharding_constraint((indices, updates), shardings)
-    arrays = dtypes.widened(total), indices, dtypes.widened(updates)
+    arrays = dtypes.widen(total), indices, dtypes.widen(updates)
     promises = {"unique_indices": False, "indices_are_sorted": False}
     return scatter_add(op, arrays, dimension_numbers=numbers, **promises)[0]
 
 
-def in_context(scale: jax.Array) -> jax.Array:
+def match_context(scale: jax.Array) -> jax.Array:
     """Returns `scale`, typed with the mesh of the `shard_map` that is being traced, if any.
 
     A scale that a `shard_map` closes over is still typed with the mesh outside.

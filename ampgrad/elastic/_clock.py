@@ -16,7 +16,7 @@ from optax import schedules
 from ampgrad._base import axes
 from ampgrad._base.trees import Tree
 from ampgrad._state import slots
-from ampgrad._state.nesting import layer, with_layer
+from ampgrad._state.nesting import get_layer, replace_layer
 from ampgrad._step.between import Now
 from ampgrad._sync.clock import count_sent
 from ampgrad._sync.settings import Sync
@@ -89,7 +89,7 @@ def make_reader(sync: Sync) -> Callable[[Tree], jax.Array]:
         )
 
     def read_counters(opt_state: Tree) -> jax.Array:
-        state = layer(opt_state, LocalSGDState)
+        state = get_layer(opt_state, LocalSGDState)
         unread = dict.fromkeys(("period", "lost_replicas", "replicas", "inner_state"))
         bare = slots.keep_options(state, "rounds", "sent")._replace(**unread)
         if not np.ndim(state.steps):
@@ -157,7 +157,7 @@ def rewind(sync: Sync, state: LocalSGDState) -> LocalSGDState:
 
 def skip_to(now: Now, _: axes.Axes, steps: jax.Array) -> tuple[Now, None]:
     """Moves the clock on, with that of Optax's schedules, so that all replicas have one rate."""
-    state = layer(now[1], LocalSGDState)
+    state = get_layer(now[1], LocalSGDState)
     skipped = jnp.maximum(steps - state.steps, 0)
 
     def is_schedule(node: Any) -> bool:
@@ -176,7 +176,7 @@ def skip_to(now: Now, _: axes.Axes, steps: jax.Array) -> tuple[Now, None]:
     inner = jax.tree.map(move, state.inner_state, is_leaf=is_schedule)
     return (
         now[0],
-        with_layer(now[1], _add_steps(state, skipped)._replace(inner_state=inner)),
+        replace_layer(now[1], _add_steps(state, skipped)._replace(inner_state=inner)),
     ), None
 
 

@@ -71,7 +71,7 @@ def finish(
 
 
 def _group_into_runs(codec: Codec | None, leaves: Leaves) -> list[Leaves]:
-    return packing.runs(packing.codable(leaves)) if codec else []
+    return packing.group_into_runs(packing.pick_codable(leaves)) if codec else []
 
 
 def _decode(codec: Codec, codes: Tree) -> jax.Array:

@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 
 from ampgrad._base import dataflow, dtypes, trees
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._state.nesting import layer
+from ampgrad._state.nesting import get_layer
 from ampgrad._step.between import Between
 from ampgrad._step.stack import Stack
 from ampgrad._sync.state import LocalSGDState
@@ -31,7 +31,7 @@ def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Descriptio
 
     The window and the devices may differ, and are left out.
     """
-    sync, state = stack.syncs[0], layer(now[1], LocalSGDState)
+    sync, state = stack.syncs[0], get_layer(now[1], LocalSGDState)
     method, codec, step = sync.method, sync.method.codec, jax.ShapeDtypeStruct((), jnp.int32)
     period: Any = getattr(sync.when, "period", None)
     settings = {
@@ -53,14 +53,14 @@ def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Descriptio
         f"{codec.error_feedback}, all_gather={codec.all_gather}",
     }
     found: Description = {name: str(value) for name, value in settings.items()}
-    anchors = trees.by_name(state.anchor)
-    for name, x in trees.by_name(now[0]).items():
+    anchors = trees.name_leaves(state.anchor)
+    for name, x in trees.name_leaves(now[0]).items():
         kind = "shared" if name in anchors else "local"
         found[f"param {'/'.join(name)}".strip()] = f"{x.dtype}{list(x.shape)}, {kind}"
 
     def read_trained(now: tuple[Tree, Tree]) -> Tree:
         view = Between(stack, set(), now)
-        return view.leaves.tree({name: view.local[name] for name in view.leaves.trained})
+        return view.leaves.to_tree({name: view.local[name] for name in view.leaves.trained})
 
     if callable(period):
         found["period's schedule"] = _describe_function(period, step)
@@ -69,7 +69,7 @@ def describe(stack: Stack, now: tuple[Tree, Tree], shared: Leaves) -> Descriptio
         found["codec's function"] = _describe_function(
             lambda x: codec.decode(codec.encode(x)), blocks
         )
-    wide = jax.eval_shape(lambda x: jax.tree.map(dtypes.widened, x), state.anchor)
+    wide = jax.eval_shape(lambda x: jax.tree.map(dtypes.widen, x), state.anchor)
     found["outer"] = _describe_optimizer(method.outer, wide, step) if method.outer else "None"
     found["optimizer"] = _describe_optimizer(
         stack.optimizer, jax.eval_shape(read_trained, now), step
@@ -122,7 +122,7 @@ def _describe_function(fn: Callable[..., Any], *args: Any) -> list[str]:
     equations, constants = [], []
     with contextlib.suppress(TypeError, ValueError, NameError), jax.set_mesh(None):
         traced = jax.make_jaxpr(fn)(*args)
-        equations, constants = list(dataflow.nested(traced.jaxpr.eqns)), traced.consts
+        equations, constants = list(dataflow.walk_equations(traced.jaxpr.eqns)), traced.consts
     literals = [x.val for eqn in equations for x in eqn.invars if isinstance(x, Literal)]
     values = [np.asarray(x) for x in (*constants, *literals) if not dtypes.is_key(x)]
     numbers = sorted({f"{x.item():.7g}" for x in values if x.size == 1})

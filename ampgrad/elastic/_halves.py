@@ -89,9 +89,11 @@ class Halves:
             What was sent, whose `message` is for the others, and the new state.
         """
         now = self._replica.check(params, opt_state)
-        sender = arguments.static_integer("sender", sender, minimum=0)
+        sender = arguments.parse_static_integer("sender", sender, minimum=0)
         if mean_weight is not None:
-            arguments.number("mean_weight", mean_weight, lambda x: 0 <= x < math.inf, "0 or more")
+            arguments.parse_number(
+                "mean_weight", mean_weight, lambda x: 0 <= x < math.inf, "0 or more"
+            )
         reading = self._replica.read(now)
         if reading.sent - reading.received >= self._replica.fragments:
             raise ValueError(

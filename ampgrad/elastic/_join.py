@@ -68,13 +68,15 @@ def join(
         raise TypeError(
             f"address={address!r} is not text or a path. Call join(address, tx, params)."
         )
-    quorum = arguments.static_integer("min_replicas", min_replicas, minimum=1)
-    grace = arguments.number("grace", grace, lambda x: 0 < x < math.inf, "seconds, above 0")
+    quorum = arguments.parse_static_integer("min_replicas", min_replicas, minimum=1)
+    grace = arguments.parse_number("grace", grace, lambda x: 0 < x < math.inf, "seconds, above 0")
     number = os.getpid() if replica is None else replica
-    number = arguments.static_integer("replica", number, minimum=0)
+    number = arguments.parse_static_integer("replica", number, minimum=0)
     longest = math.inf if timeout is None else timeout
-    longest = arguments.number("timeout", longest, lambda x: x > 0, "seconds, above 0, or None")
-    lockstep = arguments.boolean("lockstep", lockstep)
+    longest = arguments.parse_number(
+        "timeout", longest, lambda x: x > 0, "seconds, above 0, or None"
+    )
+    lockstep = arguments.parse_boolean("lockstep", lockstep)
     own, link = Replica(tx, params), Link(listen)
 
     with contextlib.ExitStack() as on_failure:

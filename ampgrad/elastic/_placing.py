@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from ampgrad._base import axes
 from ampgrad._base.trees import Tree
-from ampgrad._state.nesting import layer
+from ampgrad._state.nesting import get_layer
 from ampgrad._step.between import Now
 from ampgrad._sync.state import LocalSGDState
 
@@ -22,7 +22,7 @@ ROWS = ("ampgrad_rows",)
 
 
 def has_rows(opt_state: Tree) -> bool:
-    return bool(np.shape(layer(opt_state, LocalSGDState).steps))
+    return bool(np.shape(get_layer(opt_state, LocalSGDState).steps))
 
 
 class Program:

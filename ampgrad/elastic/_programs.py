@@ -15,7 +15,7 @@ from ampgrad._step.between import Between, Now
 from ampgrad._step.commit import Move
 from ampgrad._step.stack import Stack
 from ampgrad._step.trainable import select_trained
-from ampgrad._step.transformation import apply_gradients, transformation_of
+from ampgrad._step.transformation import apply_gradients, to_transformation
 from ampgrad._sync import constants, halves, heal, resting, vote
 from ampgrad._sync.fragments import cut
 from ampgrad._sync.halves import Halves, Held, Holdings, Mean
@@ -54,22 +54,22 @@ class _View(Between):
         super().__init__(stack, set(), now)
         self.method = self.sync.method
         self.shared = self.shared._replace(model_axes=(), all_axes=())  # No axis is bound here.
-        self.anchors = trees.by_name(self.state.anchor)
+        self.anchors = trees.name_leaves(self.state.anchor)
         self.holdings = Holdings(self.state, self.shared.fragments)
 
     def open(self, index: int, steps: Any, still: dict[Name, jax.Array]) -> tuple[Held, Halves]:
         """Fetches what a fragment holds, for its sync after so many completed `steps`."""
-        held, state = memory.fetched(self.holdings[index]), self.state._replace(steps=steps)
+        held, state = memory.fetch(self.holdings[index]), self.state._replace(steps=steps)
         return held, Halves(self.method, self.shared, state, index, held, still)
 
     def has_sound_local_params(self) -> jax.Array:
-        local = [finite.without_inf(x) for n, x in self.local.items() if n not in self.anchors]
-        return collectives.all_finite(local)
+        local = [finite.clear_inf(x) for n, x in self.local.items() if n not in self.anchors]
+        return collectives.are_finite(local)
 
     def is_live(self) -> jax.Array:
         shared = {name: self.local[name] for name in self.anchors}
-        changes = constants.compute_changes(memory.fetched(self.anchors), shared)
-        return collectives.all_finite(changes) & self.has_sound_local_params()
+        changes = constants.compute_changes(memory.fetch(self.anchors), shared)
+        return collectives.are_finite(changes) & self.has_sound_local_params()
 
 
 def send(
@@ -85,13 +85,13 @@ def send(
         resting.is_at(own[name], pieces[name]) & jnp.all(residuals.get(name, 0) == 0)
         for name in sorted(fragment)
     ]
-    still = axes.everywhere(jnp.array(still, bool) | ~is_live, rows)
+    still = axes.holds_everywhere(jnp.array(still, bool) | ~is_live, rows)
     weight = view.state.applied_weight[index] if method.rules.weighted else jnp.float32(1)
     if rows:
         deltas, is_live, weight = _average_rows(stack, deltas, is_live, weight, rows)
     rejects = method.rules.outlier_factor is not None
-    change = norms.plain_norm(deltas, ()) if rejects else jnp.float32(0)
-    is_live &= finite.each(change)
+    change = norms.measure_plainly(deltas, ()) if rejects else jnp.float32(0)
+    is_live &= finite.is_finite(change)
 
     factor = jnp.where(mean_weight > 0, weight / jnp.where(mean_weight > 0, mean_weight, 1), 1)
     fed = vote.Vote(is_live, factor=factor).weigh(deltas)
@@ -111,9 +111,9 @@ def _average_rows(
     """Returns the change, the liveness and the weight of a replica's local rows as one."""
     rules = stack.syncs[0].method.rules._replace(outlier_factor=None)
     voted = vote.cast(rules, {}, is_live, weight, None, rows, ())
-    deltas, live = collectives.live_mean(voted.weigh(deltas), is_live, rows)
+    deltas, live = collectives.average_live(voted.weigh(deltas), is_live, rows)
     if rules.weighted:
-        weight = axes.total(jnp.where(is_live, weight, 0), rows)
+        weight = axes.psum(jnp.where(is_live, weight, 0), rows)
         # Rows that reduce their gradients each hold the weight of all.
         weight = weight / jnp.maximum(live, 1) if stack.reduced_over else weight
     return deltas, live > 0, weight
@@ -150,15 +150,15 @@ def receive(
     state = slots.put(
         view.holdings.store_in(view.state),
         replicas=seen.replicas,
-        rounds=counters.incremented(view.state.rounds),
-        broken_replicas=axes.total((~is_live).astype(jnp.int32), rows),
+        rounds=counters.increment(view.state.rounds),
+        broken_replicas=axes.psum((~is_live).astype(jnp.int32), rows),
     ).set_left_out(seen.replicas - seen.counted)
     state = halves.end_first_period(method, state, index == len(view.shared.fragments) - 1)
     must_heal = jnp.array(False)
     if method.rules.heals:
-        is_sound = is_live & heal.is_sound(memory.fetched(heal.select_copied(state.inner_state)))
-        is_sound = axes.everywhere(is_sound, rows) & (seen.counts | (seen.rank < 0))
-        must_heal = ~is_sound & axes.everywhere(view.has_sound_local_params(), rows)
+        is_sound = is_live & heal.is_sound(memory.fetch(heal.select_copied(state.inner_state)))
+        is_sound = axes.holds_everywhere(is_sound, rows) & (seen.counts | (seen.rank < 0))
+        must_heal = ~is_sound & axes.holds_everywhere(view.has_sound_local_params(), rows)
     return view.commit(Move(targets, {}, {}, {}, seen.moves), state), must_heal
 
 
@@ -176,7 +176,7 @@ def _finish_mean(
     residuals = {
         n: jnp.where(was_sent & ~still[n], x, sync.residuals[n]) for n, x in missed.items()
     }
-    exists = (seen.senders > 0) & collectives.all_finite(means)
+    exists = (seen.senders > 0) & collectives.are_finite(means)
     return Mean(means, exists, residuals, seen.usual_change, late={})
 
 
@@ -184,12 +184,12 @@ def restart(stack: Stack, now: Now, _: axes.Axes, heals: jax.Array) -> tuple[Now
     """Gives up the steps that the replica has not shared."""
     view = _View(stack, now)
     state = heal.count(view.state, heals)
-    copied = memory.fetched(heal.select_copied(state.inner_state))
+    copied = memory.fetch(heal.select_copied(state.inner_state))
     state = slots.put(
         state,
-        broken_replicas=counters.zero(),
+        broken_replicas=counters.make_zero(),
         applied_weight=optax.tree.zeros_like(state.applied_weight),
-        inner_state=trees.replaced(state.inner_state, jax.tree.map(heal.make_usable, copied)),
+        inner_state=trees.replace_leaves(state.inner_state, jax.tree.map(heal.make_usable, copied)),
     )
     return view.commit(Move(_read_anchors(view), {}, {}, {}, True, is_healed=True), state), None
 
@@ -201,31 +201,31 @@ def settle(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
 
 
 def flush(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, None]:
-    return apply_gradients(transformation_of(stack), None, now[1], now[0], flush=True), None
+    return apply_gradients(to_transformation(stack), None, now[1], now[0], flush=True), None
 
 
 def is_settled(stack: Stack, now: Now, rows: axes.Axes) -> tuple[Now, jax.Array]:
     """Whether the params are the shared model, as nearly as they can hold it."""
     view = _View(stack, now)
-    anchors = memory.fetched(view.anchors)
+    anchors = memory.fetch(view.anchors)
     tolerances = view.shared.tolerances
     coarse = {name: view.local[name] for name in anchors if name in tolerances}
     flags = [resting.is_at(view.local[n], x) for n, x in anchors.items() if n not in tolerances]
     is_near = jnp.array([*flags, resting.are_near(coarse, anchors, tolerances)]).all()
-    return now, axes.everywhere(is_near, rows)
+    return now, axes.holds_everywhere(is_near, rows)
 
 
 def rewind(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
     """Makes unreceived rounds due again. Also returns a checksum of the shared state."""
     view = _View(stack, now)
-    shared = memory.fetched((view.anchors, view.state.outer))
+    shared = memory.fetch((view.anchors, view.state.outer))
     return view.replace_state(_clock.rewind(view.sync, view.state)), _hash(shared)
 
 
 def hash_frozen(stack: Stack, now: Now, _: axes.Axes) -> tuple[Now, jax.Array]:
     """Returns a checksum of what `trainable` leaves out, which never travels."""
-    trained = trees.by_name(select_trained(stack.trainable, now[0]))
-    params = trees.by_name(now[0])
+    trained = trees.name_leaves(select_trained(stack.trainable, now[0]))
+    params = trees.name_leaves(now[0])
     return now, _hash([x for n, x in params.items() if n not in trained and dtypes.is_inexact(x)])
 
 
@@ -236,16 +236,18 @@ def select_snapshot(stack: Stack, now: Now) -> Leaves:
     local, copied = heal.find_local(inner, view.shared), heal.select_copied(inner)
     options = "rounds", "sent", "anchor", "anchor_rounded", "outer", "usual_change"
     own = slots.keep_options(view.state._replace(inner_state=None), *options)
-    return trees.by_name(own) | {(slots.INNER, *n): x for n, x in copied.items() if n not in local}
+    return trees.name_leaves(own) | {
+        (slots.INNER, *n): x for n, x in copied.items() if n not in local
+    }
 
 
 def _read_anchors(view: _View) -> Leaves:
     """Returns the anchors as params. A frozen param keeps the bits that a narrow anchor lacks."""
     return {
         name: optax.tree.where(
-            resting.is_at(view.local[name], x), view.local[name], dtypes.widened(x)
+            resting.is_at(view.local[name], x), view.local[name], dtypes.widen(x)
         )
-        for name, x in memory.fetched(view.anchors).items()
+        for name, x in memory.fetch(view.anchors).items()
     }
 
 
@@ -255,12 +257,12 @@ def _hash(tree: Tree) -> jax.Array:
     def to_words(leaf: jax.Array) -> list[jax.Array]:
         if not dtypes.is_inexact(leaf):
             return [(jax.random.key_data(leaf) if dtypes.is_key(leaf) else leaf).astype(jnp.uint32)]
-        parts = dtypes.real_parts(dtypes.widened(leaf))
+        parts = dtypes.split_complex(dtypes.widen(leaf))
         return [lax.bitcast_convert_type(x, jnp.uint32) for x in parts]
 
     def sum_salted(place: int, x: jax.Array) -> jax.Array:
-        salts = (noise.bits(x.shape, jnp.uint32(2 * place + half)) for half in range(2))
-        return jnp.stack([noise.mixed(x ^ salt).sum(dtype=jnp.uint32) for salt in salts])
+        salts = (noise.draw_bits(x.shape, jnp.uint32(2 * place + half)) for half in range(2))
+        return jnp.stack([noise.scramble(x ^ salt).sum(dtype=jnp.uint32) for salt in salts])
 
     arrays = [x for leaf in jax.tree.leaves(tree) for x in to_words(leaf)]
     return sum((sum_salted(*entry) for entry in enumerate(arrays)), jnp.zeros(2, jnp.uint32))

@@ -11,11 +11,11 @@ import numpy as np
 
 from ampgrad._base import trees
 from ampgrad._base.trees import Tree
-from ampgrad._state.nesting import layer, with_layer
+from ampgrad._state.nesting import get_layer, replace_layer
 from ampgrad._step import stack as stacks
 from ampgrad._step.between import Now
 from ampgrad._step.stack import Stack
-from ampgrad._step.transformation import stack_of
+from ampgrad._step.transformation import to_stack
 from ampgrad._sync import vote
 from ampgrad._sync.periods import GivenPeriod
 from ampgrad._sync.state import LocalSGDState, is_detached
@@ -69,7 +69,7 @@ def get_arrival(sent: Sent) -> int:
 
 class Replica:
     def __init__(self, tx: Any, params: Tree) -> None:
-        self._given = _check_stack(stack_of(tx, "tx"))
+        self._given = _check_stack(to_stack(tx, "tx"))
         self._stack = stack = self._given.detach()
         sync = stack.syncs[0]
         self.fragments, self._rules = sync.timetable.fragments, sync.method.rules
@@ -115,7 +115,7 @@ class Replica:
                 "This replica spans several processes, which ampgrad.elastic does not support. "
                 "Make each process a replica, without jax.distributed.initialize."
             )
-        rows = np.shape(layer(opt_state, LocalSGDState).steps)
+        rows = np.shape(get_layer(opt_state, LocalSGDState).steps)
         if rows and self._stack.model_axes:
             raise ValueError(
                 "With `model_axes`, the rows of a replicated state may be shards, which must not "
@@ -241,7 +241,7 @@ class Replica:
         figures[:, : len(headers)] = np.transpose(
             [(x.is_live, x.weight, x.change) for x in headers]
         )
-        usual = layer(now[1], LocalSGDState).usual_change
+        usual = get_layer(now[1], LocalSGDState).usual_change
         usual = None if usual is None else np.ravel(jax.device_get(usual))[index]
         everyone = vote.Ballot(*jax.device_put((figures[0] > 0, *figures[1:])))
         voted = jax.device_get(self._decide(everyone, usual))
@@ -277,20 +277,22 @@ class Replica:
 
     def snapshot(self, now: Now) -> Message:
         now, anchor = self.rewind(now)
-        reading, leaves = self.read(now), trees.by_name(layer(now[1], LocalSGDState))
+        reading, leaves = self.read(now), trees.name_leaves(get_layer(now[1], LocalSGDState))
         arrays = _placing.fetch_first_row(now, {name: leaves[name] for name in self._shared})
         header = Header(self._settings, _message.NO_SENDER, reading.received, anchor, reading.steps)
         return _message.pack(header, arrays)
 
     def catch_up(self, now: Now, snapshot: Message) -> Now:
         self._require_own_settings(snapshot.header, "The snapshot")
-        state = layer(now[1], LocalSGDState)
-        old = trees.by_name(state)
+        state = get_layer(now[1], LocalSGDState)
+        old = trees.name_leaves(state)
         new = {
             name: _placing.place_like(np.broadcast_to(x, np.shape(old[name])), old[name])
             for name, x in snapshot.unpack(self._shared).items()
         }
-        return self._restart((now[0], with_layer(now[1], trees.replaced(state, new))), np.False_)[0]
+        return self._restart(
+            (now[0], replace_layer(now[1], trees.replace_leaves(state, new))), np.False_
+        )[0]
 
     def warm_up(self, now: Now) -> list[int]:
         """Compiles what a round needs before anyone waits for it. Returns the messages' sizes."""

@@ -10,7 +10,7 @@ import optax
 
 import ampgrad
 from ampgrad import elastic
-from ampgrad._state.nesting import layer
+from ampgrad._state.nesting import get_layer
 from ampgrad._sync.state import LocalSGDState
 from tests.support import AXIS, at, normal, stacked
 
@@ -61,7 +61,7 @@ def through_halves(tx, params, data, knows_weights=False):
     """The same, with a list as the transport."""
     halves, (replicas, steps) = elastic.Halves(tx, params), data["weight"].shape
     now, pending, history, sent_at = [(params, halves.init(params))] * replicas, [], [], {}
-    fragments = len(layer(now[0][1], LocalSGDState).options.get("sent", [0]))
+    fragments = len(get_layer(now[0][1], LocalSGDState).options.get("sent", [0]))
     for done in range(1, steps + 1):
         now = [compiled_step(tx)(*own, at(data, i, done - 1)) for i, own in enumerate(now)]
         while (arrives := pending and pending[0][0] <= done) or halves.is_due(*now[0]):

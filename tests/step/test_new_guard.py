@@ -35,12 +35,12 @@ class Cap(Guard):
     state_type = CapState
 
     def init(self, params):
-        return CapState(counters.zero(), jnp.array(False), jnp.zeros(2), {}, None)
+        return CapState(counters.make_zero(), jnp.array(False), jnp.zeros(2), {}, None)
 
     def judge(self, state, evidence):
         norm = evidence.grad_norm()
         return norm <= self.limit, state._replace(
-            capped_steps=counters.incremented(state.capped_steps, norm > self.limit),
+            capped_steps=counters.increment(state.capped_steps, norm > self.limit),
             last_norms=jnp.stack([norm, state.last_norms[0]]),
         )
 

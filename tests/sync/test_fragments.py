@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ampgrad
-from ampgrad._sync.fragments import divided
+from ampgrad._sync.fragments import divide
 from tests.support import (
     AXIS,
     SGD,
@@ -33,7 +33,7 @@ MODELS = {
 def test_fragments_hold_each_value_once_and_contiguous_ones_are_even(shapes, count, is_strided):
     named = {(str(index),): shape for index, shape in enumerate(shapes)}
     times, sizes = {name: np.zeros(shape) for name, shape in named.items()}, []
-    for fragment in divided(named, count, is_strided):
+    for fragment in divide(named, count, is_strided):
         sizes.append(0)
         for name, (axis, *rows) in fragment.items():
             part = ... if axis is None else (*[slice(None)] * axis, slice(*rows))

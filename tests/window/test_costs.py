@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType
 
-from ampgrad._base.dataflow import nested, walk_bodies
+from ampgrad._base.dataflow import walk_bodies, walk_equations
 from tests.support import AXIS, ON_BOTH_MESHES, make_mesh, normal
 from tests.window.oracle import (
     assert_near,
@@ -70,7 +70,7 @@ def test_a_tied_tables_matmul_and_scatter_add_straight_into_one_sum():
     def count_tables(together):
         args = abstract(512, 64), abstract(8, dtype=jnp.int32)
         traced = jax.make_jaxpr(window(loss, 4, together=together))(*args)
-        (loop,) = (x for x in nested(traced.eqns) if x.primitive.name == "scan")
+        (loop,) = (x for x in walk_equations(traced.eqns) if x.primitive.name == "scan")
         made = (x for x in walk_bodies(loop.params) if x.outvars[0].aval.shape == (512, 64))
         return [x.primitive.name for x in made]
 

@@ -17,8 +17,8 @@ from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives, compressed
 from ampgrad._comm.codecs import Codec
 from ampgrad._sharding import annotations, partition, placement
-from ampgrad._sharding.layout import Layout, unread_if_empty
-from ampgrad._state.nesting import unboxed
+from ampgrad._sharding.layout import Layout, replace_empty
+from ampgrad._state.nesting import unbox
 from ampgrad._state.slots import allow_pickling
 
 NO_GRADIENT = -0.0  # It adds nothing to any float, and a sum of gradients is never stored as it.
@@ -36,7 +36,7 @@ class WindowSums(NamedTuple):
 
     @property
     def last_had_weight(self) -> jax.Array:
-        return ~jnp.signbit(unboxed(self.value_weight_sum))
+        return ~jnp.signbit(unbox(self.value_weight_sum))
 
     def set_flag(self, weight: jax.Array | None) -> "WindowSums":
         """Records whether this call had weight. The format has no field for that."""
@@ -82,8 +82,8 @@ class Reduction(NamedTuple):
                 return stack.placed(jnp.broadcast_to(zero, shape), stack.axes, *spec)
             return jnp.zeros(shape, zero.dtype, device=stack.sharding(stack.axes, *spec))
 
-        return annotations.with_axis(
-            jax.tree.map(stack_zeros, placement.tied(params, zeros)), stack.axes
+        return annotations.add_axis(
+            jax.tree.map(stack_zeros, placement.tie_state(params, zeros)), stack.axes
         )
 
     def place_rows(self, sums: Tree) -> Tree:
@@ -99,7 +99,7 @@ class Reduction(NamedTuple):
                 return (
                     jnp.zeros(rows.shape[1:], dtype) if self.stack else jnp.zeros_like(rows, dtype)
                 )
-            return placement.sharded_like(param, jnp.zeros_like(param, dtype))
+            return placement.tie_to_param(param, jnp.zeros_like(param, dtype))
 
         return {name: make_zero(rows, params[name]) for name, rows in stacked.items()}
 
@@ -133,10 +133,10 @@ class Reduction(NamedTuple):
         elif self.codec:
             sums, residuals = _sum_compressed(sums, residuals, self.codec, self.axis_names)
         else:
-            sums = collectives.total_of_rows(sums, self.stack) if self.stack else sums
-            sums = collectives.total(sums, self.axis_names) if self.axis_names else sums
+            sums = collectives.sum_rows(sums, self.stack) if self.stack else sums
+            sums = collectives.sum_over_replicas(sums, self.axis_names) if self.axis_names else sums
         if self.stack:
-            sums = sums._replace(gradient_sum=trees.typed_like(sums.gradient_sum, like))
+            sums = sums._replace(gradient_sum=trees.cast_like(sums.gradient_sum, like))
         return sums, residuals
 
     def _scatter(
@@ -149,7 +149,7 @@ class Reduction(NamedTuple):
         shares = {
             name: lax.psum_scatter(grads[name], names, scatter_dimension=axis, tiled=True)
             if name in direct
-            else partition.along(names, partition.Slice(sums.gradient_sum[name]), axis)
+            else partition.resplit(names, partition.Slice(sums.gradient_sum[name]), axis)
             for name, axis in scattered.items()
         }
         return sums._replace(gradient_sum=sums.gradient_sum | shares), residuals
@@ -157,8 +157,8 @@ class Reduction(NamedTuple):
     def take_largest(self, statistics: Leaves) -> Leaves:
         """Returns the replicas' maximum of each FP8 statistic."""
         if self.stack:
-            statistics = jax.tree.map(lambda rows: collectives.nan_as_inf(rows).max(0), statistics)
-        return collectives.largest(statistics, self.axis_names)
+            statistics = jax.tree.map(lambda rows: collectives.replace_nan(rows).max(0), statistics)
+        return collectives.take_maximum(statistics, self.axis_names)
 
 
 def _sum_compressed(
@@ -168,12 +168,16 @@ def _sum_compressed(
 
     Codes cannot carry an overflow, so it is counted, and put back after the exchange.
     """
-    sound = {name: finite.throughout(grad) for name, grad in sums.gradient_sum.items()}
+    sound = {name: finite.is_all_finite(grad) for name, grad in sums.gradient_sum.items()}
     grads = {name: trees.zero_unless(sound[name], x) for name, x in sums.gradient_sum.items()}
     totals, new, *_ = compressed.exchange(grads, residuals, jnp.array(True), codec, names)
     faults = {name: (~is_sound).astype(jnp.float32) for name, is_sound in sound.items()}
-    scalars, faults = collectives.total((sums._replace(gradient_sum=None), faults), names)
-    totals = {name: x + finite.nan_unless(faults[name] == 0, x.dtype) for name, x in totals.items()}
+    scalars, faults = collectives.sum_over_replicas(
+        (sums._replace(gradient_sum=None), faults), names
+    )
+    totals = {
+        name: x + finite.make_nan_unless(faults[name] == 0, x.dtype) for name, x in totals.items()
+    }
     # A leaf that is not applied has delivered nothing.
     delivered = {name: (faults[name] == 0) & (scalars.weight_sum != 0) for name in totals}
     fed = sorted(residuals.keys() & totals.keys())
@@ -185,7 +189,7 @@ def _sum_compressed_rows(
     sums: WindowSums, residuals: Leaves, codec: Codec, names: axes.Axes, stack: Layout
 ) -> tuple[WindowSums, Leaves]:
     def sum_row(rows: tuple[WindowSums, Leaves]) -> tuple[WindowSums, Leaves]:
-        sums, residuals = jax.tree.map(lambda x: jnp.squeeze(x, 0), unread_if_empty(rows))
+        sums, residuals = jax.tree.map(lambda x: jnp.squeeze(x, 0), replace_empty(rows))
         sums, residuals = _sum_compressed(sums, residuals, codec, (*stack.axes, *names))
         return sums, jax.tree.map(lambda x: x[None], residuals)
 

@@ -12,7 +12,7 @@ from ampgrad._forms import shares
 from ampgrad._leaves import LeafTable
 from ampgrad._parts.window.reduction import Reduction, WindowSums
 from ampgrad._state import slots
-from ampgrad._state.nesting import find_states, other_settings_error, unboxed
+from ampgrad._state.nesting import find_states, other_settings_error, unbox
 from ampgrad._state.slots import Heal, Like, Loss, Merge, Metrics, Option, Place, Slot
 
 TRACKABLE = "value", "weight", "grad_norm", "update_norm", "noise_scale"
@@ -47,7 +47,7 @@ class NoiseEstimate(NamedTuple):
 
     def compute_scale(self) -> jax.Array:
         """Returns 0 before there is an estimate, and inf while the noise hides the signal."""
-        noise, signal = (jnp.maximum(unboxed(x), 0) for x in self)
+        noise, signal = (jnp.maximum(unbox(x), 0) for x in self)
         return noise / jnp.where(noise > 0, signal, 1)
 
 
@@ -88,14 +88,14 @@ class AccumulateState(NamedTuple):
 
 def _report(state: AccumulateState, inner: Metrics) -> Metrics:
     own = {
-        name: x.compute_scale() if isinstance(x, NoiseEstimate) else unboxed(x)
+        name: x.compute_scale() if isinstance(x, NoiseEstimate) else unbox(x)
         for name, x in state.tracked.items()
     }
     # Inner wrappers do not run in mid-window, so their flags are from an earlier call.
     if "finite" in inner:
-        own["finite"] = inner["finite"] | ~unboxed(state.applied)
+        own["finite"] = inner["finite"] | ~unbox(state.applied)
     if "synced" in inner:
-        own["synced"] = inner["synced"] & (unboxed(state.micro_step) == 0)
+        own["synced"] = inner["synced"] & (unbox(state.micro_step) == 0)
     return own
 
 
@@ -182,12 +182,14 @@ def init(window: Window, params: Tree, statistics: Tree, inner_state: Tree) -> A
         if jax.tree.leaves(statistics):
             own[AccumulateState.maxima] = statistics, _make_zeros(statistics, jnp.float32)
     if reduction.keeps_residual:
-        own[AccumulateState.residual] = params, compressed.zero_residuals(params)
+        own[AccumulateState.residual] = params, compressed.init_residuals(params)
     options = {window.name_key(option): reduction.add_rows(*x) for option, x in own.items()}
     for name in window.track:
         first = NoiseEstimate(*make_numbers(2)) if name == "noise_scale" else make_numbers(1)[0]
         options[f"tracked_{name}"] = first
-    return AccumulateState(counters.zero(), counters.zero(), jnp.array(False), options, inner_state)
+    return AccumulateState(
+        counters.make_zero(), counters.make_zero(), jnp.array(False), options, inner_state
+    )
 
 
 def require_fit(window: Window, state: AccumulateState, leaves: LeafTable) -> None:
@@ -222,7 +224,7 @@ def require_fit(window: Window, state: AccumulateState, leaves: LeafTable) -> No
 
 def read_totals(state: AccumulateState) -> Leaves | None:
     """Returns the gradients' sums, or `None` if this state keeps none."""
-    return state.sums and trees.by_name(state.sums.gradient_sum)
+    return state.sums and trees.name_leaves(state.sums.gradient_sum)
 
 
 def has_window_sums(tree: Tree) -> bool:

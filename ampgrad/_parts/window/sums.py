@@ -9,7 +9,7 @@ import optax
 from jax import lax
 
 from ampgrad._base import axes, counters, dtypes, noise, trees
-from ampgrad._base.derivatives import differentiated_as
+from ampgrad._base.derivatives import differentiate_as
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._comm import collectives
 from ampgrad._parts.window.reduction import NO_GRADIENT, WindowSums
@@ -53,15 +53,15 @@ def add(
         name: _mark_as_given(add_term(terms[name], total, tally.continues), tally.weight)
         if name in terms
         else trees.zero_unless(tally.continues if tally.has_batch else True, total)
-        for name, total in jax.tree.map(dtypes.widened, totals).items()
+        for name, total in jax.tree.map(dtypes.widen, totals).items()
         if name in names
     }
     if window.averages_locally:
         new = _divide(new, tally.sums.weight_sum, when=tally.closes)
     if window.dtype != jnp.float32:
-        seed = noise.leaf_seed((), state.windows) + noise.leaf_seed((), window.seed)
+        seed = noise.make_leaf_seed((), state.windows) + noise.make_leaf_seed((), window.seed)
         seed ^= state.micro_step.astype(seed.dtype)
-        new = {name: noise.stored_like(totals[name], x, name, seed) for name, x in new.items()}
+        new = {name: noise.store_like(totals[name], x, name, seed) for name, x in new.items()}
     return totals | new
 
 
@@ -83,15 +83,15 @@ def reduce(
         {name: _is_given(window, totals[name]) for name in sorted(resting)}
     )
     packed: Any = tally.sums.value_sum, flags, tally.noise_sums  # One exchange carries them all.
-    sums = tally.sums._replace(gradient_sum=jax.tree.map(dtypes.widened, totals), value_sum=packed)
-    sums, residuals = reduction.add_up(sums, trees.by_name(state.residual), like, scattered)
+    sums = tally.sums._replace(gradient_sum=jax.tree.map(dtypes.widen, totals), value_sum=packed)
+    sums, residuals = reduction.add_up(sums, trees.name_leaves(state.residual), like, scattered)
     packed = sums.value_sum
     value_sum, flags, noise_sums = packed
     sums = sums._replace(value_sum=value_sum)
     if window.average and reduction.has_replicas:
         sums = sums._replace(gradient_sum=_divide(sums.gradient_sum, sums.weight_sum))
     has_gradient = {name: count > 0 for name, count in flags.items()}
-    return Reduced(sums, noise_sums, has_gradient, trees.replaced(state.residual, residuals))
+    return Reduced(sums, noise_sums, has_gradient, trees.replace_leaves(state.residual, residuals))
 
 
 def summarize(extra_args: dict[str, Any], sums: WindowSums) -> dict[str, Any]:
@@ -120,15 +120,15 @@ def advance(state: AccumulateState, tally: Tally, totals: Leaves | None) -> Accu
     """Stores the sums, and moves the counters on by this call."""
     if totals is not None:
         sums = tally.sums.set_flag(tally.weight) if tally.has_batch else state.sums
-        kept = trees.replaced(state.sums.gradient_sum, totals)
+        kept = trees.replace_leaves(state.sums.gradient_sum, totals)
         state = slots.put(state, sums=sums._replace(gradient_sum=kept))
     if tally.has_batch:
-        maxima = trees.replaced(state.maxima, tally.maxima)
+        maxima = trees.replace_leaves(state.maxima, tally.maxima)
         state = slots.put(state, maxima=maxima, noise_sums=tally.noise_sums)
-    micro_step = counters.incremented(state.micro_step, tally.has_batch)
+    micro_step = counters.increment(state.micro_step, tally.has_batch)
     return state._replace(
         micro_step=jnp.where(tally.closes, 0, micro_step),
-        windows=counters.incremented(state.windows, tally.closes),
+        windows=counters.increment(state.windows, tally.closes),
     )
 
 
@@ -138,13 +138,13 @@ def equalize(window: Window, state: AccumulateState, unmapped: axes.Axes) -> Acc
         return state
     sums = state.sums and state.sums.clear_flag()
     own = {"noise_sums": state.noise_sums, "residual": state.residual, "sums": sums}
-    maxima = trees.replaced(
-        state.maxima, window.reduction.take_largest(trees.by_name(state.maxima))
+    maxima = trees.replace_leaves(
+        state.maxima, window.reduction.take_largest(trees.name_leaves(state.maxima))
     )
-    totals = collectives.total(jax.tree.map(dtypes.widened, own), names)
+    totals = collectives.sum_over_replicas(jax.tree.map(dtypes.widen, own), names)
 
     def divide(total: jax.Array, old: jax.Array) -> jax.Array:
-        part = (total / axes.size(names)).astype(old.dtype)
+        part = (total / axes.get_size(names)).astype(old.dtype)
         return jnp.where((part == 0) & (old == 0), old, part)  # Which may be NO_GRADIENT.
 
     return slots.put(state, maxima=maxima, **jax.tree.map(divide, totals, own))
@@ -160,7 +160,7 @@ def _is_given(window: Window, total: jax.Array) -> jax.Array:
 def _mark_as_given(total: jax.Array, weight: jax.Array | None) -> jax.Array:
     """Turns a zero of either sign positive, so that a sum of gradients is never NO_GRADIENT."""
     is_zero = total == 0 if weight is None else (total == 0) & (align_rows(weight, total) != 0)
-    return differentiated_as(jnp.where(is_zero, 0, total), total)
+    return differentiate_as(jnp.where(is_zero, 0, total), total)
 
 
 def _weigh_all(window: Window, tally: Tally, grads: Leaves) -> Leaves:

@@ -61,12 +61,12 @@ def count(
     if state.sums is None:
         return Tally(sums, maxima, factor, continues=None, closes=True)
 
-    continues, earlier = state.micro_step > 0, trees.by_name(state.maxima)
+    continues, earlier = state.micro_step > 0, trees.name_leaves(state.maxima)
     stored = state.sums.clear_flag()._replace(gradient_sum=None)
     sums = jax.tree.map(lambda new, old: add_term(new, old, continues), sums, stored)
     maxima = {n: jnp.maximum(x, jnp.where(continues, earlier[n], 0)) for n, x in maxima.items()}
-    length = counters.length_at(window.every, state.windows)
-    closes = counters.incremented(state.micro_step) >= length
+    length = counters.read_length(window.every, state.windows)
+    closes = counters.increment(state.micro_step) >= length
     for name in "flush", "sync":  # A forced sync can only happen at the end of a window.
         if extra_args.get(name) is not None:
             closes |= _read_flag(extra_args, name)
@@ -87,7 +87,9 @@ def count_nothing(
     closes |= continues & _read_flag(extra_args, "flush")
     kept = state.sums.clear_flag()._replace(gradient_sum=None), state.maxima
     sums, maxima = jax.tree.map(lambda x: jnp.where(continues, x, 0), kept)
-    return Tally(sums, trees.by_name(maxima), zeros.weight_sum, continues, closes, has_batch=False)
+    return Tally(
+        sums, trees.name_leaves(maxima), zeros.weight_sum, continues, closes, has_batch=False
+    )
 
 
 def require_valid_weight(weight: Any) -> None:
@@ -98,7 +100,7 @@ def require_valid_weight(weight: Any) -> None:
 
 def add_term(new: jax.Array, old: jax.Array, continues: Any) -> jax.Array:
     """Adds `new` to a sum. A window's first call overwrites it, which saves a pass to clear it."""
-    new = trees.typed_like(new, old)
+    new = trees.cast_like(new, old)
     return lax.select(continues, old + new, new)
 
 
@@ -117,13 +119,13 @@ def align_rows(scalars: jax.Array, leaf: jax.Array) -> jax.Array:
 
 def _read_flag(extra_args: dict[str, Any], name: str) -> jax.Array:
     given = extra_args.get(name)
-    return arguments.scalar_argument(name, False if given is None else given, bool)
+    return arguments.parse_scalar(name, False if given is None else given, bool)
 
 
 def _read(name: str, given: Any, rows: tuple[int, ...], dtype: Any, is_scalar: bool) -> jax.Array:
     """Returns an extra argument as one number for each row."""
     if is_scalar or not rows:
-        return jnp.broadcast_to(arguments.scalar_argument(name, given, dtype), rows)
+        return jnp.broadcast_to(arguments.parse_scalar(name, given, dtype), rows)
     if np.shape(given) not in ((), rows):
         raise ValueError(
             f"`{name}` has shape {np.shape(given)}. Pass update() one for each of the "

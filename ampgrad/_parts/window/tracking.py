@@ -29,18 +29,18 @@ class Figures(NamedTuple):
 
 def measure_gradients(grads: Leaves, model_axes: axes.Axes) -> jax.Array:
     """Returns their norm. It uses the overflow check's bundles, so XLA takes both in one pass."""
-    return norms.norm(_bundle(grads, model_axes), model_axes)
+    return norms.measure(_bundle(grads, model_axes), model_axes)
 
 
 def measure_updates(updates: Leaves, targets: Leaves, model_axes: axes.Axes) -> jax.Array:
     """Returns their norm. Reading the `targets` too keeps XLA from storing the updates."""
 
     def tie(name: Name, update: jax.Array) -> jax.Array:
-        target = trees.typed_like(targets[name], update)
+        target = trees.cast_like(targets[name], update)
         return jnp.where(jnp.isnan(target) & (update != 0), target, update)
 
     tied = {name: tie(name, x) if name in targets else x for name, x in updates.items()}
-    return norms.plain_norm(_bundle(tied, model_axes), model_axes)
+    return norms.measure_plainly(_bundle(tied, model_axes), model_axes)
 
 
 def count_noise(
@@ -49,7 +49,7 @@ def count_noise(
     """Adds this call to the noise sums. Stacked gradients have a term for each row."""
     weight = jnp.ones(window.reduction.rows, jnp.float32) if tally.weight is None else tally.weight
     if weight.ndim and grads:
-        norm = jax.vmap(lambda row: norms.norm(row, model_axes))(grads)
+        norm = jax.vmap(lambda row: norms.measure(row, model_axes))(grads)
     else:
         norm = measure_gradients(grads, model_axes)
     weight = lax.stop_gradient(weight).astype(jnp.float32)
@@ -97,11 +97,17 @@ def _smooth(
     signal = square - noise / jnp.where(weight != 0, weight, 1)
     # The sums lack some of the window if tracking began in the middle of it.
     is_whole = jnp.abs(sums.weight_sum - weight) <= 1e-4 * weight
-    counts = applies & is_whole & (sums.batches > 1) & finite.each(noise) & finite.each(signal)
+    counts = (
+        applies & is_whole & (sums.batches > 1) & finite.is_finite(noise) & finite.is_finite(signal)
+    )
     new = optax.incremental_update(NoiseEstimate(noise, signal), old, 1 - _NOISE_DECAY)
     return optax.tree.where(counts, new, old)
 
 
 def _bundle(leaves: Leaves, model_axes: axes.Axes) -> Any:
     """Joins small leaves, unless only their values tell which are split, which that would hide."""
-    return collectives.bundles(leaves) if axes.tracked(model_axes) >= {*model_axes} else leaves
+    return (
+        collectives.bundle_leaves(leaves)
+        if axes.find_tracked(model_axes) >= {*model_axes}
+        else leaves
+    )
