@@ -12,6 +12,7 @@ from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._state import finding
 from ampgrad._state.slots import Like, Option, Role, Slot, list_kinds
+from ampgrad._sync.outer import index_params
 
 # Stands for the user's optimizer, which declares nothing.
 _OPTIMIZER = Slot(like=Like.PARAMS, label="optimizer")
@@ -48,9 +49,10 @@ def describe(tx: Any, params: Tree) -> tuple[Leaves, Tree, dict[Name, Entry]]:
 
     owned, leaves, entries = find_owners(state, arrays), trees.name_leaves(state), {}
     slots = finding.find_slots(leaves, finding.find_by_type(state))
+    find_outer_owner = index_params(arrays)
     for name, leaf in leaves.items():
         slot = slots[name][1] if name in slots else _OPTIMIZER
-        param = _find_outer_owner(name, arrays) if slot.like is Like.PIECES else owned.get(name)
+        param = find_outer_owner(name[-1]) if slot.like is Like.PIECES else owned.get(name)
         entries[name] = Entry(leaf, slot, None if slot.is_small else param)
     return arrays, state, entries
 
@@ -61,12 +63,3 @@ def _to_abstract(leaf: Any) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(sharding.mesh, sharding.spec)  # Offloading changes no size.
     dtype = leaf.dtype if dtypes.is_key(leaf) else jnp.result_type(leaf)
     return jax.ShapeDtypeStruct(np.shape(leaf), dtype, sharding=sharding)
-
-
-def _find_outer_owner(name: Name, params: Leaves) -> Name | None:
-    """Returns the param that a leaf of the outer optimizer's state belongs to, or `None`.
-
-    That state is flat, with each leaf's path joined by dots.
-    """
-    owners = [param for param in params if name[-1].endswith(".".join(("", *param))) or not param]
-    return max(owners, key=len, default=None)

@@ -52,13 +52,9 @@ def find(
 
 
 def is_outer_copy(key: str, param: Name) -> bool:
-    """Whether `key` of the outer optimizer's state holds a copy of `param`.
-
-    That state is flat, with each leaf's path joined by dots.
-    """
-    ending = ".".join(("", *param))
-    field = key.removesuffix(ending).rpartition(".")[2]
-    return key.endswith(ending) and _COPY.fullmatch(field) is not None
+    """Whether `key` of the outer optimizer's flat state, which belongs to `param`, is a copy."""
+    field = key.removesuffix(".".join(("", *param))).rpartition(".")[2]
+    return _COPY.fullmatch(field) is not None
 
 
 def _are_alike(own: dict[Name, Name], leaves: Leaves, has_values: Any) -> bool:

@@ -30,6 +30,7 @@ from ampgrad._state.nesting import (
 )
 from ampgrad._sync import anchor
 from ampgrad._sync.fragments import Fragment, divide
+from ampgrad._sync.outer import index_params
 from ampgrad._sync.state import LocalSGDState, is_detached
 
 Params = TypeVar("Params")
@@ -252,10 +253,10 @@ def _load_outer_copies(state: LocalSGDState, anchors: Leaves, loaded: Loaded) ->
     fragments = divide(shapes, len(outer), state.strided is not None)
 
     def restart(fragment: Fragment, own: Tree) -> Tree:
-        new = {}
+        new, find_owner = {}, index_params(fragment)
         for name, leaf in trees.name_leaves(own).items():
-            params = (x for x in fragment if x in loaded and copies.is_outer_copy(name[-1], x))
-            for param in params:
+            param = find_owner(name[-1])
+            if param is not None and param in loaded and copies.is_outer_copy(name[-1], param):
                 new[name] = _copy_like(fragment[param].shift(lead).cut(loaded[param]()), leaf)
         return trees.replace_leaves(own, new)
 

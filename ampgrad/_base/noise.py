@@ -1,6 +1,7 @@
 """Cheap random bits, which fuse into their consumer and do not depend on the sharding."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampgrad._base import dtypes
+from ampgrad._base import dtypes, gate
 from ampgrad._base.derivatives import differentiate_as
-from ampgrad._base.trees import Name
+from ampgrad._base.trees import Leaves, Name
 
 # 2**32 over the golden ratio and over the plastic one, whose multiples spread most evenly.
 _GOLDEN, _PLASTIC = np.uint32(0x9E3779B9), np.uint32(0xC13FA9A9)
@@ -18,6 +19,12 @@ _GOLDEN, _PLASTIC = np.uint32(0x9E3779B9), np.uint32(0xC13FA9A9)
 
 def make_leaf_seed(name: Name, seed: Any = 0) -> jax.Array:
     return scramble(scramble(jnp.asarray(seed).astype(jnp.uint32)) ^ hash_name(name))
+
+
+def make_leaf_seeds(names: Iterable[Name], seed: Any) -> Leaves:
+    """Returns each leaf's seed, hidden from the CPU compiler so that like leaves share kernels."""
+    seeds = {name: make_leaf_seed(name, seed) for name in names}
+    return gate.stage(seeds) if seeds else {}
 
 
 def hash_name(name: Name) -> np.uint32:
@@ -71,13 +78,17 @@ def round_by(draws: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where(jnp.isnan(x), x, differentiate_as(target, x))
 
 
-def store_like(old: jax.Array, new: jax.Array, name: Name, seed: Any) -> jax.Array:
+def store_like(old: jax.Array, new: jax.Array, seed: jax.Array) -> jax.Array:
     """Returns `new`, rounded at random to the dtype of a narrow `old`. An overflow stays one."""
     if not dtypes.is_narrow(old):
         return new
-    return dtypes.keep_inf(new, round_to(new, old.dtype, make_leaf_seed(name, seed))).astype(
-        old.dtype
-    )
+    return dtypes.keep_inf(new, round_to(new, old.dtype, seed)).astype(old.dtype)
+
+
+def store_all(old: Leaves, new: Leaves, seed: Any) -> Leaves:
+    """Does `store_like` for each leaf, with a seed of its own."""
+    seeds = make_leaf_seeds((name for name in new if dtypes.is_narrow(old[name])), seed)
+    return new | {name: store_like(old[name], new[name], x) for name, x in seeds.items()}
 
 
 def scramble(x: jax.Array) -> jax.Array:

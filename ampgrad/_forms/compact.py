@@ -289,13 +289,14 @@ def store(
 
     The `signed` ones can be negative, and so can those whose old scales tell so.
     """
+    seeds = noise.make_leaf_seeds((name for name in values if len(held[name]) > 1), step)
 
     def encode(name: Name, x: jax.Array) -> Stored:
-        if len(held[name]) == 1:
+        if name not in seeds:
             return (x,)
         is_signed = name in signed or blocks.can_be_negative(*held[name])
         form = blocks.get_format(*held[name])
-        return blocks.encode(x, form, noise.make_leaf_seed(name, step), is_signed)
+        return blocks.encode(x, form, seeds[name], is_signed)
 
     return held | {name: trees.cast_like(encode(name, x), held[name]) for name, x in values.items()}
 

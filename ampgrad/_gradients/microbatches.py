@@ -232,7 +232,10 @@ def _round(
         return lax.pmax(seed, shared_over) if shared_over else seed
 
     entries = zip(old, new, names, strict=True)
-    return [noise.store_like(before, x, name, choose_seed(x)) for before, x, name in entries]
+    return [
+        noise.store_like(before, x, noise.make_leaf_seed(name, choose_seed(x)))
+        for before, x, name in entries
+    ]
 
 
 def _unpack_result(settings: Settings, result: Any, state: Tree) -> tuple[Any, Tree, Tree]:

@@ -130,15 +130,12 @@ def shorten(targets: Leaves, params: Leaves, kept: Leaves, dither: Dither | None
     """Rounds the optimizer's `targets`, without bias, to what `store` can hold."""
     if dither is None:
         return targets
+    seeds = noise.make_leaf_seeds((name for name in targets if name in kept), dither.seed)
 
     def shorten_one(name: Name, target: jax.Array) -> jax.Array:
-        old, round_off = (
-            read_master(params[name], kept[name]),
-            STORAGES[identify_storage(kept[name])].shorten,
-        )
-        draws = noise.draw_evenly(
-            target.shape, noise.make_leaf_seed(name, dither.seed), dither.step
-        )
+        old = read_master(params[name], kept[name])
+        round_off = STORAGES[identify_storage(kept[name])].shorten
+        draws = noise.draw_evenly(target.shape, seeds[name], dither.step)
         return round_off(trees.cast_like(target, old), old, params[name].dtype, draws)  # pyright: ignore[reportOptionalCall]
 
     return targets | {name: shorten_one(name, x) for name, x in targets.items() if name in kept}

@@ -138,7 +138,7 @@ class OpenWindow(NamedTuple):
         state = old._replace(applied=jnp.asarray(applied), inner_state=stepped.state)
         state = tracking.record(self.part, state, closed.reduced, stepped.figures)
         state = sums.keep_residual(state, closed.reduced.residual)
-        return stepped.result, heal.reset_outside(state, old)
+        return stepped.result, heal.reset_outside(state, old) if self.plan.has_syncs else state
 
 
 def _pin(totals: Leaves, names: set[Name]) -> Leaves:

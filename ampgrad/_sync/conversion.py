@@ -12,6 +12,7 @@ from ampgrad._sharding.processes import is_zero
 from ampgrad._state.errors import CarryError, require_alike
 from ampgrad._state.slots import OPTIONS
 from ampgrad._sync.fragments import divide
+from ampgrad._sync.outer import index_params
 
 Division = tuple[int, bool]  # The number of fragments, and whether they are strided.
 
@@ -82,13 +83,7 @@ def _recut_outer(
     What is not shaped like its piece of a param, such as a count, is taken from the first fragment.
     """
     shapes = {name: np.shape(anchor)[lead:] for name, anchor in anchors.items()}
-    # A fragment's state is flat, with each leaf's path joined by dots.
-    owners = {".".join(("", *name)) if name else "": name for name in anchors}
-
-    def find_owner(key: str) -> Name | None:
-        endings = (key[start:] for start in range(len(key) + 1))
-        return next((owners[ending] for ending in endings if ending in owners), None)
-
+    find_owner = index_params(anchors)
     wholes, others = {}, {}
     for index, fragment in enumerate(divide(shapes, *before)):
         for (key,), leaf in names.select_under(outer, (str(index),)).items():

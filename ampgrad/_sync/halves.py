@@ -122,7 +122,7 @@ class Halves:
         if self._method.outer is not None and self._method.compaction:
             signed = compact.find_signed(lambda x, own: self._step_outer(x, new[0], own), *new)
         whole = paste(self.fragment, self._whole_anchors, new[0])
-        anchors = {n: noise.store_like(held.anchors[n], x, n, step) for n, x in whole.items()}
+        anchors = noise.store_all(held.anchors, whole, step)
         coded = compact.store(
             compact.get_stored(held.outer_state), trees.name_leaves(new[1]), step, signed
         )

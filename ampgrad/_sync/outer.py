@@ -1,6 +1,7 @@
 """The outer optimizer, which steps each fragment's anchors and keeps a state for each."""
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -57,6 +58,17 @@ def step(
         state, trees.name_leaves(_seal(stepped))
     )  # It may hold annotations.
     return moved, trees.cast_like(stepped, state)
+
+
+def index_params(params: Iterable[Name]) -> Callable[[str], Name | None]:
+    """Returns a function that finds the param of a key in the flat state, by its longest ending."""
+    owners = {".".join(("", *name)) if name else "": name for name in params}
+
+    def find_owner(key: str) -> Name | None:
+        endings = (key[start:] for start in range(len(key) + 1))
+        return next((owners[ending] for ending in endings if ending in owners), None)
+
+    return find_owner
 
 
 def _to_key(name: Name) -> str:

@@ -258,3 +258,26 @@ def test_a_float_is_not_cut_to_an_integer():
 
     with pytest.raises(ValueError, match=r"0\.75, which its int32 in opt_state cannot hold"):
         ampgrad.adopt(ampgrad.accumulate(holding(1), 1).init(0.0), holding(0.75).init(0.0))
+
+
+def test_a_sync_that_a_partition_hid_moves_out_of_it_with_a_mask():
+    momentum, labels = optax.sgd(1.0, 0.5), {"shared": "shared", "own": "own"}
+    parts = {"shared": ampgrad.diloco(momentum, AXIS, 2), "own": momentum}
+    hidden = ampgrad.accumulate(optax.partition(parts, labels), 1)
+    inner = optax.partition(dict.fromkeys(labels, momentum), labels)
+    nested = ampgrad.accumulate(
+        ampgrad.diloco(inner, AXIS, 2, mask={"shared": True, "own": False}), 1
+    )
+
+    def train(tx, params, state, grad):
+        for _ in range(3):
+            params, state = ampgrad.apply_gradients(tx, dict.fromkeys(labels, grad), state, params)
+        return params, state
+
+    def go_on_both_ways(grad):
+        params = dict.fromkeys(labels, 0 * grad)
+        params, state = train(hidden, params, hidden.init(params), grad)
+        moved = ampgrad.adopt(nested.init(params), state)
+        return train(nested, params, moved, grad)[0], train(hidden, params, state, grad)[0]
+
+    assert_close(*jax.vmap(go_on_both_ways, axis_name=AXIS)(jnp.array([1.0, 3.0])))

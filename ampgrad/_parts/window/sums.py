@@ -61,7 +61,7 @@ def add(
     if window.dtype != jnp.float32:
         seed = noise.make_leaf_seed((), state.windows) + noise.make_leaf_seed((), window.seed)
         seed ^= state.micro_step.astype(seed.dtype)
-        new = {name: noise.store_like(totals[name], x, name, seed) for name, x in new.items()}
+        new = noise.store_all(totals, new, seed)
     return totals | new
 
 
