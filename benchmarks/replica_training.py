@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AxisType
@@ -44,7 +45,8 @@ class Training:
         state = self._loop.start(_initial_params(self._model, seed), setting)
         self._state = jax.block_until_ready(state)
         # Placed once, so that no timed call has to transfer them.
-        self._constants = jax.device_put((setting, None, 0), self._everywhere)
+        constants = jax.tree.map(jnp.asarray, (setting, None, 0))
+        self._constants = jax.device_put(constants, self._everywhere)
 
     def advance(self, micro_batches: int) -> None:
         """Makes one call for each micro-batch, as a training program would, and waits for all."""
