@@ -87,4 +87,5 @@ _loss = jax.jit(LanguageModel.loss, static_argnums=0)
 
 @functools.cache
 def _compile_mean(sharding: jax.NamedSharding) -> Callable[[Any], Any]:
-    return jax.jit(ampgrad.unreplicate, out_shardings=sharding)
+    """Compiles the mean as one all-reduce. `unreplicate` would send four times as much."""
+    return jax.jit(lambda tree: jax.tree.map(lambda x: x.mean(0), tree), out_shardings=sharding)
