@@ -20,7 +20,8 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
         def close(sums: Leaves, params: Leaves, old: AccumulateState) -> tuple[Result, Tree]:
             closed = window.reduce(sums, params, old)
             step = sharded.map_over_shares(take_step, closed.split)
-            return window.record(closed, step(plan, closed.batch, params, old.inner_state), old)
+            stepped = step(plan, closed.batch, params, old.inner_state)
+            return window.record(closed, stepped, old)
 
         result, new = window.if_it_closes(close)
     else:
