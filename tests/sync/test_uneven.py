@@ -101,7 +101,7 @@ def test_weights_go_through_a_codec():
 def test_a_wild_replica_is_left_out(factor, launcher):
     grads = GRADS[:, :4].copy()
     grads[1, 0] *= factor
-    result = trained(local(reject_outliers=3), grads, launcher=launcher)
+    result = trained(local(inner=unguarded(SGD), reject_outliers=3), grads, launcher=launcher)
     expected = -grads[[0, 2, 3], :2].sum(1).mean(0) - grads[:, 2:].sum(1).mean(0)
     assert_close(last(result), np.tile(expected, (4, 1)), atol=1e-5)
     np.testing.assert_array_equal(result.metrics["live_replicas"][0], [4, 3, 3, 4])
