@@ -112,7 +112,6 @@ def make_plan(
     for names in stack.reduced_over, *(sync.axis_names for sync in stack.syncs):
         axes.require_local(floating if has_batch else None, axes.find_tracked(names))
     if stack.window:
-        window.require_fit(stack.window, state, leaves)
         _require_trackable(stack.track, extra_args, has_batch, rows_are_terms)
         extra_args = callbacks.refuse_partial(stack.window, extra_args, grads)
     counts = has_batch and has_weight(state, extra_args)

@@ -10,7 +10,7 @@ from jax import lax
 from ampgrad._base import gate, memory, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._parts.window import sums, tally, tracking
-from ampgrad._parts.window.state import AccumulateState, Window, read_totals
+from ampgrad._parts.window.state import AccumulateState, Window, read_totals, require_fit
 from ampgrad._parts.window.tally import Tally
 from ampgrad._sharding import placement
 from ampgrad._state import slots
@@ -33,6 +33,7 @@ class Closed(NamedTuple):
 def add(plan: Plan, part: Window, state: AccumulateState) -> "OpenWindow":
     """Counts this call, and adds its gradients to the sums."""
     leaves, extra_args = plan.leaves, plan.extra_args
+    require_fit(part, state, leaves)
     state = memory.fetch(state._replace(inner_state=None))._replace(inner_state=state.inner_state)
     if plan.has_batch:
         counted = tally.count(part, state, leaves, extra_args, plan.rows_are_terms)
