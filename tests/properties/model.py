@@ -224,10 +224,7 @@ class Model:
         params, is_spike = self.params + updates, False
         has_weight = weight > 0
         if scale or (self.syncs and not self.spikes):
-            sound = all_finite(grads)
-            if inner.kind != "sgd" or inner.clip == "optax_norm":
-                sound &= all_finite((grads**2).sum(-1, keepdims=True))
-            self.overflow = has_weight & ~sound
+            self.overflow = has_weight & ~all_finite((grads**2).sum(-1, keepdims=True))
         numbers = norm_of(grads), value if self.has_value else None
         if scale and scale.get("check") == "result":
             sound = all_finite(np.concatenate([params, *state.values()], -1))
