@@ -37,8 +37,8 @@ def merge_leaves(
     """Merges arrays along their common leading axis. `put` takes each result as it comes."""
     slots = {name: slot for name, (_, slot) in finding.find_slots(leaves, states).items()}
     shared = roles.find_shared_sums(leaves, states)
-    live = _flag_live(leaves, roles.find_model(leaves, states)) if mean else None
-    results = {}
+    model = dict.fromkeys(roles.find_model(leaves, states) if mean else ())
+    live, results = _flag_live(leaves, model), {}
 
     def merge(fn: Callable[..., Any], group: Collection[Name], live: Live, *static: Any) -> None:
         held = [leaves[name] for name in group]
@@ -57,8 +57,9 @@ def merge_leaves(
         slot = slots.get(name, Slot())
         rule = _take_largest if is_statistic(name, leaves) else _choose_rule(name, slot)
         rule = rule if dtypes.is_inexact(leaf) and (mean or name in shared) else _take_first
-        # In a window, NaN is an overflow, which must still drop the window.
-        is_judged = rule is not _take_first and slot.merge is not Merge.SUM
+        # In a window, NaN is an overflow, which must still drop the window. And `live` has already
+        # judged the model.
+        is_judged = rule is not _take_first and slot.merge is not Merge.SUM and name not in model
         merge(_apply_rule, [name], None if name in shared else live, rule, is_judged)
     return results
 
@@ -204,7 +205,7 @@ def _average(leaf: jax.Array, live: Live) -> jax.Array:
     total = (_select_live(leaf, live, 0) * shrink).sum(0)
     mean = total / (live.sum().astype(total.dtype) * shrink)
     first = _take_first(leaf, live)
-    agree = _select_live(leaf != first[None], live, 0).sum(0) == 0
+    agree = ~((leaf != first[None]) & jnp.expand_dims(live, range(1, leaf.ndim))).any(0)
     if not dtypes.is_inexact(leaf):  # A remainder.
         return jnp.where(agree, first, jnp.round(mean).astype(leaf.dtype))
     mean = mean.astype(leaf.dtype)

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import ampgrad
+from benchmarks.common.program import read_program
 from tests.support import (
     AXIS,
     INF,
@@ -35,6 +36,16 @@ def test_a_lost_replica_is_left_out_of_every_leaf_of_a_mean(axis_type, wrap):
     tree = jax.device_put(tree, jax.NamedSharding(make_mesh(axis_type=axis_type), jax.P(AXIS)))
     single = wrap(lambda tree: ampgrad.unreplicate(tree, mean=True))(tree)
     assert [single[key] for key in ("w", "other", "mask", "step")] == [2, 20, -INF, 5]
+
+
+def test_a_mean_sends_less_than_three_plain_ones():
+    """It sends the sum, one replica's values to compare with, and three flags for each value."""
+    params = ampgrad.replicate({"w": np.ones((100, 100), np.float32)}, make_mesh(), AXIS)
+    own, plain = (
+        read_program(jax.jit(mean).lower(params).compile()).count_sent(4)
+        for mean in (ampgrad.unreplicate, lambda params: params["w"].mean(0))
+    )
+    assert 0 < own < 3 * plain
 
 
 def test_on_request_the_first_replica_is_taken_even_if_its_loss_is_nan():
