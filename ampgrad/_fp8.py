@@ -105,7 +105,7 @@ def refuse_unchecked() -> None:
         )
 
 
-def hidden_statistics_error() -> ValueError:
+def make_hidden_error() -> ValueError:
     return ValueError(
         "The params hold FP8 statistics, which cannot follow a wrapper that is inside another "
         "transformation. Nest the wrappers directly, with optax.chain or partition innermost."

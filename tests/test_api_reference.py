@@ -25,7 +25,7 @@ PUBLIC = [
     *(f"elastic.{name}" for name in ampgrad.elastic.__all__),
 ]
 ONLY_RETURNED = "ampgrad.elastic.Run", "ampgrad.elastic.Sent"
-INTERNAL_METHODS = {"ampgrad.Codec.codes_for"}
+INTERNAL_METHODS = {"ampgrad.Codec.describe_codes"}
 
 
 def with_methods(entry):

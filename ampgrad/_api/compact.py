@@ -15,7 +15,7 @@ from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._forms import compact
 from ampgrad._forms.compact import Compaction, CompactState
 from ampgrad._sharding import placement
-from ampgrad._state.nesting import find_outermost_states, other_settings_error
+from ampgrad._state.nesting import find_outermost_states, make_settings_error
 from ampgrad._state.slots import get_kind
 from ampgrad._step.stack import make_concrete
 from ampgrad._step.transformation import to_stack, to_transformation
@@ -125,9 +125,9 @@ class _Compacted:
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, CompactState]:
         if not compact.is_compact(state):
-            raise other_settings_error("without compact_state")
+            raise make_settings_error("without compact_state")
         if not compact.has_bits(state, self.compaction.bits):
-            raise other_settings_error(f"with other bits than {self.compaction.bits}")
+            raise make_settings_error(f"with other bits than {self.compaction.bits}")
         coded = compact.pair_codes(trees.name_leaves(state))
         integers = {
             name: jnp.zeros(jnp.shape(x), jnp.int32)

@@ -197,7 +197,7 @@ def accumulate(
         >>> print(update)
         -2.8
     """
-    stack = None if mesh is None else Layout.checked(mesh, axis_name)
+    stack = None if mesh is None else Layout.parse(mesh, axis_name)
     bound = () if stack else arguments.parse_axes("axis_name", axis_name, optional=True)
     reduction = Reduction(bound, stack, parse_codec(codec))
     if reduction.codec and not reduction.has_replicas:

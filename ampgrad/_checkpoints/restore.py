@@ -158,7 +158,7 @@ def _restore_whole(
         saved, wanted, states, {name for name in wanted if known_as[name] in unshared}
     )
     if found := _list_misfits(saved, wanted, plan):
-        raise _misfit_error(path, names.summarize(found), _advise(stored, target))
+        raise _make_misfit_error(path, names.summarize(found), _advise(stored, target))
     if plan and not resize:
         raise ValueError(
             f"Checkpoint {os.fspath(path)} has {plan.before} replicas, and the target has "
@@ -216,7 +216,7 @@ def _require_same_groups(
     if len(old) > 1 and new and new != old and dict(new).keys() <= dict(old).keys():
         synced = checkpoint.read_on_host([name])[name]
         if 1 < synced.max() < len(synced):
-            raise _misfit_error(
+            raise _make_misfit_error(
                 path,
                 f"its replicas form groups as in {dict(old)}, and the target's as in {dict(new)}",
                 "Restore it onto one replica with resize=True, then unreplicate and replicate it.",
@@ -238,7 +238,7 @@ def _restore_weights(
     try:
         sources, replicas = weights.select(checkpoint, target, wanted, kind)
     except weights.MisfitError as error:
-        raise _misfit_error(path, *error.args) from None
+        raise _make_misfit_error(path, *error.args) from None
     if replicas and not resize:
         raise ValueError(
             f"Checkpoint {os.fspath(path)} has {replicas} replicas, and the target has no replica "
@@ -324,7 +324,7 @@ def _list_last_sizes(leaves: Leaves) -> list[tuple[int, ...]]:
 def _require_no_loss(path: Any, leaves: Leaves, dropped: Options, states: Wrappers) -> None:
     for state, option in dict.fromkeys(dropped.values()):
         if lost := carry.find_loss(option, names.unbox(finding.select_own(leaves, state), ())):
-            raise _misfit_error(
+            raise _make_misfit_error(
                 path,
                 f"it holds {lost.what}, which the target has no place for",
                 f"Restore it with the old settings. {lost.remedy}, or move over with "
@@ -396,7 +396,7 @@ def _list_misfits(saved: Leaves, wanted: Leaves, plan: Resize | None) -> list[st
     return found
 
 
-def _misfit_error(path: Any, problem: str, advice: str) -> ValueError:
+def _make_misfit_error(path: Any, problem: str, advice: str) -> ValueError:
     return ValueError(f"Checkpoint {os.fspath(path)} does not fit the target: {problem}. {advice}")
 
 

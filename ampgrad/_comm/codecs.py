@@ -60,7 +60,7 @@ class Codec:
             if not callable(function := getattr(self, name)):
                 raise TypeError(f"{name}={function!r} is not callable. Pass a function.")
         for blocks in 2, 3:  # Two sizes, so that a fixed leading size cannot pass.
-            codes = self.codes_for(blocks)
+            codes = self.describe_codes(blocks)
             shapes = [leaf.shape for leaf in jax.tree.leaves(codes)]
             if {shape[:1] for shape in shapes} != {(blocks,)}:
                 raise ValueError(
@@ -81,11 +81,11 @@ class Codec:
     @property
     def bits_per_value(self) -> float:
         """The size of the codes, block scales included."""
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.codes_for(1)))
-        return 8 * size / self.block_size
+        codes = jax.tree.leaves(self.describe_codes(1))
+        return 8 * sum(x.size * x.dtype.itemsize for x in codes) / self.block_size
 
-    def codes_for(self, blocks: int) -> optax.ArrayTree:
-        """The shapes and dtypes of the codes."""
+    def describe_codes(self, blocks: int) -> optax.ArrayTree:
+        """Returns the shapes and dtypes of the codes of so many blocks."""
         shape = blocks, int(self.block_size)
         return jax.eval_shape(self.encode, jax.ShapeDtypeStruct(shape, jnp.float32))
 

@@ -145,7 +145,7 @@ def _reduce_bundled(
         shapes = [leaves[index].shape[skip:] for index in members]
         parts = split(bundle, shapes) if len(members) > 1 else [bundle]
         if stack and len(members) > 1:  # Or one leaf's sharding would spread to the others.
-            parts = lax.with_sharding_constraint(parts, stack.sharding())
+            parts = lax.with_sharding_constraint(parts, stack.make_sharding())
         results |= dict(zip(members, parts, strict=True))
     return structure.unflatten([results[index] for index in range(len(leaves))])
 

@@ -181,7 +181,7 @@ def _gather(codec: Codec, names: axes.Axes, blocks: Arrays, after: Flags) -> tup
     edges = list(itertools.accumulate(map(len, blocks), initial=0))
 
     def decode_row(row: jax.Array) -> Arrays:
-        codes = wire.unpack(row[None], codec.codes_for(edges[-1]))
+        codes = wire.unpack(row[None], codec.describe_codes(edges[-1]))
         return [_decode(codec, codes, *ends) for ends in itertools.pairwise(edges)]
 
     def add(means: Arrays, row: jax.Array) -> tuple[Arrays, None]:
@@ -216,7 +216,7 @@ def _scatter_and_gather(
         return jnp.concatenate([*codes, padding])
 
     decode = functools.partial(_decode, codec)
-    unpack = functools.partial(wire.unpack, like=codec.codes_for(share))
+    unpack = functools.partial(wire.unpack, like=codec.describe_codes(share))
     sent = wire.pack(jax.tree.map(join, *map(codec.encode, blocks)), replicas)
     # Under `vmap`, JAX's rule fails for an operand that does not depend on the replica.
     mapped = axes.vary(sent, tracked) | (0 * lax.axis_index(names)).astype(sent.dtype)

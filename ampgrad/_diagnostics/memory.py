@@ -126,7 +126,7 @@ def _find_row_shape(rows: Any, param: Any, stack: Layout | None) -> tuple[int, .
     """
     if stack is None or param is None or rows.shape[1:] != param.shape:
         return rows.shape[1:]
-    return stack.sharding(*stack.spec_within_replica(param)).shard_shape(param.shape)
+    return stack.make_sharding(*stack.read_inner_spec(param)).shard_shape(param.shape)
 
 
 def _divide_like(shape: tuple[int, ...], like: Any) -> tuple[int, ...]:

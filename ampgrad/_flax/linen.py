@@ -13,7 +13,7 @@ from ampgrad import _fp8
 from ampgrad._base import model_statistics, trees
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._flax import model_state
-from ampgrad._fp8 import find_statistics, hidden_statistics_error
+from ampgrad._fp8 import find_statistics, make_hidden_error
 from ampgrad._state.nesting import find_outermost_states
 from ampgrad._step.plan import only_closes
 from ampgrad._step.transformation import apply_gradients, to_stack
@@ -85,7 +85,7 @@ class TrainState(train_state.TrainState):
         if not to_stack(tx, "tx").kinds:
             state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
             if find_outermost_states(state.opt_state) and find_statistics(params):
-                raise hidden_statistics_error()
+                raise make_hidden_error()
             return state
         opt_state = tx.init(params)
         return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)  # pyright: ignore[reportArgumentType]

@@ -118,7 +118,7 @@ def value_and_grad(
         raise TypeError(
             f"fun is a {type(fun).__name__}, not a function. Call value_and_grad(fun, opt_state)."
         )
-    _scale_states(opt_state)
+    _require_scales(opt_state)
     if kwargs:
         arguments.require_known(kwargs, value_and_grad, passed_to=using)
     has_state = arguments.parse_boolean("has_state", has_state)
@@ -126,7 +126,7 @@ def value_and_grad(
     count = arguments.parse_static_integer(
         "microbatches", 1 if microbatches is None else microbatches, minimum=1
     )
-    together = _checked_together(together, count)
+    together = _parse_together(together, count)
     if microbatches is not None:
         cutting.check_in_axes(in_axes)
         argnums = kwargs.get("argnums", 0)
@@ -140,8 +140,8 @@ def value_and_grad(
     lifetime = scale_slips.Lifetime()
 
     @functools.wraps(fun)
-    def loss_and_gradients(*args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
-        scale, stored, terms = _current_scale(opt_state), _stored(opt_state), {}
+    def evaluate(*args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
+        scale, stored, terms = _read_scale(opt_state), _get_stored_scale(opt_state), {}
         scale_slips.forget()
 
         def differentiate(scale: Any, /, *args: Any, **fun_kwargs: Any) -> tuple[Any, Tree]:
@@ -149,7 +149,7 @@ def value_and_grad(
                 result = fun(*args, **fun_kwargs)
                 scale_slips.refuse_scaled_loss(stored)
                 # The loss leaves as it is: dividing the scaled one could round or overflow.
-                return _scaled(_loss_in(result, has_aux, has_state), scale), result
+                return _multiply_loss(_get_loss(result, has_aux, has_state), scale), result
 
             first, grads = using(scaled, has_aux=True, **kwargs)(*args, **fun_kwargs)
             if not (isinstance(first, tuple) and len(first) == 2 and dtypes.is_inexact(first[0])):
@@ -167,7 +167,7 @@ def value_and_grad(
             )
         else:
             result, grads, jaxpr = call_once(differentiate, scale, together, args, fun_kwargs)
-        grads = unreduced.from_rows(_unscaled(grads, scale), terms)
+        grads = unreduced.from_rows(_divide_gradients(grads, scale), terms)
         scale_slips.forget()
         # A loop over the calls of one window may share a traced scale, which moves only at its end.
         may_be_stale = not is_traced(stored) or (
@@ -181,7 +181,7 @@ def value_and_grad(
         scale_slips.mark_unscaled(grads)
         return result, grads
 
-    return guard_statistics(loss_and_gradients, opt_state, has_aux, has_state)
+    return guard_statistics(evaluate, opt_state, has_aux, has_state)
 
 
 def scale_loss(loss: jax.typing.ArrayLike, opt_state: StateOrHolder) -> jax.Array:
@@ -204,9 +204,9 @@ def scale_loss(loss: jax.typing.ArrayLike, opt_state: StateOrHolder) -> jax.Arra
         >>> print(grad, ampgrad.unscale(grad, opt_state))
         48.0 6.0
     """
-    scale = _current_scale(opt_state)
-    scale_slips.note_scaled_loss(_stored(opt_state), scale)
-    return _scaled(loss, scale)
+    scale = _read_scale(opt_state)
+    scale_slips.note_scaled_loss(_get_stored_scale(opt_state), scale)
+    return _multiply_loss(loss, scale)
 
 
 def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
@@ -233,18 +233,18 @@ def unscale(grads: Grads, opt_state: StateOrHolder) -> Grads:
             "These gradients are unscaled already, by ampgrad.value_and_grad or unscale. Pass them "
             "to the optimizer as they are."
         )
-    scale_slips.note_unscaled(stored := _stored(opt_state))
-    terms, scale = unreduced.find_shardings(grads), _current_scale(opt_state)
+    scale_slips.note_unscaled(stored := _get_stored_scale(opt_state))
+    terms, scale = unreduced.find_shardings(grads), _read_scale(opt_state)
     if is_traced(scale) and not is_traced(stored) and _needs_scale(None, [grads]):
         scale_slips.note_captured_scale(stored, grads)
-    unscaled = _unscaled(unreduced.to_rows(grads, terms), scale)
+    unscaled = _divide_gradients(unreduced.to_rows(grads, terms), scale)
     params = getattr(opt_state, "params", None)
     grads = guard_fp8(unreduced.from_rows(unscaled, terms), params, opt_state)
     scale_slips.mark_unscaled(grads)
     return grads
 
 
-def _checked_together(together: Any, count: int) -> Together:
+def _parse_together(together: Any, count: int) -> Together:
     if together is None or (isinstance(together, str) and together == "auto"):
         return together
     fix = f"Pass 'auto', None, or a divisor of microbatches={count}."
@@ -256,7 +256,8 @@ def _checked_together(together: Any, count: int) -> Together:
     return size
 
 
-def _loss_in(result: Any, has_aux: bool, has_state: bool) -> Any:
+def _get_loss(result: Any, has_aux: bool, has_state: bool) -> Any:
+    """Returns the loss among what the user's function returned. Refuses any other form."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     loss = result[0] if is_pair else result
     if is_pair != (has_aux or has_state) or dtypes.get_dtype(loss) is None:
@@ -268,13 +269,13 @@ def _loss_in(result: Any, has_aux: bool, has_state: bool) -> Any:
     return loss
 
 
-def _scale_states(opt_state: Any) -> list[LossScaleState]:
+def _require_scales(opt_state: Any) -> list[LossScaleState]:
     return require_states(opt_state, LossScaleState, "loss scale")
 
 
-def _stored(opt_state: Any) -> Any:
-    """The first scale's own array."""
-    return unbox(_scale_states(opt_state)[0].loss_scale)
+def _get_stored_scale(opt_state: Any) -> Any:
+    """Returns the first scale's own array."""
+    return unbox(_require_scales(opt_state)[0].loss_scale)
 
 
 def _needs_scale(jaxpr: Any, args: Any) -> bool:
@@ -284,17 +285,18 @@ def _needs_scale(jaxpr: Any, args: Any) -> bool:
     return any(getattr(x, "dtype", None) == jnp.float16 for x in arrays)
 
 
-def _current_scale(opt_state: Any) -> jax.Array:
-    scales = (match_context(unbox(state.loss_scale)) for state in _scale_states(opt_state))
+def _read_scale(opt_state: Any) -> jax.Array:
+    """Returns the smallest of all the loss scales, over all replicas that the state holds."""
+    scales = (match_context(unbox(state.loss_scale)) for state in _require_scales(opt_state))
     return functools.reduce(jnp.minimum, map(jnp.min, scales))
 
 
-def _scaled(loss: Any, scale: jax.Array) -> jax.Array:
+def _multiply_loss(loss: Any, scale: jax.Array) -> jax.Array:
     loss = dtypes.widen(jnp.asarray(loss))
     return loss * (scale.astype(loss.dtype) if dtypes.is_inexact(loss) else scale)
 
 
-def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
+def _divide_gradients(grads: Tree, scale: jax.Array) -> Tree:
     # A per-replica scale would make an already summed gradient look local from here on.
     axes.require_local(grads, axes.get_varying(scale))
 
@@ -302,7 +304,7 @@ def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
     excess = jnp.where(scale > 2.0**64, jnp.float32(2.0**-32), jnp.float32(1))
     divisor = scale * excess
 
-    def unscaled(grad: Any) -> Any:
+    def divide(grad: Any) -> Any:
         if not dtypes.is_inexact(grad):
             return grad
         grad = dtypes.widen(jnp.asarray(grad))
@@ -310,4 +312,4 @@ def _unscaled(grads: Tree, scale: jax.Array) -> Tree:
         return finite.turn_inf_to_nan(grad) * excess.astype(grad.dtype)
 
     with jax.named_scope("unscale"):
-        return trees.replace_leaves(jax.tree.map(unscaled, grads), find_statistics(grads))
+        return trees.replace_leaves(jax.tree.map(divide, grads), find_statistics(grads))

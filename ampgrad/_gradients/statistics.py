@@ -27,7 +27,7 @@ def guard_statistics(
     """
 
     @functools.wraps(differentiate)
-    def guarded(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+    def run_guarded(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         given = [*args, *kwargs.values()]
         watched = model_statistics.Watched.from_objects(given)
         before = watched.read()
@@ -53,7 +53,7 @@ def guard_statistics(
         model_statistics.split_statistics(given, result)[0].write(new[2], passed)
         return result, grads
 
-    return guarded
+    return run_guarded
 
 
 def guard_fp8(grads: Tree, params: Tree, holder: Any) -> Tree:

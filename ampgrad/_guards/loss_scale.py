@@ -15,7 +15,7 @@ from ampgrad._parts.checks import Checks
 from ampgrad._parts.guard import Evidence, Guard
 from ampgrad._sharding.processes import is_zero
 from ampgrad._state import slots
-from ampgrad._state.nesting import other_settings_error, unbox
+from ampgrad._state.nesting import make_settings_error, unbox
 from ampgrad._state.slots import Heal, Merge, Metrics, Option, Place, Slot
 from ampgrad._step.transformation import wrap
 
@@ -292,7 +292,7 @@ class LossScale(Guard):
 
     def judge(self, state: LossScaleState, evidence: Evidence) -> tuple[Any, LossScaleState]:
         if self.tracks_overflows and not LossScaleState.overflows.find_key(state):
-            raise other_settings_error("without track_overflows")
+            raise make_settings_error("without track_overflows")
         rule, is_finite = self.rule, evidence.check.is_sound
         is_stuck = ~is_finite & (rule.back_off(state.loss_scale) >= state.loss_scale)
         moved = rule.move(state, is_finite)

@@ -15,7 +15,7 @@ from ampgrad._base.arguments import Scalar
 from ampgrad._base.trees import Leaves, Tree
 from ampgrad._parts.guard import Evidence, Guard
 from ampgrad._state import slots
-from ampgrad._state.nesting import other_settings_error
+from ampgrad._state.nesting import make_settings_error
 from ampgrad._state.slots import Heal, Like, Place, Slot
 from ampgrad._step.transformation import wrap
 
@@ -127,7 +127,7 @@ class Spikes(Guard):
     def judge(self, state: SpikeState, evidence: Evidence) -> tuple[Any, SpikeState]:
         """Records a spike like any other step, which lets a lasting shift through."""
         if state.recent_norms.shape != (self.window,):
-            raise other_settings_error(f"with window={len(state.recent_norms)}, not {self.window}")
+            raise make_settings_error(f"with window={len(state.recent_norms)}, not {self.window}")
         norm = evidence.grad_norm()
         is_finite = finite.is_finite(norm)
         is_spike = ~is_finite | self._is_far(norm, state.recent_norms, state.norms_seen)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ampgrad._base import counters, dtypes, finite, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._state import slots
-from ampgrad._state.nesting import other_settings_error, unbox
+from ampgrad._state.nesting import make_settings_error, unbox
 from ampgrad._state.slots import Like, Loss, Option, Place, Role, Slot
 
 _LOSS = Loss(
@@ -166,5 +166,5 @@ def _shift(
 
 def _get_last_step(state: AverageState) -> LastStep:
     if state.last_step is None:
-        raise other_settings_error("by an earlier version of average_params")
+        raise make_settings_error("by an earlier version of average_params")
     return state.last_step

@@ -11,7 +11,7 @@ from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
 from ampgrad._parts.storage import STORAGES, identify_storage
 from ampgrad._state import slots
-from ampgrad._state.nesting import find_states, other_settings_error
+from ampgrad._state.nesting import find_states, make_settings_error
 from ampgrad._state.slots import Like, Option, Place, Role, Slot
 
 # Optax's states whose `count` is that of the steps. Another's may stand still.
@@ -68,7 +68,7 @@ def make_dither(masters: Masters | None, state: MasterWeightsState, inside: Tree
     if not (masters and STORAGES[masters.storage].shorten):
         return None
     if not (found := jax.tree.leaves(_find_counters(inside) or state.rounding_steps)):
-        raise other_settings_error(f"without the count of steps that {masters.storage!r} needs")
+        raise make_settings_error(f"without the count of steps that {masters.storage!r} needs")
     return Dither(masters.seed, functools.reduce(jnp.add, (x.astype(jnp.uint32) for x in found)))
 
 
@@ -97,7 +97,7 @@ def read_kept(masters: Masters, state: MasterWeightsState, leaves: LeafTable) ->
     """
     kept = trees.name_leaves(state.masters)
     if others := set(map(identify_storage, kept.values())) - {masters.storage}:
-        raise other_settings_error(f"with storage={others.pop()!r}, not {masters.storage!r}")
+        raise make_settings_error(f"with storage={others.pop()!r}, not {masters.storage!r}")
     trees.require_all(kept, leaves.params, "a master")
     for name, param in leaves.params.items():
         if name in kept:

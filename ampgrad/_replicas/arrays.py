@@ -50,7 +50,7 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
         >>> params["w"].shape, ampgrad.unreplicate(params)["w"].shape
         ((4, 3), (3,))
     """
-    layout = Layout.checked(mesh, axis_name)
+    layout = Layout.parse(mesh, axis_name)
     split_keys = arguments.parse_boolean("split_keys", split_keys)
     if processes.spans_all(mesh):
         processes.require_same("tree", tree, "Initialise it from the same seed on every process.")
@@ -81,11 +81,11 @@ def replicate(tree: PyTree, mesh: Mesh, axis_name: AxisName, *, split_keys: bool
 
 def add_axis(layout: Layout, leaf: Any, *, splits: bool) -> Any:
     """Returns a copy of `leaf` for each replica, or if it `splits`, a stream of that key."""
-    within = layout.spec_within_replica(leaf)
+    within = layout.read_inner_spec(leaf)
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        sharding = layout.sharding(layout.axes, *within)
+        sharding = layout.make_sharding(layout.axes, *within)
         return jax.ShapeDtypeStruct((layout.replicas, *leaf.shape), leaf.dtype, sharding=sharding)
-    return _compile_stack(layout, within, splits)(layout.placed(memory.fetch_leaf(leaf), *within))
+    return _compile_stack(layout, within, splits)(layout.place(memory.fetch_leaf(leaf), *within))
 
 
 def _make_shares(layout: Layout, leaves: Leaves) -> Leaves:
@@ -95,24 +95,25 @@ def _make_shares(layout: Layout, leaves: Leaves) -> Leaves:
         if not set(record.axis_names) <= set(layout.axes):
             continue
         count = Layout(layout.mesh, tuple(record.axis_names)).replicas
-        rows = jax.ShapeDtypeStruct((replicas, count), bool, sharding=layout.sharding(layout.axes))
+        by_replica = layout.make_sharding(layout.axes)
+        rows = jax.ShapeDtypeStruct((replicas, count), bool, sharding=by_replica)
         owners = shares.assign_shares(record, rows, count)
         marks = {record.flags: owners[:, None] == np.arange(count)}
         for name, axis in record.choose_axes(leaves, count).items():
             marks[record.marks[name]] = np.zeros((replicas, axis + 1), bool)
-            leaf, within = leaves[name], layout.spec_within_replica(leaves[name])
+            leaf, within = leaves[name], layout.read_inner_spec(leaves[name])
             divide = _compile_divide(layout, within, axis, tuple(owners.tolist()))
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 shape = [size // count if i == axis else size for i, size in enumerate(leaf.shape)]
-                sharding = layout.sharding(layout.axes, *within)
+                sharding = layout.make_sharding(layout.axes, *within)
                 split[name] = jax.ShapeDtypeStruct(
                     (replicas, *shape), leaf.dtype, sharding=sharding
                 )
             else:
-                split[name] = divide(layout.placed(memory.fetch_leaf(leaf), *within))
+                split[name] = divide(layout.place(memory.fetch_leaf(leaf), *within))
         is_abstract = isinstance(leaves[record.flags], jax.ShapeDtypeStruct)
         split |= {
-            name: rows.update(shape=mark.shape) if is_abstract else layout.placed(mark, layout.axes)
+            name: rows.update(shape=mark.shape) if is_abstract else layout.place(mark, layout.axes)
             for name, mark in marks.items()
         }
     return split
@@ -124,7 +125,7 @@ def _compile_divide(
 ) -> Callable[..., jax.Array]:
     def divide(leaf: jax.Array) -> jax.Array:
         rows = shares.divide(leaf[None], axis, np.array(owners))
-        return layout.placed(rows, layout.axes, *within)
+        return layout.place(rows, layout.axes, *within)
 
     return jax.jit(divide)
 
@@ -141,7 +142,7 @@ def _compile_stack(
             stacked = keys.make_streams(stacked, jnp.arange(layout.replicas))
         elif jax.typeof(leaf).weak_type:
             stacked = stacked.astype(leaf.dtype)
-        return layout.placed(stacked, layout.axes, *within)
+        return layout.place(stacked, layout.axes, *within)
 
     return jax.jit(stack)
 

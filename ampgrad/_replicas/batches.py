@@ -40,7 +40,7 @@ def split_batch(
         >>> ampgrad.split_batch(np.zeros((32, 5)), mesh, "replica").shape
         (4, 8, 5)
     """
-    layout = Layout.checked(mesh, axis_name)
+    layout = Layout.parse(mesh, axis_name)
     per_process = arguments.parse_boolean("per_process", per_process) and mesh.is_multi_process
     replicas = _count_own_replicas(layout) if per_process else layout.replicas
     if not per_process and processes.spans_all(mesh):
@@ -67,7 +67,7 @@ def split_batch(
                 "this process's rows, outside jit."
             )
         return jax.make_array_from_process_local_data(
-            layout.sharding(layout.axes),
+            layout.make_sharding(layout.axes),
             np.asarray(leaf).reshape(replicas, *shape),
             (layout.replicas, *shape),
         )
@@ -105,14 +105,14 @@ def _require_one_length(batch: Tree, streams: set[Name]) -> None:
 
 
 def _split_whole(layout: Layout, leaf: Any, shape: tuple[int, ...]) -> jax.Array:
-    within = layout.spec_within_replica(leaf)[1:]
+    within = layout.read_inner_spec(leaf)[1:]
     if isinstance(leaf, jax.Array):
-        leaf = layout.placed(leaf, layout.axes, *within)
-    return layout.placed(leaf.reshape(layout.replicas, *shape), layout.axes, None, *within)
+        leaf = layout.place(leaf, layout.axes, *within)
+    return layout.place(leaf.reshape(layout.replicas, *shape), layout.axes, None, *within)
 
 
 def _count_own_replicas(layout: Layout) -> int:
-    slices = layout.sharding(layout.axes).addressable_devices_indices_map((layout.replicas,))
+    slices = layout.make_sharding(layout.axes).addressable_devices_indices_map((layout.replicas,))
     return len({index[0].start for index in slices.values() if index})
 
 

@@ -58,7 +58,7 @@ def per_replica(
         >>> print(ampgrad.per_replica(total, mesh, "replica", in_axes=(0, None))(batch, 10))
         [ 10  50  90 130]
     """
-    layout = Layout.checked(mesh, axis_name)
+    layout = Layout.parse(mesh, axis_name)
     entries = in_axes if isinstance(in_axes, tuple | list) else (in_axes,)
     if not all(
         axis is None or (isinstance(axis, int | np.integer) and axis == 0) for axis in entries
@@ -185,8 +185,6 @@ def _place_explicitly(
         return mapped, shared
 
     def place_on_each(leaf: jax.Array) -> jax.Array:
-        return (
-            layout.placed(leaf, *layout.spec_within_replica(leaf)) if any(read_spec(leaf)) else leaf
-        )
+        return layout.place(leaf, *layout.read_inner_spec(leaf)) if any(read_spec(leaf)) else leaf
 
-    return jax.tree.map(layout.over_replicas, mapped), jax.tree.map(place_on_each, shared)
+    return jax.tree.map(layout.place_rows, mapped), jax.tree.map(place_on_each, shared)

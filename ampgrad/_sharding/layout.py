@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     axes: Axes
 
     @classmethod
-    def checked(cls, mesh: Any, axis_name: Any) -> "Layout":
+    def parse(cls, mesh: Any, axis_name: Any) -> "Layout":
         """Returns the layout for a user's `mesh` and `axis_name`, or raises if they do not fit."""
         if not isinstance(mesh, Mesh):
             raise TypeError(
@@ -39,12 +39,12 @@ class Layout(NamedTuple):
     def replicas(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def sharding(self, *spec: Any) -> NamedSharding:
+    def make_sharding(self, *spec: Any) -> NamedSharding:
         """Returns the sharding with this `spec` on the mesh."""
         context = jax.sharding.get_abstract_mesh()  # Inside shard_map, only this one is allowed.
         return NamedSharding(context if context.manual_axes else self.mesh, PartitionSpec(*spec))
 
-    def spec_within_replica(self, leaf: Any) -> tuple[Any, ...]:
+    def read_inner_spec(self, leaf: Any) -> tuple[Any, ...]:
         """Returns the spec of `leaf` without the replicas' axes."""
         others = set(self.mesh.axis_names) - set(self.axes)
 
@@ -54,22 +54,22 @@ class Layout(NamedTuple):
 
         return tuple(map(drop_replica_axes, read_spec(leaf)))
 
-    def placed(self, leaf: Any, *spec: Any) -> jax.Array:
+    def place(self, leaf: Any, *spec: Any) -> jax.Array:
         """Gives `leaf` this sharding, inside or outside `jit`."""
         if not arguments.is_traced(leaf):
-            return processes.place(leaf, self.sharding(*spec))
+            return processes.place(leaf, self.make_sharding(*spec))
         if AxisType.Explicit in self.mesh.axis_types:
-            sharding = self.sharding(*spec)
+            sharding = self.make_sharding(*spec)
             place = jax.reshard if sharding.mesh.manual_axes else jax.device_put
             return place(leaf, sharding)
         # A tracer does not show its sharding on an Auto mesh, so leave the rest to the compiler.
         free = PartitionSpec.UNCONSTRAINED
         spec = tuple(free if entry is None else entry for entry in spec)
-        return jax.lax.with_sharding_constraint(leaf, self.sharding(*spec))
+        return jax.lax.with_sharding_constraint(leaf, self.make_sharding(*spec))
 
-    def over_replicas(self, rows: Any) -> jax.Array:
+    def place_rows(self, rows: Any) -> jax.Array:
         """Puts each entry of the leading axis on its replica, sharded there as it was."""
-        return self.placed(rows, self.axes, *self.spec_within_replica(rows)[1:])
+        return self.place(rows, self.axes, *self.read_inner_spec(rows)[1:])
 
 
 def read_spec(leaf: Any) -> tuple[Any, ...]:

@@ -45,7 +45,7 @@ def spans_all(mesh: Mesh) -> bool:
 def require_same(name: str, tree: Tree, fix: str) -> None:
     """Raises on every process if their local leaves differ. Only checksums travel."""
     local = [(path, leaf) for path, leaf in jax.tree.leaves_with_path(tree) if is_local(leaf)]
-    checksums = np.array([_checksum(leaf) for _, leaf in local], np.uint32)
+    checksums = np.array([_compute_checksum(leaf) for _, leaf in local], np.uint32)
     if _differ(np.int32(len(local))):
         raise ValueError(f"{name} has more arrays on some processes than on others. {fix}")
     if local and (differ := _differ(checksums)).any():
@@ -59,7 +59,7 @@ def _differ(value: Any) -> np.ndarray:
     return (gathered != gathered[0]).any(0)
 
 
-def _checksum(leaf: Any) -> int:
+def _compute_checksum(leaf: Any) -> int:
     if dtypes.is_key(leaf):
         leaf = jax.random.key_data(leaf)
     host = np.asarray(leaf)

@@ -73,7 +73,7 @@ def stack_terms(leaf: Any, layout: Layout) -> Any:
         return np.zeros((layout.replicas, *np.shape(leaf)), dtypes.get_dtype(leaf))
     leaf = jnp.asarray(make_plain(leaf))
     is_first = jnp.arange(layout.replicas).reshape(-1, *[1] * leaf.ndim) == 0
-    return layout.over_replicas(jnp.where(is_first, leaf[None], 0))
+    return layout.place_rows(jnp.where(is_first, leaf[None], 0))
 
 
 def _stack_terms(leaf: jax.Array, axes: Axes) -> jax.Array:

@@ -103,7 +103,7 @@ def require_states(opt_state: Any, cls: type, missing: str) -> list[Any]:
     return found
 
 
-def other_settings_error(made: str) -> ValueError:
+def make_settings_error(made: str) -> ValueError:
     """Makes the error for a state whose layout does not fit the optimizer that it was given to."""
     return ValueError(
         f"This state was made {made}. Keep the old settings, or carry the optimizer over with "

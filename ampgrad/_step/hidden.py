@@ -41,7 +41,7 @@ def refuse_harmful_order(kinds: Iterable[Kind], optimizer_state: Tree) -> None:
     for outer in kinds:
         for inner in map(get_kind, walk_states(optimizer_state)):
             if inner is outer and outer.place not in (Place.WINDOW, Place.SYNC):
-                raise duplicate_error(outer)
+                raise make_duplicate_error(outer)
             if harm := _HARMFUL_ORDERS.get((outer.place, inner.place)):
                 order = ", ".join(kind.title for kind in list_kinds())
                 raise ValueError(
@@ -81,7 +81,7 @@ def refuse_if_skippable(name: str) -> None:
         )
 
 
-def duplicate_error(kind: Kind) -> ValueError:
+def make_duplicate_error(kind: Kind) -> ValueError:
     included = "; mixed_precision includes both master weights and a loss scale"
     return ValueError(
         f"`inner` already contains {kind.name}, and only one may apply. Remove one"

@@ -15,7 +15,7 @@ from ampgrad._parts.window.state import AccumulateState, Window
 from ampgrad._parts.window.tracking import Figures
 from ampgrad._sharding import partition
 from ampgrad._sharding.partition import Slice
-from ampgrad._state.nesting import other_settings_error
+from ampgrad._state.nesting import make_settings_error
 from ampgrad._step.plan import Batch, Plan, Result, Stepped
 
 TakeStep = Callable[[Plan, Batch, Leaves, Tree], Stepped]
@@ -78,7 +78,7 @@ def map_over_shares(take_step: TakeStep, split: Split) -> TakeStep:
 def _read_split(part: Window, state: AccumulateState) -> dict[Name, int]:
     """Returns the axis of each split leaf inside the window. Refuses a state that does not fit."""
     if part.shards_state != (state.shards is not None):
-        raise other_settings_error(f"with shard_state={not part.shards_state}")
+        raise make_settings_error(f"with shard_state={not part.shards_state}")
     if not part.shards_state:
         return {}
     leaves, count = trees.name_leaves(state), axes.get_size(part.reduction.axis_names)

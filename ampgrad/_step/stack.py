@@ -131,7 +131,7 @@ def add(stack: Stack, part: Part) -> Stack:
     if isinstance(part, Sync):
         return stack._replace(syncs=(part, *stack.syncs))
     if (kind := KINDS[part.state_type]) in stack.kinds:
-        raise hidden.duplicate_error(kind)
+        raise hidden.make_duplicate_error(kind)
     if isinstance(part, Masters):
         return stack._replace(masters=part)
     if isinstance(part, Average):
@@ -154,7 +154,7 @@ def init(stack: Stack, params: Tree) -> Tree:
     state = optimizer.init(stack.optimizer, full)
     hidden.refuse_harmful_order(stack.kinds, state)
     if statistics and find_outermost_states(state):
-        raise _fp8.hidden_statistics_error()
+        raise _fp8.make_hidden_error()
     state = nest([guard.init(params) for guard in stack.guards], state)
     for sync in reversed(stack.syncs):
         state = initial.init(sync, full, state)

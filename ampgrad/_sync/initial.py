@@ -8,7 +8,7 @@ from ampgrad._base.trees import Leaves, Tree
 from ampgrad._comm import compressed
 from ampgrad._forms import compact
 from ampgrad._sharding import placement
-from ampgrad._state.nesting import find_states, other_settings_error
+from ampgrad._state.nesting import find_states, make_settings_error
 from ampgrad._state.slots import Place
 from ampgrad._sync import anchor, local, moments, outer
 from ampgrad._sync.fragments import Fragment, select_shared
@@ -55,8 +55,7 @@ def require_fit(sync: Sync, state: LocalSGDState, shared: Leaves) -> None:
         "outer, codec or delay": ("anchor" in options) == sync.keeps_anchor,
         "mask": anchored.keys() == shared.keys(),
         "outer": ("outer" in options) == (method.outer is not None),
-        "error feedback": ("residual" in options)
-        == bool(method.codec and method.codec.keeps_residual),
+        "error feedback": ("residual" in options) == method.keeps_residual,
         "fragments": len(options.get("sent", [0])) == sync.timetable.fragments,
         "state_bits": compact.has_bits(options, bits),
         "anchor_dtype": not any(x != method.anchor_dtype for x in single),
@@ -68,7 +67,7 @@ def require_fit(sync: Sync, state: LocalSGDState, shared: Leaves) -> None:
         "heal": ("healed" in options) == rules.heals,
     }
     if others := "; ".join(setting for setting, is_same in fits.items() if not is_same):
-        raise other_settings_error(f"by a local SGD with other settings ({others})")
+        raise make_settings_error(f"by a local SGD with other settings ({others})")
 
 
 def _make_counters(sync: Sync) -> dict[str, jax.Array]:
@@ -103,7 +102,7 @@ def _make_copies(sync: Sync, shared: Tree, fragments: list[Fragment]) -> dict[st
     if method.outer is not None:
         settings = method.outer, method.compaction
         options["outer"] = tuple(outer.init(*settings, x, wide) for x in fragments)
-    if method.codec and method.codec.keeps_residual:
+    if method.keeps_residual:
         options["residual"] = _make_residuals(shared, method.compaction)
     if dtype != jnp.float32:  # No step takes a detached replica's anchor, so this is it.
         is_rounded = sync.is_detached and ~anchor.fits_in(dtype, trees.name_leaves(wide))

@@ -19,7 +19,7 @@ from ampgrad._base import axes, counters, dtypes, finite, gate, noise
 from ampgrad._base.trees import Leaves
 from ampgrad._comm import collectives
 from ampgrad._state import slots
-from ampgrad._state.nesting import other_settings_error
+from ampgrad._state.nesting import make_settings_error
 from ampgrad._sync import constants
 from ampgrad._sync.periods import SyncStep
 from ampgrad._sync.state import LocalSGDState
@@ -179,5 +179,5 @@ def _read_clock(after: jax.Array, within: axes.Axes) -> jax.Array:
 
 def _get_measures(state: LocalSGDState) -> PeriodMeasures:
     if state.measured is None:
-        raise other_settings_error("without rule='measured'")
+        raise make_settings_error("without rule='measured'")
     return state.measured

@@ -12,7 +12,7 @@ from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._forms import compact
 from ampgrad._forms.compact import Compaction
 from ampgrad._sharding import annotations, placement
-from ampgrad._state.nesting import other_settings_error
+from ampgrad._state.nesting import make_settings_error
 from ampgrad._sync.fragments import Fragment, cut
 
 
@@ -82,5 +82,5 @@ def _seal(state: Tree) -> dict[str, Any]:
 
 def _unseal(sealed: dict[str, Any], like: Tree) -> Tree:
     if sealed.keys() != _seal(like).keys():
-        raise other_settings_error("with another `outer`")
+        raise make_settings_error("with another `outer`")
     return jax.tree.map_with_path(lambda path, _: sealed[_to_key(trees.to_name(path))], like)

@@ -10,7 +10,7 @@ import optax
 
 from ampgrad._base import arguments, axes, counters, dataflow, finite, gate
 from ampgrad._state import slots
-from ampgrad._state.nesting import other_settings_error
+from ampgrad._state.nesting import make_settings_error
 from ampgrad._sync.state import LocalSGDState
 
 # The named scope of a rule that is read at a period's first step, and held until its last.
@@ -107,7 +107,7 @@ class AdaptivePeriod(NamedTuple):
                 "value=loss); with Linen, use ampgrad.TrainState, which forwards it."
             )
         if state.adaptive is None:
-            raise other_settings_error("by local_sgd, not adaptive_local_sgd")
+            raise make_settings_error("by local_sgd, not adaptive_local_sgd")
         local_loss = arguments.parse_scalar("value", step.value, jnp.float32)
         rate = _read_rate(self.learning_rate, step.completed)
 

@@ -32,6 +32,10 @@ class Method(NamedTuple):
     is_eager: bool
 
     @property
+    def keeps_residual(self) -> bool:
+        return self.codec is not None and self.codec.keeps_residual
+
+    @property
     def sends_only_changes(self) -> bool:
         """Whether the params never travel, so that replicas which started apart cannot meet."""
         return self.codec is not None or self.is_eager

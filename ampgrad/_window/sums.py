@@ -90,7 +90,7 @@ class _Adder(Editor):
         options: SumOptions,
         outer: tuple[Editor, Loop] | None = None,
     ) -> None:
-        """`flags` says which outputs are only summed."""
+        """Starts from `flags`, which say which outputs are only summed."""
         super().__init__(program, options.weight, outer)
         self.options = options
         self.summed = options.find_summed(program, self.graph, flags) if options.in_place else set()

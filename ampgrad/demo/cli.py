@@ -19,7 +19,7 @@ from ampgrad.demo.history import History, name_new_folder
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import RunFolder, open_run_folder
 from ampgrad.demo.settings import Settings
-from ampgrad.demo.text import bundled_text, make_printable, read_text
+from ampgrad.demo.text import make_printable, read_bundled_text, read_text
 from ampgrad.demo.training import State, Trainer
 
 _STEPS_PER_WAIT = 10
@@ -54,8 +54,8 @@ def _run(flags: argparse.Namespace, console: Console, errors: Console) -> None:
     """Builds the trainer, resumes it if there is a checkpoint, trains, and prints the result."""
     model = LanguageModel()
     settings = Settings(**{name: getattr(flags, name) for name in Settings._fields})
-    with cluster.failing_together():
-        corpus = Corpus(read_text(flags.text) if flags.text else bundled_text(), model.context)
+    with cluster.fail_together():
+        corpus = Corpus(read_text(flags.text) if flags.text else read_bundled_text(), model.context)
         trainer = Trainer(settings, model, corpus, flags.replica if flags.join else 0)
     record = settings._asdict() | {"text": f"sha256:{corpus.digest[:16]}"}
     if flags.join:
@@ -65,12 +65,12 @@ def _run(flags: argparse.Namespace, console: Console, errors: Console) -> None:
         record | {"steps": flags.steps, "save-every": flags.save_every, "checkpoint": bool(path)}
     )
     with open_run_folder(path, record) if path else contextlib.nullcontext() as folder:
-        initial = trainer.initial_state()
+        initial = trainer.init_state()
         state, completed = folder.restore(initial) if folder else (initial, 0)
         display.show_start(console, trainer, state, str(flags.text or "Python's reference"))
         if completed:
             console.print(f"Resumed at step {completed}")
-        loss_before = trainer.held_out_loss(initial)
+        loss_before = trainer.measure_loss(initial)
         history = History(
             (path or name_new_folder()) if jax.process_index() == 0 else None,
             completed,
@@ -113,7 +113,8 @@ def _train(
             for numbers in steps:
                 show(numbers)
             trainer.check_health(state)
-            stopping = cluster.anywhere(stop.is_set())  # Read once: a stop must follow a save.
+            # Read once: a stop must follow a save.
+            stopping = cluster.holds_anywhere(stop.is_set())
             if folder and (stopping or saves):
                 folder.save(state, step)
             if stopping:

@@ -37,7 +37,7 @@ def join(*, always: bool = False) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def replica_mesh(axis_name: str) -> Mesh:
+def make_mesh(axis_name: str) -> Mesh:
     """Puts a replica on each device. `jax.make_mesh` refuses several GPU hosts or TPU slices."""
     return Mesh(jax.devices(), (axis_name,), axis_types=(AxisType.Auto,))
 
@@ -49,12 +49,12 @@ def _read_setting(name: str) -> int | None:
     return int(text) if text else None
 
 
-def anywhere(flag: bool) -> bool:
+def holds_anywhere(flag: bool) -> bool:
     return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(flag).any())
 
 
 @contextlib.contextmanager
-def failing_together() -> Iterator[None]:
+def fail_together() -> Iterator[None]:
     """Raises one process's `DemoError` on all, which would otherwise wait for it."""
     message = ""
     try:

@@ -80,7 +80,7 @@ def show_progress(
 def show_result(
     console: Console, trainer: Trainer, state: State, loss_before: float, plot: Path | None
 ) -> None:
-    loss_after = trainer.held_out_loss(state)
+    loss_after = trainer.measure_loss(state)
     console.print(f"Held-out loss: {loss_before:.3f} before, {loss_after:.3f} after (nats/byte)")
     console.print(f"Communication saved: {_describe_savings(trainer, state)}")
     if trainer.settings.heal:

@@ -31,7 +31,7 @@ def train(
             ampgrad.elastic.join(
                 flags.join,
                 trainer.tx,
-                trainer.initial_params(),
+                trainer.init_params(),
                 min_replicas=flags.min_replicas,
                 grace=_GRACE,
                 replica=flags.replica,
@@ -40,7 +40,7 @@ def train(
             )
         )
         initial = ampgrad.replicate(_pack_state(*run.initial()), trainer.mesh, AXIS)
-        loss_before = trainer.held_out_loss(initial)
+        loss_before = trainer.measure_loss(initial)
         state, saved = folder.restore(initial) if folder else (initial, 0)
         if saved:
             state = _pack_state(*run.start((state["params"], state["opt_state"])))
@@ -58,7 +58,7 @@ def train(
         state = _pack_state(*run.finish(state["params"], state["opt_state"]))
         _save(folder, state, run.steps, saved)
     console.print(
-        f"Held-out loss: {loss_before:.3f} before, {trainer.held_out_loss(state):.3f} after  "
+        f"Held-out loss: {loss_before:.3f} before, {trainer.measure_loss(state):.3f} after  "
         f"anchor {_hash_anchor(state)}"
     )
 

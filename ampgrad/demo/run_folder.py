@@ -61,7 +61,7 @@ def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]
     It raises, and writes nothing, unless the folder is new or holds a run with the same `settings`.
     """
     with contextlib.ExitStack() as stack:
-        with cluster.failing_together(), _explain_errors(path):
+        with cluster.fail_together(), _explain_errors(path):
             if jax.process_index() == 0:
                 made = [folder for folder in (path, *path.parents) if not folder.exists()]
                 path.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ def open_run_folder(path: Path, settings: dict[str, Any]) -> Iterator[RunFolder]
                     _require_empty(path)  # First, or a user's own plot.png would be undone.
                     stack.enter_context(_undo_on_failure(path, made))
                     _write_record(path, settings)
-        with cluster.failing_together(), _explain_errors(path):
+        with cluster.fail_together(), _explain_errors(path):
             if not (path / RECORD).exists():
                 raise DemoError(f"{path} is not shared. Pass a folder that all processes see.")
             _require_same(path, settings)

@@ -114,7 +114,7 @@ def make_optimizer(
         options |= {"shard_state": settings.shard_state}
     elif settings.shard_state:
         raise DemoError("--shard-state needs --sync allreduce, since local replicas differ.")
-    adamw = optax.adamw(_decay_rate if settings.sync == "qsr" else _RATE, b2=0.95)
+    adamw = optax.adamw(_compute_rate if settings.sync == "qsr" else _RATE, b2=0.95)
     inner = optax.chain(optax.clip_by_global_norm(1.0), adamw)
     if settings.state_bits < 32:
         inner = ampgrad.compact_state(inner, settings.state_bits, seed=settings.seed)
@@ -154,12 +154,12 @@ def _wrap_in_local_sgd(tx: Any, settings: Settings) -> optax.GradientTransformat
     if settings.sync == "slowmo":
         return ampgrad.slowmo(tx, AXIS, period, outer_momentum=0.3, **parts)
     if settings.sync == "qsr":
-        rule = ampgrad.quadratic_sync_rule(_decay_rate, _RATE * period**0.5, min_period=period)
+        rule = ampgrad.quadratic_sync_rule(_compute_rate, _RATE * period**0.5, min_period=period)
         return ampgrad.local_sgd(tx, AXIS, rule, **parts)
     return ampgrad.local_sgd(tx, AXIS, period, **parts)
 
 
-def _decay_rate(step: Any) -> jax.Array:
+def _compute_rate(step: Any) -> jax.Array:
     """Returns the learning rate at `step`.
 
     It ignores --steps, so a finished run can be extended.

@@ -17,7 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 _DIRECTION_OVERRIDES = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
-def bundled_text() -> str:
+def read_bundled_text() -> str:
     """Returns Python's language reference, which ships with the interpreter."""
     try:
         from pydoc_data.topics import topics

@@ -73,7 +73,7 @@ class Trainer:
     ) -> None:
         """Builds the optimizer and the step. Trainers with another `stream` see other batches."""
         self.settings, self.model, self.corpus, self._stream = settings, model, corpus, stream
-        self.mesh = cluster.replica_mesh(AXIS)
+        self.mesh = cluster.make_mesh(AXIS)
         track = ["value", "grad_norm", "update_norm"]
         # It compares the gradients that make up a step. A window is one call here, so those can
         # only be the replicas'.
@@ -96,13 +96,13 @@ class Trainer:
         self._mean_masters = jax.jit(self._merge_params, out_shardings=everywhere)
         self._held_out_loss = jax.jit(model.loss)
 
-    def initial_params(self) -> Params:
+    def init_params(self) -> Params:
         return jax.jit(lambda: self.model.init(self.settings.seed, self.settings.param_dtype))()
 
-    def initial_state(self) -> State:
+    def init_state(self) -> State:
         @jax.jit
         def init() -> State:
-            params = self.initial_params()
+            params = self.init_params()
             return {"params": params, "opt_state": self.tx.init(params)}
 
         with explain_refusals():
@@ -149,7 +149,7 @@ class Trainer:
         """Returns every replica's metrics as NumPy arrays, in each process."""
         return jax.device_get(self._gathered(report))
 
-    def held_out_loss(self, state: State) -> float:
+    def measure_loss(self, state: State) -> float:
         rows = self.corpus.held_out(HELD_OUT_ROWS)
         return float(self._held_out_loss(self._fetch_model(state), rows))
 

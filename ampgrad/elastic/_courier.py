@@ -97,15 +97,15 @@ class Courier:
     def note_step(self) -> None:
         self._pulse = int(time.monotonic() * _PULSES_PER_GRACE / self._rules.grace)
 
-    def view(self) -> View:
+    def get_view(self) -> View:
         if self._error:
             raise RuntimeError(f"The others cannot be reached. {self._error}") from self._error
         return self._view
 
-    def next_view(self) -> View:
+    def await_view(self) -> View:
         self._looked.wait(_IDLE)
         self._looked.clear()
-        return self.view()
+        return self.get_view()
 
     def close(self) -> None:
         self._is_open = False
@@ -138,23 +138,26 @@ class Courier:
             self._woken.wait(max(pause, 0 if has_changed else min(time.monotonic() - began, 1)))
 
     def _look(self, post: Post) -> View:
-        """The order of the reads matters: an end implies its decisions, and they their holders."""
+        """Reads the store, moves messages, and publishes this replica's record and proposals.
+
+        The order of the reads matters: an end implies its decisions, and they their holders.
+        """
         self._follow_generations()
         if self._end is None and (post.pending or post.seeks is not None):
-            self._end = self._roster.agreed(f"end-{self._generation}", Origin)
+            self._end = self._roster.read_agreed(f"end-{self._generation}", Origin)
         is_in = post.seeks is None and post.generation == self._generation
         decided = self._read_decisions(post) if is_in else []
-        others = self._roster.others()
+        others = self._roster.list_others()
         peers = [x for x in others if x.generation == self._generation]
         if decided:
             self._referee.note(decided[-1], peers)
 
         self._depot.held |= {(x.round, post.sender): get_message(x) for x in post.pending if is_in}
-        wanted = self._wanted(post, peers) if is_in or post.seeks is not None else {}
+        wanted = self._list_wanted(post, peers) if is_in or post.seeks is not None else {}
         self._depot.fetch(wanted, peers)
         self._forget(post, others)
         unmet = self._depot.serve(post.sender, others, post.snapshot) if is_in else []
-        own = self._record(post, is_awaited=any(x.is_done for x in others))
+        own = self._make_record(post, is_awaited=any(x.is_done for x in others))
         members = sorted([*others, own])
         self._roster.publish(own)
 
@@ -169,7 +172,7 @@ class Courier:
             is_setback=self._setback == self._generation,
             origin=self._origin,
             end=self._end,
-            snapshot=self._depot.held.get(self._snapshot(post)),
+            snapshot=self._depot.held.get(self._name_snapshot(post)),
             decisions=dict(self._decisions),
             held=dict(self._depot.held),
             lost=frozenset(item[0] for item in wanted if self._is_lost(item, peers)),
@@ -177,35 +180,35 @@ class Courier:
         )
 
     def _follow_generations(self) -> None:
-        while origin := self._roster.agreed(f"generation-{self._generation + 1}", Origin):
+        while origin := self._roster.read_agreed(f"generation-{self._generation + 1}", Origin):
             self._generation, self._origin, self._end = self._generation + 1, origin, None
             self._decisions = {}
             self._depot.empty()
 
-    def _decision(self, round: int) -> Decision | None:
-        return self._roster.agreed(f"round-{self._generation}-{round}", Decision)
+    def _read_decision(self, round: int) -> Decision | None:
+        return self._roster.read_agreed(f"round-{self._generation}-{round}", Decision)
 
     def _read_decisions(self, post: Post) -> list[Decision]:
-        """Returns the new ones."""
+        """Reads ahead in the decided rounds, and returns those that are new."""
         self._decisions = {at: x for at, x in self._decisions.items() if at >= post.received}
         new, farthest = [], _PERIODS_PREFETCHED * self._rules.fragments
         while len(self._decisions) <= farthest:
             round = post.received + len(self._decisions)
-            if (decision := self._decision(round)) is None:
+            if (decision := self._read_decision(round)) is None:
                 break
             self._decisions[round] = decision
             new.append(decision)
         return new
 
-    def _snapshot(self, post: Post) -> Item:
-        """That which it seeks. In another generation, any that is not behind it will do."""
+    def _name_snapshot(self, post: Post) -> Item:
+        """Names the snapshot that it seeks. In another generation, any not behind it will do."""
         if post.seeks is None:
             return -1, SNAPSHOT
         return post.seeks if post.generation == self._generation else post.received, SNAPSHOT
 
-    def _wanted(self, post: Post, peers: list[Member]) -> dict[Item, int]:
+    def _list_wanted(self, post: Post, peers: list[Member]) -> dict[Item, int]:
         if post.seeks is not None:
-            return {self._snapshot(post): self._rules.snapshot_size}
+            return {self._name_snapshot(post): self._rules.snapshot_size}
         if not post.sizes or post.has_finished:
             return {}
         head = post.received + len(self._decisions)
@@ -214,16 +217,17 @@ class Courier:
         return {item: post.sizes[item[0] % len(post.sizes)] for item in items}
 
     def _is_lost(self, item: Item, peers: list[Member]) -> bool:
-        """Nobody has it, or its holder has stalled while another is past its round."""
+        """Whether nobody has `item`, or its holder has stalled while another is past its round."""
         if item in self._depot.held or item[0] not in self._decisions:
             return False
-        is_past = _depot.holders((item[0] + 1, SNAPSHOT), peers)
-        return not _depot.holders(item, peers) or bool(self._depot.failures[item] and is_past)
+        is_past = _depot.rank_holders((item[0] + 1, SNAPSHOT), peers)
+        return not _depot.rank_holders(item, peers) or bool(self._depot.failures[item] and is_past)
 
     def _forget(self, post: Post, others: list[Member]) -> None:
-        """Past rounds are kept for those behind, while a replay is smaller than a snapshot.
+        """Drops the messages of past rounds, except those that a replica behind may replay.
 
-        One that has just fetched a snapshot gets more, or it might never catch up.
+        They stay while a replay is smaller than a snapshot. A replica that has just fetched a
+        snapshot gets more, or it might never catch up.
         """
         rules, oldest = self._rules, post.received
         per_snapshot = rules.snapshot_size // (len(others) * max(post.sizes, default=0) + 1)
@@ -235,10 +239,10 @@ class Courier:
         self._depot.held = {
             item: message
             for item, message in self._depot.held.items()
-            if (item == self._snapshot(post) if item[1] == SNAPSHOT else item[0] >= oldest)
+            if (item == self._name_snapshot(post) if item[1] == SNAPSHOT else item[0] >= oldest)
         }
 
-    def _record(self, post: Post, *, is_awaited: bool) -> Member:
+    def _make_record(self, post: Post, *, is_awaited: bool) -> Member:
         headers = [get_message(sent).header for sent in post.pending]
         return Member(
             sender=post.sender,
@@ -262,19 +266,19 @@ class Courier:
     def _propose(self, post: Post, peers: list[Member]) -> None:
         head = post.received + len(self._decisions)
         if any(sent.round == head for sent in post.pending) and (
-            decision := self._referee.proposal(head, peers, post.sender)
+            decision := self._referee.propose(head, peers, post.sender)
         ):
             self._roster.agree(f"round-{self._generation}-{head}", decision)
             self._woken.set()
         if post.has_finished and self._end is None:
             self._roster.agree(f"end-{self._generation}", post.origin)
-            self._end = self._roster.agreed(f"end-{self._generation}", Origin)
+            self._end = self._roster.read_agreed(f"end-{self._generation}", Origin)
 
     def _found_or_match(self, post: Post, others: list[Member]) -> bool:
         """Whether the latest generation begins with this replica's state. It may propose one."""
         origin, is_own = self._origin, post.generation == self._generation
         is_match = origin and (origin.round, origin.anchor) == (post.received, post.anchor)
-        if is_match and not (self._end or self._decision(post.received)):
+        if is_match and not (self._end or self._read_decision(post.received)):
             return True
 
         def leads_on(other: Member) -> bool:
@@ -283,10 +287,10 @@ class Courier:
                 return is_newer or (origin is not None and origin.founder == other.sender)
             return (other.sent if is_own else other.received) >= post.received
 
-        is_needless = self._snapshot(post) in self._depot.held or any(map(leads_on, others))
+        is_needless = self._name_snapshot(post) in self._depot.held or any(map(leads_on, others))
         is_over = is_own and self._end and self._end.round > post.received
         if len(others) + 1 >= self._rules.quorum and not (is_needless or is_over):
-            if origin and (origin.round > post.received or self._decision(post.received)):
+            if origin and (origin.round > post.received or self._read_decision(post.received)):
                 self._setback = self._generation + 1
             self._roster.agree(f"generation-{self._generation + 1}", post.origin)
             self._woken.set()

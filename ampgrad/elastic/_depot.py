@@ -21,7 +21,7 @@ _MOST_DOUBLINGS = 6
 _RETRIES_AWAITED = 2
 
 
-def _token() -> int:
+def _draw_token() -> int:
     return secrets.randbits(63)
 
 
@@ -37,7 +37,7 @@ class _Download:
 class _Channel:
     """From one holder. Its downloads queue up, so they progress, or fail, together."""
 
-    token: int = dataclasses.field(default_factory=_token)
+    token: int = dataclasses.field(default_factory=_draw_token)
     inlet: Inlet | None = None
     downloads: dict[Item, _Download] = dataclasses.field(default_factory=dict)
     changed: float = 0
@@ -73,12 +73,12 @@ class Depot:
         self.failures = collections.Counter({x: n for x, n in self.failures.items() if x in sizes})
         asked = {item for channel in self._channels.values() for item in channel.downloads}
         for item in sorted(sizes.keys() - self.held.keys() - asked):
-            if known := holders(item, peers):
+            if known := rank_holders(item, peers):
                 holder = known[self.failures[item] % len(known)]
                 channel = self._channels.setdefault(holder.name, _Channel())
                 if not channel.downloads:
                     channel.changed = time.monotonic()
-                want = Want(_token(), channel.token, holder.sender, *item)
+                want = Want(_draw_token(), channel.token, holder.sender, *item)
                 channel.downloads[item] = _Download(want, sizes[item])
         present = {x.name: x for x in peers}
         for name, channel in list(self._channels.items()):
@@ -97,17 +97,17 @@ class Depot:
         for item, download in list(channel.downloads.items()):
             if channel.inlet and not download.pull:
                 download.pull = channel.inlet.pull(download.want.ticket, download.size)
-            if download.pull and (arrived := download.pull.arrived()) > download.arrived:
+            if download.pull and (arrived := download.pull.count_arrived()) > download.arrived:
                 download.arrived, channel.changed = arrived, time.monotonic()
                 # A snapshot must not hold up a round, and neither must one failure after another.
                 self.progress += item[1] != SNAPSHOT and self.failures[item] < _RETRIES_AWAITED
                 if arrived == download.pull.chunks:
-                    if (message := _message.parse(download.pull.data())) is None:
+                    if (message := _message.parse(download.pull.read())) is None:
                         return False
                     self.held[item] = message
                     del channel.downloads[item]
             elif not download.arrived and (
-                download.want.holder != holder.sender or not holders(item, [holder])
+                download.want.holder != holder.sender or not rank_holders(item, [holder])
             ):
                 del channel.downloads[item]  # It will not come, so ask again.
         failures = min((self.failures[item] for item in channel.downloads), default=0)
@@ -135,8 +135,8 @@ class Depot:
         return [want for _, want in wants if want.ticket not in self._served]
 
 
-def holders(item: Item, members: list[Member]) -> list[Member]:
-    """The best first: a message's own sender, and for a snapshot whoever is furthest."""
+def rank_holders(item: Item, members: list[Member]) -> list[Member]:
+    """Returns who has `item`, the best first: a message's sender, or the furthest replica."""
     if item[1] == SNAPSHOT:
         donors = (x for x in members if not x.is_seeking and x.received >= item[0])
         return sorted(donors, key=lambda x: (not x.is_training, -x.sent))

@@ -38,7 +38,7 @@ class EtcdStore:
             self._renew()
             self._put()
 
-    def records(self) -> list[bytes]:
+    def list_records(self) -> list[bytes]:
         with self._explain_errors():
             if self._record and self._renew():
                 self._put()

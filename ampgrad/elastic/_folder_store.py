@@ -51,7 +51,7 @@ class FolderStore:
         draft.write_bytes(record)
         draft.replace(self._record)
 
-    def records(self) -> list[bytes]:
+    def list_records(self) -> list[bytes]:
         found = []
         for name in os.listdir(self._members):
             if name.endswith(".json"):

@@ -143,7 +143,7 @@ class Halves:
         Returns:
             Bytes for the other replica's `catch_up`.
         """
-        return self._replica.snapshot(self._replica.check(params, opt_state)).data
+        return self._replica.take_snapshot(self._replica.check(params, opt_state)).data
 
     def catch_up(
         self, params: Params, opt_state: optax.OptState, snapshot: bytes

@@ -82,7 +82,8 @@ def join(
     with contextlib.ExitStack() as on_failure:
         roster = on_failure.enter_context(contextlib.closing(Roster(address, grace)))
         settings = own.description | {"min_replicas": str(quorum)}
-        if differences := _description.list_differences(settings, roster.settings(settings)):
+        agreed = roster.agree_on_settings(settings)
+        if differences := _description.list_differences(settings, agreed):
             raise ValueError(
                 f"The run at {os.fspath(address)} has another model or other settings: "
                 f"{differences}. Use the run's, or another address."

@@ -15,13 +15,16 @@ class Referee:
         self._last_change: tuple[object, float] = None, 0.0
         self._left_behind: set[tuple[int, int]] = set()
 
-    def proposal(self, round: int, members: list[Member], own: int) -> Decision | None:
-        """It names only replicas that hold one another's messages, so any of them may then die."""
+    def propose(self, round: int, members: list[Member], own: int) -> Decision | None:
+        """Returns a round's members, or `None` while it must wait.
+
+        It names only replicas that hold one another's messages, so any of them may then die.
+        """
         senders = [x for x in members if x.offer(round)]
         seen = round, [(x.sender, x.progress) for x in senders]
         if seen != self._last_change[0]:
             self._last_change = seen, time.monotonic()
-        complete = _complete(round, senders, own)
+        complete = _select_complete(round, senders, own)
         if len(complete) < self._quorum:
             return None
         awaited = [
@@ -38,7 +41,7 @@ class Referee:
         return Decision(sorted(chosen), anchor, max(steps for *_, steps in chosen.values()))
 
     def note(self, decision: Decision, members: list[Member]) -> None:
-        """Nobody waits again for a replica that missed a round, until it has sent something."""
+        """Notes who missed a round. Nobody waits for them again until they have sent something."""
         self._left_behind = {
             (x.sender, x.sent)
             for x in members
@@ -46,7 +49,7 @@ class Referee:
         }
 
 
-def _complete(round: int, senders: list[Member], own: int) -> list[Member]:
+def _select_complete(round: int, senders: list[Member], own: int) -> list[Member]:
     """Drops the replica with the most gaps, until all hold the messages of all."""
     held = {x.sender: {sender for at, sender in x.holds if at == round} for x in senders}
     while held:

@@ -272,10 +272,10 @@ class Replica:
         now, checksum = self._rewind(now)
         return now, _to_int(checksum)
 
-    def frozen(self, now: Now) -> int:
+    def hash_frozen(self, now: Now) -> int:
         return _to_int(Program(functools.partial(_programs.hash_frozen, self._stack))(now)[1])
 
-    def snapshot(self, now: Now) -> Message:
+    def take_snapshot(self, now: Now) -> Message:
         now, anchor = self.rewind(now)
         reading, leaves = self.read(now), trees.name_leaves(get_layer(now[1], LocalSGDState))
         arrays = _placing.fetch_first_row(now, {name: leaves[name] for name in self._shared})

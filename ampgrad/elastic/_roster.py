@@ -24,7 +24,7 @@ class Store(Protocol):
     def read(self, key: str) -> bytes | None: ...
     def create(self, key: str, value: bytes) -> None: ...
     def publish(self, record: bytes) -> None: ...
-    def records(self) -> list[bytes]: ...
+    def list_records(self) -> list[bytes]: ...
     def close(self) -> None: ...
 
 
@@ -73,44 +73,45 @@ class Decision(NamedTuple):
     steps: int
 
 
-def new_sender(replica: int) -> int:
+def draw_sender(replica: int) -> int:
     return replica << 32 | secrets.randbits(32)
 
 
-def replica_of(sender: int) -> int:
+def get_replica(sender: int) -> int:
     return sender >> 32
 
 
 class Roster:
     def __init__(self, address: str | os.PathLike[str], grace: float) -> None:
         self.name = secrets.token_hex(8)
-        self._store, self._published = _opened(os.fspath(address), self.name, grace), None
+        self._store, self._published = _open_store(os.fspath(address), self.name, grace), None
 
     def agree(self, key: str, entry: Any) -> None:
         self._store.create(key, json.dumps(entry).encode())
 
-    def agreed(self, key: str, kind: type[Entry]) -> Entry | None:
+    def read_agreed(self, key: str, kind: type[Entry]) -> Entry | None:
         value = self._store.read(key)
-        return None if value is None else kind(*_parsed(value))
+        return None if value is None else kind(*_parse(value))
 
-    def settings(self, own: Description) -> Description:
-        """Those of the first replica that came."""
+    def agree_on_settings(self, own: Description) -> Description:
+        """Returns the settings of the first replica that came."""
         self.agree("settings", own)
-        return _parsed(self._store.read("settings") or b"")
+        return _parse(self._store.read("settings") or b"")
 
     def publish(self, own: Member) -> None:
         if own != self._published:
             self._store.publish(json.dumps(own).encode())
             self._published = own
 
-    def others(self) -> list[Member]:
-        return sorted(x for x in map(_member, self._store.records()) if x.name != self.name)
+    def list_others(self) -> list[Member]:
+        members = map(_parse_member, self._store.list_records())
+        return sorted(x for x in members if x.name != self.name)
 
     def close(self) -> None:
         self._store.close()
 
 
-def _parsed(value: bytes) -> Any:
+def _parse(value: bytes) -> Any:
     try:
         return json.loads(value)
     except ValueError:
@@ -120,8 +121,8 @@ def _parsed(value: bytes) -> Any:
         ) from None
 
 
-def _member(record: bytes) -> Member:
-    member = Member(*_parsed(record))
+def _parse_member(record: bytes) -> Member:
+    member = Member(*_parse(record))
     return member._replace(
         offers=tuple(map(tuple, member.offers)),  # pyright: ignore[reportArgumentType]
         holds=tuple(map(tuple, member.holds)),  # pyright: ignore[reportArgumentType]
@@ -130,7 +131,7 @@ def _member(record: bytes) -> Member:
     )
 
 
-def _opened(text: str, name: str, grace: float) -> Store:
+def _open_store(text: str, name: str, grace: float) -> Store:
     url = urllib.parse.urlsplit(text)
     if text and "://" not in text:
         from ampgrad.elastic._folder_store import FolderStore

@@ -37,7 +37,7 @@ class Run:
     def __init__(self, replica: Replica, params: Tree, courier: Courier, rules: Rules) -> None:
         self._replica, self._courier, self._rules = replica, courier, rules
         self._params: Tree = params
-        self._post, self._pace = Post(_roster.new_sender(rules.replica)), Pace()
+        self._post, self._pace = Post(_roster.draw_sender(rules.replica)), Pace()
         self._members: tuple[int, ...] = ()
         self._phase, self._stranded_at, self._counted = "joined", -1, False
         # The rounds below `_owed` carry this replica's steps up to `_sent_at`, on the run's clock.
@@ -87,7 +87,8 @@ class Run:
         if not (saved is None or (isinstance(saved, tuple | list) and len(saved) == 2)):
             raise TypeError(f"saved is a {type(saved).__name__}. Pass (params, opt_state).")
         now = self._replica.check(*(self.initial() if saved is None else saved))
-        self._post = self._post._replace(frozen=self._replica.frozen(now), has_saved=bool(saved))
+        frozen = self._replica.hash_frozen(now)
+        self._post = self._post._replace(frozen=frozen, has_saved=bool(saved))
         now = self._seek(now, self._replica.read(now).received)
         self._params, self._phase = None, "training"
         # Compiling the first step may take long, and nobody can fetch this state meanwhile.
@@ -178,7 +179,7 @@ class Run:
         self._courier.tell(self._post)
 
     def _has_work(self) -> bool:
-        view, post = self._courier.view(), self._post
+        view, post = self._courier.get_view(), self._post
         if view.generation != post.generation or view.is_asked or post.snapshot is not None:
             return True
         if self._stranded_at == post.received:
@@ -228,7 +229,8 @@ class Run:
         # However fast the others are, this one gets to step.
         hurries = math.inf if drains else self._rules.fragments
         while True:
-            view, pending, reading = self._courier.view(), self._post.pending, self._pace.reading
+            view = self._courier.get_view()
+            pending, reading = self._post.pending, self._pace.reading
             if view.generation != self._post.generation:
                 now = self._seek(now, self.rounds)
                 continue
@@ -300,7 +302,7 @@ class Run:
             return self._seek(now, round + 1)
         messages = [view.held[round, sender] for sender in decision.senders]
         now, is_healed = self._replica.receive(now, sent, messages, moves=moves)
-        self._members = tuple(map(_roster.replica_of, decision.senders))
+        self._members = tuple(map(_roster.get_replica, decision.senders))
         self._tell(
             received=round + 1,
             pending=self._post.pending[1:],
@@ -313,7 +315,7 @@ class Run:
         """Enters the latest generation: with its own state if that begins it, or with another's."""
         now, anchor = self._replica.rewind(now)
         self._tell(
-            sender=_roster.new_sender(self._rules.replica),
+            sender=_roster.draw_sender(self._rules.replica),
             seeks=earliest,
             anchor=anchor,
             received=self._replica.read(now).received,
@@ -348,10 +350,10 @@ class Run:
             if self._post.snapshot is not None:
                 self._tell(snapshot=None)
             elif view.is_asked and now is not None:
-                self._tell(snapshot=self._replica.snapshot(now))
+                self._tell(snapshot=self._replica.take_snapshot(now))
 
     def _wait(self, now: Now, find: Callable[[View, Post, int], Obstacle | None]) -> View:
-        view, reporter = self._courier.view(), _waiting.Reporter(self._rules)
+        view, reporter = self._courier.get_view(), _waiting.Reporter(self._rules)
         while True:
             obstacle = Obstacle(f"its store: {view.trouble}", True) if view.trouble else None
             if view.post is self._post:
@@ -359,11 +361,11 @@ class Run:
                     return view
                 self._serve(now, view)
             reporter.note(obstacle)
-            view = self._courier.next_view()
+            view = self._courier.await_view()
 
     def _linger(self, now: Now | None, needs: Callable[[View, Member], bool]) -> View:
         """Stays at hand for those that need it, until they stand still for the grace time."""
-        view, seen, deadline = self._courier.view(), None, time.monotonic() + self._rules.grace
+        view, seen, deadline = self._courier.get_view(), None, time.monotonic() + self._rules.grace
         while time.monotonic() < deadline:
             if view.post is self._post:
                 needy = [
@@ -376,7 +378,7 @@ class Run:
                 if needy != seen:
                     seen, deadline = needy, time.monotonic() + self._rules.grace
                 self._serve(now, view)
-            view = self._courier.next_view()
+            view = self._courier.await_view()
         return view
 
     def _end(self, now: Now | None, anchor: int) -> View:

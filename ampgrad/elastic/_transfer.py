@@ -69,10 +69,10 @@ class Pull:
     def __init__(self, chunks: list[Any]) -> None:
         self._chunks, self.chunks = chunks, len(chunks)
 
-    def arrived(self) -> int:
+    def count_arrived(self) -> int:
         return sum(chunk.is_ready() for chunk in self._chunks)
 
-    def data(self) -> bytes:
+    def read(self) -> bytes:
         """Returns the bytes that arrived, or none if the peer broke off."""
         try:
             return b"".join(np.asarray(chunk).data for chunk in self._chunks)

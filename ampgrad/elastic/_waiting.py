@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from ampgrad.elastic._courier import Post, Rules, View
-from ampgrad.elastic._roster import replica_of
+from ampgrad.elastic._roster import get_replica
 
 log = logging.getLogger("ampgrad.elastic")
 
@@ -80,5 +80,5 @@ class Reporter:
 
 
 def _name_replicas(senders: list[int]) -> str:
-    numbers = ", ".join(str(replica_of(sender)) for sender in senders)
+    numbers = ", ".join(str(get_replica(sender)) for sender in senders)
     return f"replica{'s' * (len(senders) > 1)} {numbers}"

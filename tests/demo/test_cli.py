@@ -23,7 +23,7 @@ from ampgrad.demo.data import Corpus
 from ampgrad.demo.flags import parse_flags
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import open_run_folder
-from ampgrad.demo.text import bundled_text
+from ampgrad.demo.text import read_bundled_text
 from tests.support import AXIS, assert_same_bits, at, finish, make_mesh, run_replicas, stacked
 
 STEPS = 40
@@ -179,7 +179,7 @@ def test_a_setting_refused_while_tracing_gets_one_line_too(capsys, monkeypatch, 
         return step
 
     monkeypatch.setattr(training, "make_step", step_without_the_loss)
-    monkeypatch.setattr(training.Trainer, "held_out_loss", lambda *_: 0.0)
+    monkeypatch.setattr(training.Trainer, "measure_loss", lambda *_: 0.0)
     monkeypatch.setattr(LanguageModel, "init", lambda *_: {"w": np.ones(1, np.float32)})
     assert main(["--checkpoint", str(tmp_path)]) == 2
     assert re.fullmatch("error: .* Pass value=loss .*\n", capsys.readouterr().err)
@@ -189,13 +189,13 @@ def test_a_setting_refused_while_tracing_gets_one_line_too(capsys, monkeypatch, 
 @pytest.mark.exhaustive
 def test_the_result_holds_the_steps_since_the_last_sync():
     model = LanguageModel(16, 0, 4)
-    corpus, results = Corpus(bundled_text(), model.context), []
+    corpus, results = Corpus(read_bundled_text(), model.context), []
     for period in 2, 8:
         trainer = training.Trainer(settings.Settings("fp32", 1, "diloco", period, 0), model, corpus)
-        state = trainer.initial_state()
+        state = trainer.init_state()
         for completed in range(2):
             state, _ = trainer.step(state, completed)
-        results.append(trainer.held_out_loss(state))
+        results.append(trainer.measure_loss(state))
     assert results[1] == pytest.approx(results[0], rel=1e-5)
 
 
@@ -217,7 +217,7 @@ def test_the_mesh_spans_several_slices(monkeypatch):
     monkeypatch.setattr(jax, "devices", lambda: devices)
     with pytest.raises(ValueError, match="multi-slice"):
         jax.make_mesh((4,), (AXIS,), devices=devices)
-    mesh = cluster.replica_mesh(AXIS)
+    mesh = cluster.make_mesh(AXIS)
     assert (mesh.auto_axes, list(mesh.devices)) == ((AXIS,), devices)
 
 
@@ -281,7 +281,7 @@ def test_a_folder_from_before_the_log_resumes(tmp_path):
     old = {"params": params, "opt_state": jax.jit(settings.make_optimizer(chosen).init)(params)}
     with open_run_folder(tmp_path, {}) as folder:
         folder.save(old := ampgrad.replicate(old, trainer.mesh, settings.AXIS), 5)
-        restored, step = folder.restore(trainer.initial_state())
+        restored, step = folder.restore(trainer.init_state())
     assert (step, ampgrad.metrics(restored["opt_state"])["grad_norm"].shape) == (5, (4,))
     assert_same_bits(restored["params"], old["params"])
     assert_same_bits(restored["opt_state"].inner_state, old["opt_state"].inner_state)
@@ -341,7 +341,7 @@ def test_a_damaged_checkpoint_is_named(finished, tmp_path):
 @pytest.mark.exhaustive
 def test_other_precisions_and_sync_methods(capsys, monkeypatch, tmp_path, precision, sync, saved):
     path = tmp_path / "[bold]text.txt"
-    path.write_text(bundled_text()[:5000], encoding="utf-16", newline="\r\n")
+    path.write_text(read_bundled_text()[:5000], encoding="utf-16", newline="\r\n")
     monkeypatch.setattr(training.Trainer, "sample", lambda *_: "[/bold]\x1b[2J :smile:")
     waits, read = [], training.Trainer.read
     monkeypatch.setattr(

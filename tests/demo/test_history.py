@@ -13,7 +13,7 @@ from ampgrad.demo.data import Corpus
 from ampgrad.demo.history import History
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.settings import Settings
-from ampgrad.demo.text import bundled_text
+from ampgrad.demo.text import read_bundled_text
 from ampgrad.demo.training import Numbers, Trainer
 
 STEPS = [Numbers(step, 1 / step, 2.0, 0.5, None, 2.0**32, 0, 18) for step in range(1, 6)]
@@ -27,9 +27,9 @@ def logged_steps(folder, name="metrics.csv"):
 @pytest.mark.slow
 def test_the_numbers_are_those_of_plain_jax():
     model = LanguageModel(16, 0, 4)
-    corpus = Corpus(bundled_text(), model.context)
+    corpus = Corpus(read_bundled_text(), model.context)
     trainer = Trainer(Settings("fp32", 2, "allreduce", 8, seed=0), model, corpus)
-    state = trainer.initial_state()
+    state = trainer.init_state()
     before = jax.tree.map(lambda x: np.array(x)[0], state["params"])
     state, report = trainer.step(state, 0)
     after = jax.tree.map(lambda x: np.array(x)[0], state["params"])

@@ -29,7 +29,7 @@ class Peer:
 
     def look(self, *senders):
         """Returns whether it has the messages of `senders`."""
-        depot, others = self.depot, self.roster.others()
+        depot, others = self.depot, self.roster.list_others()
         depot.fetch({(0, x): _message.count_bytes(VALUES) for x in senders}, others)
         depot.serve(self.sender, others, None)
         own = tuple(item for item in depot.held if item[1] == self.sender)

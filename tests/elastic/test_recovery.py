@@ -190,9 +190,9 @@ def test_a_forked_worker_does_not_keep_a_dead_replica_present(tmp_path):
     roster = Roster(tmp_path, 1)
     with subprocess.Popen([sys.executable, "-c", FORKS, tmp_path], stdout=subprocess.PIPE) as dead:
         worker = int(dead.stdout.readline())
-        before = len(roster.others())
+        before = len(roster.list_others())
         dead.kill()
-    after = len(roster.others())
+    after = len(roster.list_others())
     os.kill(worker, signal.SIGKILL)
     roster.close()
     assert (before, after) == (1, 0)

@@ -77,10 +77,10 @@ class Reduction(NamedTuple):
             return zeros
 
         def stack_zeros(zero: jax.Array) -> jax.Array:
-            shape, spec = (stack.replicas, *zero.shape), stack.spec_within_replica(zero)
+            shape, spec = (stack.replicas, *zero.shape), stack.read_inner_spec(zero)
             if is_traced(zero):
-                return stack.placed(jnp.broadcast_to(zero, shape), stack.axes, *spec)
-            return jnp.zeros(shape, zero.dtype, device=stack.sharding(stack.axes, *spec))
+                return stack.place(jnp.broadcast_to(zero, shape), stack.axes, *spec)
+            return jnp.zeros(shape, zero.dtype, device=stack.make_sharding(stack.axes, *spec))
 
         return annotations.add_axis(
             jax.tree.map(stack_zeros, placement.tie_state(params, zeros)), stack.axes
@@ -88,7 +88,7 @@ class Reduction(NamedTuple):
 
     def place_rows(self, sums: Tree) -> Tree:
         """Puts each row of stacked sums on its replica's devices."""
-        return jax.tree.map(self.stack.over_replicas, sums) if self.stack else sums
+        return jax.tree.map(self.stack.place_rows, sums) if self.stack else sums
 
     def make_zero_updates(self, stacked: Leaves, params: Leaves) -> Leaves:
         """Returns zeros like the sums, but without the rows, and sharded like the params."""
@@ -195,7 +195,7 @@ def _sum_compressed_rows(
 
     return jax.shard_map(
         sum_row,
-        mesh=stack.sharding().mesh,
+        mesh=stack.make_sharding().mesh,
         in_specs=PartitionSpec(stack.axes),
         out_specs=(PartitionSpec(), PartitionSpec(stack.axes)),
         axis_names=set(stack.axes),

@@ -12,7 +12,7 @@ from ampgrad._forms import shares
 from ampgrad._leaves import LeafTable
 from ampgrad._parts.window.reduction import Reduction, WindowSums
 from ampgrad._state import slots
-from ampgrad._state.nesting import find_states, other_settings_error, unbox
+from ampgrad._state.nesting import find_states, make_settings_error, unbox
 from ampgrad._state.slots import Heal, Like, Loss, Merge, Metrics, Option, Place, Slot
 
 TRACKABLE = "value", "weight", "grad_norm", "update_norm", "noise_scale"
@@ -199,11 +199,11 @@ def require_fit(window: Window, state: AccumulateState, leaves: LeafTable) -> No
         return window.name_key(option) in state.options
 
     if set(state.tracked) != set(window.track):
-        raise other_settings_error(f"with track={tuple(sorted(state.tracked))}, not {window.track}")
+        raise make_settings_error(f"with track={tuple(sorted(state.tracked))}, not {window.track}")
     if not has(AccumulateState.sums) and (window.keeps_sums or state.sums):
-        raise other_settings_error("with every=1, or with another `mesh` setting")
+        raise make_settings_error("with every=1, or with another `mesh` setting")
     if window.reduction.keeps_residual != has(AccumulateState.residual):
-        raise other_settings_error("with another setting of the codec's error feedback")
+        raise make_settings_error("with another setting of the codec's error feedback")
     if (totals := read_totals(state)) is None:
         return
     if leaves.statistics and state.maxima is None:
@@ -212,7 +212,7 @@ def require_fit(window: Window, state: AccumulateState, leaves: LeafTable) -> No
             "init() with the whole tree that you differentiate."
         )
     if others := {x.dtype.name for x in totals.values()} & _DTYPES - {window.dtype.name}:
-        raise other_settings_error(f"with accumulator_dtype={others.pop()}")
+        raise make_settings_error(f"with accumulator_dtype={others.pop()}")
     trees.require_all(totals, leaves.params, "an accumulator")
     for name, grad in leaves.trained.items():
         if name not in totals or totals[name].shape != grad.shape:
