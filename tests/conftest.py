@@ -1,6 +1,10 @@
+from typing import NamedTuple
+
 import jax
+import optax
 import pytest
 
+from ampgrad._step import skipping
 from tests.cover import spare_cases
 
 
@@ -20,3 +24,22 @@ def platform(request, monkeypatch):
 
         monkeypatch.setattr(jax.lax, "platform_dependent", as_accelerator)
     return request.param
+
+
+class _Unguarded(NamedTuple):
+    pass
+
+
+@pytest.fixture
+def unguarded(monkeypatch):
+    """Marks an optimizer whose steps local SGD does not check, so that faults reach the syncs."""
+    choose_scope = skipping.choose_scope
+
+    def choose(plan, update, grads, state):
+        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _Unguarded))
+        is_marked = any(isinstance(node, _Unguarded) for node in nodes)
+        return skipping.Scope.NOTHING if is_marked else choose_scope(plan, update, grads, state)
+
+    monkeypatch.setattr(skipping, "choose_scope", choose)
+    mark = optax.GradientTransformation(lambda _: _Unguarded(), optax.identity().update)
+    return lambda inner: optax.chain(mark, inner)

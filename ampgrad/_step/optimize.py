@@ -20,6 +20,7 @@ from ampgrad._state.nesting import nest
 from ampgrad._step import commit, hidden, skipping
 from ampgrad._step.commit import Move, Start
 from ampgrad._step.plan import Batch, Plan
+from ampgrad._step.skipping import Scope
 
 Carry = tuple[Leaves, Leaves, Leaves, Tree]  # Gradients, params, masters' keeps, and the state.
 
@@ -38,16 +39,13 @@ class GatedOptimizer:
         self._select = functools.partial(gate.select, always_run=plan.must_not_branch)
         # The check reads the optimizer's jaxpr, and the gate then finds it in this cache.
         self._traced_once = jax.jit(self._update)
+        self._scope = skipping.choose_scope(plan, self._try_out, self._grads, self._state)
 
     def judge(self) -> Verdict:
         """Checks the gradients, and asks the guards whether to take the step."""
-        plan, stack, grads, batch = self._plan, self._plan.stack, self._grads, self._batch
-
-        def update(grads: Leaves, state: Tree) -> tuple[Leaves, Tree]:
-            return self._traced_once(grads, state, _select_arrays(self._start.join_masters()))
-
+        stack, grads, batch, update = self._plan.stack, self._grads, self._batch, self._try_out
         check = checks.Check()
-        if stack.checks or skipping.is_needed(plan, update, grads, self._state):
+        if Scope.GRADIENTS in self._scope:
             with jax.named_scope("check_finite"):
                 check = checks.check_gradients(
                     grads, batch.statistics, update, self._state, stack.model_axes
@@ -69,12 +67,12 @@ class GatedOptimizer:
             move, state = self._run_in_place(verdict.applies)
         else:
             updates, state = self._run_to_updates(verdict.applies & after)
-            if stack.checks_result:
-                verdict, updates, state = self._undo_unless_finite(verdict, updates, state)
             if stack.syncs:
                 updates = {
                     n: _spare_constants(x, self._start.params[n]) for n, x in updates.items()
                 }
+            if Scope.RESULT in self._scope:
+                verdict, updates, state = self._undo_unless_finite(verdict, updates, state)
             move = self._make_move(self._start, updates, rounds_early=plan.writes_params)
 
         applies, proposed = verdict.applies, self._batch.statistics
@@ -87,6 +85,10 @@ class GatedOptimizer:
         figures = Figures(applies, verdict.evidence.grad_norm, norm)
         state = hidden.count_skip(state, applies)
         return move, nest(verdict.states, state), verdict, figures
+
+    def _try_out(self, grads: Leaves, state: Tree) -> tuple[Leaves, Tree]:
+        """Runs the optimizer outside its gate, for those who only read its jaxpr."""
+        return self._traced_once(grads, state, _select_arrays(self._start.join_masters()))
 
     def _ask_guards(self, evidence: Evidence) -> Verdict:
         guards, states = self._plan.stack.guards, self._start.states.guards

@@ -4,6 +4,7 @@ Without the former, one bad batch would cost a replica for good: no update repai
 sync reaches the moments or the params that stay local.
 """
 
+import enum
 from typing import Any
 
 import jax
@@ -21,23 +22,44 @@ from ampgrad._sync.fragments import select_shared
 _EXPECT_NAN = optax.ZeroNansState, optax.ApplyIfFiniteState
 
 
-def is_needed(plan: Plan, update: Update, grads: Leaves, state: Tree) -> bool:
-    """Whether local SGD must skip a step that is not finite, since nothing else sees to it."""
+class Scope(enum.Flag):
+    """What must be finite for a step to be taken."""
+
+    NOTHING = 0
+    GRADIENTS = enum.auto()
+    RESULT = enum.auto()  # The new params and the optimizer's new state.
+
+
+def choose_scope(plan: Plan, update: Update, grads: Leaves, state: Tree) -> Scope:
+    """Returns what the loss scale checks, or else what local SGD must, if nothing sees to it.
+
+    An optimizer that cleans NaN or has a collective must get every gradient. It may clean too late
+    or only in part, so its result is checked.
+    """
     stack, hidden = plan.stack, list(map(get_kind, walk_states(state)))
-    if not stack.syncs or _heals_everything(plan):
-        return False
+    if stack.checks:
+        return Scope.GRADIENTS | Scope.RESULT if stack.checks_result else Scope.GRADIENTS
+    if not stack.syncs or _heals_everything(plan) or _find_optaxs_check(state):
+        return Scope.NOTHING
     if any(kind.skips_non_finite for kind in (*stack.kinds, *hidden)):
-        return False
-    if any(kind.place is Place.SYNC for kind in hidden) or _expects_nan(state):
-        return False
+        return Scope.NOTHING
+    if any(kind.place is Place.SYNC for kind in hidden):
+        return Scope.NOTHING
     jaxpr = dataflow.try_trace(update, grads, state)
-    return jaxpr is None or not _communicates(jaxpr, stack.synced_and_model_axes)
+    if _expects_nan(state) or (jaxpr and _communicates(jaxpr, stack.synced_and_model_axes)):
+        return Scope.RESULT
+    return Scope.GRADIENTS
 
 
 def passed_optaxs_check(state: Tree) -> Any:
     """Whether `apply_if_finite`, if it wraps the whole optimizer, has taken the last gradients."""
+    found = _find_optaxs_check(state)
+    return unbox(found.last_finite) if found else True
+
+
+def _find_optaxs_check(state: Tree) -> optax.ApplyIfFiniteState | None:
     inner = drop_wrappers(state)
-    return unbox(inner.last_finite) if isinstance(inner, optax.ApplyIfFiniteState) else True
+    return inner if isinstance(inner, optax.ApplyIfFiniteState) else None
 
 
 def _heals_everything(plan: Plan) -> bool:

@@ -9,7 +9,6 @@ import ampgrad
 from ampgrad import quantize
 from tests.elastic.support import INNER, PARAMS, batches, on_mesh, through_halves
 from tests.support import AXIS, INF, NAN, assert_close, assert_same_bits, at
-from tests.sync.support import unguarded
 
 SIGNS = ampgrad.Codec(
     encode=lambda x: (x > 0, jnp.abs(x).mean(1, keepdims=True)),
@@ -94,7 +93,7 @@ def test_masters_and_leaves_of_every_kind():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", [1e4, NAN])
-def test_a_wild_or_broken_replica_is_left_out(fault):
+def test_a_wild_or_broken_replica_is_left_out(fault, unguarded):
     data = batches(4, 8)
     data["goal"]["w"][1, 2] = fault
     tx = ampgrad.diloco(unguarded(INNER), AXIS, 2, reject_outliers=3, weighted=True)

@@ -20,7 +20,6 @@ from tests.support import (
     run_replicas,
     stacked,
 )
-from tests.sync.support import unguarded
 
 STEPS = 14
 START = normal(0, 4, 3)  # Four stacked layers.
@@ -229,7 +228,7 @@ def test_differences_that_sum_to_zero_are_seen_also_beside_a_dead_replica():
 @pytest.mark.slow
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(8)], ids=["plain", "quantized"])
 @pytest.mark.quick_cases("quantized")
-def test_a_non_finite_replica_poisons_nothing(codec):
+def test_a_non_finite_replica_poisons_nothing(codec, unguarded):
     inner = unguarded(optax.sgd(1.0, 0.5))
     tx = ampgrad.diloco(inner, AXIS, 2, codec=codec, sync_state={"trace": 1})
     grads = GRADS.copy()
@@ -244,7 +243,7 @@ def test_a_non_finite_replica_poisons_nothing(codec):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("codec", [None, ampgrad.quantize(4)], ids=["plain", "quantized"])
-def test_with_no_live_replica_the_anchor_and_outer_state_stand_still(codec):
+def test_with_no_live_replica_the_anchor_and_outer_state_stand_still(codec, unguarded):
     tx, grads = ampgrad.diloco(unguarded(SGD), AXIS, 2, codec=codec), GRADS.copy()
     grads[:, 2] = INF
     assert_same_bits(train(tx, grads).state.options, train(tx, grads[:, :2]).state.options)
@@ -330,7 +329,7 @@ def test_with_nothing_shared_the_anchor_params_are_the_params():
     assert ampgrad.anchor_params(ampgrad.diloco(SGD, AXIS, mask=False).init(1.0), 3.0) == 3
 
 
-def test_a_moment_that_overflowed_on_a_live_replica_is_left_out_of_its_average():
+def test_a_moment_that_overflowed_on_a_live_replica_is_left_out_of_its_average(unguarded):
     tx = ampgrad.local_sgd(unguarded(optax.adam(0.1)), AXIS, 1, sync_state={"nu": 1})
     result = run_replicas(tx, [0.0, 0.0], [[1e21], [2.0]], launcher="vmap")
     assert result.metrics["live_replicas"].tolist() == [[2], [2]]

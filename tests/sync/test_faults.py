@@ -24,7 +24,6 @@ from tests.support import (
     run_replicas,
     stacked,
 )
-from tests.sync.support import unguarded
 
 GRADS = normal(0, 4, 8, 6)
 LOWEST = np.finfo(np.float32).min
@@ -160,6 +159,40 @@ def test_an_optimizer_with_zero_nans_gets_them():
     assert trained(tx, jnp.zeros((2, 2)), grads).params.tolist() == [[[0, -2]]] * 2
 
 
+ADAM, CLEAN = optax.adam(0.1), optax.zero_nans()
+NOISY = optax.stateless_with_tree_map(lambda x, _: x + 0 * lax.axis_index(AXIS))
+# Each with a fault that it does not clean before its moments have seen it.
+CLEANS_BADLY = {
+    "late": (optax.chain(ADAM, CLEAN), NAN),
+    "late_check": (optax.chain(ADAM, optax.apply_if_finite(optax.identity(), 9)), NAN),
+    "not_inf": (optax.chain(CLEAN, ADAM, CLEAN), INF),
+    "in_part": (optax.chain(optax.masked(CLEAN, (True, False)), ADAM), NAN),
+    "names_the_axis": (optax.chain(NOISY, ADAM), NAN),
+}
+
+
+@IN_BOTH_WAYS
+@pytest.mark.parametrize("name", CLEANS_BADLY)
+def test_a_fault_that_the_optimizer_lets_through_costs_only_its_step(name, direct):
+    inner, fault = CLEANS_BADLY[name]
+    grads, params = (GRADS[..., 0].copy(), GRADS[..., 1].copy()), stacked((1.0, 1.0))
+    grads[1][2, 3] = fault
+    own, plain = (trained(local(2, x), params, grads, direct) for x in (inner, ADAM))
+    assert_close(own.params, plain.params)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(own.state))
+    assert (own.metrics["live_replicas"] == 4).all()
+
+
+@pytest.mark.parametrize("has_scale", [False, True])
+def test_a_decayed_constant_fails_no_check_of_the_result(has_scale):
+    inner = optax.chain(CLEAN, optax.add_decayed_weights(0.5), SGD)
+    if has_scale:
+        inner = ampgrad.static_loss_scale(inner, 1, check="result")
+    params = stacked(np.float32([4, -INF]), 2)
+    result = trained(local(1, inner), params, np.zeros((2, 1, 2), np.float32))
+    assert result.params.tolist() == [[[2, -INF]]] * 2
+
+
 @pytest.mark.exhaustive
 def test_no_replica_misses_its_optimizers_own_collective():
     largest = optax.stateless_with_tree_map(lambda x, _: lax.pmax(jnp.clip(x, -2, 2), AXIS))
@@ -169,7 +202,7 @@ def test_no_replica_misses_its_optimizers_own_collective():
 
 @pytest.mark.parametrize("settings", [{}, {"outer": SGD, "mix": 0.5, "delay": 1, "fragments": 2}])
 @pytest.mark.quick_cases("settings0")
-def test_params_that_broke_all_the_same_are_back_after_a_period(settings):
+def test_params_that_broke_all_the_same_are_back_after_a_period(settings, unguarded):
     grads = GRADS.copy()
     grads[1, 0] = NAN
     result = trained(local(2, unguarded(SGD), **settings), jnp.zeros((4, 6)), grads)

@@ -22,7 +22,6 @@ from tests.support import (
     run_replicas,
     stacked,
 )
-from tests.sync.support import unguarded
 
 
 def sync_steps(result):
@@ -189,7 +188,7 @@ def test_one_sharded_replica_can_skip_an_optimizer_that_communicates():
     assert np.isfinite(optax.tree.get(state, "mu")).all()
 
 
-def test_a_sync_does_not_revive_an_infinite_master_at_some_other_value():
+def test_a_sync_does_not_revive_an_infinite_master_at_some_other_value(unguarded):
     tx = ampgrad.master_weights(ampgrad.local_sgd(unguarded(SGD), AXIS, 2))
     result = run_replicas(tx, jnp.zeros(2, jnp.bfloat16), [[1.0] * 4, [INF, 1, 1, 1]])
     assert result.params[0, -1] == -4

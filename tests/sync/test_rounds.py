@@ -23,7 +23,6 @@ from tests.support import (
     stacked,
     stepped,
 )
-from tests.sync.support import unguarded
 
 PERIOD = 4
 GRADS = {"w": normal(0, 4, 6 * PERIOD, 4, 16) / 8, "b": normal(1, 4, 6 * PERIOD) / 8}
@@ -203,7 +202,7 @@ def test_rounds_agree_on_idle_and_unknown_leaves_on_healing_and_on_the_average()
 
 
 @pytest.mark.slow
-def test_a_round_does_not_hide_that_every_replica_is_broken():
+def test_a_round_does_not_hide_that_every_replica_is_broken(unguarded):
     grads = jax.tree.map(lambda x: NAN * x, calls(0, 2 * PERIOD))
     for inner in SGD, unguarded(SGD):
         tx = ampgrad.local_sgd(inner, AXIS, PERIOD)

@@ -26,7 +26,6 @@ from tests.support import (
     stacked,
     stepped,
 )
-from tests.sync.support import unguarded
 
 GRADS, ZEROS = normal(0, 4, 6, 8), np.zeros((4, 8), np.float32)
 TOKENS = np.float32([[100] * 6] * 3 + [[1] * 6])
@@ -98,7 +97,7 @@ def test_weights_go_through_a_codec():
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("factor", [30, 1e20])
 @pytest.mark.quick_cases("30-pmap", "1e+20-vmap")
-def test_a_wild_replica_is_left_out(factor, launcher):
+def test_a_wild_replica_is_left_out(factor, launcher, unguarded):
     grads = GRADS[:, :4].copy()
     grads[1, 0] *= factor
     result = trained(local(inner=unguarded(SGD), reject_outliers=3), grads, launcher=launcher)
@@ -221,7 +220,7 @@ def test_a_replica_that_starts_broken_is_healed():
 
 
 @pytest.mark.slow
-def test_a_frozen_inf_survives_and_a_local_nan_is_reported():
+def test_a_frozen_inf_survives_and_a_local_nan_is_reported(unguarded):
     params = stacked({"w": np.zeros(8), "mask": jnp.full(2, -INF, jnp.bfloat16), "own": 0.0})
     tx = local(
         2,
@@ -239,7 +238,7 @@ def test_a_frozen_inf_survives_and_a_local_nan_is_reported():
 
 
 @pytest.mark.slow
-def test_the_moments_of_a_local_param_are_not_another_replicas():
+def test_the_moments_of_a_local_param_are_not_another_replicas(unguarded):
     tx = local(1, unguarded(optax.sgd(1.0, 0.5)), heal=True, mask={"w": True, "expert": False})
     grads = {"w": np.float32([[1], [NAN]]), "expert": np.float32([[100], [-1]])}
     result = trained(tx, grads, {"w": ZEROS[:2, 0], "expert": ZEROS[:2, 0]})
