@@ -7,7 +7,7 @@ from ampgrad._base import names
 from ampgrad._base.trees import Leaves
 from ampgrad._sharding.processes import is_zero
 from ampgrad._state.errors import CarryError, require_alike
-from ampgrad._state.slots import Kind, Loss, Slot, list_kinds
+from ampgrad._state.slots import Kind, Like, Loss, Slot, list_kinds
 
 
 def list_parts() -> tuple[str, ...]:
@@ -35,7 +35,8 @@ def carry_over(kind: Kind, old: Leaves, new: Leaves, discard: list[str]) -> Leav
     }
     if new and kind.convert:
         old, new = kind.convert(old, new, discard)
-    for slot in kind.slots:
+    # Those with a name of their own go first, since dropping the wrapper would hide their loss.
+    for slot in sorted(kind.slots, key=lambda slot: slot.discard is None):
         saved, wanted = (names.select_under(own, slot.path) for own in (old, new))
         if not saved or slot.discard in discard:
             continue
@@ -44,6 +45,9 @@ def carry_over(kind: Kind, old: Leaves, new: Leaves, discard: list[str]) -> Leav
         elif lost := find_loss(slot, old):
             problem = f"plain_state holds {lost.what}, which opt_state has no place for"
             raise CarryError(problem, lost.remedy, slot.discard or kind.discard)
+        elif wanted and slot.like is Like.HISTORY:  # Its counters would not fit an empty one.
+            problem = f"The {slot.key} of {kind.title} has another length in opt_state"
+            raise CarryError(problem, "Keep that length", slot.discard or kind.discard)
     return taken
 
 

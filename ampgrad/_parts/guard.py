@@ -60,7 +60,7 @@ def judge(
     for guard, old in zip(guards, states, strict=True):
         counts = has_weight if guard.checks else applies
         passes, new = guard.judge(old, evidence)
-        applies = counts & passes
+        applies &= passes
         new = new if counts is True else optax.tree.where(counts, new, old)
         judged.append(new._replace(applied=jnp.asarray(applies)))
     return Verdict(applies, judged, evidence)

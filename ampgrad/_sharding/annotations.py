@@ -43,7 +43,7 @@ def add_axis(tree: Tree, axes: Axes) -> Tree:
 
 
 def remove_axis(tree: Tree, axes: Axes) -> Tree:
-    """Undoes `with_axis`, in the annotations that show it."""
+    """Undoes `add_axis`, in the annotations that show it."""
     return _drop_first(tree, {_make_entry(axes)})
 
 
@@ -53,7 +53,7 @@ def has_axis(tree: Tree, axes: Axes) -> bool:
 
 
 def remove_leading_axis(tree: Tree) -> Tree:
-    """Does `without_axis` for whichever axes lead. Arrays that were stacked by hand name none."""
+    """Does `remove_axis` for whichever axes lead. Arrays that were stacked by hand name none."""
     pairs = [
         (names, read_spec(x))
         for names, box in _list_annotations(tree)

@@ -49,7 +49,7 @@ def tie_to_param(param: Any, leaf: jax.Array) -> jax.Array:
 
 
 def tie_state(params: Tree, state: Tree) -> Tree:
-    """Applies `sharded_like` to each leaf of `state` that has the shape of its param."""
+    """Applies `tie_to_param` to each leaf of `state` that has the shape of its param."""
     by_name = trees.name_leaves(params)
     owned = {name: by_name[param] for name, param in find_owners(state, by_name).items()}
 

@@ -216,6 +216,11 @@ def declare(
         )
     declared = (getattr(hints[field], "__metadata__", [Slot()])[0] for field in fields)
     own = [dataclasses.replace(x, key=field) for x, field in zip(declared, fields, strict=True)]
+    if is_guard and any(x.on_heal is Heal.RESET or x.merge is Merge.SUM for x in own):
+        raise TypeError(
+            f"{state.__name__} is a guard's, and lies inside any window or sync. Heal.RESET and "
+            "Merge.SUM apply only outside those, so remove them."
+        )
     for option in (x for x in vars(state).values() if isinstance(x, Option)):
         own += [option, *[dataclasses.replace(option, key=STACKED + option.key)] * option.may_stack]
     of_guard = {skips: jnp.maximum, "applied": jnp.logical_and} if is_guard else {}

@@ -213,6 +213,13 @@ def test_the_error_names_each_lost_part():
     assert sorted(parts) == ["masters", "outer", "residual", "window"]
 
 
+def test_a_half_sent_period_does_not_hide_the_loss_of_the_outer_state():
+    old = used(local(outer=MOMENTUM, fragments=2).init(PARAMS))
+    with pytest.raises(ValueError, match="afresh") as caught:
+        ampgrad.adopt(local().init(PARAMS), old)
+    assert re.findall(r"discard='(\w+)'", str(caught.value)) == ["outer", "local_sgd"]
+
+
 def test_only_what_is_discarded_starts_afresh():
     fresh = streaming().init(PARAMS)
     adopted = ampgrad.adopt(fresh, old := used(fresh), discard=["outer", "loss_scale"])

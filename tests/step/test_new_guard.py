@@ -13,6 +13,7 @@ import pytest
 
 import ampgrad
 from ampgrad._base import counters
+from ampgrad._parts.checks import Checks
 from ampgrad._parts.guard import Guard
 from ampgrad._state import slots
 from ampgrad._state.slots import Heal, Like, Place, Slot
@@ -126,6 +127,36 @@ def test_a_healed_replica_copies_what_is_declared_so_and_keeps_its_own_count():
 
 def test_memory_report_has_a_row_for_its_label():
     assert ampgrad.memory_report(cap(SGD), jnp.zeros(3)).parts == {"norms": 8, "counters": 5}
+
+
+def test_a_history_of_another_length_is_not_dropped_in_silence():
+    _, old = stepped(cap(SGD), 0.0, 1.0)
+    longer = cap(SGD).init(0.0)._replace(last_norms=jnp.zeros(3))
+    with pytest.raises(ValueError, match=r"last_norms of cap has another length.*discard='cap'"):
+        ampgrad.adopt(longer, old)
+    assert_same_bits(ampgrad.adopt(longer, old, discard="cap"), longer)
+
+
+def test_one_that_asks_for_the_finite_check_overrules_no_other():
+    class Lenient(Cap):
+        checks = Checks(model_axes=(), covers_result=False)
+
+        def judge(self, state, evidence):
+            return True, state
+
+    tx = ampgrad.static_loss_scale(wrap(SGD, Lenient(INF)), 1)
+    assert run(tx, 0.0, [1.0, NAN]).params.tolist() == [-1, -1]
+
+
+def test_a_rule_that_cannot_apply_to_a_guard_is_refused():
+    class Resetting(NamedTuple):
+        skips: Annotated[jax.Array, Slot(on_heal=Heal.RESET)]
+        applied: jax.Array
+        options: dict[str, Any]
+        inner_state: Any
+
+    with pytest.raises(TypeError, match="apply only outside"):
+        slots.declare(Resetting, "resetting", Place.GUARD, discard="resetting", skips="skips")
 
 
 def test_a_state_that_lacks_what_a_guard_needs_is_refused():
