@@ -210,7 +210,10 @@ def test_equal_replicas_keep_their_bits(dtype, replicas):
     info = jnp.finfo(dtype)
     edges = [info.min, info.max, -0.0, info.smallest_subnormal, -INF]
     values = np.concatenate([normal(0, 1000).astype(dtype), np.array(edges, dtype)])
-    single = ampgrad.unreplicate(np.stack([values] * replicas))
+    # As users compile it. Without LLVM's optimisations, JAX 0.11 flushes a bf16 subnormal on a CPU
+    # that has AVX-512's bf16 instructions.
+    merge = jax.jit(ampgrad.unreplicate, compiler_options={"xla_backend_optimization_level": 3})
+    single = merge(np.stack([values] * replicas))
     assert np.asarray(single).tobytes() == values.tobytes()
 
 
