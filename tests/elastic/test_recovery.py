@@ -126,7 +126,7 @@ def test_a_newcomer_catches_up_when_a_snapshot_takes_many_rounds(tmp_path, monke
 
     def slowly(inlet, ticket, size):
         found, ready = pull(inlet, ticket, size), time.monotonic() + 1.5 * (size == snapshot_size)
-        found.arrived = lambda arrived=found.arrived: arrived() * (time.monotonic() > ready)
+        found.count_arrived = lambda count=found.count_arrived: count() * (time.monotonic() > ready)
         return found
 
     def trains(after, first_params):
