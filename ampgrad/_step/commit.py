@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ampgrad._base import dtypes, memory
+from ampgrad._base import dtypes, memory, trees
 from ampgrad._base.trees import Leaves, Name, Tree
 from ampgrad._leaves import LeafTable
 from ampgrad._parts import average, masters
@@ -94,7 +94,8 @@ def _limit_to_storage(targets: Leaves, start: Start) -> Leaves:
             return dtypes.keep_inf(target, dtypes.round_to(target, param.dtype))
         if start.kept[name].dtype == "float32":
             return target
-        return jnp.where(dtypes.is_inf(param), target, dtypes.saturate(target, param.dtype))
+        is_constant = trees.shard_like(dtypes.is_inf(param), target)
+        return jnp.where(is_constant, target, dtypes.saturate(target, param.dtype))
 
     narrow = (name for name in targets if dtypes.is_narrow(start.params[name]))
     return targets | {name: reach(name, targets[name], start.params[name]) for name in narrow}

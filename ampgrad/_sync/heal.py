@@ -136,4 +136,5 @@ def make_usable(x: jax.Array) -> jax.Array:
 
 
 def _as_number(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.uint8) if x.dtype == bool else x
+    """Returns `x` in a dtype to sum. Beside an Explicit axis, a bf16 sum aborts the CPU's XLA."""
+    return x.astype(jnp.uint8) if x.dtype == bool else dtypes.widen(x)

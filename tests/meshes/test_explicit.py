@@ -120,3 +120,27 @@ def test_an_anchor_may_be_sharded_apart_too(mesh):
     apart = jax.tree.map(lambda x: jax.reshard(x, jax.P(*("data", "model")[: x.ndim])), state)
     step = ampgrad.per_replica(functools.partial(stepped, tx, direct=True), mesh, "data")
     assert_close(step(params, params + 1, apart)[0], np.full((2, 128), -1.33))
+
+
+@pytest.mark.slow
+def test_lean_masters_and_their_average_may_be_split_apart_from_the_params(mesh):
+    tx = ampgrad.master_weights(ampgrad.average_params(optax.sgd(0.5), 0.9), storage="remainder")
+    params = jax.device_put(jnp.ones((8, 4), jnp.bfloat16), jax.P())
+    shardings = ampgrad.state_shardings(tx, params, axis_name="data")
+    state = jax.jit(tx.init, out_shardings=shardings)(params)
+    step = jax.jit(functools.partial(stepped, tx, direct=True))
+    assert_close(
+        *jax.device_get((step(params, params, state), step(params, params, tx.init(params))))
+    )
+
+
+@pytest.mark.slow
+def test_sharded_replicas_heal_compact_state(mesh):
+    inner = ampgrad.compact_state(optax.sgd(1.0, 0.5), min_size=1)
+    tx = ampgrad.local_sgd(inner, "data", 1, heal=True)
+    params = jax.device_put(jnp.zeros((2, 256)), jax.P(None, "model"))
+    params, state = ampgrad.replicate((params, tx.init(params)), mesh, "data")
+    step = ampgrad.per_replica(functools.partial(stepped, tx, direct=True), mesh, "data")
+    params, state = step(params, params + np.float32([1, np.nan])[:, None, None], state)
+    assert ampgrad.metrics(state)["healed"].tolist() == [0, 1]
+    assert_close(step(params, 0 * params, state)[0], np.full((2, 2, 256), -1.5))
