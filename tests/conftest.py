@@ -35,10 +35,10 @@ def unguarded(monkeypatch):
     """Marks an optimizer whose steps local SGD does not check, so that faults reach the syncs."""
     choose_scope = skipping.choose_scope
 
-    def choose(plan, update, grads, state):
+    def choose(plan, state, partners):
         nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _Unguarded))
         is_marked = any(isinstance(node, _Unguarded) for node in nodes)
-        return skipping.Scope.NOTHING if is_marked else choose_scope(plan, update, grads, state)
+        return skipping.Scope.NOTHING if is_marked else choose_scope(plan, state, partners)
 
     monkeypatch.setattr(skipping, "choose_scope", choose)
     mark = optax.GradientTransformation(lambda _: _Unguarded(), optax.identity().update)

@@ -74,9 +74,9 @@ def local_sgd(
     Replicas that start apart are plainly averaged in their first sync. `sync=True` takes no outer
     step if no replica has trained since the last one; with `mix` or `delay`, steps of padding can
     pass for training unless `weighted=True`. Load a new infinity with `set_master_params`, or it
-    stops syncs that keep an anchor. An `inner` with `optax.zero_nans`, `optax.apply_if_finite` or a
-    collective gets every gradient, and its step is undone if it leaves a param or its state not
-    finite. An `apply_if_finite` around all of `inner` decides alone.
+    stops syncs that keep an anchor. An `inner` with `optax.zero_nans` or `optax.apply_if_finite`
+    gets NaN and inf, and its step is undone if it leaves a param or its state not finite. An
+    `apply_if_finite` around all of `inner` decides alone, and so does a guard.
 
     With P fragments and a period of H, fragment p is sent, and its anchor moves, at step ⌈pH/P⌉.
     There is no delay while a changing period is no longer than `delay`. `eager` takes 4 more bytes

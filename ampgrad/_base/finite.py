@@ -74,6 +74,11 @@ def make_nan_unless(condition: jax.Array, dtype: Any) -> jax.Array:
     return jnp.zeros_like(condition, dtype) / condition.astype(dtype)
 
 
+def clear_faults(leaf: jax.Array) -> jax.Array:
+    """Returns `leaf` with 0 in place of each NaN and inf."""
+    return jnp.where(is_finite(leaf), leaf, 0)
+
+
 def clear_inf(leaf: jax.Array) -> jax.Array:
     """Returns `leaf` with 0 in place of each inf."""
     return jnp.where(dtypes.is_inf(leaf), 0, leaf)

@@ -64,3 +64,13 @@ def judge(
         new = new if counts is True else optax.tree.where(counts, new, old)
         judged.append(new._replace(applied=jnp.asarray(applies)))
     return Verdict(applies, judged, evidence)
+
+
+def agree(verdict: Verdict, has_weight: Any, names: axes.Axes) -> Verdict:
+    """Has the replicas along `names` all step, if some have weight and none of those would skip."""
+    is_idle = jnp.logical_not(has_weight)
+    all_pass, all_idle = axes.holds_everywhere(
+        jnp.stack([verdict.applies | is_idle, is_idle]), names
+    )
+    applies = all_pass & ~all_idle
+    return Verdict(applies, [x._replace(applied=applies) for x in verdict.states], verdict.evidence)

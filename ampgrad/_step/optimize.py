@@ -39,7 +39,12 @@ class GatedOptimizer:
         self._select = functools.partial(gate.select, always_run=plan.must_not_branch)
         # The check reads the optimizer's jaxpr, and the gate then finds it in this cache.
         self._traced_once = jax.jit(self._update)
-        self._scope = skipping.choose_scope(plan, self._try_out, self._grads, self._state)
+        self._partners = functools.cache(
+            lambda: skipping.find_partners(plan, self._try_out, self._grads, self._state)
+        )
+        self._scope = skipping.choose_scope(plan, self._state, self._partners)
+        if is_traced(batch.has_weight) and self._partners():  # It may step for their sake.
+            self._grads = trees.zero_unless(batch.has_weight, self._grads)
 
     def judge(self) -> Verdict:
         """Checks the gradients, and asks the guards whether to take the step."""
@@ -50,6 +55,9 @@ class GatedOptimizer:
                 check = checks.check_gradients(
                     grads, batch.statistics, update, self._state, stack.model_axes
                 )
+        elif Scope.REST in self._scope:
+            rest = jax.tree.map(finite.clear_faults, grads)
+            check = checks.check_gradients(rest, {}, update, self._state, stack.model_axes)
         norm = functools.cache(lambda: tracking.measure_gradients(grads, stack.norm_axes))
         evidence = Evidence(grads, norm, batch.extra_args.get("value"), check, stack.norm_axes)
         verdict = self._ask_guards(evidence)
@@ -92,7 +100,10 @@ class GatedOptimizer:
 
     def _ask_guards(self, evidence: Evidence) -> Verdict:
         guards, states = self._plan.stack.guards, self._start.states.guards
-        return guard.judge(guards, states, evidence, self._batch.has_weight)
+        verdict = guard.judge(guards, states, evidence, self._batch.has_weight)
+        if is_traced(verdict.applies) and self._partners():
+            return guard.agree(verdict, self._batch.has_weight, self._partners())
+        return verdict
 
     def _run_in_place(self, applies: Any) -> tuple[Move, Tree]:
         """Writes the params, their masters and the state in one gate, since nothing follows."""
@@ -125,9 +136,10 @@ class GatedOptimizer:
         self, verdict: Verdict, updates: Leaves, new: Tree
     ) -> tuple[Verdict, Leaves, Tree]:
         """Checks the result too, and asks the guards again."""
-        params, model_axes = self._start.join_masters(), self._plan.stack.model_axes
+        params, together = self._start.join_masters(), self._plan.stack.model_axes
+        together += self._partners() if any(map(is_traced, updates.values())) else ()
         check = verdict.evidence.check
-        check = checks.check_result(check, params, updates, self._state, new, model_axes)
+        check = checks.check_result(check, params, updates, self._state, new, together)
         state = optax.tree.where(check.is_sound, *trees.clone_keys((new, self._state)))
         verdict = self._ask_guards(verdict.evidence._replace(check=check))
         return verdict, trees.zero_unless(check.is_sound, updates), state

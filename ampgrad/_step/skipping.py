@@ -1,15 +1,17 @@
-"""Skips that are not a guard's: those of local SGD itself, and of `optax.apply_if_finite`.
+"""What is checked before a step is taken, and which replicas must decide together.
 
-Without the former, one bad batch would cost a replica for good: no update repairs a NaN, and no
-sync reaches the moments or the params that stay local.
+Local SGD checks even with no loss scale. Otherwise one bad batch would cost a replica for good: no
+update repairs a NaN, and no sync reaches the moments or the params that stay local.
 """
 
 import enum
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
-from jax.extend.core import Jaxpr
+from jax import lax
 
 from ampgrad._base import axes, dataflow, trees
 from ampgrad._base.trees import Leaves, Tree
@@ -27,28 +29,44 @@ class Scope(enum.Flag):
 
     NOTHING = 0
     GRADIENTS = enum.auto()
+    REST = enum.auto()  # The norm of the gradients, without their NaN and inf.
     RESULT = enum.auto()  # The new params and the optimizer's new state.
 
 
-def choose_scope(plan: Plan, update: Update, grads: Leaves, state: Tree) -> Scope:
+def choose_scope(plan: Plan, state: Tree, partners: Callable[[], axes.Axes]) -> Scope:
     """Returns what the loss scale checks, or else what local SGD must, if nothing sees to it.
 
-    An optimizer that cleans NaN or has a collective must get every gradient. It may clean too late
-    or only in part, so its result is checked.
+    An optimizer that cleans NaN must get it. It may clean too late or only in part, so its result
+    is checked. That comes too late for a huge value in a sum, which would fail every later step.
     """
     stack, hidden = plan.stack, list(map(get_kind, walk_states(state)))
     if stack.checks:
         return Scope.GRADIENTS | Scope.RESULT if stack.checks_result else Scope.GRADIENTS
-    if not stack.syncs or _heals_everything(plan) or _find_optaxs_check(state):
+    if not stack.syncs or _find_optaxs_check(state):
+        return Scope.NOTHING
+    if _heals_everything(plan) and not partners():  # A collective would leave no replica sound.
         return Scope.NOTHING
     if any(kind.skips_non_finite for kind in (*stack.kinds, *hidden)):
         return Scope.NOTHING
     if any(kind.place is Place.SYNC for kind in hidden):
         return Scope.NOTHING
+    return Scope.REST | Scope.RESULT if _expects_nan(state) else Scope.GRADIENTS
+
+
+def find_partners(plan: Plan, update: Update, grads: Leaves, state: Tree) -> axes.Axes:
+    """Returns the axes of the optimizer's own collectives, along which verdicts may differ.
+
+    A replica that skipped alone would hang the others, or pass its NaN on to them.
+    """
     jaxpr = dataflow.try_trace(update, grads, state)
-    if _expects_nan(state) or (jaxpr and _communicates(jaxpr, stack.synced_and_model_axes)):
-        return Scope.RESULT
-    return Scope.GRADIENTS
+    used = [
+        eqn.params.get(key)
+        for eqn in dataflow.walk_equations(jaxpr.eqns if jaxpr else [])
+        for key in ("axes", "axis_name")
+        if "vary" not in eqn.primitive.name and eqn.primitive is not lax.axis_index_p
+    ]
+    names = dict.fromkeys(x for x in jax.tree.leaves(used) if not isinstance(x, numbers.Integral))
+    return tuple(x for x in names if x not in plan.stack.within_replica and axes.is_bound(x))
 
 
 def passed_optaxs_check(state: Tree) -> Any:
@@ -75,10 +93,3 @@ def _expects_nan(state: Tree) -> bool:
     """Whether the optimizer holds `optax.zero_nans` or `optax.apply_if_finite`."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _EXPECT_NAN))
     return any(isinstance(node, _EXPECT_NAN) for node in nodes)
-
-
-def _communicates(jaxpr: Jaxpr, names: axes.Axes) -> bool:
-    """Whether the optimizer has a collective of its own, which a skipping replica would miss."""
-    equations = (x for x in dataflow.walk_equations(jaxpr.eqns) if "vary" not in x.primitive.name)
-    used = [eqn.params.get(key) for eqn in equations for key in ("axes", "axis_name")]
-    return any(name in names for name in jax.tree.leaves(used))

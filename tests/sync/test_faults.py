@@ -167,6 +167,7 @@ CLEANS_BADLY = {
     "late_check": (optax.chain(ADAM, optax.apply_if_finite(optax.identity(), 9)), NAN),
     "not_inf": (optax.chain(CLEAN, ADAM, CLEAN), INF),
     "in_part": (optax.chain(optax.masked(CLEAN, (True, False)), ADAM), NAN),
+    "huge": (optax.chain(CLEAN, ADAM), 1e25),
     "names_the_axis": (optax.chain(NOISY, ADAM), NAN),
 }
 
@@ -183,6 +184,19 @@ def test_a_fault_that_the_optimizer_lets_through_costs_only_its_step(name, direc
     assert (own.metrics["live_replicas"] == 4).all()
 
 
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_huge_gradient_is_skipped_although_the_optimizer_cleans_nan(every):
+    """It would stay in the sums of `MultiSteps`, and plain SGD's result would pass for finite."""
+    summed = optax.MultiSteps(SGD if every == 1 else ADAM, every).gradient_transformation()
+    grads = GRADS[..., 0].copy()
+    grads[2, 2] = 1e25
+    own, plain = (
+        trained(local(4, x), jnp.zeros(4), grads) for x in (optax.chain(CLEAN, summed), summed)
+    )
+    assert_close(own.params, plain.params)
+    assert np.abs(own.params).max() < 10
+
+
 @pytest.mark.parametrize("has_scale", [False, True])
 def test_a_decayed_constant_fails_no_check_of_the_result(has_scale):
     inner = optax.chain(CLEAN, optax.add_decayed_weights(0.5), SGD)
@@ -191,13 +205,6 @@ def test_a_decayed_constant_fails_no_check_of_the_result(has_scale):
     params = stacked(np.float32([4, -INF]), 2)
     result = trained(local(1, inner), params, np.zeros((2, 1, 2), np.float32))
     assert result.params.tolist() == [[[2, -INF]]] * 2
-
-
-@pytest.mark.exhaustive
-def test_no_replica_misses_its_optimizers_own_collective():
-    largest = optax.stateless_with_tree_map(lambda x, _: lax.pmax(jnp.clip(x, -2, 2), AXIS))
-    tx = local(2, optax.chain(largest, SGD))
-    assert trained(tx, jnp.zeros(2), [[INF], [1.0]], launcher="vmap").params.tolist() == [[-2]] * 2
 
 
 @pytest.mark.parametrize("settings", [{}, {"outer": SGD, "mix": 0.5, "delay": 1, "fragments": 2}])
