@@ -73,7 +73,9 @@ def train(job: Job) -> None:
             rows = corpus.batch(ROWS, seed=1000 * job.seed + job.number, index=run.steps)
             now = jax.block_until_ready(step(*now, rows))
             time.sleep(max(end - time.perf_counter(), 0))
-            if job.dies_after is not None and run.steps == job.period // job.fragments - 1:
+            # A replica that starts late leaps over the run's first rounds, so any round will do.
+            sends_next = (run.steps + 1) % (job.period // job.fragments) == 0
+            if job.dies_after is not None and sends_next:
                 threading.Timer(job.dies_after, os.kill, (os.getpid(), signal.SIGKILL)).start()
             now, taken = run.exchange(*now), taken + 1
             if taken == 1:
