@@ -110,7 +110,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name == "elastic":  # It loads JAX's experimental API.
+    if name == "elastic":  # It loads ZeroMQ and cryptography.
         return _importlib.import_module("ampgrad.elastic")
     if name not in _LAZY:
         raise AttributeError(f"module 'ampgrad' has no attribute {name!r}")

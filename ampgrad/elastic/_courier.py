@@ -12,9 +12,10 @@ from typing import NamedTuple
 from ampgrad.elastic import _depot
 from ampgrad.elastic._depot import Depot
 from ampgrad.elastic._message import Message
+from ampgrad.elastic._records import SNAPSHOT, Decision, Item, Ledger, Member, Origin
 from ampgrad.elastic._referee import Referee
 from ampgrad.elastic._replica import Sent, get_message
-from ampgrad.elastic._roster import SNAPSHOT, Decision, Item, Member, Origin, Roster
+from ampgrad.elastic._roster import Roster
 from ampgrad.elastic._transfer import Link
 
 # Seconds between looks at the store: after a change, at most in an open round, and otherwise.
@@ -55,6 +56,10 @@ class Post(NamedTuple):
     def origin(self) -> Origin:
         return Origin(self.received, self.anchor, self.sender, self.frozen)
 
+    def has_missed(self, end: Origin | None) -> bool:
+        """Whether the run in which this replica trained has ended at a later round."""
+        return end is not None and self.generation >= 0 and end.round > self.received
+
 
 class View(NamedTuple):
     post: Post | None = None  # That which it answers.
@@ -66,6 +71,7 @@ class View(NamedTuple):
     end: Origin | None = None
     snapshot: Message | None = None
     decisions: dict[int, Decision] = {}  # noqa: RUF012
+    first: int = 0  # The store has removed the rounds before this.
     held: dict[Item, Message] = {}  # noqa: RUF012
     lost: frozenset[int] = frozenset()  # Rounds of which it cannot get every message.
     is_asked: bool = False  # For a snapshot.
@@ -81,7 +87,7 @@ class Courier:
     def __init__(self, roster: Roster, link: Link, rules: Rules) -> None:
         self._roster, self._rules = roster, rules
         self._depot, self._referee = Depot(link, rules.grace), Referee(rules.quorum, rules.grace)
-        self._generation, self._origin, self._end = -1, None, None
+        self._ledger = Ledger(run="")
         self._setback: int | None = None
         self._decisions: dict[int, Decision] = {}
         self._post: Post | None = None
@@ -99,7 +105,9 @@ class Courier:
 
     def get_view(self) -> View:
         if self._error:
-            raise RuntimeError(f"The others cannot be reached. {self._error}") from self._error
+            raise RuntimeError(
+                f"Replica {self._rules.replica} cannot go on. {self._error}"
+            ) from self._error
         return self._view
 
     def await_view(self) -> View:
@@ -111,9 +119,9 @@ class Courier:
         self._is_open = False
         self._woken.set()
         self._thread.join()
-        self._roster.close()
-        del self._depot  # Its servers end with it.
-        self._view = View()
+        with contextlib.closing(self._depot):
+            self._roster.close()
+        self._view, self._post = View(), None
 
     def _loop(self) -> None:
         pause = _IDLE
@@ -140,71 +148,72 @@ class Courier:
     def _look(self, post: Post) -> View:
         """Reads the store, moves messages, and publishes this replica's record and proposals.
 
-        The order of the reads matters: an end implies its decisions, and they their holders.
+        The order of the reads matters: a decision implies that its holders are listed.
         """
-        self._follow_generations()
-        if self._end is None and (post.pending or post.seeks is not None):
-            self._end = self._roster.read_agreed(f"end-{self._generation}", Origin)
-        is_in = post.seeks is None and post.generation == self._generation
-        decided = self._read_decisions(post) if is_in else []
+        ledger = self._follow_ledger()
+        is_in = post.seeks is None and post.generation == ledger.generation
+        decided = self._take_decisions(post) if is_in else []
         others = self._roster.list_others()
-        peers = [x for x in others if x.generation == self._generation]
+        peers = [x for x in others if x.generation == ledger.generation]
         if decided:
             self._referee.note(decided[-1], peers)
 
         self._depot.held |= {(x.round, post.sender): get_message(x) for x in post.pending if is_in}
         wanted = self._list_wanted(post, peers) if is_in or post.seeks is not None else {}
         self._depot.fetch(wanted, peers)
-        self._forget(post, others)
-        unmet = self._depot.serve(post.sender, others, post.snapshot) if is_in else []
+        oldest = self._find_oldest_needed(post, others)
+        self._forget(post, oldest)
+        is_asked = self._depot.serve_snapshot(post.sender if is_in else None, post.snapshot)
         own = self._make_record(post, is_awaited=any(x.is_done for x in others))
-        members = sorted([*others, own])
         self._roster.publish(own)
 
         is_origin = post.seeks is not None and self._found_or_match(post, others)
-        if is_in:
-            self._propose(post, sorted([*peers, own]))
+        is_ending = is_in and post.has_finished and ledger.end is None
+        if is_ending:
+            self._propose(ledger._replace(end=post.origin))
+        elif is_in:
+            self._propose_round(post, sorted([*peers, own]), oldest)
         return View(
-            post=post,
-            members=tuple(members),
-            generation=self._generation,
+            post=None if is_ending else post,
+            members=tuple(sorted([*others, own])),
+            generation=ledger.generation,
             is_origin=is_origin,
-            is_setback=self._setback == self._generation,
-            origin=self._origin,
-            end=self._end,
+            is_setback=self._setback == ledger.generation,
+            origin=ledger.origin,
+            end=ledger.end,
             snapshot=self._depot.held.get(self._name_snapshot(post)),
             decisions=dict(self._decisions),
+            first=ledger.first,
             held=dict(self._depot.held),
             lost=frozenset(item[0] for item in wanted if self._is_lost(item, peers)),
-            is_asked=any(x.sender == SNAPSHOT for x in unmet),
+            is_asked=is_asked,
         )
 
-    def _follow_generations(self) -> None:
-        while origin := self._roster.read_agreed(f"generation-{self._generation + 1}", Origin):
-            self._generation, self._origin, self._end = self._generation + 1, origin, None
+    def _follow_ledger(self) -> Ledger:
+        ledger = self._roster.read_ledger()
+        if ledger.generation != self._ledger.generation:
             self._decisions = {}
             self._depot.empty()
+        self._ledger = ledger
+        return ledger
 
-    def _read_decision(self, round: int) -> Decision | None:
-        return self._roster.read_agreed(f"round-{self._generation}-{round}", Decision)
-
-    def _read_decisions(self, post: Post) -> list[Decision]:
+    def _take_decisions(self, post: Post) -> list[Decision]:
         """Reads ahead in the decided rounds, and returns those that are new."""
         self._decisions = {at: x for at, x in self._decisions.items() if at >= post.received}
-        new, farthest = [], _PERIODS_PREFETCHED * self._rules.fragments
-        while len(self._decisions) <= farthest:
-            round = post.received + len(self._decisions)
-            if (decision := self._read_decision(round)) is None:
-                break
-            self._decisions[round] = decision
-            new.append(decision)
-        return new
+        ledger, start = self._ledger, post.received + len(self._decisions)
+        if start < ledger.first:
+            return []
+        stop = min(ledger.head, post.received + _PERIODS_PREFETCHED * self._rules.fragments + 1)
+        new = {at: ledger.decisions[at - ledger.first] for at in range(start, stop)}
+        self._decisions |= new
+        return list(new.values())
 
     def _name_snapshot(self, post: Post) -> Item:
         """Names the snapshot that it seeks. In another generation, any not behind it will do."""
         if post.seeks is None:
             return -1, SNAPSHOT
-        return post.seeks if post.generation == self._generation else post.received, SNAPSHOT
+        is_own = post.generation == self._ledger.generation
+        return post.seeks if is_own else post.received, SNAPSHOT
 
     def _list_wanted(self, post: Post, peers: list[Member]) -> dict[Item, int]:
         if post.seeks is not None:
@@ -214,7 +223,10 @@ class Courier:
         head = post.received + len(self._decisions)
         items = [(at, sender) for at, x in self._decisions.items() for sender in x.senders]
         items += [(offer[0], x.sender) for x in peers for offer in x.offers if offer[0] >= head]
-        return {item: post.sizes[item[0] % len(post.sizes)] for item in items}
+        # While this replica stalls, it stores no more than another would keep for it.
+        kept = self._count_kept(post, len(peers), is_catching_up=post.is_catching_up)
+        stop = post.received + max(kept, self._rules.fragments + 1)
+        return {item: post.sizes[item[0] % len(post.sizes)] for item in items if item[0] < stop}
 
     def _is_lost(self, item: Item, peers: list[Member]) -> bool:
         """Whether nobody has `item`, or its holder has stalled while another is past its round."""
@@ -223,19 +235,26 @@ class Courier:
         is_past = _depot.rank_holders((item[0] + 1, SNAPSHOT), peers)
         return not _depot.rank_holders(item, peers) or bool(self._depot.failures[item] and is_past)
 
-    def _forget(self, post: Post, others: list[Member]) -> None:
-        """Drops the messages of past rounds, except those that a replica behind may replay.
+    def _count_kept(self, post: Post, others: int, *, is_catching_up: bool) -> int:
+        """Returns the most rounds that are kept for a replica that is behind.
 
         They stay while a replay is smaller than a snapshot. A replica that has just fetched a
         snapshot gets more, or it might never catch up.
         """
-        rules, oldest = self._rules, post.received
-        per_snapshot = rules.snapshot_size // (len(others) * max(post.sizes, default=0) + 1)
+        per_snapshot = self._rules.snapshot_size // (others * max(post.sizes, default=0) + 1)
+        periods, snapshots = _KEPT_AFTER_A_SNAPSHOT if is_catching_up else _KEPT
+        return max(min(periods * self._rules.fragments, snapshots * per_snapshot), _FEWEST_KEPT)
+
+    def _find_oldest_needed(self, post: Post, others: list[Member]) -> int:
+        """Returns the first round that this replica needs, or that one behind it may replay."""
+        oldest = post.received
         for other in others:
-            periods, snapshots = _KEPT_AFTER_A_SNAPSHOT if other.is_catching_up else _KEPT
-            most = max(min(periods * rules.fragments, snapshots * per_snapshot), _FEWEST_KEPT)
+            kept = self._count_kept(post, len(others), is_catching_up=other.is_catching_up)
             needed = 0 if other.is_seeking else other.received
-            oldest = min(oldest, max(needed, post.received - most))
+            oldest = min(oldest, max(needed, post.received - kept))
+        return oldest
+
+    def _forget(self, post: Post, oldest: int) -> None:
         self._depot.held = {
             item: message
             for item, message in self._depot.held.items()
@@ -247,6 +266,7 @@ class Courier:
         return Member(
             sender=post.sender,
             name=self._roster.name,
+            address=self._depot.address,
             generation=post.generation,
             is_seeking=post.seeks is not None,
             is_training=bool(post.sizes) and not post.has_finished,
@@ -256,42 +276,41 @@ class Courier:
             sent=post.received + len(post.pending),
             offers=tuple((x.round, x.anchor, x.steps) for x in headers),
             holds=tuple(sorted(item for item in self._depot.held if item[1] != SNAPSHOT)),
-            wants=self._depot.wants,
-            outlets=self._depot.outlets,
+            unreached=self._depot.unreached,
             progress=self._depot.progress,
             is_done=post.is_done or post.has_finished,
             pulse=self._pulse if is_awaited else 0,
         )
 
-    def _propose(self, post: Post, peers: list[Member]) -> None:
-        head = post.received + len(self._decisions)
+    def _propose(self, changed: Ledger) -> None:
+        self._roster.propose(changed)
+        self._woken.set()
+
+    def _propose_round(self, post: Post, peers: list[Member], oldest: int) -> None:
+        head = self._ledger.head
         if any(sent.round == head for sent in post.pending) and (
             decision := self._referee.propose(head, peers, post.sender)
         ):
-            self._roster.agree(f"round-{self._generation}-{head}", decision)
-            self._woken.set()
-        if post.has_finished and self._end is None:
-            self._roster.agree(f"end-{self._generation}", post.origin)
-            self._end = self._roster.read_agreed(f"end-{self._generation}", Origin)
+            self._propose(self._ledger.add_decision(decision, oldest))
 
     def _found_or_match(self, post: Post, others: list[Member]) -> bool:
         """Whether the latest generation begins with this replica's state. It may propose one."""
-        origin, is_own = self._origin, post.generation == self._generation
+        ledger = self._ledger
+        origin, is_own = ledger.origin, post.generation == ledger.generation
         is_match = origin and (origin.round, origin.anchor) == (post.received, post.anchor)
-        if is_match and not (self._end or self._read_decision(post.received)):
+        if is_match and not (ledger.end or ledger.decisions):
             return True
 
         def leads_on(other: Member) -> bool:
-            if other.is_seeking or other.generation != self._generation:
+            if other.is_seeking or other.generation != ledger.generation:
                 is_newer = (other.received, other.has_saved) > (post.received, post.has_saved)
                 return is_newer or (origin is not None and origin.founder == other.sender)
             return (other.sent if is_own else other.received) >= post.received
 
         is_needless = self._name_snapshot(post) in self._depot.held or any(map(leads_on, others))
-        is_over = is_own and self._end and self._end.round > post.received
-        if len(others) + 1 >= self._rules.quorum and not (is_needless or is_over):
-            if origin and (origin.round > post.received or self._read_decision(post.received)):
-                self._setback = self._generation + 1
-            self._roster.agree(f"generation-{self._generation + 1}", post.origin)
-            self._woken.set()
+        has_quorum = len(others) + 1 >= self._rules.quorum
+        if has_quorum and not (is_needless or post.has_missed(ledger.end)):
+            if ledger.head > post.received:
+                self._setback = ledger.generation + 1
+            self._propose(ledger.begin_generation(post.origin))
         return False

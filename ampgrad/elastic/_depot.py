@@ -1,138 +1,134 @@
 """The messages that a replica holds. It fetches those that it lacks, and serves those asked of it.
 
-A replica asks by putting a ticket and a channel in its record. The holder offers the item, and puts
-the address of that channel's outlet in its own. Any holder will do, so a message outlives its
-sender, and a late replica can replay the rounds that it missed.
+Any holder will do, so a message outlives its sender, and a late replica can replay the rounds that
+it missed.
 """
 
 import collections
 import dataclasses
-import secrets
+import json
 import time
+from concurrent.futures import Future
 from typing import Any
 
-from ampgrad.elastic import _message
 from ampgrad.elastic._message import Message
-from ampgrad.elastic._roster import SNAPSHOT, Item, Member, Want
-from ampgrad.elastic._transfer import Inlet, Link, Outlet, Pull
+from ampgrad.elastic._records import SNAPSHOT, Item, Member
+from ampgrad.elastic._transfer import Download, Line, Link
 
-_GRACES_ON_OFFER = 4
 _MOST_DOUBLINGS = 6
 _RETRIES_AWAITED = 2
-
-
-def _draw_token() -> int:
-    return secrets.randbits(63)
-
-
-@dataclasses.dataclass
-class _Download:
-    want: Want
-    size: int
-    pull: Pull | None = None
-    arrived: int = 0
 
 
 @dataclasses.dataclass
 class _Channel:
     """From one holder. Its downloads queue up, so they progress, or fail, together."""
 
-    token: int = dataclasses.field(default_factory=_draw_token)
-    inlet: Inlet | None = None
-    downloads: dict[Item, _Download] = dataclasses.field(default_factory=dict)
+    line: Line
+    downloads: dict[Item, Download] = dataclasses.field(default_factory=dict)
+    arrived: int = 0  # The bytes of its open downloads, at the last look.
     changed: float = 0
 
 
 class Depot:
     def __init__(self, link: Link, grace: float) -> None:
-        self._link, self._grace = link, grace
+        self._link, self._grace, self.address = link, grace, link.address
         self.held: dict[Item, Message] = {}
         self.failures: collections.Counter[Item] = collections.Counter()
         self.progress = 0
-        self._channels: dict[str, _Channel] = {}  # By the name of the other replica.
-        self._outlets: dict[str, tuple[int, Outlet]] = {}
-        self._served: set[int] = set()
+        # Both by the name of the other replica.
+        self._channels: dict[str, _Channel] = {}
+        self._unanswered_since: dict[str, float] = {}
+        # Each has the donor that was meant, the earliest round that will do, and the answer.
+        self._snapshots_asked: collections.deque[tuple[int, int, Future[Any]]] = collections.deque()
+        link.serve(self._find)
 
     @property
-    def wants(self) -> tuple[Want, ...]:
-        channels = self._channels.values()
-        return tuple(x.want for channel in channels for x in channel.downloads.values())
-
-    @property
-    def outlets(self) -> tuple[tuple[int, str], ...]:
-        return tuple((token, outlet.address) for token, outlet in self._outlets.values())
+    def unreached(self) -> tuple[str, ...]:
+        """The names of the replicas that were asked for something, and have long sent nothing."""
+        limit = time.monotonic() - self._grace / 2
+        return tuple(name for name, since in self._unanswered_since.items() if since < limit)
 
     def empty(self) -> None:
         self.held = {}
         self.failures.clear()
-        for channel in self._channels.values():
-            channel.downloads.clear()
+        for name in list(self._channels):
+            self._channels.pop(name).line.close()
+
+    def close(self) -> None:
+        self.empty()
+        self._link.close()
 
     def fetch(self, sizes: dict[Item, int], peers: list[Member]) -> None:
         """Advances the downloads of the items in `sizes`, and ends all others."""
         self.failures = collections.Counter({x: n for x, n in self.failures.items() if x in sizes})
+        present = {x.name for x in peers}
+        self._unanswered_since = {x: t for x, t in self._unanswered_since.items() if x in present}
+        for name, channel in list(self._channels.items()):
+            works = self._collect(name, channel) and name in present
+            if not works:
+                self.failures.update(channel.downloads.keys())
+            if not works or channel.downloads.keys() - sizes.keys():
+                self._channels.pop(name).line.close()
         asked = {item for channel in self._channels.values() for item in channel.downloads}
         for item in sorted(sizes.keys() - self.held.keys() - asked):
             if known := rank_holders(item, peers):
-                holder = known[self.failures[item] % len(known)]
-                channel = self._channels.setdefault(holder.name, _Channel())
-                if not channel.downloads:
-                    channel.changed = time.monotonic()
-                want = Want(_draw_token(), channel.token, holder.sender, *item)
-                channel.downloads[item] = _Download(want, sizes[item])
-        present = {x.name: x for x in peers}
-        for name, channel in list(self._channels.items()):
-            channel.downloads = {item: x for item, x in channel.downloads.items() if item in sizes}
-            if name not in present or not self._advance(channel, present[name]):
-                self.failures.update(channel.downloads.keys())
-                del self._channels[name]
+                self._ask(known[self.failures[item] % len(known)], item, sizes[item])
 
-    def _advance(self, channel: _Channel, holder: Member) -> bool:
-        """Returns whether the channel still works."""
-        address = dict(holder.outlets).get(channel.token)
-        if channel.inlet and channel.inlet.address != address:
-            return False
-        if address and not channel.inlet:
-            channel.inlet = Inlet(self._link, address)
-        for item, download in list(channel.downloads.items()):
-            if channel.inlet and not download.pull:
-                download.pull = channel.inlet.pull(download.want.ticket, download.size)
-            if download.pull and (arrived := download.pull.count_arrived()) > download.arrived:
-                download.arrived, channel.changed = arrived, time.monotonic()
-                # A snapshot must not hold up a round, and neither must one failure after another.
-                self.progress += item[1] != SNAPSHOT and self.failures[item] < _RETRIES_AWAITED
-                if arrived == download.pull.chunks:
-                    if (message := _message.parse(download.pull.read())) is None:
-                        return False
-                    self.held[item] = message
-                    del channel.downloads[item]
-            elif not download.arrived and (
-                download.want.holder != holder.sender or not rank_holders(item, [holder])
-            ):
-                del channel.downloads[item]  # It will not come, so ask again.
-        failures = min((self.failures[item] for item in channel.downloads), default=0)
+    def _ask(self, holder: Member, item: Item, size: int) -> None:
+        if holder.name not in self._channels:
+            self._channels[holder.name] = _Channel(self._link.connect(holder.address))
+        channel = self._channels[holder.name]
+        if not channel.downloads:
+            channel.changed = time.monotonic()
+        self._unanswered_since.setdefault(holder.name, time.monotonic())
+        request = json.dumps([holder.sender, *item]).encode()
+        channel.downloads[item] = channel.line.fetch(request, size)
+
+    def _collect(self, name: str, channel: _Channel) -> bool:
+        """Takes in what has arrived, and returns whether the channel still works."""
+        downloads, arrived, has_moved = channel.downloads, 0, False
+        failures = min((self.failures[item] for item in downloads), default=0)
+        has_messages = any(sender != SNAPSHOT for _, sender in downloads)
+        for item, download in list(downloads.items()):
+            if download.has_failed:
+                return False
+            if download.message:
+                self.held[item] = download.message
+            elif not download.is_absent:
+                arrived += download.arrived
+                continue
+            has_moved = True
+            del downloads[item]
+        if has_moved or arrived > channel.arrived:
+            channel.arrived, channel.changed = arrived, time.monotonic()
+            self._unanswered_since.pop(name, None)
+            # A snapshot must not hold up a round, and neither must one failure after another.
+            self.progress += has_messages and failures < _RETRIES_AWAITED
         patience = self._grace * 2 ** min(failures, _MOST_DOUBLINGS)
-        return not channel.downloads or time.monotonic() < channel.changed + patience
+        return not downloads or time.monotonic() < channel.changed + patience
 
-    def serve(self, own: int, others: list[Member], snapshot: Message | None) -> list[Want]:
-        """Returns the wants that it could not meet."""
-        wants = [(x.name, want) for x in others for want in x.wants if want.holder == own]
-        self._served &= {want.ticket for _, want in wants}
-        self._outlets = {x.name: self._outlets[x.name] for x in others if x.name in self._outlets}
-        prepared: dict[int, Any] = {}
-        for name, want in wants:
-            message = self.held.get((want.round, want.sender))
-            if want.sender == SNAPSHOT:
-                message = snapshot if snapshot and snapshot.header.round >= want.round else None
-            if message and want.ticket not in self._served:
-                if name not in self._outlets or self._outlets[name][0] != want.channel:
-                    self._outlets[name] = want.channel, Outlet(self._link)
-                if id(message) not in prepared:
-                    prepared[id(message)] = self._link.prepare(message.data)
-                seconds = _GRACES_ON_OFFER * self._grace
-                self._outlets[name][1].offer(want.ticket, prepared[id(message)], seconds)
-                self._served.add(want.ticket)
-        return [want for _, want in wants if want.ticket not in self._served]
+    def _find(self, request: bytes) -> Future[Any]:
+        """Answers a request, in the link's thread. A snapshot must wait until one is taken."""
+        holder, round, sender = json.loads(request)
+        answer: Future[Any] = Future()
+        if sender == SNAPSHOT:
+            self._snapshots_asked.append((holder, round, answer))
+        else:
+            message = self.held.get((round, sender))
+            answer.set_result(message.data if message else b"")
+        return answer
+
+    def serve_snapshot(self, donor: int | None, snapshot: Message | None) -> bool:
+        """Gives `snapshot` to those who asked `donor` for one. Returns whether any still wait."""
+        for _ in range(len(self._snapshots_asked)):
+            holder, round, answer = asked = self._snapshots_asked.popleft()
+            if holder != donor:
+                answer.set_result(b"")
+            elif snapshot and snapshot.header.round >= round:
+                answer.set_result(snapshot.data)
+            else:
+                self._snapshots_asked.append(asked)
+        return bool(self._snapshots_asked)
 
 
 def rank_holders(item: Item, members: list[Member]) -> list[Member]:

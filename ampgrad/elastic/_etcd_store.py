@@ -1,75 +1,75 @@
 """A store for the replicas of a cluster. A replica is alive while it renews its lease."""
 
+import base64
 import contextlib
 import math
 import time
-from collections.abc import Iterator
 from typing import Any
 
-try:
-    from etcd3gw.client import Etcd3Client
-    from etcd3gw.exceptions import Etcd3Exception
-except ImportError as error:
-    raise ImportError("An etcd address needs its client: pip install 'ampgrad[etcd]'.") from error
+from ampgrad.elastic._address import Cluster
+from ampgrad.elastic._etcd_client import EtcdClient
 
-_SHORTEST_LEASE = 2  # In seconds. etcd grants none shorter.
+_SHORTEST_LEASE, _LONGEST_LEASE = 2, 9 * 10**9  # In seconds. etcd grants no others.
+_LONGEST_REQUEST = 10  # In seconds.
 
 
 class EtcdStore:
-    def __init__(self, host: str, port: int, prefix: str, name: str, grace: float) -> None:
+    def __init__(self, cluster: Cluster, name: str, grace: float) -> None:
+        if grace > _LONGEST_LEASE:
+            raise ValueError(
+                f"grace={grace:g} is longer than any lease of etcd. Pass {_LONGEST_LEASE:g} or less."
+            )
         self._seconds = max(math.ceil(grace), _SHORTEST_LEASE)
-        self._client = Etcd3Client(host, port, timeout=self._seconds, api_path="/v3/")
-        self._where, self._prefix, self._name = f"{host}:{port}", f"ampgrad/{prefix}/", name
+        # A silent endpoint must be given up in time to renew the lease at the next.
+        self._etcd = EtcdClient(cluster, min(self._seconds / 2, _LONGEST_REQUEST))
+        prefix = f"ampgrad/{cluster.name}"
+        self._settings, self._ledger = f"{prefix}/keys/settings", f"{prefix}/keys/ledger"
+        self._members, self._own = f"{prefix}/members/", f"{prefix}/members/{name}"
         self._lease: Any = None
-        self._record, self._renewed = b"", -math.inf
+        self._record, self._renewed, self._revision = b"", -math.inf, 0
 
-    def read(self, key: str) -> bytes | None:
-        with self._explain_errors():
-            values: Any = self._client.get(f"{self._prefix}keys/{key}")
-        return values[0] if values else None
+    def agree_on_settings(self, own: bytes) -> bytes:
+        self._etcd.ask(lambda etcd: etcd.create(self._settings, own))
+        return b"".join(self._etcd.ask(lambda etcd: etcd.get(self._settings)))
 
-    def create(self, key: str, value: bytes) -> None:
-        with self._explain_errors():
-            self._client.create(f"{self._prefix}keys/{key}", value)
+    def read_ledger(self) -> bytes | None:
+        found: Any = self._etcd.ask(lambda etcd: etcd.get(self._ledger, metadata=True))
+        self._revision = found[0][1]["mod_revision"] if found else 0
+        return found[0][0] if found else None
+
+    def replace_ledger(self, value: bytes) -> None:
+        key, text = (base64.b64encode(x).decode() for x in (self._ledger.encode(), value))
+        unchanged = {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": self._revision}
+        change = {"compare": [unchanged], "success": [{"request_put": {"key": key, "value": text}}]}
+        self._etcd.ask(lambda etcd: etcd.transaction(change))
 
     def publish(self, record: bytes) -> None:
+        self._renew()
+        try:
+            self._etcd.ask(lambda etcd: etcd.put(self._own, record, self._lease))
+        except OSError:
+            self._renewed = -math.inf  # The lease may have ended.
+            raise
         self._record = record
-        with self._explain_errors():
-            self._renew()
-            self._put()
 
     def list_records(self) -> list[bytes]:
-        with self._explain_errors():
-            if self._record and self._renew():
-                self._put()
-            return [value for value, _ in self._client.get_prefix(f"{self._prefix}members/")]
+        found = [x for x, _ in self._etcd.ask(lambda etcd: etcd.get_prefix(self._members))]
+        if self._record in found:
+            self._renew()
+        elif self._record:  # Its lease has ended, as when this process was stopped.
+            self._renewed = -math.inf
+            self.publish(self._record)
+        return found
 
     def close(self) -> None:
-        with contextlib.suppress(ConnectionError), self._explain_errors():
-            if self._lease:
-                self._lease.revoke()
-        self._client.session.close()
+        with contextlib.closing(self._etcd), contextlib.suppress(OSError):
+            if lease := self._lease:
+                self._lease = None
+                self._etcd.ask(lambda _: lease.revoke())
 
-    def _put(self) -> None:
-        self._client.put(f"{self._prefix}members/{self._name}", self._record, self._lease)
-
-    def _renew(self) -> bool:
-        """Returns whether the lease is a new one, as after this process was stopped."""
+    def _renew(self) -> None:
         if (now := time.monotonic()) < self._renewed + self._seconds / 4:
-            return False
-        is_new = self._lease is None or self._lease.refresh() <= 0
-        if is_new:
-            self._lease = self._client.lease(self._seconds)
+            return
+        if self._lease is None or self._etcd.ask(lambda _: self._lease.refresh()) <= 0:
+            self._lease = self._etcd.ask(lambda etcd: etcd.lease(self._seconds))
         self._renewed = now
-        return is_new
-
-    @contextlib.contextmanager
-    def _explain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (Etcd3Exception, OSError) as error:
-            self._lease, self._renewed = None, -math.inf
-            raise ConnectionError(
-                f"etcd does not answer at {self._where} ({type(error).__name__}). Start it, and "
-                "check its --listen-client-urls."
-            ) from error

@@ -3,11 +3,15 @@
 import contextlib
 import fcntl
 import os
-import tempfile
+import re
 import weakref
 from pathlib import Path
 from typing import IO
 
+from ampgrad.elastic import _files
+from ampgrad.elastic._store import StoreLostError
+
+_LEDGER = re.compile(r"ledger-(\d+)")
 _LOCKS: weakref.WeakSet[IO[str]] = weakref.WeakSet()
 
 
@@ -24,48 +28,79 @@ os.register_at_fork(after_in_child=_close_locks)
 
 
 class FolderStore:
+    """Each version of the ledger is a file that can be created only once, and the highest holds.
+
+    A lock around one file would not do, because a replica may be stopped while it has the lock.
+    """
+
     def __init__(self, folder: Path, name: str) -> None:
         self._keys, self._members = folder / "keys", folder / "members"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._keys.mkdir(exist_ok=True)
-        self._members.mkdir(exist_ok=True)
-        self._record = self._members / f"{name}.json"
-        self._lock = self._record.with_suffix(".lock").open("x")
+        _files.make_private_folder(self._keys)
+        _files.make_private_folder(self._members)
+        self._version, self._ledger = 0, None
+        self._lock_path = self._members / f"{name}.lock"
+        # It gets its name once it is locked, or another replica would remove it as a dead one's.
+        draft = self._lock_path.with_suffix(".draft")
+        self._lock = draft.open("x")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         _LOCKS.add(self._lock)
+        draft.rename(self._lock_path)
 
-    def read(self, key: str) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError):
-            return (self._keys / key).read_bytes()
-        return None
+    def agree_on_settings(self, own: bytes) -> bytes:
+        _files.create_once(self._keys / "settings", own)
+        return (self._keys / "settings").read_bytes()
 
-    def create(self, key: str, value: bytes) -> None:
-        """Writes a key unless it exists. A link is made whole or not at all, and replaces none."""
-        with tempfile.NamedTemporaryFile(dir=self._keys, prefix=".", buffering=0) as draft:
-            draft.write(value)
-            with contextlib.suppress(FileExistsError):
-                os.link(draft.name, self._keys / key)
+    def read_ledger(self) -> bytes | None:
+        self._require_own_lock()
+        # A stalled replica may create a version again that was removed. So what was read counts
+        # only if it is still the highest afterwards.
+        while (highest := self._find_highest_version()) != self._version:
+            with contextlib.suppress(FileNotFoundError):
+                self._ledger = (self._keys / f"ledger-{highest}").read_bytes() if highest else None
+                self._version = highest
+        return self._ledger
+
+    def replace_ledger(self, value: bytes) -> None:
+        with contextlib.suppress(FileNotFoundError):  # Another has removed the draft as outdated.
+            _files.create_once(self._keys / f"ledger-{self._version + 1}", value)
+        # The version before stays, so that a listing made meanwhile finds one of the two.
+        for name in os.listdir(self._keys):
+            if (found := _LEDGER.match(name)) and int(found[1]) < self._version:
+                (self._keys / name).unlink(missing_ok=True)
 
     def publish(self, record: bytes) -> None:
-        draft = self._record.with_suffix(".draft")
+        draft = self._lock_path.with_suffix(".draft")
         draft.write_bytes(record)
-        draft.replace(self._record)
+        draft.replace(draft.with_suffix(".record"))
 
     def list_records(self) -> list[bytes]:
         found = []
-        for name in os.listdir(self._members):
-            if name.endswith(".json"):
-                path = self._members / name
-                with contextlib.suppress(FileNotFoundError):
-                    if _is_locked(path.with_suffix(".lock")):
-                        found.append(path.read_bytes())
-                    else:
-                        _remove(path)
+        for lock in self._members.glob("*.lock"):
+            with contextlib.suppress(FileNotFoundError):
+                if _is_locked(lock):
+                    found.append(lock.with_suffix(".record").read_bytes())
+                else:
+                    _remove(lock)
+        self._require_own_lock()
         return found
 
     def close(self) -> None:
-        _remove(self._record)
-        self._lock.close()
+        with self._lock:
+            _remove(self._lock_path)
+
+    def _find_highest_version(self) -> int:
+        try:
+            names = os.listdir(self._keys)
+        except FileNotFoundError:
+            return 0
+        return max((int(x[1]) for x in map(_LEDGER.fullmatch, names) if x), default=0)
+
+    def _require_own_lock(self) -> None:
+        """Raises if the lock is gone, since the others would no longer see this replica."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if os.path.samestat(self._lock_path.stat(), os.fstat(self._lock.fileno())):
+                return
+        raise StoreLostError("deleted, moved or replaced")
 
 
 def _is_locked(path: Path) -> bool:
@@ -77,6 +112,6 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
-def _remove(record: Path) -> None:
-    for suffix in ".json", ".lock", ".draft":
-        record.with_suffix(suffix).unlink(missing_ok=True)
+def _remove(lock: Path) -> None:
+    for suffix in ".record", ".draft", ".lock":
+        lock.with_suffix(suffix).unlink(missing_ok=True)

@@ -3,15 +3,18 @@
 import contextlib
 import math
 import os
+from pathlib import Path
 
 import optax
 
 from ampgrad._base import arguments
-from ampgrad.elastic import _description
+from ampgrad.elastic import _address, _description, _secret
+from ampgrad.elastic._address import Cluster, Host
 from ampgrad.elastic._courier import Courier, Rules
 from ampgrad.elastic._replica import Replica
 from ampgrad.elastic._roster import Roster
 from ampgrad.elastic._run import Run
+from ampgrad.elastic._secret import Secret
 from ampgrad.elastic._transfer import Link
 
 
@@ -24,23 +27,28 @@ def join(
     grace: float = 30.0,
     replica: int | None = None,
     listen: str = "127.0.0.1",
+    secret: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     lockstep: bool = False,
 ) -> Run:
     """Makes this program one replica of a run whose replicas may die, stall, return and join.
 
-    Whoever can reach `address` or `listen` is trusted: nothing is encrypted or authenticated.
+    All that replicas send or store is encrypted, and only those with the run's secret take part.
 
     Args:
         address: Where the replicas meet: a folder for those of one machine, or
-            `etcd://host:port/name` for those of several. One address holds one run.
+            `etcd://host:port/name` for those of several. With TLS, a login and several
+            endpoints, that is `etcd+https://user@host:port,host:port/name?cacert=ca.pem`. One
+            address holds one run.
         tx: The optimizer, as for `Halves`. The step that uses it needs no bound axis.
         params: This replica's first params, without a replica axis.
         min_replicas: The quorum. With fewer, the replicas wait, and log that they do.
         grace: The most seconds that a round waits for a replica which makes no progress. It must be
             longer than the slowest replica's step.
         replica: A number for this one in logs and in `Run.members`; by default its process id.
-        listen: The IPv4 address of this machine at which the others fetch its messages.
+        listen: The IP address of this machine at which the others fetch its messages.
+        secret: The path of a file from `python -m ampgrad.elastic FILE`, the same for all replicas.
+            Those of one machine need none.
         timeout: Seconds of waiting after which `TimeoutError` is raised. By default there is none.
             `finish` then stops waiting for replicas that still step.
         lockstep: Whether every replica takes all the steps of a period, so that the numbers are
@@ -51,6 +59,7 @@ def join(
 
     Raises:
         ValueError: The run has another model or other settings. The message names them.
+        PermissionError: The run has another secret, or etcd refuses the login.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp, optax, tempfile
@@ -64,10 +73,8 @@ def join(
         >>> print(f"{params:.2f}")
         -2.66
     """
-    if not isinstance(address, str | os.PathLike):
-        raise TypeError(
-            f"address={address!r} is not text or a path. Call join(address, tx, params)."
-        )
+    place = _address.parse(address)
+    host = _address.parse_listen(listen, place)
     quorum = arguments.parse_static_integer("min_replicas", min_replicas, minimum=1)
     grace = arguments.parse_number("grace", grace, lambda x: 0 < x < math.inf, "seconds, above 0")
     number = os.getpid() if replica is None else replica
@@ -77,17 +84,38 @@ def join(
         "timeout", longest, lambda x: x > 0, "seconds, above 0, or None"
     )
     lockstep = arguments.parse_boolean("lockstep", lockstep)
-    own, link = Replica(tx, params), Link(listen)
+    own, key = Replica(tx, params), _find_secret(secret, place, host)
 
     with contextlib.ExitStack() as on_failure:
-        roster = on_failure.enter_context(contextlib.closing(Roster(address, grace)))
-        settings = own.description | {"min_replicas": str(quorum)}
+        link = on_failure.enter_context(contextlib.closing(Link(host, key)))
+        roster = on_failure.enter_context(contextlib.closing(Roster(place, key, grace)))
+        settings = own.description | {
+            "min_replicas": str(quorum),
+            "listen": "on loopback" if host.is_loopback else "on the network",
+        }
         agreed = roster.agree_on_settings(settings)
         if differences := _description.list_differences(settings, agreed):
             raise ValueError(
-                f"The run at {os.fspath(address)} has another model or other settings: "
-                f"{differences}. Use the run's, or another address."
+                f"The run at {place} has another model or other settings: {differences}. Use the "
+                "run's, or another address."
             )
+        roster.enter()
         on_failure.pop_all()
     rules = Rules(number, quorum, grace, longest, lockstep, own.fragments, own.snapshot_size)
     return Run(own, params, Courier(roster, link, rules), rules)
+
+
+def _find_secret(path: str | os.PathLike[str] | None, place: Path | Cluster, host: Host) -> Secret:
+    """Reads the given secret, or else the one that the replicas of this machine share."""
+    if path is not None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"secret is a {type(path).__name__}. Pass the path of its file.")
+        return _secret.read(os.path.expanduser(path))
+    if isinstance(place, Path):
+        return _secret.read_or_make(place / "keys")
+    if host.is_loopback:
+        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+        return _secret.read_or_make(Path(state) / "ampgrad")
+    raise ValueError(
+        f"Replicas on several machines need the path of a shared `secret`. {_secret.HOW_TO_MAKE}"
+    )

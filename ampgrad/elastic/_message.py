@@ -13,7 +13,7 @@ import numpy as np
 from ampgrad._base.trees import Tree
 
 # Raise this with any change to a message, or to what replicas write in their store.
-PROTOCOL = 2
+PROTOCOL = 3
 
 NO_SENDER = 2**64 - 1  # That of a snapshot.
 _HEADER, _CRC = struct.Struct("<4Qq3f2B2x"), struct.Struct("<I")

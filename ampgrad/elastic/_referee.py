@@ -3,7 +3,7 @@
 import collections
 import time
 
-from ampgrad.elastic._roster import Decision, Member
+from ampgrad.elastic._records import Decision, Member
 
 # The rest of the grace time is for agreeing, and for applying the round.
 _FRACTION_OF_GRACE = 0.9

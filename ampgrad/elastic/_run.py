@@ -11,11 +11,11 @@ import optax
 
 from ampgrad._base.trees import Tree
 from ampgrad._step.between import Now
-from ampgrad.elastic import _roster, _waiting
+from ampgrad.elastic import _records, _waiting
 from ampgrad.elastic._clock import Pace, Reading
 from ampgrad.elastic._courier import Courier, Post, Rules, View
+from ampgrad.elastic._records import Member
 from ampgrad.elastic._replica import Replica, Sent, get_arrival, get_message
-from ampgrad.elastic._roster import Member
 from ampgrad.elastic._waiting import Obstacle, log
 
 Params = TypeVar("Params")
@@ -37,9 +37,9 @@ class Run:
     def __init__(self, replica: Replica, params: Tree, courier: Courier, rules: Rules) -> None:
         self._replica, self._courier, self._rules = replica, courier, rules
         self._params: Tree = params
-        self._post, self._pace = Post(_roster.draw_sender(rules.replica)), Pace()
+        self._post, self._pace = Post(_records.draw_sender(rules.replica)), Pace()
         self._members: tuple[int, ...] = ()
-        self._phase, self._stranded_at, self._counted = "joined", -1, False
+        self._phase, self._stranded_at, self._attendance = "joined", -1, _waiting.Attendance(rules)
         # The rounds below `_owed` carry this replica's steps up to `_sent_at`, on the run's clock.
         self._owed, self._sent_at, self._was_hurried = 0, -1, False
         atexit.register(self.close)
@@ -109,6 +109,7 @@ class Run:
         """
         self._require("exchange", "training")
         self._courier.note_step()
+        self._attendance.note_step()
         self._was_hurried = False
         if self._post.sizes:
             self._pace.follow(self._replica.counters(opt_state))
@@ -180,7 +181,7 @@ class Run:
 
     def _has_work(self) -> bool:
         view, post = self._courier.get_view(), self._post
-        if view.generation != post.generation or view.is_asked or post.snapshot is not None:
+        if _waiting.is_cut_off(view, post) or view.is_asked or post.snapshot is not None:
             return True
         if self._stranded_at == post.received:
             return not _waiting.is_stranded(view, post, self._rules.quorum)
@@ -231,8 +232,10 @@ class Run:
         while True:
             view = self._courier.get_view()
             pending, reading = self._post.pending, self._pace.reading
-            if view.generation != self._post.generation:
-                now = self._seek(now, self.rounds)
+            if _waiting.is_cut_off(view, self._post):
+                if view.generation == self._post.generation:
+                    self._attendance.note_round(view, self._post, counts=False)
+                now = self._seek(now, self.rounds + 1)
                 continue
             self._serve(now, view)
             goal = self._find_goal(view, drains=drains)
@@ -249,7 +252,7 @@ class Run:
                         )
                     self._stranded_at = self.rounds
                     return now
-                if view.generation == self._post.generation:
+                if not _waiting.is_cut_off(view, self._post):
                     now = self._receive(now, pending[0], view, moves=not drains)
             elif sends:
                 hurries -= not is_behind
@@ -267,8 +270,8 @@ class Run:
             return bool(self._post.pending) or time.monotonic() > deadline
 
         def has_round(view: View) -> bool:
-            is_new = view.generation != self._post.generation
-            return is_new or self._find_goal(view, drains=True) is not None
+            is_cut_off = _waiting.is_cut_off(view, self._post)
+            return is_cut_off or self._find_goal(view, drains=True) is not None
 
         def is_awaited(view: View, other: Member) -> bool:
             is_ahead = other in view.peers and other.sent > self.rounds
@@ -293,16 +296,13 @@ class Run:
         counts = self._post.sender in decision.senders
         if has_other_bits:
             self._warn(_OTHER_BITS)
-        elif self._counted and not (counts or get_message(sent).header.is_idle):
-            self._warn(
-                f"missed round {round}, so its last steps are lost. If it often does, raise grace"
-            )
-        self._counted = counts
+        elif not get_message(sent).header.is_idle:
+            self._attendance.note_round(view, self._post, counts=counts)
         if has_other_bits or round in view.lost:
             return self._seek(now, round + 1)
         messages = [view.held[round, sender] for sender in decision.senders]
         now, is_healed = self._replica.receive(now, sent, messages, moves=moves)
-        self._members = tuple(map(_roster.get_replica, decision.senders))
+        self._members = tuple(map(_records.get_replica, decision.senders))
         self._tell(
             received=round + 1,
             pending=self._post.pending[1:],
@@ -315,7 +315,7 @@ class Run:
         """Enters the latest generation: with its own state if that begins it, or with another's."""
         now, anchor = self._replica.rewind(now)
         self._tell(
-            sender=_roster.draw_sender(self._rules.replica),
+            sender=_records.draw_sender(self._rules.replica),
             seeks=earliest,
             anchor=anchor,
             received=self._replica.read(now).received,
@@ -352,7 +352,7 @@ class Run:
             elif view.is_asked and now is not None:
                 self._tell(snapshot=self._replica.take_snapshot(now))
 
-    def _wait(self, now: Now, find: Callable[[View, Post, int], Obstacle | None]) -> View:
+    def _wait(self, now: Now | None, find: Callable[[View, Post, int], Obstacle | None]) -> View:
         view, reporter = self._courier.get_view(), _waiting.Reporter(self._rules)
         while True:
             obstacle = Obstacle(f"its store: {view.trouble}", True) if view.trouble else None
@@ -388,6 +388,7 @@ class Run:
             own = self._post.sender
             self._linger(now, lambda view, x: x.sender == own and rounds - 1 not in view.decisions)
         self._tell(anchor=anchor, has_finished=True)
+        self._wait(now, lambda *_: None)  # Only the store can tell that this is still one run.
 
         def needs(_: View, other: Member) -> bool:
             if other.is_seeking:

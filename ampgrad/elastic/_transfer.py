@@ -1,100 +1,181 @@
-"""Bytes from one process to another. This is the only use of JAX's experimental API.
+"""Bytes from one process to another, over ZeroMQ with CURVE encryption.
 
-Three things about it shape this file and the depot:
-
-- A pull from a peer that has stopped never ends. So nothing here waits, and the caller polls.
-- A server sends in one thread and receives in another, and a peer that stops in mid-message blocks
-  either. So each pair of replicas has a server of its own at both ends.
-- XLA ends the process if a peer dies in the middle of their handshake. So a replica connects only
-  to an outlet that has just been opened for it, and keeps that connection.
+A replica asks a holder for an item, and gets its size and then its bytes, in chunks that tell a
+slow link from a dead one. Both ends prove that they have the run's key before anything is sent.
+Each socket has a thread, so no peer can hold up another.
 """
 
-import datetime
+import contextlib
+import dataclasses
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
-import jax
 import numpy as np
-from jax.experimental import transfer
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils import z85
 
-_SMALLEST_CHUNK, _MOST_CHUNKS = 2**18, 64
-_FRAME = 2**22  # A server buffers eight.
-_FIX = "Pass an IPv4 address of this machine that the other replicas can reach, without a port."
+from ampgrad.elastic import _message
+from ampgrad.elastic._address import Host, format_endpoint
+from ampgrad.elastic._message import Message
+from ampgrad.elastic._secret import Secret
+
+_SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS = 2**18, 2**20, 64
+_CHUNKS_BUFFERED = 4
+_LARGEST_REQUEST = 2**12  # Also enough for CURVE's handshake, and for what it adds to a chunk.
+_ENCRYPTING_THREADS = 4
+_POLL_MILLISECONDS = 10
+# The kernel closes a connection to a machine that has been silent for this long.
+_SILENT_SECONDS = 60
+
+# Takes a request, and returns the bytes to send, which are empty if it has none.
+Find = Callable[[bytes], Future[Any]]
 
 
 class Link:
-    def __init__(self, listen: str) -> None:
-        if not isinstance(listen, str) or listen in ("", "0.0.0.0"):
-            raise ValueError(f"listen={listen!r} names no one address. {_FIX}")
+    """This replica's port, and the source of its connections to others."""
+
+    def __init__(self, listen: Host, secret: Secret) -> None:
+        self._context = zmq.Context(_ENCRYPTING_THREADS)
+        self._private_key = z85.encode(secret.transport_key)
+        self._public_key = zmq.curve_public(self._private_key)
+        self._threads: list[threading.Thread] = []
+        self._doorman = ThreadAuthenticator(self._context)
+        self._doorman.configure_curve_callback(credentials_provider=_OnlyKey(self._public_key))
+        self._doorman.start()
+        # A queued chunk is a view of its message, so the queue needs no limit, and drops nothing.
+        self._port = self._open(zmq.ROUTER, curve_server=True, sndhwm=0)
+        self._port.maxmsgsize, self._port.ipv6 = _LARGEST_REQUEST, listen.version == 6
+        self._closing = threading.Event()
         try:
-            self._device = jax.local_devices(backend="cpu")[0]
-        except RuntimeError as error:
-            raise RuntimeError(
-                "Messages pass through JAX's CPU backend, which is off. Add it, as in "
-                "JAX_PLATFORMS=cuda,cpu."
-            ) from error
-        self._listen, self.sharding = listen, jax.device_put(np.uint8(0), self._device).sharding
-        self.start_server()  # A wrong address fails here, and not in the first round.
+            self._port.bind(f"tcp://{format_endpoint(listen, '*')}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise OSError(
+                f"Cannot listen on {listen}: {zmq.strerror(error.errno or 0)}. Pass as listen an "
+                "IP address of this machine that the other replicas can reach."
+            ) from None
+        self.address = self._port.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
 
-    def start_server(self) -> Any:
-        address = f"{self._listen}:0"
-        try:
-            return transfer.start_transfer_server(
-                self._device.client, address, [address], transfer_size=_FRAME
-            )
-        except jax.errors.JaxRuntimeError as error:
-            raise OSError(f"Cannot listen on {self._listen!r}. {_FIX} {error}") from None
+    def serve(self, find: Find) -> None:
+        self._start(self._answer_requests, find)
 
-    def prepare(self, data: bytes) -> list[jax.Array]:
-        """Cuts `data` into arrays, which serve any number of offers."""
-        flat = np.frombuffer(data, np.uint8)
-        return [jax.device_put(flat[part], self.sharding) for part in _cut_chunks(len(flat))]
+    def connect(self, address: str) -> "Line":
+        socket = self._open(zmq.DEALER, curve_serverkey=self._public_key, rcvhwm=_CHUNKS_BUFFERED)
+        socket.maxmsgsize, socket.ipv6 = _LARGEST_CHUNK + _LARGEST_REQUEST, "[" in address
+        socket.rcvtimeo = _POLL_MILLISECONDS
+        socket.connect(f"tcp://{address}")
+        line = Line(socket)
+        self._start(line.fetch_in_turn)
+        return line
 
+    def close(self) -> None:
+        """Ends all threads and sockets. Every line must have been closed."""
+        self._closing.set()
+        for thread in self._threads:
+            thread.join()
+        self._port.close()
+        self._doorman.stop()
+        self._context.term()
 
-class Outlet:
-    """The holder's end of a channel."""
+    def _open(self, kind: int, **options: Any) -> zmq.Socket:
+        socket = self._context.socket(kind)
+        keys = {"curve_secretkey": self._private_key, "curve_publickey": self._public_key}
+        silence = {
+            "tcp_keepalive": 1,
+            "tcp_keepalive_idle": _SILENT_SECONDS // 2,
+            "tcp_keepalive_intvl": _SILENT_SECONDS // 6,
+            "tcp_maxrt": 1000 * _SILENT_SECONDS,
+        }
+        for name, value in ({"linger": 0} | keys | silence | options).items():
+            setattr(socket, name, value)
+        return socket
 
-    def __init__(self, link: Link) -> None:
-        self._server = link.start_server()
-        self.address: str = self._server.address()
+    def _start(self, work: Callable[..., None], *args: Any) -> None:
+        thread = threading.Thread(target=work, args=args, name="ampgrad transfer", daemon=True)
+        self._threads = [*(x for x in self._threads if x.is_alive()), thread]
+        thread.start()
 
-    def offer(self, ticket: int, chunks: list[jax.Array], seconds: float) -> None:
-        """Offers the chunks for one pull. If none comes in time, their memory is freed."""
-        end = datetime.datetime.now() + datetime.timedelta(seconds=seconds)
-        self._server.await_pull(ticket, chunks, timeout=end)
+    def _answer_requests(self, find: Find) -> None:
+        waiting: dict[bytes, Future[Any]] = {}
+        while not self._closing.is_set():
+            if self._port.poll(_POLL_MILLISECONDS):
+                peer, request, *_ = self._port.recv_multipart()
+                waiting[peer] = find(request)
+            for peer in [x for x, found in waiting.items() if found.done()]:
+                self._send(peer, memoryview(waiting.pop(peer).result()))
 
-
-class Pull:
-    """One download. Its chunks tell a slow link from a dead one."""
-
-    def __init__(self, chunks: list[Any]) -> None:
-        self._chunks, self.chunks = chunks, len(chunks)
-
-    def count_arrived(self) -> int:
-        return sum(chunk.is_ready() for chunk in self._chunks)
-
-    def read(self) -> bytes:
-        """Returns the bytes that arrived, or none if the peer broke off."""
-        try:
-            return b"".join(np.asarray(chunk).data for chunk in self._chunks)
-        except jax.errors.JaxRuntimeError:
-            return b""
-
-
-class Inlet:
-    """The receiver's end."""
-
-    def __init__(self, link: Link, address: str) -> None:
-        self.address, self._sharding, self._server = address, link.sharding, link.start_server()
-        self._connection = self._server.connect(address)
-
-    def pull(self, ticket: int, size: int) -> Pull:
-        shapes = [
-            jax.ShapeDtypeStruct((part.stop - part.start,), np.uint8, sharding=self._sharding)
-            for part in _cut_chunks(size)
-        ]
-        return Pull(self._connection.pull(ticket, shapes))
+    def _send(self, peer: bytes, data: memoryview) -> None:
+        """Queues `data`. ZeroMQ lets go of it once it is sent, or the connection has ended."""
+        self._port.send_multipart([peer, len(data).to_bytes(8)])
+        step = min(max(len(data) // _CHUNKS, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        for start in range(0, len(data), step):
+            self._port.send_multipart([peer, data[start : start + step]], copy=False)
 
 
-def _cut_chunks(size: int) -> list[slice]:
-    step = max(_SMALLEST_CHUNK, -(-size // _MOST_CHUNKS))
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+class _OnlyKey:
+    """Tells ZeroMQ's authenticator to let in only those who have the run's key."""
+
+    def __init__(self, public_key: bytes) -> None:
+        self._public_key = public_key
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self._public_key
+
+
+@dataclasses.dataclass
+class Download:
+    request: bytes
+    size: int  # What the model implies. No more is ever stored.
+    arrived: int = 0
+    message: Message | None = None
+    is_absent: bool = False  # The holder no longer has it.
+    has_failed: bool = False
+
+
+class Line:
+    """A connection to one holder, which carries its downloads one after the other."""
+
+    def __init__(self, socket: zmq.Socket) -> None:
+        self._socket, self._is_open = socket, True
+        self._downloads: queue.SimpleQueue[Download | None] = queue.SimpleQueue()
+
+    def fetch(self, request: bytes, size: int) -> Download:
+        self._downloads.put(download := Download(request, size))
+        return download
+
+    def close(self) -> None:
+        self._is_open = False
+        self._downloads.put(None)
+
+    def fetch_in_turn(self) -> None:
+        """Runs until the line is closed or a download fails, whose rest would spoil the next."""
+        with self._socket:
+            while self._is_open and self._carry(self._downloads.get()):
+                pass
+
+    def _carry(self, download: Download | None) -> bool:
+        if download is None:
+            return False
+        self._socket.send(download.request)
+        announced = bytearray(8)
+        self._receive_into(memoryview(announced))
+        size = int.from_bytes(announced)
+        if size == download.size:
+            data = np.empty(size, np.uint8).data
+            while self._is_open and download.arrived < size:
+                download.arrived += self._receive_into(data[download.arrived :])
+            download.message = _message.parse(data) if download.arrived == size else None
+        download.is_absent = not size
+        download.has_failed = bool(size) and download.message is None
+        return not download.has_failed
+
+    def _receive_into(self, buffer: memoryview) -> int:
+        """Returns the next chunk's size, or 0 once the line is closed. Stores only what fits."""
+        while self._is_open:
+            with contextlib.suppress(zmq.Again):
+                return self._socket.recv_into(buffer)
+        return 0

@@ -6,11 +6,12 @@ import time
 from typing import NamedTuple
 
 from ampgrad.elastic._courier import Post, Rules, View
-from ampgrad.elastic._roster import get_replica
+from ampgrad.elastic._records import Member, get_replica
 
 log = logging.getLogger("ampgrad.elastic")
 
 _QUIET_SECONDS, _SECONDS_BETWEEN_REMINDERS = 1, 60
+_MISSES_EXPLAINED = 3  # A newcomer may miss two while it compiles.
 
 
 class Obstacle(NamedTuple):
@@ -21,21 +22,29 @@ class Obstacle(NamedTuple):
 def check_receiving(view: View, post: Post, quorum: int) -> Obstacle | None:
     """Returns what keeps the replica from receiving its next round, if anything."""
     round = post.received
-    if view.generation != post.generation or round in view.lost or is_stranded(view, post, quorum):
+    if is_cut_off(view, post) or round in view.lost or is_stranded(view, post, quorum):
         return None
     if decision := view.decisions.get(round):
         missing = [x for x in decision.senders if (round, x) not in view.held]
-        return Obstacle(f"the messages of {_name_replicas(missing)}") if missing else None
+        what = f"the messages of {_name_replicas(missing)}{_describe_silence(view, post)}"
+        return Obstacle(what) if missing else None
     training = [x for x in view.peers if x.is_training]
     if len(training) < quorum:
         return Obstacle(f"a quorum: {len(training)} of min_replicas={quorum} are training", True)
     late = [x.sender for x in training if not x.offer(round)]
-    return Obstacle(f"{_name_replicas(late)} to send round {round}" if late else f"round {round}")
+    what = f"{_name_replicas(late)} to send round {round}" if late else f"round {round}"
+    return Obstacle(what + _describe_silence(view, post))
+
+
+def is_cut_off(view: View, post: Post) -> bool:
+    """Whether the store's rounds no longer lead on from this replica's state."""
+    is_removed = post.received < view.first and post.received not in view.decisions
+    return view.generation != post.generation or is_removed
 
 
 def is_stranded(view: View, post: Post, quorum: int) -> bool:
     """Whether a round lacks its quorum because others have finished, so that waiting is futile."""
-    is_open = view.generation == post.generation and post.received not in view.decisions
+    is_open = not is_cut_off(view, post) and post.received not in view.decisions
     return bool(view.end and is_open and sum(x.is_training for x in view.peers) < quorum)
 
 
@@ -44,8 +53,8 @@ def check_entering(view: View, post: Post, quorum: int) -> Obstacle | None:
     if view.is_origin or view.snapshot:
         return None
     if donors := [x.sender for x in view.peers if not x.is_seeking]:
-        return Obstacle(f"the state of {_name_replicas(donors)}")
-    if view.end and post.generation == view.generation and view.end.round > post.received:
+        return Obstacle(f"the state of {_name_replicas(donors)}{_describe_silence(view, post)}")
+    if view.end and post.has_missed(view.end):
         raise RuntimeError(
             f"The others finished at round {view.end.round} and left, while this replica was at "
             f"round {post.received}. Take the model from one of them."
@@ -77,6 +86,61 @@ class Reporter:
                 f"Replica {rules.replica} waited {rules.timeout:g} s for {what}. Start more "
                 "replicas, or raise timeout."
             )
+
+
+class Attendance:
+    """Logs that a replica has missed a round, and why if it does so again and again."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules, self._counted, self._has_stepped = rules, False, False
+        self._stepped_at, self._step_seconds = time.monotonic(), 0.0
+        self._misses, self._speaks_at = 0, 0.0
+
+    def note_step(self) -> None:
+        now = time.monotonic()
+        self._stepped_at, self._step_seconds, self._has_stepped = now, now - self._stepped_at, True
+
+    def note_round(self, view: View, post: Post, *, counts: bool) -> None:
+        """Takes the round `post.received`. Those that it replays in one go are one miss."""
+        rules, now = self._rules, time.monotonic()
+        self._misses = 0 if counts else self._misses + self._has_stepped
+        if self._counted and not counts:
+            log.warning(
+                "Replica %d missed round %d, so its last steps are lost. If it often does, raise "
+                "grace.",
+                rules.replica,
+                post.received,
+            )
+        elif self._misses >= _MISSES_EXPLAINED and now >= self._speaks_at:
+            why = _describe_silence(view, post) or (
+                f". It sends too late: its last step took {self._step_seconds:.3g} s, and "
+                f"grace={rules.grace:g}. Raise grace on all replicas"
+            )
+            log.warning(
+                "Replica %d is left out of round after round, so its steps are lost%s.",
+                rules.replica,
+                why,
+            )
+            self._speaks_at = now + _SECONDS_BETWEEN_REMINDERS
+        self._counted, self._has_stepped = counts, False
+
+
+def _describe_silence(view: View, post: Post) -> str:
+    """Returns sentences to append on who cannot reach whom, or none if all reach this replica."""
+    pairs: list[tuple[Member, Member]] = [
+        (asker, holder)
+        for asker in view.members
+        for holder in view.members
+        if holder.name in asker.unreached and post.sender in (asker.sender, holder.sender)
+    ]
+    if not pairs:
+        return ""
+    asker, holder = pairs[0]
+    return (
+        f". Replica {get_replica(asker.sender)} gets no answer from replica "
+        f"{get_replica(holder.sender)} at {holder.address}. Unless that one is stopped, check its "
+        "`listen` and any firewall"
+    )
 
 
 def _name_replicas(senders: list[int]) -> str:

@@ -2,17 +2,19 @@
 
 import concurrent.futures
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import ampgrad
 from ampgrad import elastic
 from ampgrad._state.nesting import get_layer
 from ampgrad._sync.state import LocalSGDState
-from tests.support import AXIS, at, normal, stacked
+from tests.support import AXIS, assert_same_bits, at, normal, stacked
 
 INNER = optax.sgd(0.25, momentum=0.5)
 PARAMS = {"b": jnp.asarray(normal(0, 5)), "w": jnp.asarray(normal(1, 8, 24))}
@@ -102,3 +104,31 @@ def train(run, tx, now, data, until, before_step=lambda run: None):
 def side_by_side(*replicas):
     with concurrent.futures.ThreadPoolExecutor(len(replicas)) as pool:
         return [future.result() for future in [pool.submit(replica) for replica in replicas]]
+
+
+TX = ampgrad.diloco(INNER, AXIS, 4, outer_momentum=0.5)
+DATA = batches(3, 12)
+
+
+def replica(address, number, until, tx=TX, before_step=lambda run: None, saved=None, **settings):
+    def whole_run():
+        with join(address, tx, replica=number, **{"min_replicas": 2} | settings) as run:
+            now = train(run, tx, run.start(saved), at(DATA, number), until, before_step)
+            return *run.finish(*now), run
+
+    return whole_run
+
+
+def assert_one_model(results):
+    for params, state, _ in results[1:]:
+        assert_same_bits(params, results[0][0])
+        assert_same_bits(state.options["outer"], results[0][1].options["outer"])
+
+
+def said(caplog, text):
+    """Waits until a replica has logged it."""
+    for _ in range(6000):
+        if text in caplog.text:
+            return
+        time.sleep(0.01)
+    pytest.fail(f"Nobody said {text!r}")

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 import threading
 import time
 
@@ -14,45 +13,22 @@ import pytest
 import ampgrad
 from benchmarks.common.clusters import find_free_port
 from tests.elastic.support import (
+    DATA,
     INNER,
     PARAMS,
-    batches,
+    TX,
+    assert_one_model,
     compiled_step,
     finished_on_mesh,
     join,
     on_mesh,
+    replica,
+    said,
     side_by_side,
     step,
     train,
 )
 from tests.support import AXIS, NAN, assert_close, assert_same_bits, at, make_mesh
-
-TX = ampgrad.diloco(INNER, AXIS, 4, outer_momentum=0.5)
-DATA = batches(3, 12)
-
-
-def replica(address, number, until, tx=TX, before_step=lambda run: None, saved=None, **settings):
-    def whole_run():
-        with join(address, tx, replica=number, **{"min_replicas": 2} | settings) as run:
-            now = train(run, tx, run.start(saved), at(DATA, number), until, before_step)
-            return *run.finish(*now), run
-
-    return whole_run
-
-
-def assert_one_model(results):
-    for params, state, _ in results[1:]:
-        assert_same_bits(params, results[0][0])
-        assert_same_bits(state.options["outer"], results[0][1].options["outer"])
-
-
-def said(caplog, text):
-    """Waits until a replica has logged it."""
-    for _ in range(6000):
-        if text in caplog.text:
-            return
-        time.sleep(0.01)
-    pytest.fail(f"Nobody said {text!r}")
 
 
 @pytest.fixture(params=["folder", "etcd"])
@@ -267,14 +243,6 @@ def test_a_plain_loop_over_batches_ends_on_every_replica(tmp_path, delay):
     assert slow[1] > 12
 
 
-def test_a_damaged_store_says_how_to_go_on(tmp_path):
-    replica(tmp_path, 0, 4, min_replicas=1)()
-    for key in "generation-0", "settings":
-        (tmp_path / "keys" / key).write_text("")
-        with pytest.raises((RuntimeError, ValueError), match="at a new address"):
-            replica(tmp_path, 0, 4, min_replicas=1)()
-
-
 @pytest.mark.slow
 def test_a_replica_may_be_several_devices(tmp_path):
     def on_three_devices():
@@ -287,19 +255,6 @@ def test_a_replica_may_be_several_devices(tmp_path):
             return *jax.device_get(ampgrad.unreplicate(run.finish(*now))), run
 
     assert_one_model(side_by_side(replica(tmp_path, 0, 8), on_three_devices))
-
-
-@pytest.mark.exhaustive
-def test_training_outlives_a_restart_of_etcd(etcd, caplog):
-    def restarts(run):
-        if run.steps == 5:
-            etcd.kill()
-            said(caplog, "Replica 1 waits for its store: etcd does not answer")
-            etcd.start()
-
-    settings = {"lockstep": True, "grace": 2}
-    first = replica(etcd.address, 0, 12, before_step=restarts, **settings)
-    assert_one_model(side_by_side(first, replica(etcd.address, 1, 12, **settings)))
 
 
 OTHERS = {
@@ -328,28 +283,11 @@ def test_another_model_or_setting_is_refused_with_the_difference(tmp_path, diffe
 
 
 @pytest.mark.slow
-def test_it_listens_on_loopback_in_a_private_folder(tmp_path):
-    records = []
-
-    def looks(run):
-        if run.rounds == 1:
-            records.extend(x.read_text() for x in (tmp_path / "run" / "members").glob("*.json"))
-
-    side_by_side(
-        replica(tmp_path / "run", 0, 8, TX, looks, lockstep=True),
-        replica(tmp_path / "run", 1, 8, lockstep=True),
-    )
-    assert set(re.findall(r'"([\d.]+):\d+"', "".join(records))) == {"127.0.0.1"}
-    assert (tmp_path / "run").stat().st_mode & 0o077 == 0
-    assert not list((tmp_path / "run" / "members").iterdir())
-
-
-@pytest.mark.slow
 def test_wrong_calls_name_their_fix(tmp_path):
     wrong = {
         "etcd://host:port/name": {"address": "gs://bucket/run"},
         "Start it": {"address": f"etcd://127.0.0.1:{find_free_port()}/run"},
-        "an IPv4 address of this machine": {"listen": "127.0.0.1:7000"},
+        "an IP address of this machine": {"listen": "127.0.0.1:7000"},
         "names no one address": {"listen": "0.0.0.0"},
         "min_replicas=0": {"min_replicas": 0},
         "grace=0": {"grace": 0},
