@@ -43,3 +43,9 @@ def etcd(tmp_path):
         yield types.SimpleNamespace(address=f"etcd{client[4:]}/run", start=start, kill=kill)
     finally:
         kill()
+
+
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """Keeps the secret that `join` makes for a local etcd out of the real home."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
