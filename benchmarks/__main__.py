@@ -19,7 +19,7 @@ from benchmarks import (
     transformer,
 )
 from benchmarks.elastic import faults as outages
-from benchmarks.elastic import speed
+from benchmarks.elastic import large, speed, storm
 from benchmarks.report import print_results
 from benchmarks.window.command import time_cases
 
@@ -45,7 +45,9 @@ BENCHMARKS = {
     "faults": faults.measure_loss,
     "period": period.time_to_loss,
     "elastic-faults": outages.time_each_fault,
-    "elastic-storm": outages.measure_storm,
+    "elastic-storm": storm.measure_storms,
+    "elastic-sizes": large.measure_sizes,
+    "elastic-throughput": large.time_throughput,
     "elastic-link": speed.time_slow_link,
     "elastic-slow-replica": speed.time_slow_replica,
     "elastic-call": speed.time_between_syncs,

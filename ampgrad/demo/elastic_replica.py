@@ -36,6 +36,7 @@ def train(
                 grace=_GRACE,
                 replica=flags.replica,
                 listen=flags.listen,
+                secret=flags.secret,
                 timeout=_LONGEST_WAIT,
             )
         )

@@ -13,7 +13,7 @@ from ampgrad.demo.text import MAX_BYTES, MIN_BYTES
 
 _LARGEST = 2**31 - 1
 _LIMITS = {"--window": 1024, "--fragments": 64}  # Memory, or the time to compile, grows with these.
-_ONLY_ELASTIC = "replicas", "min_replicas", "replica", "listen"
+_ONLY_ELASTIC = "replicas", "min_replicas", "replica", "listen", "secret"
 _ONLY_ON_A_MESH = "cluster", "eager", "sync_moments", "shard_state", "break_at"
 
 
@@ -21,7 +21,8 @@ class _Parser(argparse.ArgumentParser):
     """A parser that raises `DemoError`, and does not print and exit."""
 
     def error(self, message: str) -> NoReturn:
-        raise DemoError(f"{message}. See --help.")
+        # A mistyped flag is quoted with its value, which may be an address with a password.
+        raise DemoError(f"{re.sub(r'://.*@', '://…@', message, flags=re.DOTALL)}. See --help.")
 
 
 def _make_integer_parser(minimum: int, maximum: int = _LARGEST) -> Callable[[str], int]:
@@ -183,6 +184,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         default="127.0.0.1",
         metavar="IP",
         help="with --join, this machine's address as the others reach it (default: 127.0.0.1)",
+    )
+    parser.add_argument(
+        "--secret",
+        metavar="FILE",
+        help="with --join across machines, the file from `python -m ampgrad.elastic FILE`",
     )
     flags = parser.parse_args(argv)
     flags.elastic |= flags.join is not None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ampgrad.elastic import _depot
 from ampgrad.elastic._depot import Depot
 from ampgrad.elastic._message import Message
-from ampgrad.elastic._records import SNAPSHOT, Decision, Item, Ledger, Member, Origin
+from ampgrad.elastic._records import SNAPSHOT, Decision, Item, Ledger, Member, Origin, read_pulse
 from ampgrad.elastic._referee import Referee
 from ampgrad.elastic._replica import Sent, get_message
 from ampgrad.elastic._roster import Roster
@@ -24,7 +24,6 @@ _PERIODS_PREFETCHED = 8
 # The most that is kept of past rounds: in periods, and in the bytes of a snapshot.
 _KEPT, _KEPT_AFTER_A_SNAPSHOT = (8, 1), (256, 2)
 _FEWEST_KEPT = 2  # Rounds.
-_PULSES_PER_GRACE = 32
 
 
 class Rules(NamedTuple):
@@ -101,7 +100,7 @@ class Courier:
         self._woken.set()
 
     def note_step(self) -> None:
-        self._pulse = int(time.monotonic() * _PULSES_PER_GRACE / self._rules.grace)
+        self._pulse = read_pulse(self._rules.grace)
 
     def get_view(self) -> View:
         if self._error:

@@ -9,11 +9,10 @@ import dataclasses
 import json
 import time
 from concurrent.futures import Future
-from typing import Any
 
 from ampgrad.elastic._message import Message
-from ampgrad.elastic._records import SNAPSHOT, Item, Member
-from ampgrad.elastic._transfer import Download, Line, Link
+from ampgrad.elastic._records import SNAPSHOT, Item, Member, read_pulse
+from ampgrad.elastic._transfer import Answer, Download, Line, Link
 
 _MOST_DOUBLINGS = 6
 _RETRIES_AWAITED = 2
@@ -39,7 +38,7 @@ class Depot:
         self._channels: dict[str, _Channel] = {}
         self._unanswered_since: dict[str, float] = {}
         # Each has the donor that was meant, the earliest round that will do, and the answer.
-        self._snapshots_asked: collections.deque[tuple[int, int, Future[Any]]] = collections.deque()
+        self._snapshots_asked: collections.deque[tuple[int, int, Answer]] = collections.deque()
         link.serve(self._find)
 
     @property
@@ -103,19 +102,19 @@ class Depot:
             channel.arrived, channel.changed = arrived, time.monotonic()
             self._unanswered_since.pop(name, None)
             # A snapshot must not hold up a round, and neither must one failure after another.
-            self.progress += has_messages and failures < _RETRIES_AWAITED
+            if has_messages and failures < _RETRIES_AWAITED:
+                self.progress = read_pulse(self._grace)
         patience = self._grace * 2 ** min(failures, _MOST_DOUBLINGS)
         return not downloads or time.monotonic() < channel.changed + patience
 
-    def _find(self, request: bytes) -> Future[Any]:
+    def _find(self, request: bytes) -> Answer:
         """Answers a request, in the link's thread. A snapshot must wait until one is taken."""
         holder, round, sender = json.loads(request)
-        answer: Future[Any] = Future()
+        answer: Answer = Future()
         if sender == SNAPSHOT:
             self._snapshots_asked.append((holder, round, answer))
         else:
-            message = self.held.get((round, sender))
-            answer.set_result(message.data if message else b"")
+            answer.set_result(self.held.get((round, sender)))
         return answer
 
     def serve_snapshot(self, donor: int | None, snapshot: Message | None) -> bool:
@@ -123,9 +122,9 @@ class Depot:
         for _ in range(len(self._snapshots_asked)):
             holder, round, answer = asked = self._snapshots_asked.popleft()
             if holder != donor:
-                answer.set_result(b"")
+                answer.set_result(None)
             elif snapshot and snapshot.header.round >= round:
-                answer.set_result(snapshot.data)
+                answer.set_result(snapshot)
             else:
                 self._snapshots_asked.append(asked)
         return bool(self._snapshots_asked)

@@ -85,7 +85,7 @@ class FolderStore:
         return found
 
     def close(self) -> None:
-        with self._lock:
+        with contextlib.closing(self._lock), contextlib.suppress(NotADirectoryError):
             _remove(self._lock_path)
 
     def _find_highest_version(self) -> int:

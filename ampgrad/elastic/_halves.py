@@ -131,7 +131,7 @@ class Halves:
             return now
         if sent.round > received:
             raise ValueError(f"This is round {sent.round}. Receive round {received} first.")
-        return self._replica.receive(now, sent, filter(None, map(_message.parse, messages)))[0]
+        return self._replica.receive(now, sent, filter(None, map(_message.from_bytes, messages)))[0]
 
     def snapshot(self, params: optax.Params, opt_state: optax.OptState) -> bytes:
         """What a late or new replica needs: the anchor, the outer state, the clock and the moments.
@@ -143,7 +143,7 @@ class Halves:
         Returns:
             Bytes for the other replica's `catch_up`.
         """
-        return self._replica.take_snapshot(self._replica.check(params, opt_state)).data
+        return self._replica.take_snapshot(self._replica.check(params, opt_state)).to_bytes()
 
     def catch_up(
         self, params: Params, opt_state: optax.OptState, snapshot: bytes
@@ -158,7 +158,7 @@ class Halves:
         Returns:
             The params, at the anchor, and the new state.
         """
-        now, message = self._replica.check(params, opt_state), _message.parse(snapshot)
+        now, message = self._replica.check(params, opt_state), _message.from_bytes(snapshot)
         if message is None:
             raise ValueError("The snapshot is cut short or damaged. Fetch it again.")
         if message.header.sender != _message.NO_SENDER:

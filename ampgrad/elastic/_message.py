@@ -1,8 +1,10 @@
-"""The bytes that travel: a header, arrays end to end, and a CRC of both.
+"""The bytes that travel: a header, and arrays end to end.
 
 They hold no shapes or types. The receiver knows those, and the header proves that they are equal.
 """
 
+import bisect
+import itertools
 import struct
 import zlib
 from typing import Any, NamedTuple
@@ -16,7 +18,10 @@ from ampgrad._base.trees import Tree
 PROTOCOL = 3
 
 NO_SENDER = 2**64 - 1  # That of a snapshot.
-_HEADER, _CRC = struct.Struct("<4Qq3f2B2x"), struct.Struct("<I")
+_HEADER, _CRC = struct.Struct("<4Qq3f2B10x"), struct.Struct("<I")
+# Arrays up to this size are joined, since each part takes time to send. A larger one is not copied,
+# and XLA's CPU backend reads it in place too, if it has the wider alignment.
+_LARGEST_COPIED, _ALIGNMENT, _WIDER_ALIGNMENT = 2**16, 16, 64
 
 
 class Header(NamedTuple):
@@ -34,42 +39,70 @@ class Header(NamedTuple):
 
 class Message(NamedTuple):
     header: Header
-    data: Any  # All its bytes.
+    parts: list[memoryview]  # All its bytes. A part may be a view of an array, and splits none.
 
     def unpack(self, like: Tree) -> Tree:
         shapes, structure = jax.tree.flatten(like)
-        arrays, offset = [], _HEADER.size
-        for shape in shapes:
-            flat = np.frombuffer(self.data, shape.dtype, shape.size, offset)
+        starts = list(itertools.accumulate(map(len, self.parts[:-1]), initial=0))
+        arrays = []
+        for shape, (offset, _) in zip(shapes, _lay_out(shapes)[1:], strict=True):
+            at = bisect.bisect_right(starts, offset) - 1
+            flat = np.frombuffer(self.parts[at], shape.dtype, shape.size, offset - starts[at])
             arrays.append(flat.reshape(shape.shape))
-            offset += _pad(flat.nbytes)
         return structure.unflatten(arrays)
+
+    def copy(self) -> "Message":
+        """Returns one that shares no memory with the arrays that were packed."""
+        return read(memoryview(b"".join(self.parts)))
+
+    def to_bytes(self) -> bytes:
+        """Adds a CRC, for a user's transport, which may not notice damage as ours does."""
+        crc = 0
+        for part in self.parts:
+            crc = zlib.crc32(part, crc)
+        return b"".join([*self.parts, _CRC.pack(crc)])
 
 
 def pack(header: Header, tree: Tree) -> Message:
-    parts: list[Any] = [_HEADER.pack(*header)]
-    for array in jax.tree.leaves(jax.device_get(tree)):
-        parts += [np.ravel(array).view(np.uint8), bytes(_pad(array.nbytes) - array.nbytes)]
-    crc = 0
-    for part in parts:
-        crc = zlib.crc32(part, crc)
-    return Message(header, b"".join([*parts, _CRC.pack(crc)]))
+    arrays = jax.tree.leaves(jax.device_get(tree))
+    pieces: list[Any] = [_HEADER.pack(*header)]
+    gaps = (start - end for (_, end), (start, _) in itertools.pairwise(_lay_out(arrays)))
+    for gap, array in zip(gaps, arrays, strict=True):
+        pieces += [bytes(gap), np.ravel(array).view(np.uint8)]
+    parts = []
+    for is_large, run in itertools.groupby(pieces, lambda x: len(x) > _LARGEST_COPIED):
+        alike = list(run)
+        parts += alike if is_large else [b"".join(alike)]
+    return Message(header, [memoryview(part) for part in parts if len(part)])
 
 
-def parse(data: Any) -> Message | None:
-    """Returns the message in `data`, or `None` if it was cut short or damaged."""
+def allocate(size: int) -> memoryview:
+    """Returns room for a message that is about to arrive."""
+    room = np.empty(size + _WIDER_ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _WIDER_ALIGNMENT :][:size].data
+
+
+def read(data: memoryview) -> Message:
+    return Message(Header(*_HEADER.unpack_from(data)), [data])
+
+
+def from_bytes(data: Any) -> Message | None:
+    """Undoes `to_bytes`. Returns `None` if `data` was cut short or damaged."""
     view = memoryview(data).cast("B")
     body, crc = view[: -_CRC.size], view[-_CRC.size :]
-    if len(body) < _HEADER.size or _CRC.unpack(crc) != (zlib.crc32(body),):
-        return None
-    return Message(Header(*_HEADER.unpack_from(body)), data)
+    is_whole = len(body) >= _HEADER.size and _CRC.unpack(crc) == (zlib.crc32(body),)
+    return read(body) if is_whole else None
 
 
 def count_bytes(like: Tree) -> int:
-    sizes = (_pad(x.size * x.dtype.itemsize) for x in jax.tree.leaves(like))
-    return _HEADER.size + sum(sizes) + _CRC.size
+    return _lay_out(jax.tree.leaves(like))[-1][1]
 
 
-def _pad(size: int) -> int:
-    """Rounds a size up, so that each array is aligned."""
-    return size + -size % 16
+def _lay_out(shapes: list[Any]) -> list[tuple[int, int]]:
+    """Returns where the header and each array start and end."""
+    spans = [(0, _HEADER.size)]
+    for shape in shapes:
+        size, end = shape.size * shape.dtype.itemsize, spans[-1][1]
+        start = end + -end % (_WIDER_ALIGNMENT if size > _LARGEST_COPIED else _ALIGNMENT)
+        spans.append((start, start + size))
+    return spans

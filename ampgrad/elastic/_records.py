@@ -5,10 +5,12 @@ ledger. Of two that change the same version of it, the store lets only the first
 """
 
 import secrets
+import time
 from typing import Any, NamedTuple
 
 Item = tuple[int, int]  # A message: its round and its sender.
 SNAPSHOT = -1  # In place of an item's sender. Its round is then the earliest that will do.
+_PULSES_PER_GRACE = 32
 
 
 class Member(NamedTuple):
@@ -25,7 +27,7 @@ class Member(NamedTuple):
     offers: tuple[tuple[int, int, int], ...] = ()  # For its open rounds: round, anchor and steps.
     holds: tuple[Item, ...] = ()
     unreached: tuple[str, ...] = ()  # The names of those that do not answer it.
-    progress: int = 0  # Rises while messages arrive.
+    progress: int = 0  # Changes while messages arrive.
     is_done: bool = False  # Whether it has shared its last step.
     pulse: int = 0  # Changes while it steps, if another is done and so waits for it.
 
@@ -83,6 +85,11 @@ class Ledger(NamedTuple):
         return self._replace(
             first=first, decisions=(*self.decisions[first - self.first :], decision)
         )
+
+
+def read_pulse(grace: float) -> int:
+    """Returns a coarse time, which shows activity in a record without a write for each event."""
+    return int(time.monotonic() * _PULSES_PER_GRACE / grace)
 
 
 def draw_sender(replica: int) -> int:

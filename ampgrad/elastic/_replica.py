@@ -44,10 +44,10 @@ class Sent:
     _is_idle: bool = dataclasses.field(repr=False)
     _outgoing: _programs.Outgoing = dataclasses.field(repr=False)
 
-    @property
+    @functools.cached_property
     def message(self) -> bytes:
         """For every other replica. The first use waits for the device, in any thread."""
-        return self._packed.data
+        return self._packed.to_bytes()
 
     @functools.cached_property
     def _packed(self) -> Message:
@@ -216,7 +216,7 @@ class Replica:
                     "round. To repair one, pass another's snapshot to catch_up."
                 )
             first = chosen.setdefault(header.sender, message)
-            if first is not message and memoryview(first.data) != memoryview(message.data):
+            if first is not message and first.parts != message.parts:
                 raise ValueError(
                     f"Two different messages of round {own.round} have sender={header.sender}. "
                     "Give each replica a number of its own."
@@ -302,7 +302,7 @@ class Replica:
             own = get_message(sent)
             other = own._replace(header=own.header._replace(sender=1))
             jax.block_until_ready(self.receive(after, sent, [own, other]))
-            sizes.append(len(own.data))
+            sizes.append(sum(map(len, own.parts)))
         jax.block_until_ready((self.skip_to(now, 0), self.rewind(now)))
         return sizes
 

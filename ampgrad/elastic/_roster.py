@@ -57,7 +57,7 @@ class Roster:
         return self._ledger
 
     def propose(self, changed: Ledger) -> None:
-        """Offers a change of the ledger that was last read. Only the next read shows whose holds."""
+        """Offers a change of the ledger as last read. Only the next read shows whose holds."""
         changed = changed._replace(version=self._ledger.version + 1)
         self._store.replace_ledger(self._seal("ledger", changed))
 

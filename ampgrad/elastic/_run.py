@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -42,6 +43,7 @@ class Run:
         self._phase, self._stranded_at, self._attendance = "joined", -1, _waiting.Attendance(rules)
         # The rounds below `_owed` carry this replica's steps up to `_sent_at`, on the run's clock.
         self._owed, self._sent_at, self._was_hurried = 0, -1, False
+        self._process = os.getpid()
         atexit.register(self.close)
 
     @property
@@ -150,7 +152,8 @@ class Run:
 
     def close(self) -> None:
         """Leaves the run as if this replica had died: the others go on, or wait for a new one."""
-        if self._phase != "closed":
+        # A forked worker that exits must not take its parent out of the run.
+        if self._phase != "closed" and os.getpid() == self._process:
             self._phase = "closed"
             atexit.unregister(self.close)
             self._courier.close()
@@ -160,7 +163,7 @@ class Run:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         with contextlib.closing(self):
-            if error is None and self._phase == "training":
+            if error is None and self._phase == "training" and os.getpid() == self._process:
                 self._end(None, 0)
 
     def _require(self, method: str, phase: str) -> None:
@@ -350,7 +353,8 @@ class Run:
             if self._post.snapshot is not None:
                 self._tell(snapshot=None)
             elif view.is_asked and now is not None:
-                self._tell(snapshot=self._replica.take_snapshot(now))
+                # It may be sent after the next step, which overwrites a state that it was donated.
+                self._tell(snapshot=self._replica.take_snapshot(now).copy())
 
     def _wait(self, now: Now | None, find: Callable[[View, Post, int], Obstacle | None]) -> View:
         view, reporter = self._courier.get_view(), _waiting.Reporter(self._rules)

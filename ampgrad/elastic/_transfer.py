@@ -13,7 +13,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
@@ -24,15 +23,15 @@ from ampgrad.elastic._message import Message
 from ampgrad.elastic._secret import Secret
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS = 2**18, 2**20, 64
-_CHUNKS_BUFFERED = 4
+_CHUNKS_BUFFERED = 8
 _LARGEST_REQUEST = 2**12  # Also enough for CURVE's handshake, and for what it adds to a chunk.
 _ENCRYPTING_THREADS = 4
 _POLL_MILLISECONDS = 10
 # The kernel closes a connection to a machine that has been silent for this long.
 _SILENT_SECONDS = 60
 
-# Takes a request, and returns the bytes to send, which are empty if it has none.
-Find = Callable[[bytes], Future[Any]]
+Answer = Future[Message | None]
+Find = Callable[[bytes], Answer]  # Takes a request.
 
 
 class Link:
@@ -66,7 +65,7 @@ class Link:
     def connect(self, address: str) -> "Line":
         socket = self._open(zmq.DEALER, curve_serverkey=self._public_key, rcvhwm=_CHUNKS_BUFFERED)
         socket.maxmsgsize, socket.ipv6 = _LARGEST_CHUNK + _LARGEST_REQUEST, "[" in address
-        socket.rcvtimeo = _POLL_MILLISECONDS
+        socket.rcvtimeo = socket.sndtimeo = _POLL_MILLISECONDS
         socket.connect(f"tcp://{address}")
         line = Line(socket)
         self._start(line.fetch_in_turn)
@@ -100,20 +99,23 @@ class Link:
         thread.start()
 
     def _answer_requests(self, find: Find) -> None:
-        waiting: dict[bytes, Future[Any]] = {}
+        waiting: dict[bytes, Answer] = {}
         while not self._closing.is_set():
             if self._port.poll(_POLL_MILLISECONDS):
                 peer, request, *_ = self._port.recv_multipart()
                 waiting[peer] = find(request)
             for peer in [x for x, found in waiting.items() if found.done()]:
-                self._send(peer, memoryview(waiting.pop(peer).result()))
+                self._send(peer, waiting.pop(peer).result())
 
-    def _send(self, peer: bytes, data: memoryview) -> None:
-        """Queues `data`. ZeroMQ lets go of it once it is sent, or the connection has ended."""
-        self._port.send_multipart([peer, len(data).to_bytes(8)])
-        step = min(max(len(data) // _CHUNKS, _SMALLEST_CHUNK), _LARGEST_CHUNK)
-        for start in range(0, len(data), step):
-            self._port.send_multipart([peer, data[start : start + step]], copy=False)
+    def _send(self, peer: bytes, message: Message | None) -> None:
+        """Queues a message. ZeroMQ lets go of it once it is sent, or the connection has ended."""
+        parts = message.parts if message else []
+        size = sum(map(len, parts))
+        self._port.send_multipart([peer, size.to_bytes(8)])
+        step = min(max(size // _CHUNKS, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        for part in parts:
+            for start in range(0, len(part), step):
+                self._port.send_multipart([peer, part[start : start + step]], copy=False)
 
 
 class _OnlyKey:
@@ -160,22 +162,22 @@ class Line:
     def _carry(self, download: Download | None) -> bool:
         if download is None:
             return False
-        self._socket.send(download.request)
-        announced = bytearray(8)
-        self._receive_into(memoryview(announced))
+        self._retry(self._socket.send, download.request)
+        self._retry(self._socket.recv_into, announced := bytearray(8))
         size = int.from_bytes(announced)
         if size == download.size:
-            data = np.empty(size, np.uint8).data
+            data = _message.allocate(size)
             while self._is_open and download.arrived < size:
-                download.arrived += self._receive_into(data[download.arrived :])
-            download.message = _message.parse(data) if download.arrived == size else None
+                # It stores only what fits, and returns the whole chunk's size.
+                download.arrived += self._retry(self._socket.recv_into, data[download.arrived :])
+            download.message = _message.read(data) if download.arrived == size else None
         download.is_absent = not size
         download.has_failed = bool(size) and download.message is None
         return not download.has_failed
 
-    def _receive_into(self, buffer: memoryview) -> int:
-        """Returns the next chunk's size, or 0 once the line is closed. Stores only what fits."""
+    def _retry(self, call: Callable[[Any], Any], data: Any) -> int:
+        """Repeats a call on the socket until it succeeds. Returns 0 once the line is closed."""
         while self._is_open:
             with contextlib.suppress(zmq.Again):
-                return self._socket.recv_into(buffer)
+                return call(data)
         return 0

@@ -1,12 +1,9 @@
 """What kills, stops and joins cost a run of three replicas.
 
-Each fault is tried 8 times, at points spread over a round of 1 s. The storm lasts 8,192 steps with
-a period of 16, on three seeds. Its peer is a calm run in lockstep, which gets the tokens of every
-step that any replica took, lost ones included.
+Each fault is tried several times, at points spread over a round of 1 s.
 """
 
 import itertools
-import random
 import signal
 import statistics
 import time
@@ -110,66 +107,3 @@ def _count_rounds_from_launch() -> int:
         time.sleep(10)
         launched, newcomer = time.monotonic(), fleet.start()
         return fleet.wait_for_round(newcomer).round - fleet.count_rounds_before(launched)
-
-
-def deal_faults(fleet: Fleet, faults: int, seed: int, seconds_apart: float) -> list[int]:
-    """Kills, stops and joins at random. Returns who is alive afterwards, with none stopped."""
-    draws, stopped = random.Random(seed), {}
-    alive = [n for n, process in enumerate(fleet.processes) if process.poll() is None]
-    while faults:
-        trained = {x.replica for x in fleet.events[:] if x.replica in x.members} & set(alive)
-        # With no checkpoints here, one must keep the state.
-        victims = sorted(trained - stopped.keys()) if len(trained) > 1 else []
-        kinds = ["join"] * (4 - len(alive)) + (["kill"] * (len(alive) > 2) + ["stop"]) * bool(
-            victims
-        )
-        faults -= bool(kinds)
-        match draws.choice(kinds or ["wait"]):
-            case "join":
-                alive.append(fleet.start())
-            case "kill":
-                alive.remove(victim := draws.choice(victims))
-                fleet.signal(victim, signal.SIGKILL)
-            case "stop":
-                victim = draws.choice(victims)
-                seconds = draws.uniform(0, 3) * fleet.job.grace
-                stopped[victim] = fleet.signal(victim, signal.SIGSTOP) + seconds
-        end = time.monotonic() + draws.uniform(0, 2) * seconds_apart
-        while time.monotonic() < end:
-            for number in [n for n, until in stopped.items() if until < time.monotonic()]:
-                fleet.signal(number, signal.SIGCONT)
-                del stopped[number]
-            fleet.require_no_failure()
-            time.sleep(0.01)
-    for number in stopped:
-        fleet.signal(number, signal.SIGCONT)
-    return alive
-
-
-def measure_storm(rounds: int, steps: int = 8192) -> list[Result]:
-    """Compares a run's loss with a calm one's, which gets the tokens of every step taken."""
-    rows, ratios, disagreements = [], [], 0
-    for seed in range(max(rounds // 5, 1)):
-        job = Job(steps=steps, seed=seed)
-        with open_fleet(job) as fleet:
-            fleet.wait_for_round(*(fleet.start() for _ in range(3)))
-            deal_faults(fleet, 50, seed, 1.2 * steps * job.step_seconds / 50)
-            end_of_storm, stormy = time.monotonic(), fleet.wait_for(lambda x: x.kind == "end")
-            taken = sum({x.replica: x.taken for x in fleet.events if x.taken}.values())
-            share = fleet.count_rounds_before(end_of_storm) / stormy.round
-            disagreements += fleet.count_disagreements()
-        each = round(taken / 3 / job.period) * job.period
-        with open_fleet(job._replace(steps=each, quorum=3, lockstep=True, step_seconds=0)) as fleet:
-            for _ in range(3):
-                fleet.start()
-            calm = fleet.wait_for(lambda x: x.kind == "end")
-        ratios.append(stormy.loss / calm.loss)
-        rows.append(
-            [str(seed), f"{taken:,}", f"{share:.0%}", f"{stormy.loss:.4f}", f"{calm.loss:.4f}"]
-        )
-    header = "Seed", "Steps of all replicas", "Share of the run with faults", "Loss", "Calm loss"
-    print_table("Fifty random kills, stops and joins", header, rows)
-    return [
-        Result("Elastic, 50 faults: worst % of loss lost", 100 * (max(ratios) - 1), at_most=2),
-        Result("Elastic, 50 faults: rounds with unequal anchors", disagreements, None, 0, 0),
-    ]

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ampgrad.demo.launcher import Launcher
+from benchmarks.common import users
 from benchmarks.elastic.replica import Job
 
 _ROOT = Path(__file__).parents[2]
-_CACHE = _ROOT / "build" / "compile-cache" / "elastic"
+_CACHE = _ROOT / "build" / "compile-cache" / "elastic-user"
 _HANG_SECONDS = 180
 
 
@@ -66,6 +67,15 @@ class Fleet:
             if process.poll() not in (None, 0, -signal.SIGKILL):
                 raise RuntimeError(f"Replica {number} failed.")
 
+    def require_progress(self) -> None:
+        self.require_no_failure()
+        if self.events and time.monotonic() > self.events[-1].time + _HANG_SECONDS:
+            raise TimeoutError("The replicas hang.")
+
+    def count_steps(self) -> int:
+        """Returns the run's clock, as lately reported."""
+        return max((x.steps for x in self.events[-16:]), default=0)
+
     def wait_for(self, matches: Callable[[Event], bool], after: float = 0) -> Event:
         """Waits for a matching event. Raises if a replica fails, or all are silent for minutes."""
         began, seen = time.monotonic(), 0
@@ -105,6 +115,7 @@ class Fleet:
 
 @contextlib.contextmanager
 def open_fleet(job: Job, prefix: Sequence[str] = ()) -> Iterator[Fleet]:
-    launcher = Launcher(str(_CACHE), cwd=_ROOT, stdout=subprocess.PIPE)
+    launcher = Launcher(users.give_folder(_CACHE), cwd=_ROOT, stdout=subprocess.PIPE)
     with tempfile.TemporaryDirectory() as folder, launcher:
-        yield Fleet(job._replace(address=job.address or folder), prefix, launcher)
+        job = job._replace(address=job.address or users.give_folder(folder))
+        yield Fleet(job, [*prefix, *users.AS_A_USER], launcher)

@@ -4,6 +4,7 @@ Two cores cannot give three replicas a machine each, so a step sleeps until its 
 host does beside its accelerator.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+import zmq
 
 import ampgrad
 from ampgrad.demo.data import Corpus
@@ -35,10 +37,13 @@ class Job(NamedTuple):
     step_seconds: float = 0.03
     width: int = 64
     seed: int = 0
+    text: str = "Python"
     quorum: int = 2
     grace: float = 2.0
     lockstep: bool = False
     dies_after: float | None = None  # Seconds from the start of its first round.
+    # Which of its connections it breaks off, how many seconds after opening it, and by what signal.
+    breaks_handshake: tuple[int, float, int] | None = None
 
 
 def make_optimizer(job: Job) -> optax.GradientTransformation:
@@ -52,7 +57,7 @@ def make_optimizer(job: Job) -> optax.GradientTransformation:
 
 def train(job: Job) -> None:
     model, tx = LanguageModel(job.width, 2 if job.width > 16 else 1), make_optimizer(job)
-    corpus, anchors = Corpus(texts.read("Python"), model.context), jax.jit(ampgrad.anchor_params)
+    corpus, anchors = Corpus(texts.read(job.text), model.context), jax.jit(ampgrad.anchor_params)
 
     @jax.jit(donate_argnums=(0, 1))
     def step(params: Any, opt_state: Any, rows: jax.Array) -> tuple[Any, Any]:
@@ -62,6 +67,8 @@ def train(job: Job) -> None:
         leaves = jax.tree.leaves(anchors(opt_state, params))
         return zlib.crc32(b"".join(np.asarray(x).tobytes() for x in leaves))
 
+    if job.breaks_handshake:
+        _break_handshake(*job.breaks_handshake)
     params = jax.jit(model.init)(job.seed)
     settings = {"min_replicas": job.quorum, "grace": job.grace, "lockstep": job.lockstep}
     with ampgrad.elastic.join(
@@ -87,6 +94,19 @@ def train(job: Job) -> None:
         now = run.finish(*now)
     loss = float(jax.jit(model.loss)(now[0], corpus.held_out(4096)))
     _tell("end", anchor=fingerprint(*now), taken=taken, round=run.rounds, loss=loss)
+
+
+def _break_handshake(which: int, seconds: float, kind: int) -> None:
+    connect, count = zmq.Socket.connect, itertools.count()
+
+    def connect_and_break(socket: Any, addr: str) -> Any:
+        found = connect(socket, addr)
+        if addr.startswith("tcp://") and next(count) == which:
+            time.sleep(seconds)
+            os.kill(os.getpid(), kind)
+        return found
+
+    zmq.Socket.connect = connect_and_break
 
 
 def _tell(kind: str, **figures: Any) -> None:

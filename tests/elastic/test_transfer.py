@@ -1,0 +1,235 @@
+"""Messages between depots: who gets them, and what stays behind when a peer fails."""
+
+import contextlib
+import gc
+import ipaddress
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+import weakref
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import zmq
+
+from ampgrad.elastic import _message
+from ampgrad.elastic._depot import Depot
+from ampgrad.elastic._records import Member
+from ampgrad.elastic._secret import Secret
+from ampgrad.elastic._transfer import Link
+
+SECRET, OTHER_SECRET = Secret(bytes(32)), Secret(bytes(31) + b"1")
+LARGE = 2**27  # Bytes, far more than the sockets hold.
+REQUEST = json.dumps([1, 0, 1]).encode()
+
+
+class Peer(contextlib.AbstractContextManager):
+    """Holds one message, of round 0."""
+
+    def __init__(self, sender, size=2**10, secret=SECRET, host="127.0.0.1"):
+        self.depot = Depot(Link(ipaddress.ip_address(host), secret), 600)
+        values = np.full(size, sender, np.uint8)
+        self.values, self.size = weakref.ref(values), _message.count_bytes(values)
+        self.depot.held[0, sender] = _message.pack(_message.Header(0, sender, 0, 0, 0), values)
+        self.member = describe(sender, self.depot.address)
+
+    def look(self, *others):
+        """Fetches from `others`, and returns the senders whose messages it has."""
+        self.depot.fetch({(0, x.sender): self.size for x in others}, list(others))
+        return {sender for _, sender in self.depot.held}
+
+    def __exit__(self, *_):
+        self.depot.close()
+
+
+def describe(sender, address):
+    return Member(sender, str(sender), address, holds=((0, sender),))
+
+
+def until(is_done):
+    end = time.monotonic() + 60
+    while not is_done():
+        assert time.monotonic() < end
+        time.sleep(0.0002)
+
+
+def count_handles():
+    gc.collect()
+    # Other threads, such as XLA's, come and go by themselves.
+    own = sum("ampgrad" in x.name or "zmq" in type(x).__module__ for x in threading.enumerate())
+    return own, psutil.Process().num_fds()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def first_transfer():
+    """PyZMQ starts a thread of its own with the first large message of a process."""
+    with Peer(1, 2**20) as first, Peer(2, 2**20) as second:
+        until(lambda: 2 in first.look(second.member))
+
+
+@contextlib.contextmanager
+def stopped_in_a_message(first):
+    """A process that has stopped while it and `first` had part of each other's message."""
+    command = [sys.executable, "-m", "tests.elastic.test_transfer", first.depot.address]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as process:
+        try:
+            member = describe(3, process.stdout.readline().strip())
+            first.look(member)
+            print(file=process.stdin, flush=True)
+            until(lambda: os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG))
+            time.sleep(0.2)  # What the sockets already hold still arrives.
+            assert first.look(member) == {1}
+            yield process, member
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_a_stopped_peer_blocks_no_other_transfer():
+    with (
+        Peer(1, LARGE) as first,
+        Peer(2, LARGE) as second,
+        stopped_in_a_message(first) as (process, third),
+    ):
+        until(lambda: 2 in first.look(second.member, third) & second.look(first.member) - {1})
+        until(lambda: 1 in second.look(first.member))
+        assert 3 not in first.look(third)
+        process.send_signal(signal.SIGCONT)
+        until(lambda: 3 in first.look(third))
+        for sender in 2, 3:
+            assert (first.depot.held[0, sender].unpack(first.values()) == sender).all()
+
+
+@pytest.mark.slow
+def test_a_peer_that_is_killed_in_a_transfer_leaves_nothing():
+    before = count_handles()
+    with Peer(1, LARGE) as first:
+        alone = count_handles()
+        tracemalloc.start()
+        try:
+            with stopped_in_a_message(first):
+                first.depot.held.clear()
+                assert first.values() is not None
+                assert tracemalloc.get_traced_memory()[0] > LARGE
+            until(lambda: not first.look() and count_handles() == alone and first.values() is None)
+            assert tracemalloc.get_traced_memory()[0] < LARGE / 100
+        finally:
+            tracemalloc.stop()
+    until(lambda: count_handles() == before)
+
+
+def test_an_offer_that_nobody_takes_is_freed():
+    with Peer(1, 2**20) as first:
+        assert first.values() is not None
+        first.depot.held.clear()
+        assert first.values() is None
+
+
+def test_a_message_past_the_expected_size_is_never_stored():
+    with Peer(1) as first, Peer(2, LARGE) as second:
+        tracemalloc.start()
+        try:
+            until(lambda: first.look(second.member) and first.depot.failures[0, 2])
+            assert tracemalloc.get_traced_memory()[1] < LARGE / 100
+        finally:
+            tracemalloc.stop()
+        assert first.look() == {1}
+
+
+@pytest.mark.slow
+def test_only_a_peer_with_the_secret_gets_or_gives_a_message():
+    with (
+        Peer(1) as first,
+        Peer(2) as second,
+        Peer(3, secret=OTHER_SECRET) as stranger,
+        zmq.Context() as context,
+        context.socket(zmq.DEALER) as plain,
+        context.socket(zmq.DEALER) as half_informed,
+    ):
+        # This one even has the run's public key, so only the check of its own key stops it.
+        half_informed.curve_serverkey = zmq.curve_public(zmq.utils.z85.encode(SECRET.transport_key))
+        half_informed.curve_publickey, half_informed.curve_secretkey = zmq.curve_keypair()
+        for dealer in plain, half_informed:
+            dealer.linger = 0
+            dealer.connect(f"tcp://{first.depot.address}")
+            with contextlib.suppress(zmq.Again):  # It has already been refused.
+                dealer.send(REQUEST, zmq.DONTWAIT)
+        stranger.look(first.member)
+        until(lambda: 1 in second.look(first.member) and first.look(stranger.member))
+        assert not plain.poll(500)
+        assert not half_informed.poll(0)
+        assert (stranger.look(first.member), first.look(stranger.member)) == ({3}, {1})
+
+
+def test_the_bytes_on_the_wire_are_encrypted():
+    seen = bytearray()
+
+    def relay(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                seen.extend(data)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+    with Peer(65) as holder, Peer(2) as asker, socket.create_server(("127.0.0.1", 0)) as tap:
+        tap.settimeout(60)
+        through_tap = describe(65, f"127.0.0.1:{tap.getsockname()[1]}")
+        asker.look(through_tap)
+        port = int(holder.depot.address.rpartition(":")[2])
+        with tap.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
+            relays = [threading.Thread(target=relay, args=x) for x in ((near, far), (far, near))]
+            for thread in relays:
+                thread.start()
+            until(lambda: 65 in asker.look(through_tap))
+            asker.look()
+            for thread in relays:
+                thread.join()
+    assert len(seen) > holder.size
+    assert b"A" * 8 not in seen
+    assert b"[65, 0, 65]" not in seen
+
+
+def test_a_line_to_another_kind_of_server_still_closes():
+    """A dead replica's port may go to any program. ZeroMQ then gives the connection up."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        link = Link(ipaddress.ip_address("127.0.0.1"), SECRET)
+        line = link.connect(f"127.0.0.1:{server.getsockname()[1]}")
+        with server.accept()[0] as connection:
+            connection.sendall(b"\xff" + bytes(8) + b"\x7f\x03\x01NULL" + bytes(48))
+            while connection.recv(2**10):
+                pass
+        time.sleep(0.05)
+        download = line.fetch(REQUEST, 2**10)
+        time.sleep(0.05)
+        line.close()
+        (closing := threading.Thread(target=link.close, daemon=True)).start()
+        closing.join(30)
+    assert not closing.is_alive()
+    assert download.message is None
+
+
+@pytest.mark.skipif(
+    not any(x.address == "::1" for found in psutil.net_if_addrs().values() for x in found),
+    reason="This machine has no IPv6",
+)
+def test_it_works_over_ipv6():
+    with Peer(1, host="::1") as first, Peer(2, host="::1") as second:
+        until(lambda: 2 in first.look(second.member))
+
+
+if __name__ == "__main__":
+    peer, holder = Peer(3, LARGE), describe(1, sys.argv[1])
+    print(peer.depot.address, flush=True)
+    input()
+    until(lambda: peer.look(holder) and peer.depot.progress)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(60)
