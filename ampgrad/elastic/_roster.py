@@ -22,7 +22,8 @@ class Roster:
         self._published: Member | None = None
         # What was last read, by its sealed bytes, which seldom change between two looks.
         self._members: dict[bytes, Member | None] = {}
-        self._sealed_ledger, self._ledger = b"", Ledger(run="")
+        self._sealed_ledger: bytes | None = None
+        self._ledger = Ledger(run="")
 
     def agree_on_settings(self, own: Description) -> Description:
         """Returns the settings of the first replica that came."""

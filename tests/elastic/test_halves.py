@@ -12,7 +12,7 @@ import pytest
 
 import ampgrad
 from ampgrad.elastic import Halves
-from tests.elastic.support import INNER, PARAMS, batches, compiled_step, on_mesh, step
+from tests.elastic.support import INNER, PARAMS, batches, compiled_step, join, on_mesh, step
 from tests.support import (
     AXIS,
     NAN,
@@ -197,6 +197,15 @@ def test_a_saved_state_sends_again_what_was_on_its_way():
     expected = in_second_round()
     assert own[2].round == 1
     assert_close(*(HALVES.receive(*x, messages_of([x]))[0] for x in (own, expected)), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_saved_state_resumes_in_a_run(tmp_path):
+    with join(tmp_path, TX) as run:
+        now = run.exchange(*run.start(ampgrad.restore(SAVED, run.initial())))
+    expected = in_second_round()
+    assert (run.steps, run.rounds) == (4, 2)
+    assert_close(now[0], HALVES.receive(*expected, messages_of([expected]))[0], atol=1e-5)
 
 
 def in_second_round():
