@@ -13,11 +13,17 @@ from pathlib import Path
 Host = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _ETCD_PORT = 2379
+# A password may hold any character. It ends before the files, since their paths may hold an @ too.
 _URL = re.compile(
-    r"etcd(?P<tls>\+https)?://(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?"
-    r"(?P<endpoints>[^/@?]+)/+(?P<name>[^@?]*[^@?/])/*(?:\?(?P<files>[^@]*))?"
+    r"etcd(?P<tls>\+https)?://"
+    r"(?:(?P<user>[^:?]*)(?::(?P<password>(?:(?!\?(?:cacert|cert|key)=).)*))?@)?"
+    r"(?P<endpoints>[^/@?]+)/+(?P<name>[^@?]*[^@?/])/*(?:\?(?P<files>.*))?"
 )
-_ENDPOINT = re.compile(r"(?:\[(?P<v6>[\da-fA-F:]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+# The start of a URL with a typo: a scheme, a login, or a host and its port.
+_NEARLY_A_URL = re.compile(r"\s*etcd[+\w]*(:|//)|.*://|[^/]*:(/|.*@|\d{4,5}(/|,|$))")
+_ENDPOINT = re.compile(
+    r"(?:\[(?P<v6>[\da-fA-F:]+)\]|(?P<host>[\w-]+(?:\.[\w-]+)*\.?))(?::(?P<port>\d{1,5}))?"
+)
 _TLS_FILES = "cacert", "cert", "key"
 _FORMS = (
     "Pass a folder for the replicas of one machine, or etcd://host:port/name for those of several. "
@@ -52,10 +58,9 @@ def parse(address: str | os.PathLike[str]) -> Path | Cluster:
             "join(address, tx, params)."
         )
     text = os.fspath(address)
-    if url := _URL.fullmatch(text):
+    if url := _URL.fullmatch(text.strip()):
         return _parse_cluster(url)
-    # A URL with a typo must not become a folder on each machine.
-    if not text or "://" in text or re.match(r"\s*etcd[+\w]*(:|//)", text):
+    if not text or _NEARLY_A_URL.match(text):  # It must not become a folder on each machine.
         raise ValueError(f"address is not supported. {_FORMS}")
     return Path(text).absolute()
 
