@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import ssl
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -16,15 +17,24 @@ except ImportError as error:
 Answer = TypeVar("Answer")
 
 _LONGEST_QUOTE = 200
-_STALE_TOKEN = "invalid auth token", "revision of auth store is old", "user name is empty"
-_TLS_FIX = "Begin the address with etcd+https:// if etcd has TLS, and with etcd:// if it has none"
+_STALE_TOKEN = (
+    "invalid auth token",
+    "user name is empty",
+    "revision of auth store is old",
+    "revision in header is old",  # The same, in etcd 3.4.
+)
+_TLS_FIX = (
+    "Begin the address with etcd+https:// if etcd has TLS, and with etcd:// if it has none. It may "
+    "also want ?cert= and &key="
+)
 # Words of an error, and what they mean. The first match holds.
 _CAUSES: list[tuple[tuple[str, ...], type[OSError], str]] = [
     (
         ("database space exceeded", "no space"),
         OSError,
-        "is full. Run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`, and start it "
-        "with --auto-compaction-retention",
+        "is full. Run `etcdctl compact REVISION` with the revision from `etcdctl endpoint status "
+        "-w json`, then `etcdctl defrag --cluster` and `etcdctl alarm disarm`. Start it with "
+        "--auto-compaction-retention 5s",
     ),
     (
         ("user name is empty",),
@@ -51,23 +61,20 @@ _CAUSES: list[tuple[tuple[str, ...], type[OSError], str]] = [
     (
         ("CERTIFICATE_VERIFY_FAILED",),
         ConnectionError,
-        "has a certificate that is not trusted for this host. Pass its authority's as ?cacert=",
+        "has a certificate that is not trusted for this host, or has expired. Pass its authority's "
+        "as ?cacert=, and a host that it names",
     ),
     (
-        ("BAD_CERTIFICATE", "CERTIFICATE_REQUIRED", "UNKNOWN_CA", "PEM lib", "KEY_VALUES_MISMATCH"),
+        ("BAD_CERTIFICATE", "CERTIFICATE_REQUIRED", "UNKNOWN_CA"),
         ConnectionError,
         "needs a certificate of this replica that it trusts. Pass one as ?cert= and &key=",
     ),
     (("SSLError", "HTTP request to an HTTPS"), ConnectionError, f"fails in TLS. {_TLS_FIX}"),
+    (("Connection aborted",), ConnectionError, f"does not answer, and hangs up. {_TLS_FIX}"),
     (
-        ("Connection aborted",),
+        ("no leader", "leader changed", "request timed out", "Read timed out"),
         ConnectionError,
-        f"does not answer, and hangs up. {_TLS_FIX}. It may also want ?cert= and &key=",
-    ),
-    (
-        ("etcdserver: no leader", "etcdserver: request timed out"),
-        ConnectionError,
-        "does not answer, for lack of a leader. Start more than half of its members",
+        "does not answer in time. Check that more than half of its members run",
     ),
 ]
 
@@ -75,6 +82,7 @@ _CAUSES: list[tuple[tuple[str, ...], type[OSError], str]] = [
 class EtcdClient:
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         self._cluster, self._turn, files = cluster, 0, cluster.tls_files
+        _check_tls_files(files)
         self._client = Etcd3Client(
             protocol="https" if cluster.has_tls else "http",
             ca_cert=files.get("cacert"),
@@ -99,6 +107,8 @@ class EtcdClient:
             if not isinstance(failures[-1], ConnectionError):
                 raise failures[-1]
             self._turn = (self._turn + 1) % len(endpoints)
+            # An etcd that was restored from a snapshot never answers a token from after it.
+            self._must_log_in = bool(self._cluster.user)
         raise ConnectionError(" ".join(map(str, failures)))
 
     def close(self) -> None:
@@ -131,16 +141,39 @@ class EtcdClient:
         for words, kind, cause in _CAUSES:
             if any(x in said for x in words):
                 return kind(f"{where} {cause}.")
+        # The gateway is itself a client of etcd. Its words for a failed handshake vary.
+        is_gateway = "Service Unavailable" in error.args and "etcdserver" not in said
+        if is_gateway and self._cluster.has_tls:
+            return ConnectionError(
+                f"{where} does not answer its own gateway. Unless it is stopping, give it a "
+                "--cert-file that its --trusted-ca-file accepts for clientAuth."
+            )
         if isinstance(error, ConnectionFailedError | ConnectionTimeoutError):
             return ConnectionError(
                 f"{where} does not answer. Start it, and check its --listen-client-urls."
             )
-        if self._cluster.user:
-            said = said.replace(self._cluster.password, "…")
+        if self._must_log_in and "password" in said:  # Another kind of server may echo the login.
+            said = "…"
         return ConnectionError(
             f"{where} refuses a request: {said[:_LONGEST_QUOTE]!r}. Check that it is etcd 3.4 or "
-            "newer, with its gRPC gateway on."
+            "newer, with --enable-grpc-gateway."
         )
+
+
+def _check_tls_files(files: dict[str, str]) -> None:
+    context, fix = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ""
+    try:
+        if "cacert" in files:
+            fix = "cacert in address is no certificate. Pass one in PEM format."
+            context.load_verify_locations(files["cacert"])
+        if "cert" in files:
+            fix = (
+                "cert and key in address cannot be loaded. Pass a certificate and its key, in PEM "
+                "format and without a passphrase."
+            )
+            context.load_cert_chain(files["cert"], files["key"], password="")
+    except ssl.SSLError as error:
+        raise ValueError(fix) from error
 
 
 def _quote(error: Exception) -> str:

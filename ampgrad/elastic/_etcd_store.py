@@ -4,6 +4,7 @@ import base64
 import contextlib
 import math
 import time
+import urllib.parse
 from typing import Any
 
 from ampgrad.elastic._address import Cluster
@@ -17,13 +18,14 @@ class EtcdStore:
     def __init__(self, cluster: Cluster, name: str, grace: float) -> None:
         if grace > _LONGEST_LEASE:
             raise ValueError(
-                f"grace={grace:g} is longer than any lease of etcd. Pass {_LONGEST_LEASE:g} or less."
+                f"grace={grace:g} outlasts any lease of etcd. Pass {_LONGEST_LEASE:g} or less."
             )
         self._seconds = max(math.ceil(grace), _SHORTEST_LEASE)
         # A silent endpoint must be given up in time to renew the lease at the next.
         self._etcd = EtcdClient(cluster, min(self._seconds / 2, _LONGEST_REQUEST))
-        prefix = f"ampgrad/{cluster.name}"
-        self._settings, self._ledger = f"{prefix}/keys/settings", f"{prefix}/keys/ledger"
+        # Quoted, the name is ASCII, as the client needs, and no run's keys lie among another's.
+        prefix = f"ampgrad/{urllib.parse.quote(cluster.name, safe='')}"
+        self._settings, self._ledger = f"{prefix}/settings", f"{prefix}/ledger"
         self._members, self._own = f"{prefix}/members/", f"{prefix}/members/{name}"
         self._lease: Any = None
         self._record, self._renewed, self._revision = b"", -math.inf, 0
