@@ -68,13 +68,21 @@ class Ledger(NamedTuple):
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Ledger":
         run, version, generation, origin, end, first, decisions = fields
-        ends = (Origin(*x) if x else None for x in (origin, end))
-        return cls(run, version, generation, *ends, first, tuple(Decision(*x) for x in decisions))
+        origin, end = (Origin(*x) if x else None for x in (origin, end))
+        decisions = tuple(Decision(*x) for x in decisions)
+        return cls(run, version, generation, origin, end, first, decisions)
 
     @property
     def head(self) -> int:
         """The round that is decided next."""
         return self.first + len(self.decisions)
+
+    def follows(self, earlier: "Ledger") -> bool:
+        """Whether it can have come from `earlier`, and not from a copy that is older still."""
+        if self.generation == earlier.generation and self.origin != earlier.origin:
+            return False
+        is_further = (self.generation, self.head) >= (earlier.generation, earlier.head)
+        return is_further and self.version >= earlier.version
 
     def begin_generation(self, origin: Origin) -> "Ledger":
         return Ledger(self.run, self.version, self.generation + 1, origin, first=origin.round)

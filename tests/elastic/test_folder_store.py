@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from ampgrad.elastic._records import Decision, Member
+from ampgrad.elastic._records import Decision, Member, Origin
 from ampgrad.elastic._roster import Roster
 from ampgrad.elastic._secret import Secret
 from tests.elastic.support import DATA, TX, join, replica, train
@@ -59,6 +59,20 @@ def test_a_ledger_that_goes_back_or_is_another_runs_stops_a_replica(tmp_path):
             (tmp_path / f"keys/ledger-{3 + version}").write_bytes(content)
             with pytest.raises(RuntimeError, match=rf"{how}\. It holds"):
                 roster.read_ledger()
+
+
+def test_an_older_copy_is_noticed_after_a_newcomer_has_taken_it_further(tmp_path):
+    with enter(tmp_path) as stalled:
+        shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+        stalled.propose(stalled.read_ledger().begin_generation(Origin(0, 0, 1, 0)))
+        stalled.read_ledger()
+        shutil.rmtree(tmp_path / "keys")
+        (tmp_path / "copy").rename(tmp_path / "keys")
+        with enter(tmp_path) as newcomer:
+            newcomer.propose(newcomer.read_ledger().begin_generation(Origin(0, 0, 2, 0)))
+            decide(newcomer, 2)
+        with pytest.raises(RuntimeError, match="an older copy"):
+            stalled.read_ledger()
 
 
 @pytest.mark.parametrize("key", ["ledger-*", "settings"])
