@@ -99,8 +99,8 @@ def train(job: Job) -> None:
 def _break_handshake(which: int, seconds: float, kind: int) -> None:
     connect, count = zmq.Socket.connect, itertools.count()
 
-    def connect_and_break(socket: Any, addr: str) -> Any:
-        found = connect(socket, addr)
+    def connect_and_break(self: Any, addr: str) -> Any:
+        found = connect(self, addr)
         if addr.startswith("tcp://") and next(count) == which:
             time.sleep(seconds)
             os.kill(os.getpid(), kind)
