@@ -55,10 +55,6 @@ class Post(NamedTuple):
     def origin(self) -> Origin:
         return Origin(self.received, self.anchor, self.sender, self.frozen)
 
-    def has_missed(self, end: Origin | None) -> bool:
-        """Whether the run in which this replica trained has ended at a later round."""
-        return end is not None and self.generation >= 0 and end.round > self.received
-
 
 class View(NamedTuple):
     post: Post | None = None  # That which it answers.
@@ -68,6 +64,7 @@ class View(NamedTuple):
     is_setback: bool = False  # Whether the generation before had got further.
     origin: Origin | None = None
     end: Origin | None = None
+    has_missed_end: bool = False  # Whether a run that it has seen alive has ended at a later round.
     snapshot: Message | None = None
     decisions: dict[int, Decision] = {}  # noqa: RUF012
     first: int = 0  # The store has removed the rounds before this.
@@ -88,11 +85,14 @@ class Courier:
         self._depot, self._referee = Depot(link, rules.grace), Referee(rules.quorum, rules.grace)
         self._ledger = Ledger(run="")
         self._setback: int | None = None
+        self._has_seen_run = False  # Otherwise an end in the ledger is that of an earlier use.
         self._decisions: dict[int, Decision] = {}
         self._post: Post | None = None
         self._view, self._error, self._pulse = View(), None, 0
         self._woken, self._looked, self._is_open = threading.Event(), threading.Event(), True
-        self._thread = threading.Thread(target=self._loop, name="ampgrad courier", daemon=True)
+        self._thread = threading.Thread(
+            target=self._serve_until_closed, name="ampgrad courier", daemon=True
+        )
         self._thread.start()
 
     def tell(self, post: Post) -> None:
@@ -118,7 +118,14 @@ class Courier:
         self._is_open = False
         self._woken.set()
         self._thread.join()
-        with contextlib.closing(self._depot):
+
+    def _serve_until_closed(self) -> None:
+        """Leaves the run in this thread too, where Ctrl-C cannot cut that short."""
+        try:
+            self._loop()
+        except Exception as error:
+            self._error = error
+        with contextlib.closing(self._depot), contextlib.suppress(OSError):
             self._roster.close()
         self._view, self._post = View(), None
 
@@ -131,11 +138,6 @@ class Courier:
                 view = self._look(post) if post else self._view
             except OSError as error:  # The store may come back.
                 view = self._view._replace(post=None, trouble=str(error))
-            except Exception as error:
-                self._error = error
-                with contextlib.suppress(OSError):
-                    self._roster.close()
-                return
             has_changed = view.members != self._view.members
             self._view = view
             self._looked.set()
@@ -154,6 +156,7 @@ class Courier:
         decided = self._take_decisions(post) if is_in else []
         others = self._roster.list_others()
         peers = [x for x in others if x.generation == ledger.generation]
+        self._has_seen_run |= post.generation >= 0 or any(not x.is_seeking for x in peers)
         if decided:
             self._referee.note(decided[-1], peers)
 
@@ -180,6 +183,7 @@ class Courier:
             is_setback=self._setback == ledger.generation,
             origin=ledger.origin,
             end=ledger.end,
+            has_missed_end=self._has_missed_end(post),
             snapshot=self._depot.held.get(self._name_snapshot(post)),
             decisions=dict(self._decisions),
             first=ledger.first,
@@ -195,6 +199,10 @@ class Courier:
             self._depot.empty()
         self._ledger = ledger
         return ledger
+
+    def _has_missed_end(self, post: Post) -> bool:
+        end = self._ledger.end
+        return end is not None and self._has_seen_run and end.round > post.received
 
     def _take_decisions(self, post: Post) -> list[Decision]:
         """Reads ahead in the decided rounds, and returns those that are new."""
@@ -278,7 +286,8 @@ class Courier:
             unreached=self._depot.unreached,
             progress=self._depot.progress,
             is_done=post.is_done or post.has_finished,
-            pulse=self._pulse if is_awaited else 0,
+            pulse=max(self._pulse, self._depot.pulse) if is_awaited else 0,
+            end=post.origin if post.has_finished else (),
         )
 
     def _propose(self, changed: Ledger) -> None:
@@ -290,7 +299,9 @@ class Courier:
         if any(sent.round == head for sent in post.pending) and (
             decision := self._referee.propose(head, peers, post.sender)
         ):
-            self._propose(self._ledger.add_decision(decision, oldest))
+            # Beside quick rounds, one that has finished might never get its own write in.
+            end = self._ledger.end or next((Origin(*x.end) for x in peers if x.end), None)
+            self._propose(self._ledger.add_decision(decision, oldest)._replace(end=end))
 
     def _found_or_match(self, post: Post, others: list[Member]) -> bool:
         """Whether the latest generation begins with this replica's state. It may propose one."""
@@ -308,7 +319,7 @@ class Courier:
 
         is_needless = self._name_snapshot(post) in self._depot.held or any(map(leads_on, others))
         has_quorum = len(others) + 1 >= self._rules.quorum
-        if has_quorum and not (is_needless or post.has_missed(ledger.end)):
+        if has_quorum and not (is_needless or self._has_missed_end(post)):
             if ledger.head > post.received:
                 self._setback = ledger.generation + 1
             self._propose(ledger.begin_generation(post.origin))

@@ -33,19 +33,20 @@ class Depot:
         self._link, self._grace, self.address = link, grace, link.address
         self.held: dict[Item, Message] = {}
         self.failures: collections.Counter[Item] = collections.Counter()
-        self.progress = 0
+        self.progress = self.pulse = 0  # When a round's bytes last arrived, and when any did.
         # Both by the name of the other replica.
         self._channels: dict[str, _Channel] = {}
-        self._unanswered_since: dict[str, float] = {}
+        self._silences: dict[str, tuple[float, float]] = {}  # From when to when it was awaited.
         # Each has the donor that was meant, the earliest round that will do, and the answer.
         self._snapshots_asked: collections.deque[tuple[int, int, Answer]] = collections.deque()
         link.serve(self._find)
 
     @property
     def unreached(self) -> tuple[str, ...]:
-        """The names of the replicas that were asked for something, and have long sent nothing."""
-        limit = time.monotonic() - self._grace / 2
-        return tuple(name for name, since in self._unanswered_since.items() if since < limit)
+        """The names of the replicas that were lately asked for something, and long sent nothing."""
+        return tuple(
+            x for x, (start, end) in self._silences.items() if end - start > self._grace / 2
+        )
 
     def empty(self) -> None:
         self.held = {}
@@ -61,7 +62,8 @@ class Depot:
         """Advances the downloads of the items in `sizes`, and ends all others."""
         self.failures = collections.Counter({x: n for x, n in self.failures.items() if x in sizes})
         present = {x.name for x in peers}
-        self._unanswered_since = {x: t for x, t in self._unanswered_since.items() if x in present}
+        lately = time.monotonic() - self._grace
+        self._silences = {x: span for x, span in self._silences.items() if span[1] > lately}
         for name, channel in list(self._channels.items()):
             works = self._collect(name, channel) and name in present
             if not works:
@@ -79,13 +81,12 @@ class Depot:
         channel = self._channels[holder.name]
         if not channel.downloads:
             channel.changed = time.monotonic()
-        self._unanswered_since.setdefault(holder.name, time.monotonic())
         request = json.dumps([holder.sender, *item]).encode()
         channel.downloads[item] = channel.line.fetch(request, size)
 
     def _collect(self, name: str, channel: _Channel) -> bool:
         """Takes in what has arrived, and returns whether the channel still works."""
-        downloads, arrived, has_moved = channel.downloads, 0, False
+        downloads, arrived, has_moved, now = channel.downloads, 0, False, time.monotonic()
         failures = min((self.failures[item] for item in downloads), default=0)
         has_messages = any(sender != SNAPSHOT for _, sender in downloads)
         for item, download in list(downloads.items()):
@@ -99,13 +100,15 @@ class Depot:
             has_moved = True
             del downloads[item]
         if has_moved or arrived > channel.arrived:
-            channel.arrived, channel.changed = arrived, time.monotonic()
-            self._unanswered_since.pop(name, None)
+            channel.arrived, channel.changed, self.pulse = arrived, now, read_pulse(self._grace)
+            self._silences.pop(name, None)
             # A snapshot must not hold up a round, and neither must one failure after another.
             if has_messages and failures < _RETRIES_AWAITED:
-                self.progress = read_pulse(self._grace)
+                self.progress = self.pulse
+        elif downloads:
+            self._silences[name] = self._silences.get(name, [now])[0], now
         patience = self._grace * 2 ** min(failures, _MOST_DOUBLINGS)
-        return not downloads or time.monotonic() < channel.changed + patience
+        return not downloads or now < channel.changed + patience
 
     def _find(self, request: bytes) -> Answer:
         """Answers a request, in the link's thread. A snapshot must wait until one is taken."""

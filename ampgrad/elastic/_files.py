@@ -9,7 +9,8 @@ from pathlib import Path
 
 def make_private_folder(folder: Path) -> None:
     """Makes the folder, or closes one that exists to other users."""
-    folder.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
+    for path in folder.parent, folder:  # Whoever can write in its parent could rename it.
+        path.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
     found = folder.lstat()
     if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
         raise PermissionError(

@@ -74,8 +74,9 @@ class FolderStore:
         draft.replace(draft.with_suffix(".record"))
 
     def list_records(self) -> list[bytes]:
-        found = []
-        for lock in self._members.glob("*.lock"):
+        self._require_own_lock()
+        found, names = [], os.listdir(self._members)  # A glob would hide errors.
+        for lock in (self._members / name for name in names if name.endswith(".lock")):
             with contextlib.suppress(FileNotFoundError):
                 if _is_locked(lock):
                     found.append(lock.with_suffix(".record").read_bytes())

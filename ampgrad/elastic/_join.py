@@ -115,7 +115,13 @@ def _find_secret(path: str | os.PathLike[str] | None, place: Path | Cluster, hos
         return _secret.read_or_make(place / "keys")
     if host.is_loopback:
         state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-        return _secret.read_or_make(Path(state) / "ampgrad")
+        try:
+            return _secret.read_or_make(Path(state) / "ampgrad")
+        except OSError as error:
+            fix = "Set XDG_STATE_HOME to a folder of your own, or pass `secret`."
+            raise type(error)(
+                f"The run's secret cannot be kept in {state} ({error}). {fix}"
+            ) from None
     raise ValueError(
         f"Replicas on several machines need the path of a shared `secret`. {_secret.HOW_TO_MAKE}"
     )

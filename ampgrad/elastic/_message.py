@@ -51,10 +51,6 @@ class Message(NamedTuple):
             arrays.append(flat.reshape(shape.shape))
         return structure.unflatten(arrays)
 
-    def copy(self) -> "Message":
-        """Returns one that shares no memory with the arrays that were packed."""
-        return read(memoryview(b"".join(self.parts)))
-
     def to_bytes(self) -> bytes:
         """Adds a CRC, for a user's transport, which may not notice damage as ours does."""
         crc = 0
@@ -64,6 +60,7 @@ class Message(NamedTuple):
 
 
 def pack(header: Header, tree: Tree) -> Message:
+    """On a CPU, the parts are views of JAX's buffers. A step does not overwrite one in view."""
     arrays = jax.tree.leaves(jax.device_get(tree))
     pieces: list[Any] = [_HEADER.pack(*header)]
     gaps = (start - end for (_, end), (start, _) in itertools.pairwise(_lay_out(arrays)))

@@ -29,7 +29,8 @@ class Member(NamedTuple):
     unreached: tuple[str, ...] = ()  # The names of those that do not answer it.
     progress: int = 0  # Changes while messages arrive.
     is_done: bool = False  # Whether it has shared its last step.
-    pulse: int = 0  # Changes while it steps, if another is done and so waits for it.
+    pulse: int = 0  # Changes while it steps or downloads, if another is done and so waits for it.
+    end: tuple[int, ...] = ()  # The `Origin` with which it has finished.
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Member":
@@ -82,7 +83,7 @@ class Ledger(NamedTuple):
         if self.generation == earlier.generation and self.origin != earlier.origin:
             return False
         is_further = (self.generation, self.head) >= (earlier.generation, earlier.head)
-        return is_further and self.version >= earlier.version
+        return is_further and self.version > earlier.version
 
     def begin_generation(self, origin: Origin) -> "Ledger":
         return Ledger(self.run, self.version, self.generation + 1, origin, first=origin.round)

@@ -52,7 +52,7 @@ class Roster:
             ledger = Ledger.from_json(fields)
             if self._ledger.run not in ("", ledger.run):
                 raise StoreLostError("replaced")
-            if not ledger.follows(self._ledger):
+            if self._ledger.run and not ledger.follows(self._ledger):
                 raise StoreLostError("replaced by an older copy")
             self._sealed_ledger, self._ledger = sealed, ledger
         return self._ledger

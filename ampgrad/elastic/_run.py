@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+import jax
 import optax
 
 from ampgrad._base.trees import Tree
@@ -111,13 +112,16 @@ class Run:
         """
         self._require("exchange", "training")
         self._courier.note_step()
-        self._attendance.note_step()
         self._was_hurried = False
         if self._post.sizes:
             self._pace.follow(self._replica.counters(opt_state))
             if not self._has_work():
-                return params, opt_state
-        return self._advance(self._replica.check(params, opt_state), drains=False)
+                with self._attendance.between_steps():
+                    return params, opt_state
+        now = self._replica.check(params, opt_state)
+        jax.block_until_ready(now)  # The step's time includes the device's.
+        with self._attendance.between_steps():
+            return self._advance(now, drains=False)
 
     def finish(self, params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
         """Ends the training: syncs what is left, so that all replicas return one model.
@@ -238,7 +242,8 @@ class Run:
             if _waiting.is_cut_off(view, self._post):
                 if view.generation == self._post.generation:
                     self._attendance.note_round(view, self._post, counts=False)
-                now = self._seek(now, self.rounds + 1)
+                with self._attendance.catching_up():
+                    now = self._seek(now, self.rounds + 1)
                 continue
             self._serve(now, view)
             goal = self._find_goal(view, drains=drains)
@@ -301,8 +306,11 @@ class Run:
             self._warn(_OTHER_BITS)
         elif not get_message(sent).header.is_idle:
             self._attendance.note_round(view, self._post, counts=counts)
-        if has_other_bits or round in view.lost:
+        if has_other_bits:
             return self._seek(now, round + 1)
+        if round in view.lost:
+            with self._attendance.catching_up():
+                return self._seek(now, round + 1)
         messages = [view.held[round, sender] for sender in decision.senders]
         now, is_healed = self._replica.receive(now, sent, messages, moves=moves)
         self._members = tuple(map(_records.get_replica, decision.senders))
@@ -353,8 +361,7 @@ class Run:
             if self._post.snapshot is not None:
                 self._tell(snapshot=None)
             elif view.is_asked and now is not None:
-                # It may be sent after the next step, which overwrites a state that it was donated.
-                self._tell(snapshot=self._replica.take_snapshot(now).copy())
+                self._tell(snapshot=self._replica.take_snapshot(now))
 
     def _wait(self, now: Now | None, find: Callable[[View, Post, int], Obstacle | None]) -> View:
         view, reporter = self._courier.get_view(), _waiting.Reporter(self._rules)

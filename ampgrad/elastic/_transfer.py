@@ -14,6 +14,9 @@ from concurrent.futures import Future
 from typing import Any
 
 import zmq
+
+# Its exit hook frees what is being sent. Loaded now, that runs after the hook which closes a run.
+import zmq.utils.garbage
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 

@@ -1,8 +1,10 @@
 """What a replica waits for, and how it says so."""
 
+import contextlib
 import logging
 import math
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ampgrad.elastic._courier import Post, Rules, View
@@ -12,6 +14,7 @@ log = logging.getLogger("ampgrad.elastic")
 
 _QUIET_SECONDS, _SECONDS_BETWEEN_REMINDERS = 1, 60
 _MISSES_EXPLAINED = 3  # A newcomer may miss two while it compiles.
+_FETCHES_EXPLAINED = 2  # With no step in between.
 
 
 class Obstacle(NamedTuple):
@@ -54,7 +57,7 @@ def check_entering(view: View, post: Post, quorum: int) -> Obstacle | None:
         return None
     if donors := [x.sender for x in view.peers if not x.is_seeking]:
         return Obstacle(f"the state of {_name_replicas(donors)}{_describe_silence(view, post)}")
-    if view.end and post.has_missed(view.end):
+    if view.end and view.has_missed_end:
         raise RuntimeError(
             f"The others finished at round {view.end.round} and left, while this replica was at "
             f"round {post.received}. Take the model from one of them."
@@ -93,17 +96,32 @@ class Attendance:
 
     def __init__(self, rules: Rules) -> None:
         self._rules, self._counted, self._has_stepped = rules, False, False
-        self._stepped_at, self._step_seconds = time.monotonic(), 0.0
-        self._misses, self._speaks_at = 0, 0.0
+        self._began_step, self._step_seconds = time.monotonic(), 0.0
+        self._misses, self._fetches, self._speaks_at = 0, 0, 0.0
 
-    def note_step(self) -> None:
-        now = time.monotonic()
-        self._stepped_at, self._step_seconds, self._has_stepped = now, now - self._stepped_at, True
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        self._step_seconds, self._has_stepped = time.monotonic() - self._began_step, True
+        yield
+        self._began_step = time.monotonic()
+
+    @contextlib.contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """Surrounds a fetch of the state, by a replica that is too far behind to replay."""
+        began = time.monotonic()
+        yield
+        self._fetches += 1
+        if self._fetches >= _FETCHES_EXPLAINED:
+            self._explain(
+                f". Fetching the state took {time.monotonic() - began:.3g} s, and by then the "
+                "others are too far ahead again. Raise the period, or give it a faster link"
+            )
 
     def note_round(self, view: View, post: Post, *, counts: bool) -> None:
         """Takes the round `post.received`. Those that it replays in one go are one miss."""
-        rules, now = self._rules, time.monotonic()
+        rules = self._rules
         self._misses = 0 if counts else self._misses + self._has_stepped
+        self._fetches = 0 if counts or self._has_stepped else self._fetches
         if self._counted and not counts:
             log.warning(
                 "Replica %d missed round %d, so its last steps are lost. If it often does, raise "
@@ -111,18 +129,22 @@ class Attendance:
                 rules.replica,
                 post.received,
             )
-        elif self._misses >= _MISSES_EXPLAINED and now >= self._speaks_at:
-            why = _describe_silence(view, post) or (
-                f". It sends too late: its last step took {self._step_seconds:.3g} s, and "
+        elif self._misses >= _MISSES_EXPLAINED and self._has_stepped:
+            self._explain(
+                _describe_silence(view, post)
+                or f". It sends too late: its last step took {self._step_seconds:.3g} s, and "
                 f"grace={rules.grace:g}. Raise grace on all replicas"
             )
+        self._counted, self._has_stepped = counts, False
+
+    def _explain(self, why: str) -> None:
+        if (now := time.monotonic()) >= self._speaks_at:
             log.warning(
                 "Replica %d is left out of round after round, so its steps are lost%s.",
-                rules.replica,
+                self._rules.replica,
                 why,
             )
             self._speaks_at = now + _SECONDS_BETWEEN_REMINDERS
-        self._counted, self._has_stepped = counts, False
 
 
 def _describe_silence(view: View, post: Post) -> str:
@@ -138,8 +160,8 @@ def _describe_silence(view: View, post: Post) -> str:
     asker, holder = pairs[0]
     return (
         f". Replica {get_replica(asker.sender)} gets no answer from replica "
-        f"{get_replica(holder.sender)} at {holder.address}. Unless that one is stopped, check its "
-        "`listen` and any firewall"
+        f"{get_replica(holder.sender)} at {holder.address}. Unless that one is stopped or busy, "
+        "check its `listen` and any firewall"
     )
 
 

@@ -2,13 +2,15 @@
 
 import concurrent.futures
 import functools
+import gc
+import threading
 import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
+import psutil
 
 import ampgrad
 from ampgrad import elastic
@@ -125,10 +127,20 @@ def assert_one_model(results):
         assert_same_bits(state.options["outer"], results[0][1].options["outer"])
 
 
+def until(is_done, failure="It did not happen"):
+    end = time.monotonic() + 60
+    while not is_done():
+        assert time.monotonic() < end, failure
+        time.sleep(0.0002)
+
+
+def count_handles():
+    gc.collect()
+    # Other threads, such as XLA's, come and go by themselves.
+    own = sum("ampgrad" in x.name or "zmq" in type(x).__module__ for x in threading.enumerate())
+    return own, psutil.Process().num_fds()
+
+
 def said(caplog, text):
     """Waits until a replica has logged it."""
-    for _ in range(6000):
-        if text in caplog.text:
-            return
-        time.sleep(0.01)
-    pytest.fail(f"Nobody said {text!r}")
+    until(lambda: text in caplog.text or time.sleep(0.01), f"Nobody said {text!r}")

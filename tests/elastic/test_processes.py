@@ -41,7 +41,7 @@ def test_a_run_outlives_kills_stops_and_joins():
         for kind in "kill in a handshake", "kill", "stop in a handshake":
             storm.strike(kind)
         storm.deal(range(fleet.count_steps(), fleet.count_steps() + 80, 20))
-        assert storm.calm_down()[1:] == before[1:]
+        assert storm.calm_down().descriptors == before.descriptors
         assert [x.returncode for x in fleet.processes].count(-signal.SIGKILL) > 1
         assert fleet.count_disagreements() == 0
         assert all(

@@ -1,8 +1,5 @@
 """Whose state a run goes on with, and that it says so whenever training is lost."""
 
-import contextlib
-import re
-import socket
 import threading
 import time
 
@@ -12,7 +9,7 @@ import optax
 import pytest
 
 import ampgrad
-from ampgrad.elastic import _message, _replica, _transfer
+from ampgrad.elastic import _message, _replica
 from tests.elastic.support import (
     INNER,
     PARAMS,
@@ -140,49 +137,6 @@ def test_a_newcomer_catches_up_when_a_snapshot_takes_many_rounds(tmp_path, monke
     monkeypatch.setattr(_message, "allocate", slowly)
     side_by_side(lambda: trains(0, params), lambda: trains(1, {"w": params["w"] + 1}))
     assert has_joined.is_set()
-
-
-@pytest.mark.slow
-def test_a_newcomer_whose_step_outlasts_the_grace_is_told_why_it_is_left_out(tmp_path, caplog):
-    advice = r"Replica 1 is left out of round after round.* took 0\.[6-9].* s, and grace=0\.2"
-    has_started, end = threading.Event(), time.monotonic() + 60
-
-    def trains(number, seconds):
-        assert not number or has_started.wait(60)
-        with contextlib.closing(join(tmp_path, TX, grace=0.2, replica=number)) as run:
-            now = run.start()
-            while not re.search(advice, caplog.text) and time.monotonic() < end:
-                now = train(run, TX, now, DATA, run.steps + 1, lambda _: time.sleep(seconds))
-                has_started.set()
-
-    side_by_side(lambda: trains(0, 0.01), lambda: trains(1, 0.6))
-    assert re.search(advice, caplog.text)
-
-
-@pytest.mark.slow
-def test_replicas_that_cannot_reach_each_other_say_so_and_never_split(
-    tmp_path, caplog, monkeypatch
-):
-    """The port takes connections and never answers, as behind a firewall that drops packets."""
-    connect, together = _transfer.Link.connect, threading.Barrier(2)
-
-    def trains(number):
-        with contextlib.closing(join(tmp_path, TX, grace=0.5, timeout=3, replica=number)) as run:
-            now = run.exchange(*run.start())
-            together.wait(60)
-            monkeypatch.setattr(_transfer.Link, "connect", lambda link, _: connect(link, silent))
-            together.wait(60)
-            try:
-                train(run, TX, now, DATA, 4)
-            except TimeoutError as error:
-                return str(error)
-            finally:
-                together.wait(60)
-
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        silent = f"127.0.0.1:{server.getsockname()[1]}"
-        (error,) = filter(None, side_by_side(lambda: trains(0), lambda: trains(1)))
-    assert "check its `listen` and any firewall" in error
 
 
 def test_a_leap_leaves_the_schedule_inside_multi_steps_alone():

@@ -94,6 +94,17 @@ def test_a_folder_that_others_can_open_shows_them_nothing(tmp_path):
     assert not list((tmp_path / "members").iterdir())
 
 
+def test_a_new_folder_is_private(tmp_path):
+    with join(tmp_path / "new", TX):
+        assert stat.S_IMODE((tmp_path / "new").stat().st_mode) == 0o700
+
+
+def test_a_home_that_cannot_hold_the_secret_names_the_fix(etcd, secret, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(secret))
+    with pytest.raises(OSError, match="Set XDG_STATE_HOME"):
+        join(etcd.address, TX)
+
+
 def test_a_link_in_place_of_the_private_folder_is_refused(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "keys").symlink_to(tmp_path / "elsewhere")

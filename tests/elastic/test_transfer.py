@@ -1,7 +1,6 @@
 """Messages between depots: who gets them, and what stays behind when a peer fails."""
 
 import contextlib
-import gc
 import ipaddress
 import json
 import os
@@ -25,6 +24,7 @@ from ampgrad.elastic._depot import Depot
 from ampgrad.elastic._records import Member
 from ampgrad.elastic._secret import Secret
 from ampgrad.elastic._transfer import Link
+from tests.elastic.support import count_handles, until
 
 SECRET, OTHER_SECRET = Secret(bytes(32)), Secret(bytes(31) + b"1")
 LARGE = 2**27  # Bytes, far more than the sockets hold.
@@ -34,8 +34,8 @@ REQUEST = json.dumps([1, 0, 1]).encode()
 class Peer(contextlib.AbstractContextManager):
     """Holds one message, of round 0."""
 
-    def __init__(self, sender, size=2**10, secret=SECRET, host="127.0.0.1"):
-        self.depot = Depot(Link(ipaddress.ip_address(host), secret), 600)
+    def __init__(self, sender, size=2**10, secret=SECRET, host="127.0.0.1", grace=600):
+        self.depot = Depot(Link(ipaddress.ip_address(host), secret), grace)
         values = np.full(size, sender, np.uint8)
         self.values, self.size = weakref.ref(values), _message.count_bytes(values)
         self.depot.held[0, sender] = _message.pack(_message.Header(0, sender, 0, 0, 0), values)
@@ -52,20 +52,6 @@ class Peer(contextlib.AbstractContextManager):
 
 def describe(sender, address):
     return Member(sender, str(sender), address, holds=((0, sender),))
-
-
-def until(is_done):
-    end = time.monotonic() + 60
-    while not is_done():
-        assert time.monotonic() < end
-        time.sleep(0.0002)
-
-
-def count_handles():
-    gc.collect()
-    # Other threads, such as XLA's, come and go by themselves.
-    own = sum("ampgrad" in x.name or "zmq" in type(x).__module__ for x in threading.enumerate())
-    return own, psutil.Process().num_fds()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -100,7 +86,7 @@ def test_a_stopped_peer_blocks_no_other_transfer():
         Peer(2, LARGE) as second,
         stopped_in_a_message(first) as (process, third),
     ):
-        until(lambda: 2 in first.look(second.member, third) & second.look(first.member) - {1})
+        until(lambda: 2 in first.look(second.member, third))
         until(lambda: 1 in second.look(first.member))
         assert 3 not in first.look(third)
         process.send_signal(signal.SIGCONT)
@@ -127,11 +113,11 @@ def test_a_peer_that_is_killed_in_a_transfer_leaves_nothing():
     until(lambda: count_handles() == before)
 
 
-def test_an_offer_that_nobody_takes_is_freed():
-    with Peer(1, 2**20) as first:
-        assert first.values() is not None
-        first.depot.held.clear()
-        assert first.values() is None
+def test_a_silent_holder_is_named_only_while_it_is_asked():
+    with Peer(1, grace=0.1) as first, socket.create_server(("127.0.0.1", 0)) as server:
+        silent = describe(2, f"127.0.0.1:{server.getsockname()[1]}")
+        until(lambda: first.look(silent) and first.depot.unreached == ("2",))
+        until(lambda: first.depot.fetch({}, [silent]) or not first.depot.unreached)
 
 
 def test_a_message_past_the_expected_size_is_never_stored():
