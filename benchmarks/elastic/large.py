@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 import json
 import operator
 import statistics
@@ -18,8 +20,10 @@ from benchmarks.report import Result, print_table
 
 _MB = 10**6
 _TRANSPORTS, _CHUNKS = ("ZeroMQ", "GRPC"), (2**18, 2**19, 2**20, 2**21)
-# XLA then fills the padding in a quarter of the time. NumPy asks for such pages by itself.
-_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+# Whatever is freed is then used again, as the bare transports' buffers are.
+_ALL_IN_RESERVE = ":".join(
+    f"glibc.malloc.{x}" for x in ("mmap_max=0", "arena_max=1", f"trim_threshold={2**40}")
+)
 # Whatever is freed then leaves the process, so its peak counts only what is alive.
 _NO_RESERVES = "glibc.malloc.mmap_threshold=65536"
 
@@ -79,28 +83,40 @@ def measure_sizes(_: int) -> list[Result]:
 
 
 def time_throughput(rounds: int, size: int = 256 * _MB) -> list[Result]:
-    """Times rounds, and in turn with them each bare transport at several sizes of chunk."""
+    """Times rounds, and in turn with them each bare transport at several sizes of chunk.
+
+    New pages can cost more than the transfer, on a virtual machine that gives idle ones back to its
+    host. So a round is timed with and without them.
+    """
     seconds = collections.defaultdict(list)
-    with open_ends(2, size, _HUGE_PAGES, is_padded=True) as padded, open_ends(2, size) as whole:
+    with (
+        open_ends(2, size, _ALL_IN_RESERVE, is_padded=True) as padded,
+        open_ends(2, size, is_padded=True) as in_new_pages,
+        open_ends(2, size) as whole,
+    ):
+        contenders = {
+            "A round": lambda: _time_round(padded),
+            "The same in new pages": lambda: _time_round(in_new_pages),
+            "And with the arithmetic of a model that large": lambda: _time_round(whole),
+        }
         for name in _TRANSPORTS:
             padded("connect", name, padded("listen", name))
-        for _ in range(rounds + 1):
-            seconds["A round"].append(_time_round(padded))
-            seconds["With the arithmetic of a model that large"].append(_time_round(whole))
-            for name in _TRANSPORTS:
-                for chunk in _CHUNKS:
-                    label = f"{name}, chunks of {chunk // 1024} KiB"
-                    seconds[label].append(max(padded("swap", name, chunk)))
-    rates = {name: size / _MB / statistics.median(x[1:]) for name, x in seconds.items()}
+            for chunk in _CHUNKS:
+                swap = functools.partial(padded, "swap", name, chunk)
+                contenders[f"{name}, chunks of {chunk // 1024} KiB"] = lambda x=swap: max(x())
+        for _, (name, run) in itertools.product(range(rounds), contenders.items()):
+            seconds[name].append(run())
+    rates = {name: size / _MB / statistics.median(x) for name, x in seconds.items()}
     print_table(
         f"{size // _MB} MB each way",
         ("Contender", "MB/s each way: median"),
         ([name, f"{rate:.0f}"] for name, rate in rates.items()),
     )
     own, other = (max(x for n, x in rates.items() if n.startswith(name)) for name in _TRANSPORTS)
-    alone, with_arithmetic, *_ = rates.values()
+    alone, with_pages, with_arithmetic, *_ = rates.values()
     return [
         Result("Elastic: a round's throughput over bare ZeroMQ's", alone / own, 0.8),
-        Result("Elastic: the same with its arithmetic on the CPU", with_arithmetic / own),
+        Result("Elastic: the same in new pages", with_pages / own),
+        Result("Elastic: and with its arithmetic on the CPU", with_arithmetic / own),
         Result("Elastic: bare ZeroMQ's throughput over bare gRPC's", own / other),
     ]
