@@ -50,7 +50,7 @@ def time_slow_replica(rounds: int) -> list[Result]:
     }
     return [
         Result("Elastic: share of time in steps, with no delay", calm * _JOB.step_seconds),
-        Result("Elastic: share of speed beside a half-speed replica", shares["default"], 0.9),
+        Result("Elastic: share of speed beside a half-speed replica", shares["default"], 0.975),
         Result("Elastic: the same in lockstep", shares["lockstep"]),
     ]
 
@@ -90,7 +90,7 @@ def time_slow_link(rounds: int) -> list[Result]:
     return [
         Result("Elastic, slow link: a sync's time over a period's compute", sync / compute, 1),
         Result(
-            "Elastic, slow link: share of speed", max(x for _, x in speeds.values()) / best, 0.9
+            "Elastic, slow link: share of speed", max(x for _, x in speeds.values()) / best, 0.985
         ),
     ]
 
