@@ -54,7 +54,9 @@ class Storm:
             case "join":
                 self._alive.append(fleet.start())
             case "kill":
-                self._kill(draws.choice([n for n in self._list_victims() if n != self._alive[0]]))
+                while not (spare := self._list_spare()):
+                    self._tend()
+                self._kill(draws.choice(spare))
             case "stop":
                 fleet.signal(victim := draws.choice(self._list_victims()), signal.SIGSTOP)
                 self._plan_to_continue(victim)
@@ -70,6 +72,7 @@ class Storm:
             self._tend()
         self._alive += [self._fleet.start() for _ in range(_USUAL - len(self._alive))]
         while len(self._alive) > _USUAL:
+            self._fleet.wait_for_round(self._alive[0], after=time.monotonic())
             self._kill(self._alive[-1])
         for _ in range(3):
             self._fleet.wait_for_round(*self._alive, after=time.monotonic())
@@ -79,15 +82,25 @@ class Storm:
         return Usage(first.memory_info().rss / 1e6, descriptors, first.num_threads())
 
     def _list_victims(self) -> list[int]:
-        """Lists those that train. With no checkpoints here, one must keep the state."""
+        """Lists those that train, and are not stopped."""
         trained = {x.replica for x in self._fleet.events[:] if x.replica in x.members}
         trained &= set(self._alive)
         return sorted(trained - self._continues_at.keys()) if len(trained) > 1 else []
 
+    def _list_spare(self) -> list[int]:
+        """Lists the victims that can be killed without losing the latest round.
+
+        The others would take a lost round again, and its number would then stand for two anchors.
+        """
+        rounds = (x for x in self._fleet.events[:] if x.kind == "round")
+        latest, victims = max(rounds, key=lambda x: x.round), self._list_victims()
+        holders = set(latest.members).intersection(victims)
+        return [n for n in victims if n != self._alive[0] and holders - {n}]
+
     def _list_kinds(self) -> list[str]:
         victims, room = self._list_victims(), _MOST - len(self._alive) - len(self._breaking)
         kinds = ["join", "join", "kill in a handshake", "stop in a handshake"] * (room > 0)
-        may_kill = len(self._alive) > 2 and any(n != self._alive[0] for n in victims)
+        may_kill = len(self._alive) > 2 and bool(self._list_spare())
         return kinds + ["stop"] * bool(victims) + ["kill"] * may_kill
 
     def _kill(self, victim: int) -> None:
