@@ -92,8 +92,7 @@ class Storm:
 
         The others would take a lost round again, and its number would then stand for two anchors.
         """
-        rounds = (x for x in self._fleet.events[:] if x.kind == "round")
-        latest, victims = max(rounds, key=lambda x: x.round), self._list_victims()
+        latest, victims = self._fleet.list_rounds()[-1], self._list_victims()
         holders = set(latest.members).intersection(victims)
         return [n for n in victims if n != self._alive[0] and holders - {n}]
 
