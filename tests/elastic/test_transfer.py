@@ -61,18 +61,59 @@ def first_transfer():
         until(lambda: 2 in first.look(second.member))
 
 
+def tap(address, watch):
+    """Returns an address that relays one connection to `address`, and the thread that does it.
+
+    Bytes pass, in either direction, once `watch` has returned from them.
+    """
+    server = socket.create_server(("127.0.0.1", 0))
+    server.settimeout(60)
+
+    def relay(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                watch(data)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+    def serve():
+        with (
+            server,
+            server.accept()[0] as near,
+            socket.create_connection(address.split(":")) as far,
+        ):
+            (back := threading.Thread(target=relay, args=(far, near), daemon=True)).start()
+            relay(near, far)
+            back.join()
+
+    tapped = f"127.0.0.1:{server.getsockname()[1]}"
+    (thread := threading.Thread(target=serve, daemon=True)).start()
+    return tapped, thread
+
+
+def wait_in_a_message(barrier):
+    """Returns a `watch` that waits at `barrier` when an eighth of a large message has passed."""
+    passed = 0
+
+    def watch(data):
+        nonlocal passed
+        passed += len(data)
+        if passed - len(data) < LARGE / 8 <= passed:
+            barrier.wait(60)
+
+    return watch
+
+
 @contextlib.contextmanager
 def stopped_in_a_message(first):
     """A process that has stopped while it and `first` had part of each other's message."""
     command = [sys.executable, "-m", "tests.elastic.test_transfer", first.depot.address]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as process:
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, text=True, stdout=subprocess.PIPE) as process:
         try:
             member = describe(3, process.stdout.readline().strip())
-            first.look(member)
-            print(file=process.stdin, flush=True)
+            until(lambda: first.look(member) and first.depot.progress)
             until(lambda: os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG))
-            time.sleep(0.2)  # What the sockets already hold still arrives.
             assert first.look(member) == {1}
             yield process, member
         finally:
@@ -158,27 +199,11 @@ def test_only_a_peer_with_the_secret_gets_or_gives_a_message():
 
 def test_the_bytes_on_the_wire_are_encrypted():
     seen = bytearray()
-
-    def relay(source, target):
-        with contextlib.suppress(OSError):
-            while data := source.recv(2**16):
-                seen.extend(data)
-                target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
-
-    with Peer(65) as holder, Peer(2) as asker, socket.create_server(("127.0.0.1", 0)) as tap:
-        tap.settimeout(60)
-        through_tap = describe(65, f"127.0.0.1:{tap.getsockname()[1]}")
-        asker.look(through_tap)
-        port = int(holder.depot.address.rpartition(":")[2])
-        with tap.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
-            relays = [threading.Thread(target=relay, args=x) for x in ((near, far), (far, near))]
-            for thread in relays:
-                thread.start()
-            until(lambda: 65 in asker.look(through_tap))
-            asker.look()
-            for thread in relays:
-                thread.join()
+    with Peer(65) as holder, Peer(2) as asker:
+        address, relay = tap(holder.depot.address, seen.extend)
+        until(lambda: 65 in asker.look(describe(65, address)))
+        asker.look()
+        relay.join()
     assert len(seen) > holder.size
     assert b"A" * 8 not in seen
     assert b"[65, 0, 65]" not in seen
@@ -213,9 +238,10 @@ def test_it_works_over_ipv6():
 
 
 if __name__ == "__main__":
-    peer, holder = Peer(3, LARGE), describe(1, sys.argv[1])
-    print(peer.depot.address, flush=True)
-    input()
-    until(lambda: peer.look(holder) and peer.depot.progress)
-    os.kill(os.getpid(), signal.SIGSTOP)
-    time.sleep(60)
+    peer = Peer(3, LARGE)
+    # Neither transfer can end before the other has begun, whichever is quicker.
+    both = threading.Barrier(2, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+    own, other = (tap(x, wait_in_a_message(both))[0] for x in (peer.depot.address, sys.argv[1]))
+    print(own, flush=True)
+    peer.look(describe(1, other))
+    time.sleep(120)
