@@ -10,6 +10,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ampgrad._autocast.matmuls import has_algorithm
+from ampgrad._jaxpr import eight_bits
+from ampgrad._jaxpr.eight_bit_math import FORMATS
 from ampgrad._jaxpr.ops import FP32, Value
 from ampgrad._jaxpr.primitives import MATMULS
 
@@ -44,6 +46,8 @@ def find_dtype(eqn: JaxprEqn) -> np.dtype:
 
     Operands after the first two are scales, statistics or sizes, and do not count.
     """
+    if eqn.primitive is eight_bits.dot_p and eqn.params["format"] in FORMATS:
+        return np.dtype(FORMATS[eqn.params["format"]])
     dtypes: list[Any] = [Value.from_aval(atom.aval).dtype for atom in eqn.invars[:2]]
     algorithm: Any = eqn.params.get("precision")
     if isinstance(algorithm, lax.DotAlgorithm):

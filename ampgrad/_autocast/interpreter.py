@@ -9,7 +9,14 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 
-from ampgrad._autocast import custom_derivatives, matmuls, recompute, regions, sums
+from ampgrad._autocast import (
+    custom_derivatives,
+    eight_bit_choice,
+    matmuls,
+    recompute,
+    regions,
+    sums,
+)
 from ampgrad._autocast.biases import find_bias_adds
 from ampgrad._autocast.casts import insert_casts
 from ampgrad._autocast.narrowing import choose_narrowing
@@ -41,6 +48,7 @@ class Interpreter:
     call: Op | None = None  # Whose body it evaluates.
     feeds_layers: bool = False
     is_on_tangents: bool = False  # Whether its inputs may be the tangents of a custom rule.
+    is_in_rule: bool = False  # Whether a call with a custom derivative is around it.
     checkpoints: recompute.Checkpoints = dataclasses.field(default_factory=dict)
 
     @property
@@ -70,7 +78,10 @@ class Interpreter:
         given = set(program.inputs[first_tangent:])
         readers = {op for op in program.ops if not given.isdisjoint(op.operands)}
         on_tangents = find_reached(program.ops, readers)
+        if self.policy.matmuls or "dot_general" in self.policy.reclassed:
+            eight_bit_choice.undo(originals)  # The outer settings choose anew.
         kept = self._mark_regions(originals)
+        eight_bit_choice.undo(kept)
         wide_inputs = self._find_recast_inputs(program, arrays, HALF, FP32)
         wide_outputs = self._flag_wide_outputs(program)
         program = widen_program(program, self.survey, kept, wide_inputs, wide_outputs)
@@ -83,12 +94,25 @@ class Interpreter:
         exempt = kept | in_fp8
         narrow = choose_narrowing(program, self.policy, narrow_inputs, exempt, on_tangents)
         products = {} if "add" in self.policy.reclassed else find_bias_adds(program, narrow, exempt)
+        if self.policy.matmuls:
+            self._choose_eight_bits(
+                {x: y for x, y in originals.items() if x not in exempt}, narrow.ops
+            )
         program = insert_casts(program, narrow, narrow_inputs, products, self.policy.dtype)
         results = self._run(sums.insert_fan_outs(program), arrays)
         return [
             _cast(array, FP32 if is_wide else value.dtype) if value.is_float else array
             for array, value, is_wide in zip(results, traced.outputs, wide_outputs, strict=True)
         ]
+
+    def _choose_eight_bits(self, originals: dict[Op, Op], lowered: Collection[Op]) -> None:
+        for op, original in originals.items():
+            is_half = op in lowered or all(x.is_half for x in op.operands[:2])
+            if op.name == "remat2":
+                eight_bit_choice.teach_policy(op)
+            elif op.name in MATMULS and is_half:
+                path = self.path + regions.read_path(op.names)
+                eight_bit_choice.narrow_or_mark(op, original, self.survey, path, self.is_in_rule)
 
     def _run(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
         """Runs a rewritten program, with its fp32 stretches under checkpoints if that is on."""
@@ -193,6 +217,7 @@ class Interpreter:
             call=op,
             feeds_layers=not all(map(self.survey.is_last, original.results)),
             is_on_tangents=is_on_tangents,
+            is_in_rule=self.is_in_rule or op.name.startswith("custom_"),
         )
 
 

@@ -1,6 +1,7 @@
 """What a program's values are, going by how each is made and what becomes of it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ampgrad._base.arguments import is_traced
 from ampgrad._jaxpr.flow import Flow, pass_through
 from ampgrad._jaxpr.ops import Op, Value
 from ampgrad._jaxpr.primitives import (
+    DOTS,
     DRAWS,
     LINEAR_COLLECTIVES,
     MATMULS,
@@ -59,6 +61,18 @@ class Meanings:
         """Whether `value` is an input or a constant, or a view or a multiple of one."""
         return not self.flow.makers[self.find_source(value)]
 
+    def is_weight(self, value: Value) -> bool:
+        """Whether no layer has made `value`, or it is a given matrix plus an adapter's product."""
+        if value not in self.activations:
+            return True
+        for op in self.flow.makers[self.find_source(value)]:
+            terms = [*map(self.find_source, op.operands)] if op.name == "add" else []
+            for base, change in itertools.permutations(terms, 2):
+                factors = [x for maker in self.flow.makers[change] for x in maker.operands]
+                if base.size == change.size > sum(x.size for x in factors):
+                    return all(map(self.is_given, (base, *factors)))
+        return False
+
     def is_gram(self, matmul: Op) -> bool:
         """Whether a matmul multiplies an array with itself."""
         return self.find_source(matmul.operands[0]) is self.find_source(matmul.operands[1])
@@ -95,6 +109,12 @@ class Meanings:
             or op.name == "pallas_call"
         ]
 
+    @functools.cached_property
+    def weight_side(self) -> int:
+        """The side on which most layers have their weight: 1 in Flax, and 0 in Equinox."""
+        pairs = (op.operands for op in self.flow.find_ops(DOTS))
+        return int(sum((x in self.activations) - (w in self.activations) for x, w in pairs) >= 0)
+
     # How a value is made.
 
     @functools.cached_property
@@ -114,6 +134,23 @@ class Meanings:
         """The results of `exp`, also scaled or masked, such as probabilities."""
         passing = _MOVES | _PRODUCTS | parse_names("select_n")
         return self.flow.follow_forward(self._find_results("exp exp2"), pass_through(passing))
+
+    @functools.cached_property
+    def probabilities(self) -> set[Value]:
+        """The `exponentials` that are not spread over a larger array, as a gate is."""
+        return self.flow.follow_forward(
+            self._find_results("exp exp2"),
+            lambda op, x, result: result in self.exponentials and _keeps_size(op, x, result),
+        )
+
+    @functools.cached_property
+    def gated(self) -> set[Value]:
+        """The elementwise products of what layers have just made, as in SwiGLU and GELU."""
+        made = self.flow.follow_forward(_list_results(self.matmuls), _keeps_size)
+        products = self._find_results("mul", lambda op: made.issuperset(op.operands))
+        return self.flow.follow_forward(
+            products, lambda op, *values: op.name not in _ADDITIONS and _keeps_size(op, *values)
+        )
 
     @functools.cached_property
     def loss_terms(self) -> set[Value]:
@@ -155,6 +192,20 @@ class Meanings:
     def logits(self) -> set[Value]:
         """The values that lead linearly to an `exp` or a maximum, as in a softmax."""
         return self.flow.follow_back(self._find_operands("exp exp2 reduce_max"), _is_linear)
+
+    @functools.cached_property
+    def scores(self) -> set[Value]:
+        """The values that are ranked or enter a softmax, as a router's do. No residual is one."""
+
+        def is_summed(op: Op) -> bool:
+            return any(x.name == "reduce_sum" for x in self.flow.users[op.results[0]])
+
+        def passes(op: Op, operand: Value, result: Value) -> bool:
+            is_residual = op.name == "add" and self.activations.issuperset(op.operands)
+            return not is_residual and _keeps_size(op, operand, result)
+
+        ranked = self._find_operands("approx_top_k argmax sort top_k")
+        return self.flow.follow_back([*ranked, *self._find_operands("exp", is_summed)], passes)
 
     @functools.cached_property
     def angles(self) -> set[Value]:
@@ -337,6 +388,10 @@ def _is_square(op: Op) -> bool:
     if op.name == "pow":
         return op.operands[1].fill == 2
     return op.operands[0] is op.operands[-1] and op.params.get("y", 2) == 2
+
+
+def _keeps_size(op: Op, operand: Value, result: Value) -> bool:
+    return op.name not in MATMULS and operand.size == result.size
 
 
 def _is_divisor(op: Op, operand: Value) -> bool:

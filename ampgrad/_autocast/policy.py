@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
+from ampgrad._jaxpr.eight_bit_math import FORMATS
 from ampgrad._jaxpr.primitives import (
     ARITHMETIC,
     COMPARISONS,
@@ -67,6 +68,8 @@ class Policy:
     following: frozenset[str]
     reclassed: frozenset[str]  # Classed by the user.
     fp32_scopes: tuple[str, ...]
+    matmuls: str | None  # The 8-bit format, if any.
+    half_scopes: tuple[str, ...]
 
     @functools.cached_property
     def sensitive(self) -> frozenset[str]:
@@ -75,10 +78,12 @@ class Policy:
 
     @classmethod
     def from_arguments(
-        cls, dtype: Any, *, half_ops: Any, follow_ops: Any, fp32_ops: Any, fp32_scopes: Any
+        cls, dtype: Any, matmuls: Any, half_scopes: Any, fp32_scopes: Any, **given: Any
     ) -> "Policy":
-        """Checks the arguments of `autocast`, and returns the policy that they describe."""
-        given = {"half_ops": half_ops, "follow_ops": follow_ops, "fp32_ops": fp32_ops}
+        """Checks the arguments of `autocast`, and returns the policy that they describe.
+
+        `given` holds the three `_ops` arguments.
+        """
         classes = {argument: _parse_primitives(argument, ops) for argument, ops in given.items()}
         for first, second in itertools.combinations(classes, 2):
             if shared := classes[first] & classes[second]:
@@ -87,13 +92,30 @@ class Policy:
                     f"{second}={given[second]!r}. Put each primitive in one class."
                 )
         reclassed = frozenset().union(*classes.values())
-        return cls(
+        policy = cls(
             dtype=_parse_dtype(dtype),
             half=(MATMULS - reclassed) | classes["half_ops"],
             following=(FOLLOWING - reclassed) | classes["follow_ops"],
             reclassed=reclassed,
-            fp32_scopes=_parse_scopes(fp32_scopes),
+            fp32_scopes=_parse_scopes("fp32_scopes", fp32_scopes),
+            matmuls=_parse_format(matmuls),
+            half_scopes=_parse_scopes("half_scopes", half_scopes),
         )
+        if policy.matmuls and policy.dtype == jnp.float32:
+            raise ValueError(
+                f"matmuls={matmuls!r} needs autocast, which dtype={dtype!r} turns off. Pass "
+                "jnp.bfloat16, or matmuls=None."
+            )
+        return policy
+
+
+def _parse_format(matmuls: Any) -> str | None:
+    if matmuls is None or (isinstance(matmuls, str) and matmuls in FORMATS):
+        return matmuls
+    raise ValueError(
+        f"matmuls={matmuls!r} is no 8-bit format. Pass 'fp8' for an H100 or newer, 'int8' for a "
+        "TPU or an older GPU, or None."
+    )
 
 
 def _parse_dtype(dtype: Any) -> np.dtype:
@@ -118,12 +140,12 @@ def _parse_entries(argument: str, value: Any, kinds: tuple[type, ...], fix: str)
     return entries
 
 
-def _parse_scopes(value: Any) -> tuple[str, ...]:
-    """Returns `fp32_scopes` as a tuple, or raises if a name in it is empty."""
+def _parse_scopes(argument: str, value: Any) -> tuple[str, ...]:
+    """Returns a `_scopes` argument as a tuple, or raises if a name in it is empty."""
     fix = "Pass names or paths of scopes, such as ['head', 'block0/attention']."
-    scopes = _parse_entries("fp32_scopes", value, (str,), fix)
+    scopes = _parse_entries(argument, value, (str,), fix)
     if not all(all(scope.split("/")) for scope in scopes):
-        raise ValueError(f"fp32_scopes={value!r} holds an empty name. {fix}")
+        raise ValueError(f"{argument}={value!r} holds an empty name. {fix}")
     return scopes
 
 

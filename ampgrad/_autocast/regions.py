@@ -91,10 +91,12 @@ def is_within(path: Path, scope: str) -> bool:
     )
 
 
-def require_scopes(jaxpr: Any, scopes: Sequence[str], module_names: Collection[str]) -> None:
+def require_scopes(
+    argument: str, jaxpr: Any, scopes: Sequence[str], module_names: Collection[str]
+) -> None:
     """Raises unless some operation of `jaxpr` lies in each of `scopes`.
 
-    A misspelt scope would otherwise leave its region in 16 bits without a word.
+    A misspelt scope would otherwise leave its region narrow without a word.
     """
     paths = set(_walk_paths(jaxpr, ())) if scopes else set()
     for scope in scopes:
@@ -110,7 +112,7 @@ def require_scopes(jaxpr: Any, scopes: Sequence[str], module_names: Collection[s
             "must be an argument of the function: call nnx.merge before it, not inside."
         )
         raise ValueError(
-            f"fp32_scopes holds {scope!r}, but no operation ran in such a scope. "
+            f"{argument} holds {scope!r}, but no operation ran in such a scope. "
             f"{suggest_names(scope, known.union(module_names))}{fix}"
         )
 

@@ -6,16 +6,19 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from ampgrad._autocast import flops, regions
+from ampgrad._autocast.eight_bit_choice import WIDE_MARK
 from ampgrad._autocast.matmuls import has_explicit_precision, is_sum_of_products
 from ampgrad._autocast.policy import HAVE_BODIES
 from ampgrad._autocast.tracing import trace
 from ampgrad._base.models import Crossing
 from ampgrad._base.tables import format_table
+from ampgrad._jaxpr import eight_bits
 from ampgrad._jaxpr.ops import Value
 
 
@@ -27,7 +30,7 @@ class Matmul(NamedTuple):
         primitive: The name of its JAX primitive.
         dtype: The name of its wider operand's dtype, or of the one that its algorithm casts to.
         flops: Its multiplications and additions, over all its runs.
-        reason: Why it is not in 16 bits, where that is known; otherwise empty.
+        reason: Why it is not in 16 bits or, under `matmuls`, not in 8. Empty if that is not known.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp
@@ -52,6 +55,7 @@ class AutocastReport:
         operations: For each primitive, its number of runs in each dtype. Those on integers alone
             are left out, except for quantized matmuls.
         matmuls: Every matmul and convolution, with its FLOPs over all its runs.
+        note: Says so if the default device gains nothing from the 8-bit matmuls.
 
     Examples:
         >>> import ampgrad, jax.numpy as jnp
@@ -62,6 +66,7 @@ class AutocastReport:
 
     operations: dict[str, dict[str, int]]
     matmuls: tuple[Matmul, ...]
+    note: str = ""
 
     @property
     def matmul_flops(self) -> int:
@@ -74,6 +79,12 @@ class AutocastReport:
         half = sum(matmul.flops for matmul in self.matmuls if _is_narrow(matmul.dtype))
         return half / self.matmul_flops if half else 0.0
 
+    @property
+    def eight_bit_share(self) -> float:
+        """The share of matmul FLOPs with both operands in 8 bits or fewer; 0 without matmuls."""
+        narrow = sum(x.flops for x in self.matmuls if _has_8_bits(x.dtype))
+        return narrow / self.matmul_flops if narrow else 0.0
+
     def __str__(self) -> str:
         dtypes = sorted({dtype for runs in self.operations.values() for dtype in runs})
         counts = [
@@ -81,18 +92,24 @@ class AutocastReport:
             for name, runs in sorted(self.operations.items())
         ]
         others: dict[tuple[str, ...], int] = collections.Counter()
+        # Under `matmuls`, every choice is listed.
+        lists_all = eight_bits.dot_p.name in self.operations or any(
+            x.reason and _is_narrow(x.dtype) for x in self.matmuls
+        )
         for scope, primitive, dtype, count, reason in self.matmuls:
-            if not _is_narrow(dtype):
+            if lists_all or not _is_narrow(dtype):
                 others[scope or "-", primitive, dtype, reason or "-"] += count
         largest = sorted(others.items(), key=lambda entry: -entry[1])
         # Rounded down, so that 100% means all.
         share = math.floor(1000 * self.half_share) / 10
-        has_8_bits = any(jnp.dtype(matmul.dtype).itemsize == 1 for matmul in self.matmuls)
+        has_8_bits = any(_has_8_bits(matmul.dtype) for matmul in self.matmuls)
         width = "16 bits or fewer" if has_8_bits else "16 bits"
         sections = [
             f"{share}% of {self.matmul_flops:,} matmul FLOPs run in {width}.",
+            f"{math.floor(1000 * self.eight_bit_share) / 10}% run in 8 bits. {self.note}".strip()
+            * lists_all,
             format_table(
-                ["Scope", "Not in 16 bits", "dtype", "Reason", "FLOPs"],
+                ["Scope", "Matmul" if lists_all else "Not in 16 bits", "dtype", "Reason", "FLOPs"],
                 [[*key, f"{count:,}"] for key, count in largest],
             ),
             format_table(["Primitive", *dtypes], counts),
@@ -153,10 +170,41 @@ def autocast_report(
         by_dtype = operations.setdefault(name, {})
         by_dtype[dtype] = by_dtype.get(dtype, 0) + runs
         if is_matmul:
-            reason = "" if _is_narrow(dtype) else _explain_precision(eqn, path)
-            scope = "/".join(part for part in path if part not in (regions.MARK, regions.LOSS_MARK))
+            marks = [part for part in path if part.startswith(WIDE_MARK)]
+            reason = "".join(marks[-1:]).removeprefix(WIDE_MARK)
+            reason = reason if _is_narrow(dtype) else _explain_precision(eqn, path)
+            scope = "/".join(x for x in path if x not in (regions.MARK, regions.LOSS_MARK, *marks))
             matmuls.append(Matmul(scope, name, dtype, runs * flops.count(eqn), reason))
-    return AutocastReport(operations, tuple(matmuls))
+    return AutocastReport(operations, tuple(matmuls), _note_gain(matmuls))
+
+
+def _note_gain(matmuls: list[Matmul]) -> str:
+    """Returns a sentence if the default device has no unit for some of the 8-bit matmuls."""
+    narrow = [jnp.dtype(x.dtype) for x in matmuls if _has_8_bits(x.dtype)]
+    if not narrow:
+        return ""
+    formats = {"fp8" if jnp.issubdtype(x, jnp.floating) else "int8" for x in narrow}
+    device = jax.devices()[0]
+    lacking = " or ".join(sorted(formats - _list_formats(device)))
+    return lacking and (
+        f"This device ({device.device_kind}) has no {lacking} matmuls: the numbers are the same, "
+        "but there is no gain."
+    )
+
+
+def _list_formats(device: Any) -> set[str]:
+    """Returns the 8-bit formats in which a device multiplies."""
+    kind = device.device_kind
+    if device.platform == "gpu" and "cuda" in device.client.platform_version:
+        needed = {"int8": 7.5, "fp8": 8.9}
+        return {name for name, x in needed.items() if float(device.compute_capability) >= x}
+    if kind.startswith(("TPU7", "AMD Instinct MI3")):
+        return {"fp8", "int8"}
+    return {"int8"} if kind.startswith(("TPU v5", "TPU v6")) else set()
+
+
+def _has_8_bits(dtype: str) -> bool:
+    return jnp.dtype(dtype).itemsize == 1
 
 
 def _is_narrow(dtype: str) -> bool:

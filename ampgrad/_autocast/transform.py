@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ def autocast(
     fn: Callable[Arguments, Result],
     dtype: DTypeLike | None = jnp.bfloat16,
     *,
+    matmuls: Literal["fp8", "int8"] | None = None,
+    half_scopes: str | Iterable[str] = (),
     half_ops: Primitives = (),
     follow_ops: Primitives = (),
     fp32_ops: Primitives = (),
@@ -89,6 +91,13 @@ def autocast(
     Args:
         fn: A function, or an NNX or Equinox module, written for fp32.
         dtype: `jnp.bfloat16` or `jnp.float16`. `jnp.float32` or `None` turns autocast off.
+        matmuls: `"fp8"`, for an H100 or newer, or `"int8"`, for a TPU or an older GPU. The matmuls
+            of a weight whose sides are 256 or more then run in 8 bits, in both passes. Each row
+            gets its scale from its own values, so there is no state. Attention, routers,
+            embeddings, the output layer, convolutions, ragged matmuls and those within a custom
+            derivative stay in `dtype`. In int8, so does the forward pass after a gated unit.
+        half_scopes: Parts of the model whose matmuls stay in `dtype` under `matmuls`. They are
+            named as in `fp32_scopes`.
         half_ops: More primitives whose operands are cast to `dtype`. Give the primitives, or their
             names as `jax.make_jaxpr` prints them.
         follow_ops: More primitives that run in `dtype` if their operands already are in it.
@@ -123,11 +132,18 @@ def autocast(
     if not callable(fn) or isinstance(fn, type(jnp.float16)):
         raise TypeError(f"fn={fn!r} is not a function. Call autocast(fn, dtype).")
     policy = Policy.from_arguments(
-        dtype, half_ops=half_ops, follow_ops=follow_ops, fp32_ops=fp32_ops, fp32_scopes=fp32_scopes
+        dtype,
+        matmuls,
+        half_scopes,
+        fp32_scopes,
+        half_ops=half_ops,
+        follow_ops=follow_ops,
+        fp32_ops=fp32_ops,
     )
     recomputes = arguments.parse_boolean("recompute", recompute)
     if policy.dtype == jnp.float32:
         return fn
+    scopes = policy.fp32_scopes + policy.half_scopes
 
     # The attributes of a module or of a compiled function would not describe the new function.
     @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
@@ -135,8 +151,9 @@ def autocast(
         crossing = Crossing()
         with crossing.open():
             with _explain_cudnn_errors(policy.dtype.name):
-                closed, finish, modules = trace(fn, args, kwargs, crossing, policy.fp32_scopes)
-            regions.require_scopes(closed.jaxpr, policy.fp32_scopes, modules)
+                closed, finish, modules = trace(fn, args, kwargs, crossing, scopes)
+            for argument in "fp32_scopes", "half_scopes":
+                regions.require_scopes(argument, closed.jaxpr, getattr(policy, argument), modules)
             if closed.jaxpr.invars:
                 raise TypeError("An argument holds a ShapeDtypeStruct. Use jax.eval_shape.")
             if policy.dtype == jnp.float16:

@@ -12,7 +12,7 @@ _Rule = Callable[[JaxprEqn, list[Marks]], Marks]  # The marks that all results o
 
 _ROOTS = {"pow", "rsqrt", "sqrt"}
 _MAGNITUDES = {"abs", "exp", "exp2", "logistic", "square", *_ROOTS}
-_PRODUCTS = {"div", "dot_general", "mul"}
+_PRODUCTS = {"div", "dot_general", "eight_bit_dot", "mul"}
 _DIFFERENCE = "difference"
 
 

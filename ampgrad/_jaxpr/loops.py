@@ -57,6 +57,16 @@ class Loop(Op):
         self.constants += 1
         return self.body.inputs[0]
 
+    def add_stack(self, operand: Value) -> Value:
+        """Passes a slice of `operand` to each trip, and returns the value for it in the body."""
+        aval = operand.aval
+        sharding = aval.sharding.update(spec=jax.P(*aval.sharding.spec.partitions[1:]))
+        self.operands.append(operand)
+        self.body.inputs.append(
+            Value.from_aval(aval.update(shape=aval.shape[1:], sharding=sharding))
+        )
+        return self.body.inputs[-1]
+
     def add_carry(self, operand: Value, inside: Value, output: Value) -> Value:
         """Adds a carry that starts as `operand`, and returns its value after the last trip.
 

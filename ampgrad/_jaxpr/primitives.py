@@ -6,7 +6,8 @@ def parse_names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-MATMULS = parse_names("dot_general conv_general_dilated ragged_dot_general")
+DOTS = parse_names("dot_general eight_bit_dot")
+MATMULS = DOTS | parse_names("conv_general_dilated ragged_dot_general")
 
 ARITHMETIC = parse_names("add add_any sub mul div tanh logistic erf")
 COMPARISONS = parse_names("eq ne lt le gt ge eq_to lt_to le_to is_finite argmax argmin")

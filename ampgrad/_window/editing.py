@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from ampgrad._base import axes, dtypes
+from ampgrad._jaxpr.eight_bit_math import OUTPUT
 from ampgrad._jaxpr.graph import Graph, sort
 from ampgrad._jaxpr.loops import Loop, derive
 from ampgrad._jaxpr.ops import FP32, Op, Program, Value
@@ -154,12 +155,15 @@ class Editor:
         """Returns the two factors of a product, changed so that it carries the weight.
 
         The smaller is multiplied by the weight. The larger is only set to zero where the weight is
-        zero, since it may hold NaN there.
+        zero, since it may hold NaN there. In 8 bits the cotangent takes the weight, so that the
+        input keeps the codes of the forward pass.
         """
         if self._outermost_weight is None:
             return op.operands
         factors = [*op.operands]
         small = int(factors[1].size < factors[0].size)
+        if OUTPUT in (roles := op.params.get("roles", ())):
+            small = roles.index(OUTPUT)
         lesser, greater = factors[small], factors[1 - small]
         if lesser not in self._scaled:
             self._scaled[lesser] = self.cast(self.weigh(lesser, lesser), lesser.dtype, lesser)

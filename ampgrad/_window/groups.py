@@ -30,8 +30,8 @@ _MAPPABLE = (
     | REDUCTIONS
     | parse_names("""
         conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum device_put dot_general
-        layout_constraint reduce_window_max reduce_window_min reduce_window_sum scatter scatter-add
-        select_and_scatter_add sort tile top_k
+        eight_bit_dot layout_constraint reduce_window_max reduce_window_min reduce_window_sum
+        scatter scatter-add select_and_scatter_add sort tile top_k
     """)
 )
 # Under `vmap`, other generators draw all the group's numbers from its first key.

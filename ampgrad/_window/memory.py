@@ -30,12 +30,17 @@ _IN_PLACE = parse_names("dynamic_update_slice scatter scatter-add")
 
 
 def estimate_peaks(
-    program: Program, own: Sequence[Value], gradients: Sequence[Value], group: int, sum_bytes: int
+    program: Program,
+    own: Sequence[Value],
+    gradients: Sequence[Value],
+    group: int,
+    sum_bytes: int,
+    held: Sequence[Value],
 ) -> list[float]:
     """Returns the peak bytes on one device, for each way in which an Auto mesh may shard a model.
 
     The inputs in `own` are a micro-batch's, `group` micro-batches run together, and the window's
-    sums take `sum_bytes` for each param.
+    sums take `sum_bytes` for each param. The values in `held` are made first, and kept throughout.
     """
     stacked = find_stacked(program, own)
     shapes = {tuple(sorted(x.shape)) for x in gradients}
@@ -60,7 +65,11 @@ def estimate_peaks(
     for shards in dict.fromkeys([(devices, devices), (devices, 1), (1, devices)]):
         size = functools.partial(measure, *shards)
         sums = sum(x.size / math.prod(layout.count_shards(x.aval)) for x in gradients) / shards[0]
-        peaks.append(sum_bytes * sums + _estimate_peak(program, size, False))
+        peaks.append(
+            sum_bytes * sums
+            + sum(size(x, False) for x in held)
+            + _estimate_peak(program, size, False)
+        )
     return peaks
 
 

@@ -148,6 +148,9 @@ def _run(
 ) -> Arrays:
     """Runs one group after another, and returns the last state, the results and the sums."""
     size, signature = schedule.size, window.signature
+    if prelude := schedule.prelude:
+        made = _set_constants(prelude, constants).run([])
+        constants = constants | dict(zip(prelude.outputs, made, strict=True))
     program = _set_constants(schedule.program, constants)
     first, last = signature.states, len(program.outputs) - signature.gradients
 

@@ -1,7 +1,8 @@
 """Chooses how many micro-batches run together, and rewrites the program for that."""
 
 import functools
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from ampgrad._window.labels import restate_picks
 from ampgrad._window.notes import CannotRewrite, Notes
 from ampgrad._window.rescaling import rescale_rules
 from ampgrad._window.sums import Order, SumOptions, sum_gradients
+from ampgrad._window.weight_codes import cast_weights_first
 from ampgrad._window.widening import widen_sums
 
 
@@ -40,6 +42,7 @@ class Schedule(NamedTuple):
     has_totals: bool  # Whether it also takes the sums so far.
     orders: list[Order]
     notes: Notes
+    prelude: Program | None = None  # It runs once, and gives some of the program's constants.
 
 
 class Planner:
@@ -57,7 +60,7 @@ class Planner:
         is_rescaled = rescale_rules(traced, self.scale, sorted(scaled))
         widened = widen_sums(traced, [self.scale], signature.gradients)
         self.program, self.is_mended = widened or prune(traced), is_rescaled or widened is not None
-        self._rewritten: dict[tuple[bool, bool], Schedule] = {}
+        self._rewritten: dict[tuple[bool, ...], Schedule] = {}
 
     @functools.cached_property
     def plain(self) -> Schedule:
@@ -69,7 +72,8 @@ class Planner:
         sizes = [size for size in range(self.count, 1, -1) if self.count % size == 0]
         if sizes and self._has_8_bit_floats:
             raise CannotRewrite("each has its own FP8 scales, so they share no matmul")
-        schedule = next(filter(self._fits, map(self.rewrite, sizes)), None) or self.rewrite(1)
+        offers = itertools.chain.from_iterable(map(self._offer, sizes))
+        schedule = next(filter(self._fits, offers), None) or self.rewrite(1)
         if schedule.size < self.count:
             schedule.notes.lines.append("A larger group may need more memory than the plain loop.")
         return schedule
@@ -81,18 +85,25 @@ class Planner:
             and self.rewrite(1).notes.has_chunks
         )
 
-    def rewrite(self, size: int) -> Schedule:
+    def rewrite(self, size: int, may_hold_codes: bool = True) -> Schedule:
         """Returns the schedule for groups of `size` micro-batches.
 
         Sizes share a program, which depends only on whether the group is one micro-batch, and
-        whether it is the whole window.
+        whether it is the whole window, and on whether 8-bit weights are held between groups.
         """
-        kind = size > 1, size == self.count
+        holds_codes = may_hold_codes and size < self.count
+        kind = size > 1, size == self.count, holds_codes
         if kind not in self._rewritten:
-            self._rewritten[kind] = self._rewrite(size)
+            self._rewritten[kind] = self._rewrite(size, holds_codes)
         return self._rewritten[kind]._replace(size=size)
 
-    def _rewrite(self, size: int) -> Schedule:
+    def _offer(self, size: int) -> Iterator[Schedule]:
+        """Yields a size's schedules, fastest first. Held codes gain less than a larger group."""
+        yield (schedule := self.rewrite(size))
+        if size < self.count and schedule.prelude and schedule.prelude.outputs:
+            yield self.rewrite(size, may_hold_codes=False)
+
+    def _rewrite(self, size: int, holds_codes: bool) -> Schedule:
         self._require_pure()
         program, notes = prune(self._inlined), Notes()
         backward = find_dependents(program, [self.scale])
@@ -101,10 +112,12 @@ class Planner:
         if size > 1:
             program = groups.isolate_unmappable(program, self._find_differing(program))
         schedule = self._add_sums(program, size, notes, in_place=True)
-        if size == 1:
-            return schedule
-        counts = self.signature.states, self.signature.gradients
-        return schedule._replace(program=state.carry_state(schedule.program, *counts))
+        program, prelude = schedule.program, None
+        if size > 1:
+            program = state.carry_state(program, self.signature.states, self.signature.gradients)
+        if self.count > 1:
+            prelude, program = cast_weights_first(program, holds_codes)
+        return schedule._replace(program=program, prelude=prelude)
 
     def _add_sums(self, program: Program, size: int, notes: Notes, in_place: bool) -> Schedule:
         """Returns the schedule in which `program` gives sums in place of its gradients."""
@@ -174,4 +187,5 @@ class Planner:
         own = program.inputs[signature.states + 1 : len(self.program.inputs)]
         gradients = self.program.outputs[len(self.program.outputs) - signature.gradients :]
         sum_bytes = 0 if schedule.size == self.count else 2 if signature.has_narrow_sums else 4
-        return memory.estimate_peaks(program, own, gradients, schedule.size, sum_bytes)
+        held = schedule.prelude.outputs if schedule.prelude else []
+        return memory.estimate_peaks(program, own, gradients, schedule.size, sum_bytes, held)

@@ -17,7 +17,7 @@ from jax import lax
 from ampgrad._jaxpr.graph import find_needed, prune
 from ampgrad._jaxpr.loops import Loop, walk
 from ampgrad._jaxpr.ops import Op, Program, Value
-from ampgrad._jaxpr.primitives import COLLECTIVES
+from ampgrad._jaxpr.primitives import COLLECTIVES, DOTS
 from ampgrad._window import terms
 from ampgrad._window.editing import Editor, Subarray, transpose_type, widen_type
 from ampgrad._window.groups import InTurn
@@ -116,7 +116,7 @@ class _Adder(Editor):
             for operand in sorted(op.operands, key=self._rank_term):
                 total = self.add(total, operand, order)
             return total
-        if order and self._is_product(op, "dot_general") and order == _find_swapped_order(op):
+        if order and self._is_product(op, DOTS) and order == _find_swapped_order(op):
             return self._add_product(total, op, order, narrows)
         return self._add_in_order(
             functools.partial(self._add_made, narrows=narrows), total, value, order
@@ -176,9 +176,9 @@ class _Adder(Editor):
             return self.add(total, op.operands[0], _compose(op, None), narrows)
         if chosen := self.options.find_linear_operands(op, self.graph):
             return self._add_linear(total, op, chosen, narrows)
-        if self._is_product(op, "dot_general"):
+        if self._is_product(op, DOTS):
             return self._add_product(total, op, None, narrows)
-        if self._is_product(op, "conv_general_dilated") and _can_join_rows(op):
+        if self._is_product(op, {"conv_general_dilated"}) and _can_join_rows(op):
             convolve = functools.partial(terms.sum_convolutions, op)
             return self._add_term(total, value, op.primitive, convolve, self.weigh_factors(op))
         if op.name == "reduce_sum":
@@ -333,9 +333,9 @@ class _Adder(Editor):
         is_view = is_in_place or op.name in ("convert_element_type", "copy", "name", "transpose")
         return is_view and bool(self.options.find_linear_operands(op, self.graph))
 
-    def _is_product(self, op: Op, name: str) -> bool:
-        """Whether an op is a `name` whose two factors both differ between the micro-batches."""
-        if op.name != name or (self.options.has_8_bit_floats and self.options.weight):
+    def _is_product(self, op: Op, names: Collection[str]) -> bool:
+        """Whether an op is one of `names` whose factors both differ between the micro-batches."""
+        if op.name not in names or (self.options.has_8_bit_floats and self.options.weight):
             return False
         return all(x in self.options.stacked and is_real(x) for x in op.operands)
 

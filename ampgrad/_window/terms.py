@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampgrad._base import axes, dtypes
+from ampgrad._jaxpr import eight_bits
 from ampgrad._jaxpr.ops import Op
 from ampgrad._sharding.layout import choose_out_sharding, find_hidden_axes
 from ampgrad._window.widening import scatter_add
@@ -73,6 +74,8 @@ def sum_products(op: Op, lhs: Any, rhs: Any, *, aval: Any, is_swapped: bool) -> 
             return multiply(lhs, rhs, lhs.dtype).astype(aval.dtype)
         return multiply(dtypes.widen(lhs), dtypes.widen(rhs))
 
+    if op.primitive is eight_bits.dot_p:
+        return eight_bits.redirect(multiply, (lhs, rhs), op.params["format"], op.params["roles"])
     if lhs.dtype == rhs.dtype == jnp.bfloat16 != aval.dtype:
         return lax.platform_dependent(lhs, rhs, cpu=multiply_on_cpu, default=multiply)
     return multiply(lhs, rhs)

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import ampgrad
+from tests.autocast import test_eight_bits as eight_bits
 from tests.released.runs import REPLICAS, assert_as_released, by_update, results
 from tests.support import INF, NAN, SGD, assert_close, assert_same_bits, normal
 
@@ -127,3 +128,17 @@ def test_a_codecs_scales_arrive_whole(bits):
     grads = np.repeat(normal(0, 1, 999), 64, axis=1).repeat(2, axis=0)
     step = jax.vmap(lambda grad: tx.update(grad, tx.init(grad), grad)[0], axis_name="i")
     assert_close(jax.jit(step)(grads), -grads, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_8_bit_matmuls_are_those_of_numpy_and_pass_on_a_nan(format):
+    run = jax.jit(eight_bits.run_layer, static_argnums=0)
+    x, w, g = normal(0, 512, 256), eight_bits.W, normal(1, 512, 256)
+    for found, near in zip(
+        run(format, x, w, g), eight_bits.run_in_numpy(format, x, w, g), strict=True
+    ):
+        assert eight_bits.gap(found, near) < 0.004
+    x[3, 5] = NAN
+    y, _, weight_gradient = run(format, x, w, g)
+    assert np.isnan(y[3]).all()
+    assert np.isnan(weight_gradient[5]).all()
