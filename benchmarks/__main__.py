@@ -7,6 +7,7 @@ import jax
 from benchmarks import (
     autocast,
     compile_time,
+    eight_bit_loss,
     faults,
     few_bytes,
     lean_fall,
@@ -36,6 +37,9 @@ BENCHMARKS = {
     "lean-fine-tuning": lean_loss.compare_fine_tuning,
     "lean-low-rate": lean_fall.compare_low_rate,
     "lean-zipf": lean_fall.compare_zipf,
+    "eight-bit-scratch": eight_bit_loss.compare_from_scratch,
+    "eight-bit-fine-tuning": eight_bit_loss.compare_fine_tuning,
+    "eight-bit-llama": eight_bit_loss.compare_on_llama,
     "soak": soak.run,
     "slow-link": slow_link.time_to_loss,
     "few-bytes": few_bytes.compare_on_two,

@@ -11,6 +11,7 @@ import ampgrad
 from ampgrad.demo.model import LanguageModel
 from benchmarks import (
     compile_time,
+    eight_bit_loss,
     few_bytes,
     link,
     optimizer_work,
@@ -142,6 +143,17 @@ def test_the_comparison_of_bytes_runs():
     fewer, lost = few_bytes.compare(task, [few_bytes.make_sparse(2, 4, 64, 200, 0.9)], 2)
     assert 100 < fewer.measured < 4 * 32 / ampgrad.sparsify(1 / 64).bits_per_value
     assert 0 < lost.measured < 50
+
+
+@pytest.mark.exhaustive
+def test_the_comparison_of_8_bit_losses_runs_and_needs_a_narrowed_matmul():
+    def compare(width):
+        model = LanguageModel(width=width, layers=1, context=4)
+        return eight_bit_loss.compare([tasks.prepare_from_scratch(model, 2, 1e-3, 2, 8)], 5)
+
+    assert all(0 < abs(result.measured - 1) < 0.01 for result in compare(256))
+    with pytest.raises(RuntimeError, match="no matmul runs in fp8"):
+        compare(32)
 
 
 @pytest.mark.exhaustive

@@ -87,6 +87,14 @@ def test_a_case_is_judged_by_its_own_target_or_else_by_its_peers():
     assert missed("linen", 310, 25.1, 14.1) == [True] * 3
 
 
+@pytest.mark.parametrize(("dtype", "is_missed"), [("f8e4m3fn", False), ("bf16", True)])
+def test_a_matmul_that_the_compiler_left_wide_is_caught(dtype, is_missed):
+    timeline = roofline.estimate(Program(LOOP.replace("%a = bf16", f"%a = {dtype}")))
+    found = {"fp8": estimates.Estimate(1, 1, 1, 0, timeline, 1, 1)}
+    (result,) = estimates.judge_eight_bits(CASES["linen"], found, {"fp8": 16 * 18e9})
+    assert result.missed == is_missed
+
+
 @pytest.mark.parametrize("title", [title for title in CASES if title not in ("1B-long", "8B-fsdp")])
 def test_each_model_gives_a_loss(title):
     setup = Setup(CASES[title]._replace(size=SIZES["tiny"]), attention.stand_in, jax.devices())
@@ -116,9 +124,9 @@ def test_all_contenders_train_alike_and_one_may_run_out_of_memory(monkeypatch, c
         return compile_step(lowered)
 
     timings.measure("toy", setup, contenders.choose_usual(setup.case), 2)
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-5:]]
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-7:]]
     losses = [float(row[-1].strip(" |")) for row in rows]
-    assert losses == pytest.approx(losses[:1] * 5, rel=1e-5)
+    assert losses == pytest.approx(losses[:1] * 7, rel=1e-5)
 
     monkeypatch.setattr(setup, "compile", compile_or_fail)
     monkeypatch.setattr(Contender, "run_round", lambda self: 1.0)

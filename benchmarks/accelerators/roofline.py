@@ -3,8 +3,8 @@
 A kernel is bound by its bytes or by its matmuls. Collectives queue on a stream of their own, and
 cost time only when a kernel must wait for them. Caches, tiles and tuning are ignored.
 
-Bytes move at 2.8 TB/s, matmuls run at 720 TFLOP/s, and collectives at 360 GB/s. The time of
-attention's stand-in is fitted to the card's.
+Bytes move at 2.8 TB/s, matmuls run at 720 TFLOP/s or 1,350 in 8 bits, and collectives at 360 GB/s.
+The time of attention's stand-in is fitted to the card's.
 """
 
 import collections
@@ -43,6 +43,7 @@ class Entry(NamedTuple):
     op: Instruction
     sent: float = 0
     flops: float = 0
+    eight_bit_flops: float = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Timeline:
     @property
     def flops(self) -> float:
         return sum(entry.flops for entry in self.entries)
+
+    @property
+    def eight_bit_flops(self) -> float:
+        return sum(entry.eight_bit_flops for entry in self.entries)
 
 
 def estimate(program: Program, link: float = NVLINK, computation: str = "") -> Timeline:
@@ -93,7 +98,7 @@ def estimate(program: Program, link: float = NVLINK, computation: str = "") -> T
 
 
 def _repeat(entry: Entry, trips: int) -> Entry:
-    totals = "seconds", "calls", "sent", "flops"
+    totals = "seconds", "calls", "sent", "flops", "eight_bit_flops"
     return entry._replace(**{field: trips * getattr(entry, field) for field in totals})
 
 
@@ -132,13 +137,13 @@ def _estimate_kernel(program: Program, name: str, beside: Computation) -> Entry:
         written = sum(op.results[:1])
         moved = written + (written if op.opcode in _SLICES else read)
         matmuls = [_count_arithmetic(op, beside)]
-    flops, computing = map(sum, zip(*matmuls, strict=True))
+    flops, narrow, computing = map(sum, zip(*matmuls, strict=True))
     seconds = KERNEL_LATENCY + max(moved / MEMORY, computing)
-    return Entry("matmul" if flops else "memory", seconds, 1, name, op, flops=flops)
+    return Entry("matmul" if flops else "memory", seconds, 1, name, op, 0, flops, narrow)
 
 
-def _count_arithmetic(op: Instruction, beside: Computation) -> tuple[float, float]:
-    """Counts the FLOPs of a matmul or convolution, and their seconds."""
+def _count_arithmetic(op: Instruction, beside: Computation) -> tuple[float, float, float]:
+    """Counts the FLOPs of a matmul or convolution, those in 8 bits, and their seconds."""
     if op.opcode == "dot" or 'custom_call_target="__cublas' in op.attributes:
         (axes,) = re.findall(r"lhs_contracting_dim\w+\W+?[\[{](.*?)[\]}]", op.attributes)
         sizes = _get_sizes(beside[op.inputs[0]])
@@ -147,10 +152,10 @@ def _count_arithmetic(op: Instruction, beside: Computation) -> tuple[float, floa
     elif 'custom_call_target="__cudnn$conv' in op.attributes:
         flops = _count_convolution_flops(op, beside)
     else:
-        return 0, 0
+        return 0, 0, 0
     operand = beside[op.inputs[0]]
     element = operand.results[0] // max(math.prod(_get_sizes(operand)), 1)
-    return flops, flops / FLOPS.get(element, FLOPS[4])
+    return flops, flops * (element == 1), flops / FLOPS.get(element, FLOPS[4])
 
 
 def _count_convolution_flops(op: Instruction, beside: Computation) -> float:

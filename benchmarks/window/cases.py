@@ -27,6 +27,12 @@ class Case(NamedTuple):
     target: Target | None = None
     devices: int = 1  # More than one share the params, by FSDP.
     is_lean: bool = False  # Whether ampgrad keeps the optimizer's state in 8 bits.
+    fp8_target: Target | None = None
+
+    @property
+    def contender(self) -> str:
+        """The one that is judged. The others under `autocast` have its schedule."""
+        return self.target.contender if self.target else "ampgrad"
 
 
 _TIED, _UNTIED = (functools.partial(llama.build, is_tied=x) for x in (True, False))
@@ -34,10 +40,16 @@ _1B = Size(2048, 16, 8192, 128_256, 2048, head=64)
 _8B = Size(4096, 32, 14_336, 128_256, 2048)
 
 CASES = {
-    "1B": Case(_TIED, _1B, Target(290, 23.6)),
+    "1B": Case(_TIED, _1B, Target(290, 23.6), fp8_target=Target(245, 23.6)),
     "1B-long": Case(_TIED, _1B._replace(length=8192), Target(1340, 28)),
     "8B": Case(_UNTIED, _8B, Target(1600, 66), is_lean=True),
-    "8B-fsdp": Case(_UNTIED, _8B, Target(1570, 25, 3300, 7, "together=8"), devices=8),
+    "8B-fsdp": Case(
+        _UNTIED,
+        _8B,
+        Target(1570, 25, 3300, 7, "together=8"),
+        devices=8,
+        fp8_target=Target(1170, 25),
+    ),
     "linen": Case(gpt.build_scanned, Size(2048, 24, 8192, 50_304, 1024, rows=2)),
     "unrolled": Case(gpt.build_unrolled, Size(2048, 8, 8192, 50_304, 1024, rows=2)),
     "nnx": Case(gemma.build, Size(2048, 18, 8192, 256_000, 2048)),

@@ -81,4 +81,7 @@ def _choose(titles: list[str] | None, size: str) -> dict[str, Case]:
     if size == "full":
         return {title: CASES[title] for title in titles or CASES}
     titles = titles or [title for title in CASES if title != "1B-long"]  # It would repeat 1B.
-    return {f"{x}, {size}": CASES[x]._replace(size=SIZES[size], target=None) for x in titles}
+    return {
+        f"{x}, {size}": CASES[x]._replace(size=SIZES[size], target=None, fp8_target=None)
+        for x in titles
+    }

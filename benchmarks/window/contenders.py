@@ -20,7 +20,8 @@ from benchmarks.window.model import Batch, Model
 
 MICROBATCH, SCAN, ONE_BATCH = "optax.microbatch", "scan", "one-batch"
 PLAIN, AMPGRAD, TOGETHER = "plain", "ampgrad", f"together={WINDOW}"
-NAMES = MICROBATCH, SCAN, ONE_BATCH, PLAIN, AMPGRAD, TOGETHER
+AUTOCAST, FP8, INT8 = "autocast", "fp8", "int8"
+NAMES = MICROBATCH, SCAN, ONE_BATCH, PLAIN, AMPGRAD, TOGETHER, AUTOCAST, FP8, INT8
 
 Differentiate = Callable[[Any, Any, Batch, jax.Array], tuple[jax.Array, Any]]
 
@@ -32,10 +33,15 @@ class Method(NamedTuple):
 
 def choose_usual(case: Case) -> list[str]:
     """Chooses the contenders. Only a target may fix `together`, which trades memory for time."""
-    return [x for x in NAMES if x != TOGETHER or (case.target and case.target.contender == x)]
+    is_used = {TOGETHER: case.contender == TOGETHER, AUTOCAST: bool(case.fp8_target)}
+    return [x for x in NAMES if is_used.get(x, True)]
 
 
 def build(name: str, case: Case, model: Model) -> Method:
+    if name in (AUTOCAST, FP8, INT8) or model.needs_autocast:
+        matmuls: Any = name if name in (FP8, INT8) else None
+        model = model._replace(loss=ampgrad.autocast(model.loss, matmuls=matmuls))
+    name = case.contender if name in (AUTOCAST, FP8, INT8) else name
     if name in (MICROBATCH, SCAN):
         differentiate = functools.partial(
             _build_microbatch if name == MICROBATCH else _build_scan, model

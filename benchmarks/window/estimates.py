@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ampgrad
 from benchmarks.accelerators import roofline
 from benchmarks.common.program import read_peak, read_program
 from benchmarks.report import Result, print_table
 from benchmarks.steps import WINDOW
 from benchmarks.window import attention
 from benchmarks.window.cases import Case
-from benchmarks.window.contenders import AMPGRAD, ONE_BATCH, PLAIN
+from benchmarks.window.contenders import AMPGRAD, AUTOCAST, FP8, INT8, MICROBATCH, ONE_BATCH, PLAIN
 from benchmarks.window.programs import Compiled, Setup, count_device_bytes
 
 CARD = 80 * 2**30
@@ -26,6 +27,10 @@ class Estimate(NamedTuple):
     timeline: roofline.Timeline  # Without attention's arithmetic.
     tracing_seconds: float
     compiling_seconds: float
+
+    @property
+    def seconds_to_start(self) -> float:
+        return self.tracing_seconds + self.compiling_seconds
 
 
 def measure(
@@ -44,7 +49,9 @@ def measure(
         if kernels:
             _print_kernels(f"{title}, {name}", found[name].timeline, kernels)
     _print(f"H100, estimated: {title}, with {setup.params / 1e9:.2f}B params", case, names, found)
-    return [x._replace(name=f"{title}: {x.name}") for x in judge(case, found)]
+    asked = {name: _count_asked_flops(setup, name) for name in found if name in (FP8, INT8)}
+    results = judge(case, found) + judge_eight_bits(case, found, asked)
+    return [x._replace(name=f"{title}: {x.name}") for x in results]
 
 
 def estimate(setup: Setup, compiled: Compiled) -> Estimate:
@@ -59,7 +66,7 @@ def estimate(setup: Setup, compiled: Compiled) -> Estimate:
 def judge(case: Case, found: dict[str, Estimate]) -> list[Result]:
     """Judges what can be judged from the contenders that were chosen."""
     target, limits = case.target, []
-    if not (ours := found.get(target.contender if target else AMPGRAD)):
+    if not (ours := found.get(case.contender)):
         return []
     if target:
         limits += [("ms", ours.ms, target.ms), ("peak, GB", ours.peak_gb, target.peak_gb)]
@@ -73,9 +80,41 @@ def judge(case: Case, found: dict[str, Estimate]) -> list[Result]:
         if AMPGRAD in found:
             ratio = found[AMPGRAD].peak_gb / plain.peak_gb
             limits.append(("the default's peak over the plain loop's", ratio, 1))
-        mine, its = (x.tracing_seconds + x.compiling_seconds for x in (ours, plain))
-        limits.append(("tracing and compiling over the plain loop's", mine / its, 1.5))
+        ratio = ours.seconds_to_start / plain.seconds_to_start
+        limits.append(("tracing and compiling over the plain loop's", ratio, 1.5))
     return [Result(name, figure, at_most=limit, decimals=3) for name, figure, limit in limits]
+
+
+def judge_eight_bits(
+    case: Case, found: dict[str, Estimate], asked: dict[str, float]
+) -> list[Result]:
+    """Judges those in `asked`, which holds the FLOPs that each traced in 8 bits.
+
+    XLA falls back to a wide matmul in silence, so the compiled program must have as many.
+    """
+    results = []
+    for name, flops in asked.items():
+        ours, target = found[name], case.fp8_target if name == FP8 else None
+        lost = 100 * (1 - case.devices * ours.timeline.eight_bit_flops / flops) if flops else 100
+        limits: list[tuple[str, float, float | None]] = [("% of its FLOPs left wide", lost, 0.1)]
+        if target:
+            limits += [("ms", ours.ms, target.ms), ("peak, GB", ours.peak_gb, target.peak_gb)]
+        if wide := found.get(case.contender):
+            # int8 is meant for other hardware.
+            limits.append(("time over bf16's", ours.ms / wide.ms, 1 if name == FP8 else None))
+        if MICROBATCH in found:
+            limits.append((f"time over {MICROBATCH}'s", ours.ms / found[MICROBATCH].ms, None))
+        if AUTOCAST in found:
+            ratio = ours.seconds_to_start / found[AUTOCAST].seconds_to_start
+            limits.append(("tracing and compiling over autocast's", ratio, 2))
+        results += [Result(f"{name}, {x}", y, at_most=z, decimals=3) for x, y, z in limits]
+    return results
+
+
+def _count_asked_flops(setup: Setup, name: str) -> float:
+    step, state = setup.method(name).step, setup.abstract_state(name)
+    report = ampgrad.autocast_report(step, state, setup.abstract_inputs())
+    return report.eight_bit_share * report.matmul_flops
 
 
 def _print(title: str, case: Case, names: list[str], found: dict[str, Estimate]) -> None:
@@ -85,6 +124,7 @@ def _print(title: str, case: Case, names: list[str], found: dict[str, Estimate])
         "ms in matmuls": lambda x: f"{1000 * x.timeline.seconds('matmul'):.0f}",
         "In other kernels": lambda x: f"{1000 * x.timeline.seconds('memory'):.0f}",
         "TFLOP": lambda x: f"{x.timeline.flops / 1e12:.0f}",
+        "In 8 bits": lambda x: f"{x.timeline.eight_bit_flops / x.timeline.flops:.0%}",
         "Seconds to trace": lambda x: f"{x.tracing_seconds:.1f}",
         "To compile": lambda x: f"{x.compiling_seconds:.1f}",
     }

@@ -26,6 +26,7 @@ class Model(NamedTuple):
     attention_flops: float  # Of one row, through all layers and passes.
     weight: Callable[[Batch, jax.Array], jax.Array] | None = None
     dtype: Any = jnp.bfloat16  # Of the params that the model is best given.
+    needs_autocast: bool = False  # Whether it is written for fp32.
 
 
 def draw_text(size: Size, key: jax.Array, rows: int) -> Batch:

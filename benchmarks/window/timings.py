@@ -8,6 +8,7 @@ its peers on the first model.
 
 import concurrent.futures
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +21,7 @@ from benchmarks.measure import Contender, compare_times, race
 from benchmarks.report import Result, format_milliseconds, print_table
 from benchmarks.window.attention import Attend, attend_with
 from benchmarks.window.cases import Case
-from benchmarks.window.contenders import AMPGRAD, MICROBATCH, ONE_BATCH, PLAIN
+from benchmarks.window.contenders import FP8, INT8, MICROBATCH, ONE_BATCH, PLAIN
 from benchmarks.window.programs import Setup, count_device_bytes, get_shardings
 
 NOISE = 1.05  # Two runs of one program can differ by this much.
@@ -58,7 +59,7 @@ def measure(title: str, setup: Setup, names: list[str], rounds: int) -> list[Res
 
     header = "Contender", "ms per window: median (quartiles)", "Peak as assigned, GB", "Last loss"
     print_table(f"Timed: {title}, with {setup.params / 1e6:.1f}M params", header, map(row, names))
-    results = _judge(setup.case, names, timed, on_cpu)
+    results = _judge(setup.case, names, timed, on_cpu) + _judge_eight_bits(setup.case, timed)
     return [x._replace(name=f"{title}: {x.name}") for x in results]
 
 
@@ -102,7 +103,7 @@ def _run_if_it_fits() -> Iterator[None]:
 
 
 def _judge(case: Case, names: list[str], timed: dict[str, Contender], on_cpu: bool) -> list[Result]:
-    name = case.target.contender if case.target else AMPGRAD
+    name = case.contender
     if name not in timed:
         is_alone = name in names and PLAIN in timed  # The plain loop fits, and ampgrad does not.
         return [Result("time over plain", math.inf, at_most=NOISE)] if is_alone else []
@@ -113,6 +114,21 @@ def _judge(case: Case, names: list[str], timed: dict[str, Contender], on_cpu: bo
         if peer in timed
     ]
     if PLAIN in timed:  # A time means nothing unless both train alike.
-        gap = abs(timed[name].state / timed[PLAIN].state - 1)
-        results.append(Result("last loss, off plain's by", gap, None, LOSS_TOLERANCE, decimals=4))
+        results.append(_compare_losses("last loss, off plain's by", timed[name], timed[PLAIN]))
     return results
+
+
+def _judge_eight_bits(case: Case, timed: dict[str, Contender]) -> list[Result]:
+    """Their times have no target, since a device may lack such matmuls."""
+    results = []
+    for name, peer in itertools.product((FP8, INT8), (case.contender, MICROBATCH)):
+        if name in timed and peer in timed:
+            ours, other = timed[name], timed[peer]
+            results.append(Result(f"{name}, time over {peer}", compare_times(ours, other)))
+            if peer != MICROBATCH:
+                results.append(_compare_losses(f"{name}, last loss off by", ours, other))
+    return results
+
+
+def _compare_losses(name: str, ours: Contender, peer: Contender) -> Result:
+    return Result(name, abs(ours.state / peer.state - 1), None, LOSS_TOLERANCE, decimals=4)

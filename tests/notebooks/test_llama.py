@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
-from notebooks.lab import llama
+from benchmarks.common import llama
 
 PARTS = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 PARTS += ["input_layernorm", "post_attention_layernorm"]

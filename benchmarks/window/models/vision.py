@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-import ampgrad
 from benchmarks.window.attention import Attend, count_flops
 from benchmarks.window.model import Batch, Model, Size
 from benchmarks.window.models.blocks import stack_blocks
@@ -48,8 +47,9 @@ def build(size: Size, attend: Attend, mesh: Mesh) -> Model:
 
     return Model(
         lambda key: transformer.init(key, draw(key, 1)["images"]),
-        ampgrad.autocast(loss),
+        loss,
         draw,
         count_flops(size, side**2, side**2, is_causal=False),
         dtype=jnp.float32,
+        needs_autocast=True,
     )
