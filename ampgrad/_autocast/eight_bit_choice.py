@@ -11,7 +11,9 @@ from ampgrad._autocast import regions
 from ampgrad._autocast.matmuls import has_explicit_precision
 from ampgrad._autocast.survey import Survey
 from ampgrad._jaxpr import eight_bits
-from ampgrad._jaxpr.eight_bit_math import INPUT, LONGEST_ROW, WEIGHT, sort_axes
+from ampgrad._jaxpr.dot_axes import sort_axes
+from ampgrad._jaxpr.eight_bit_math import INPUT, WEIGHT
+from ampgrad._jaxpr.eight_bit_rounding import LONGEST_ROW
 from ampgrad._jaxpr.ops import Op
 from ampgrad._jaxpr.primitives import DOTS
 

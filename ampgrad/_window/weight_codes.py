@@ -8,6 +8,7 @@ import jax
 from jax import lax
 
 from ampgrad._base import axes
+from ampgrad._jaxpr.dot_axes import sort_axes
 from ampgrad._jaxpr.eight_bit_math import (
     FORMATS,
     WEIGHT,
@@ -18,7 +19,6 @@ from ampgrad._jaxpr.eight_bit_math import (
     make_codes,
     multiply,
     rotate,
-    sort_axes,
 )
 from ampgrad._jaxpr.eight_bits import dot_p
 from ampgrad._jaxpr.graph import Graph, prune
