@@ -12,6 +12,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from ampgrad._autocast.policy import Policy
+from ampgrad._jaxpr.dot_axes import sort_axes
 from ampgrad._jaxpr.ops import FP32, Op, Program, Value, flatten
 from ampgrad._jaxpr.primitives import MATMULS, MOVEMENT, parse_names
 
@@ -49,8 +50,8 @@ def is_vector(op: Op, side: int) -> bool:
 def _measure_free_axes(params: dict[str, Any], shapes: Sequence[Any]) -> tuple[int, ...]:
     """Returns each operand's size along the axes that are neither summed over nor batched."""
     return tuple(
-        math.prod(n for axis, n in enumerate(shape) if axis not in (*contracting, *batch))
-        for shape, contracting, batch in zip(shapes, *params["dimension_numbers"], strict=True)
+        math.prod(shape[axis] for axis in sort_axes(len(shape), side, params).free)
+        for side, shape in enumerate(shapes)
     )
 
 

@@ -76,14 +76,16 @@ class AutocastReport:
     @property
     def half_share(self) -> float:
         """The share of matmul FLOPs with both operands in 16 bits or fewer; 0 without matmuls."""
-        half = sum(matmul.flops for matmul in self.matmuls if _is_narrow(matmul.dtype))
-        return half / self.matmul_flops if half else 0.0
+        return self._measure_share(_is_narrow)
 
     @property
     def eight_bit_share(self) -> float:
         """The share of matmul FLOPs with both operands in 8 bits or fewer; 0 without matmuls."""
-        narrow = sum(x.flops for x in self.matmuls if _has_8_bits(x.dtype))
-        return narrow / self.matmul_flops if narrow else 0.0
+        return self._measure_share(_has_8_bits)
+
+    def _measure_share(self, counts: Callable[[str], bool]) -> float:
+        counted = sum(matmul.flops for matmul in self.matmuls if counts(matmul.dtype))
+        return counted / self.matmul_flops if counted else 0.0
 
     def __str__(self) -> str:
         dtypes = sorted({dtype for runs in self.operations.values() for dtype in runs})
@@ -101,13 +103,12 @@ class AutocastReport:
                 others[scope or "-", primitive, dtype, reason or "-"] += count
         largest = sorted(others.items(), key=lambda entry: -entry[1])
         # Rounded down, so that 100% means all.
-        share = math.floor(1000 * self.half_share) / 10
+        half, eight = (math.floor(1000 * x) / 10 for x in (self.half_share, self.eight_bit_share))
         has_8_bits = any(_has_8_bits(matmul.dtype) for matmul in self.matmuls)
         width = "16 bits or fewer" if has_8_bits else "16 bits"
         sections = [
-            f"{share}% of {self.matmul_flops:,} matmul FLOPs run in {width}.",
-            f"{math.floor(1000 * self.eight_bit_share) / 10}% run in 8 bits. {self.note}".strip()
-            * lists_all,
+            f"{half}% of {self.matmul_flops:,} matmul FLOPs run in {width}.",
+            f"{eight}% run in 8 bits. {self.note}".strip() if lists_all else "",
             format_table(
                 ["Scope", "Matmul" if lists_all else "Not in 16 bits", "dtype", "Reason", "FLOPs"],
                 [[*key, f"{count:,}"] for key, count in largest],

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from ampgrad._jaxpr.dot_axes import sort_axes
 from ampgrad._jaxpr.graph import Graph
 from ampgrad._jaxpr.ops import Op, Value
 from ampgrad._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, parse_names
@@ -175,18 +176,14 @@ def _list_links(op: Op) -> Iterator[_Link]:
 
 def _list_matmul_links(op: Op) -> Iterator[_Link]:
     """Yields the links of a matmul's batch axes, free axes and contracted axes."""
-    contracted, batch = op.params["dimension_numbers"]
-    lhs, rhs = (
-        [axis for axis in range(len(x.shape)) if axis not in (*contracted[side], *batch[side])]
-        for side, x in enumerate(op.operands)
-    )
+    lhs, rhs = (sort_axes(len(x.shape), side, op.params) for side, x in enumerate(op.operands))
     kept = [
-        *zip(*batch, strict=True),
-        *((axis, None) for axis in lhs),
-        *((None, axis) for axis in rhs),
+        *zip(lhs.batch, rhs.batch, strict=True),
+        *((axis, None) for axis in lhs.free),
+        *((None, axis) for axis in rhs.free),
     ]
     yield from ((*pair, axis) for axis, pair in enumerate(kept))
-    yield from ((*pair, None) for pair in zip(*contracted, strict=True))
+    yield from ((*pair, None) for pair in zip(lhs.contracted, rhs.contracted, strict=True))
 
 
 def _list_indexing_links(

@@ -11,6 +11,7 @@ import pytest
 import scipy.linalg
 
 import ampgrad
+from tests.autocast import oracles
 from tests.support import INF, NAN, ON_BOTH_MESHES, make_mesh, normal
 
 pytestmark = pytest.mark.parametrize("format", ["fp8", "int8"])
@@ -65,11 +66,6 @@ def run_in_numpy(format, *arrays):
 
 def gap(found, expected):
     return np.linalg.norm(np.float64(found) - expected) / np.linalg.norm(np.float64(expected))
-
-
-def jit_strictly(fn):
-    """A rounding that XLA skips in only one of two programs would change some of its codes."""
-    return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
 
 
 def run_layer(format, x, w, g, dtype=jnp.bfloat16):
@@ -173,7 +169,7 @@ def test_a_window_with_a_micro_batch_of_padding(format, together):
 @ON_BOTH_MESHES
 def test_sharded_params_give_the_numbers_of_one_device(format, axis_type):
     mesh, batch = make_mesh(axis_type=axis_type), {"x": normal(5, 16, WIDTH)}
-    grad = jit_strictly(jax.grad(ampgrad.autocast(compute_loss, matmuls=format)))
+    grad = functools.partial(oracles.run, jax.grad(ampgrad.autocast(compute_loss, matmuls=format)))
     expected = grad(PARAMS, batch)["layers"]
     with jax.set_mesh(mesh):
         found = grad(jax.device_put(PARAMS, jax.P()), jax.device_put(batch, jax.P(mesh.axis_names)))

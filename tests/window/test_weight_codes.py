@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.extend.core import jaxprs_in_params
 
 import ampgrad
 from ampgrad._window import notes
-from tests.autocast.test_eight_bits import gap, jit_strictly
+from tests.autocast.oracles import equations, run
+from tests.autocast.test_eight_bits import gap
 from tests.support import NAN, make_mesh, normal
 from tests.window import oracle, test_costs
 
@@ -45,18 +45,11 @@ def make_window(format, together, **settings):
     return ampgrad.value_and_grad(loss, STATE, microbatches=COUNT, together=together)
 
 
-def walk(jaxpr, runs=1):
-    for eqn in jaxpr.eqns:
-        yield eqn, runs
-        for body in jaxprs_in_params(eqn.params):
-            yield from walk(body, runs * eqn.params.get("length", 1))
-
-
 def count_coded(traced, shape):
     """Counts the elements that are cast to 8 bits, in matrices of this shape or its transpose."""
     return sum(
         runs * aval.size
-        for eqn, runs in walk(traced.jaxpr)
+        for eqn, runs in equations(traced.jaxpr)
         if eqn.primitive.name == "convert_element_type"
         and (aval := eqn.outvars[0].aval).dtype.itemsize == 1
         and sorted(aval.shape[-2:]) == sorted(shape)
@@ -65,7 +58,7 @@ def count_coded(traced, shape):
 
 def list_dtypes(fn, args, primitive):
     """Lists the dtypes of the matrices that `primitive` takes."""
-    found = (eqn for eqn, _ in walk(jax.make_jaxpr(fn)(*args).jaxpr))
+    found = (eqn for eqn, _ in equations(jax.make_jaxpr(fn)(*args).jaxpr))
     avals = (eqn.invars[0].aval for eqn in found if eqn.primitive.name == primitive)
     return [x.dtype for x in avals if x.size > 4 * WIDER]
 
@@ -92,7 +85,7 @@ def test_codes_are_held_only_if_the_group_need_not_shrink(format, rows, casts):
 @pytest.mark.parametrize("together", [1, pytest.param(COUNT, marks=pytest.mark.slow)])
 def test_the_numbers_are_those_of_casting_in_place(format, together):
     (loss, grads), (plain_loss, plain) = (
-        jit_strictly(make_window(format, x))(PARAMS, X) for x in (together, None)
+        run(make_window(format, x), PARAMS, X) for x in (together, None)
     )
     assert float(loss) == pytest.approx(float(plain_loss), rel=1e-3)
     # Micro-batches that run together share the scales of int8's weight gradient.
@@ -121,14 +114,15 @@ def test_a_weight_that_the_model_gathers_travels_in_8_bits(format, kind, togethe
     if kind == "manual":
         layout = {"in_specs": (specs, jax.P(name)), "out_specs": specs}
         differentiate, factor = jax.shard_map(differentiate, mesh=mesh, **layout), mesh.size
-    expected = jit_strictly(make_window(format, together))(PARAMS, X)[1]["up"]
+    expected = run(make_window(format, together), PARAMS, X)[1]["up"]
     spoilt = PARAMS | {"up": PARAMS["up"].copy()}
     spoilt["up"][0, -1, -1] = NAN
     with jax.set_mesh(mesh):
-        run, x = jit_strictly(differentiate), jax.device_put(X, jax.P(name))
+        x = jax.device_put(X, jax.P(name))
         params = jax.device_put(PARAMS, specs)
-        assert gap(run(params, x)["up"] / factor, expected) < (0.04 if splits_blocks else 0.02)
-        assert not np.isfinite(run(jax.device_put(spoilt, specs), x)["head"]).any()
+        found = run(differentiate, params, x)["up"] / factor
+        assert gap(found, expected) < (0.04 if splits_blocks else 0.02)
+        assert not np.isfinite(run(differentiate, jax.device_put(spoilt, specs), x)["head"]).any()
         sizes = [dtype.itemsize for dtype in list_dtypes(differentiate, (params, x), primitive)]
     if splits_blocks:
         return
