@@ -122,11 +122,11 @@ def count_leases(server):
     return int(server.ctl("lease", "list").split()[1])
 
 
-def train_through(address, event, *, before=lambda: None, **settings):
-    """Two replicas. The first calls `before` at step 0, and `event` at step 5."""
+def train_through(address, event, *, before=lambda: None, step=5, **settings):
+    """Two replicas. The first calls `before` at step 0, and `event` at `step`."""
 
     def before_step(run):
-        {0: before, 5: event}.get(run.steps, lambda: None)()
+        {0: before, step: event}.get(run.steps, lambda: None)()
 
     settings = {"lockstep": True, "grace": 2, "timeout": 30} | settings
     return replica(address, 0, 16, TX, before_step, **settings), replica(address, 1, 16, **settings)
@@ -435,6 +435,7 @@ def test_replicas_stop_when_their_store_is_lost(etcd, tmp_path, how):
         etcd.address,
         lambda: lose(etcd, how, tmp_path / "snapshot"),
         before=lambda: etcd.ctl("snapshot", "save", tmp_path / "snapshot"),
+        step=9,  # Only after a second round have both surely seen more than the snapshot holds.
     )
     side_by_side(lambda: expect_loss(first), lambda: expect_loss(second))
 

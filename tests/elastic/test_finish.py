@@ -84,19 +84,21 @@ def test_unequal_speeds_end_with_one_model(tmp_path, caplog, delay, ends):
 
     def replica(number, seconds):
         with join(tmp_path, tx, START, min_replicas=2) as run:
-            now, taken = run.start(), 0
+            now, taken, rounds_at_last_step = run.start(), 0, 0
             while (taken if ends == "by its own count" else run.steps) < total:
                 time.sleep(seconds)
-                taken += 1
+                taken, rounds_at_last_step = taken + 1, run.rounds
                 counts = number == 0 or ends != "by its own count" or taken == total
                 is_last = ends == "with sync" and run.steps == total - 1
                 now = run.exchange(*step(*now, counts * own[number], sync=is_last))
-            return run.finish(*now)[0]
+            return run.finish(*now)[0], rounds_at_last_step
 
-    fast, slow = side_by_side(lambda: replica(0, 0), lambda: replica(1, 0.03))
+    (fast, _), (slow, seen) = side_by_side(lambda: replica(0, 0), lambda: replica(1, 0.03))
     assert_same_bits(fast, slow)
     assert (fast < 0).all()
-    assert delay or fast[::2].tolist() == [-total / 2] * 4
+    # Two fragments sync early. If the slow one takes no step after that, it halves no later ones.
+    unshared = [max(total - 10 * (index + 1), 0) * (seen <= index) for index in range(4)]
+    assert delay or fast[::2].tolist() == [-(total + steps) / 2 for steps in unshared]
     assert "WARNING" not in caplog.text
 
 

@@ -43,7 +43,7 @@ def test_a_replica_stops_when_its_folder_is_lost(tmp_path, then, steps):
         if then == "a newcomer":
             replica(address, 1, 4, min_replicas=1)()
         elif then == "an older copy":
-            shutil.copytree(tmp_path / "copy", address)
+            (tmp_path / "copy").rename(address)  # At once: a replica that stops removes its lock.
         with pytest.raises(RuntimeError, match=r"store was .* resume all replicas"):
             run.finish(*train(run, TX, now, OWN, steps))
 
