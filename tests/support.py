@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import ampgrad
 from benchmarks.common.program import read_program
 
 AXIS = "replica"
+PROCESS_SECONDS = 300
 SGD = optax.sgd(1.0)
 LAUNCHERS = ["per_replica", "per_replica_explicit", "pmap", "vmap", "shard_map"]
 IN_BOTH_WAYS = pytest.mark.parametrize("direct", [False, True], ids=["update", "apply_gradients"])
@@ -201,8 +203,18 @@ def compile_replicated_step(tx, params, replicas=4, **extra_args):
     return step.lower(*args, **extra_args).compile()
 
 
+def read_line(process, start):
+    """Returns its next line that has this `start`. A process that hangs is killed."""
+    deadline = threading.Timer(PROCESS_SECONDS, process.kill)
+    deadline.start()
+    try:
+        return next(line for line in process.stdout if line.startswith(start))
+    finally:
+        deadline.cancel()
+
+
 def finish(process, status=0):
-    output, errors = process.communicate(timeout=300)
+    output, errors = process.communicate(timeout=PROCESS_SECONDS)
     assert process.returncode == status, errors
     return output, errors
 

@@ -33,6 +33,10 @@ def join(*, always: bool = False) -> None:
     if "JAX_NUM_CPU_DEVICES" not in os.environ:
         with contextlib.suppress(RuntimeError):  # JAX is already running, with devices of its own.
             jax.config.update("jax_num_cpu_devices", max(CPU_DEVICES // (size or launched), 1))
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only process 0 fills a compilation cache. On JAX 0.12.1, a collective then hangs between
+        # the program that it loads and the one that the others compile.
+        jax.config.update("jax_enable_compilation_cache", False)
     if jax.process_index() > 0:  # By descriptor, because Gloo prints too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 

@@ -24,7 +24,16 @@ from ampgrad.demo.flags import parse_flags
 from ampgrad.demo.model import LanguageModel
 from ampgrad.demo.run_folder import open_run_folder
 from ampgrad.demo.text import read_bundled_text
-from tests.support import AXIS, assert_same_bits, at, finish, make_mesh, run_replicas, stacked
+from tests.support import (
+    AXIS,
+    assert_same_bits,
+    at,
+    finish,
+    make_mesh,
+    read_line,
+    run_replicas,
+    stacked,
+)
 
 STEPS = 40
 FLAGS = ["--steps", str(STEPS), "--window", "2", "--save-every", "10"]
@@ -116,7 +125,7 @@ main()
 def test_ctrl_c_and_a_kill_in_mid_save_lose_nothing(finished, tmp_path):
     flags = [*FLAGS, "--checkpoint", tmp_path]
     process = start(*flags)
-    next(line for line in process.stdout if line.startswith("step"))
+    read_line(process, "step")
     process.send_signal(signal.SIGINT)
     step = re.fullmatch(r"Interrupted at step (\d+)\. Run .*\n", finish(process, 130)[1])[1]
 

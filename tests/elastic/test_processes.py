@@ -13,7 +13,7 @@ from benchmarks.elastic import faults, large
 from benchmarks.elastic.fleet import open_fleet
 from benchmarks.elastic.replica import Job
 from benchmarks.elastic.storm import Storm
-from tests.support import finish
+from tests.support import finish, read_line
 
 DEMO = "--precision", "fp32", "--window", "1"
 
@@ -62,7 +62,7 @@ def test_the_demo_replaces_a_killed_replica_and_resumes(tmp_path, capsys):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*command, "--elastic", "--replicas", "2"], text=True, **pipes) as demo:
         try:
-            next(line for line in demo.stdout if line.startswith("0: step"))
+            read_line(demo, "0: step")
             demo.stdin.write("0")
             demo.stdin.flush()
             output, _ = finish(demo)

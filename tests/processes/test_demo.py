@@ -4,10 +4,22 @@ import signal
 import pytest
 
 from ampgrad.demo.cli import main
-from tests.support import finish
+from tests.support import finish, read_line
 
 DEMO = ["-m", "ampgrad.demo"]
 FLAGS = ["--window", "1", "--precision", "fp32", "--sync", "local"]
+
+SUM = """
+import jax
+from ampgrad.demo import cluster
+
+cluster.join()
+mesh = cluster.make_mesh("all")
+x = jax.jit(lambda: jax.numpy.arange(4), out_shardings=jax.NamedSharding(mesh, jax.P("all")))()
+specs = {"in_specs": jax.P("all"), "out_specs": jax.P()}
+add = jax.shard_map(lambda x: jax.lax.psum(x, "all"), mesh=mesh, **specs)
+assert jax.jit(add)(x).item() == 6
+"""
 
 
 def held_out_loss(output):
@@ -20,8 +32,8 @@ def test_a_cluster_prints_once_stops_together_and_matches_one_process(
 ):
     flags = [*FLAGS, "--checkpoint", str(tmp_path)]
     first, second = start_cluster(*[[*DEMO, *flags, "--steps", 300]] * 2)
-    assert "4 cpu devices in 2 processes" in next(line for line in first.stdout if "Model" in line)
-    next(line for line in first.stdout if line.startswith("step"))
+    assert "4 cpu devices in 2 processes" in read_line(first, "Model")
+    read_line(first, "step")
     second.send_signal(signal.SIGINT)
     assert finish(second, 130) == ("", "")
     step = re.fullmatch(r"Interrupted at step (\d+)\. Run .*\n", finish(first, 130)[1])[1]
@@ -32,6 +44,15 @@ def test_a_cluster_prints_once_stops_together_and_matches_one_process(
     assert f"Resumed at step {step}\n" in resumed
     assert main([*FLAGS, *steps]) == 0
     assert held_out_loss(resumed) == pytest.approx(held_out_loss(capsys.readouterr().out), abs=0.01)
+
+
+@pytest.mark.exhaustive
+def test_a_cluster_starts_again_with_a_compilation_cache(start_cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    for _ in range(2):
+        for process in start_cluster(*[["-c", SUM]] * 2):
+            finish(process)
 
 
 @pytest.mark.parametrize(
