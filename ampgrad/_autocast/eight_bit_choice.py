@@ -11,7 +11,7 @@ from ampgrad._autocast import regions
 from ampgrad._autocast.matmuls import has_explicit_precision
 from ampgrad._autocast.survey import Survey
 from ampgrad._jaxpr import eight_bits
-from ampgrad._jaxpr.dot_axes import sort_axes
+from ampgrad._jaxpr.dot_axes import measure_axes
 from ampgrad._jaxpr.eight_bit_math import INPUT, WEIGHT
 from ampgrad._jaxpr.eight_bit_rounding import LONGEST_ROW
 from ampgrad._jaxpr.ops import Op
@@ -70,8 +70,7 @@ def _explain_width(op: Op, survey: Survey) -> str:
 
 def _explain_size(op: Op, side: int, format: str | None) -> str:
     shape = op.operands[side].shape
-    axes = sort_axes(len(shape), side, op.params)
-    lengths = [math.prod(shape[i] for i in x) for x in (axes.contracted, axes.free)]
+    _, *lengths = measure_axes(shape, side, op.params)
     if min(lengths) < _SHORTEST_SIDE or not math.prod(shape):
         return "small"
     return "too long for int32 sums" if format == "int8" and max(lengths) > LONGEST_ROW else ""

@@ -1,5 +1,6 @@
 """The axes of a `dot_general`'s operands, and how to lay a factor along them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,13 @@ class Axes(NamedTuple):
 def sort_axes(ndim: int, side: int, params: dict[str, Any]) -> Axes:
     contracted, batch = (tuple(map(int, x[side])) for x in params["dimension_numbers"])
     return Axes(batch, tuple(x for x in range(ndim) if x not in contracted + batch), contracted)
+
+
+def measure_axes(shape: Sequence[int], side: int, params: dict[str, Any]) -> tuple[int, int, int]:
+    """Returns an operand's lengths along its batch, its free and its contracted axes."""
+    axes = sort_axes(len(shape), side, params)
+    batch, free, contracted = (math.prod(shape[axis] for axis in own) for own in axes)
+    return batch, free, contracted
 
 
 def align(factor: Any, x: Any, side: int, params: dict[str, Any]) -> Any:

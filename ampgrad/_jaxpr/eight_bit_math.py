@@ -157,15 +157,11 @@ def _encode_cotangent(x: Any, side: int, absorbed: Any, params: dict[str, Any]) 
 
 
 def _multiply_codes(operands: list[Coded], params: dict[str, Any], dtype: Any) -> Any:
-    """XLA keeps a matmul in FP8 only if each scale is a scalar, or is applied after it."""
+    """Applies the scales last. Even a scalar one that came first would widen a Triton matmul."""
     if params["format"] == "int8":
         precision, total = None, jnp.int32
     else:  # By default, cuBLAS sums in fewer bits. fp16 cannot hold a product of codes.
         precision, total = lax.Precision.HIGHEST, dtype if dtype == jnp.bfloat16 else FP32
-        if WEIGHT not in params["roles"] and all(
-            x.scale is None or x.scale.size == 1 for x in operands
-        ):
-            operands = _scale_first(operands, params["roles"])
     lhs, rhs = (x.codes for x in operands)
     product = lax.dot_general(
         lhs, rhs, params["dimension_numbers"], precision, total, out_sharding=params["out_sharding"]
@@ -173,18 +169,9 @@ def _multiply_codes(operands: list[Coded], params: dict[str, Any], dtype: Any) -
     for side, (_, scale) in enumerate(operands):
         if scale is not None:
             batch, free, _ = sort_axes(scale.ndim, side, params)
+            if all(scale.shape[axis] == 1 for axis in free):  # Such axes cannot be sharded.
+                free = ()
             first = product.ndim - len(free) if side else len(batch)
             places = *range(len(batch)), *range(first, first + len(free))
             product = product.astype(FP32) * place(scale, batch + free, places, product)
     return product.astype(dtype)
-
-
-def _scale_first(operands: list[Coded], roles: Sequence[str]) -> list[Coded]:
-    """Writes scalar scales so that cuBLAS applies them, and can add the product into a sum.
-
-    They go to the input, since XLA would merge the matmuls that share one into a wide matmul.
-    """
-    arrays = [x.codes.astype(jnp.bfloat16) for x in operands]
-    scale: Any = math.prod(x.scale.squeeze() for x in operands if x.scale is not None)
-    arrays[roles.index(INPUT)] *= scale.astype(jnp.bfloat16)
-    return [Coded(x, None) for x in arrays]

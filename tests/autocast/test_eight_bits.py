@@ -83,6 +83,13 @@ def test_a_matmul_and_its_gradients_are_those_of_numpy(format):
             assert gap(found, near) < 0.004 < gap(found, far) < 0.07
 
 
+def test_the_compiler_is_handed_the_codes_themselves(format):
+    """With its default flags, XLA runs a GPU's matmul in 16 bits if a scale comes before it."""
+    text = jax.jit(run_layer, static_argnums=0).lower(format, X, W, G).as_text()
+    operands = re.findall(r"dot_general.*: \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\)", text)
+    assert sum({*pair} <= {"f8E4M3FN", "f8E5M2", "i8"} for pair in operands) == 3
+
+
 @pytest.mark.parametrize("bad", [NAN, INF, -INF])
 @pytest.mark.parametrize("place", range(3))
 def test_what_is_not_finite_reaches_all_that_it_would_in_16_bits(format, bad, place):
@@ -234,6 +241,22 @@ def test_a_split_model_and_unreduced_gradients(format, spec):
         placed = jax.device_put((weights, X), ((spec, jax.P(), jax.P()), jax.P("data")))
         found = jax.jit(lambda *args: jax.reshard(grad(*args)[0], jax.P()))(*placed)
     assert 0.01 < gap(found, exact) < 1.2 * ERRORS[format]
+
+
+def test_experts_may_be_split_by_their_features(format):
+    def run(w, x):
+        y = jnp.einsum("etd,edf->etf", x, w)
+        return y, jnp.matmul(y, W, out_sharding=jax.P())
+
+    def pull_back(w, x, g):
+        return jax.vjp(lambda w: ampgrad.autocast(run, matmuls=format)(w, x)[0], w)[1](g)[0]
+
+    w, x, g = PARAMS["layers"], np.stack([X, G]), np.stack([G, X])
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,))):
+        split = jax.P(None, None, "model")
+        found = jax.jit(pull_back)(*jax.device_put((w, x, g), (split, jax.P(), split)))
+    for gradient, *arrays in zip(np.asarray(found), x, w, g, strict=True):
+        assert gap(gradient, run_in_numpy(format, *arrays)[2]) < 0.004
 
 
 def test_experts_and_merged_adapters_are_narrowed(format):
