@@ -9,9 +9,20 @@ import ampgrad
 
 PACKAGE = Path(ampgrad.__file__).parent
 LAYERS = [
-    *("_base", "_sharding", "_comm", "_state", "_core", "_forms", "_fp8", "_leaves"),
+    *(
+        "_base",
+        "_sharding",
+        "_jaxpr",
+        "_matrices",
+        "_comm",
+        "_state",
+        "_core",
+        "_forms",
+        "_fp8",
+        "_leaves",
+    ),
     *("_parts", "_sync", "_step", "_guards", "_api"),
-    *("_jaxpr", "_window", "_gradients"),
+    *("_window", "_gradients"),
     *("_autocast", "_replicas", "_diagnostics", "_checkpoints", "_flax", "elastic"),
 ]
 

@@ -17,7 +17,8 @@ from ampgrad._forms.compact import Compaction, CompactState
 from ampgrad._sharding import placement
 from ampgrad._state.nesting import find_outermost_states, make_settings_error
 from ampgrad._state.slots import get_kind
-from ampgrad._step.stack import make_concrete
+from ampgrad._step import matrices
+from ampgrad._step.stack import Stack, make_concrete
 from ampgrad._step.transformation import to_stack, to_transformation
 
 
@@ -55,8 +56,9 @@ def compact_state(
 
     Args:
         inner: Any Optax transformation. Other wrappers may go inside or around this one.
-        bits: 16, 8 or 4. Lion, Signum, Muon and AMSGrad magnify rounding noise, so their moments
-            get at least 8.
+        bits: 16, 8 or 4. Lion, Signum and AMSGrad magnify rounding noise, and so does an optimizer
+            that multiplies or factorises matrices, as Muon does. Their moments get at least 8, and
+            `memory_report` shows which.
         block_size: The most values that share one 16-bit scale. A block ends with its row or
             its shard. At most 65,536.
         min_size: Leaves with fewer values stay as they are.
@@ -97,7 +99,7 @@ def parse_bits(name: str, bits: Any) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Compacted:
-    inner: optax.GradientTransformationExtraArgs
+    uncoded: optax.GradientTransformationExtraArgs
     compaction: Compaction
 
     def init(self, params: Tree) -> CompactState:
@@ -106,12 +108,17 @@ class _Compacted:
 
         def init_plain(params: Tree) -> Tree:
             params = jax.tree.map(dtypes.widen, params)
-            return placement.tie_state(params, fresh.init_state(self.inner, params))
+            return placement.tie_state(params, fresh.init_state(self.uncoded, params))
 
         def init_untied(params: Tree) -> Tree:
-            return self.inner.init(jax.tree.map(dtypes.widen, params))
+            return self.uncoded.init(jax.tree.map(dtypes.widen, params))
 
-        state, formats, fields = self.compaction.choose_formats(init_untied, arrays, params)
+        multiplied = {}
+        if self.compaction.bits < 8:
+            multiplied = matrices.try_to_find(Stack(self.uncoded), params).stack_axes
+        state, formats, fields = self.compaction.choose_formats(
+            init_untied, arrays, params, multiplied
+        )
         _refuse_wrappers(state)
 
         @jax.jit(keep_unused=True)  # So that the state is never held in fp32, and keeps the mesh.
@@ -140,7 +147,7 @@ class _Compacted:
         updates, params = jax.tree.map(dtypes.widen, (updates, params))
 
         def step(updates: Tree, old: Tree) -> tuple[Tree, Tree]:
-            result, new = self.inner.update(updates, old, params, **extra_args)
+            result, new = self.uncoded.update(updates, old, params, **extra_args)
             _refuse_copies({name[1:] for name in coded}, new, params)
             return result, trees.cast_like(new, old)
 

@@ -9,16 +9,15 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from ampgrad._api import contents
+from ampgrad._api.matrix_shardings import give_to_owners
 from ampgrad._base import arguments, trees
 from ampgrad._base.arguments import AxisName
 from ampgrad._base.axes import Axes
 from ampgrad._base.trees import Leaves, Name
 from ampgrad._forms import compact, shares
 from ampgrad._sharding import annotations
-from ampgrad._sharding.layout import list_axes, read_spec
+from ampgrad._sharding.layout import Spec, list_axes, read_spec
 from ampgrad._step.transformation import to_stack
-
-Spec = list[Axes]  # The mesh axes of each axis of an array.
 
 
 def state_shardings(
@@ -26,12 +25,13 @@ def state_shardings(
     params: optax.Params,
     *,
     axis_name: AxisName | None = None,
+    whole_matrices: bool = False,
     offload: bool = False,
 ) -> optax.OptState:
     """Returns a sharding for each array of `tx.init(params)`, to split or offload the state.
 
-    Pass the result as the `out_shardings` of `jax.jit(tx.init)`, and of the state in the step. The
-    state is then never whole on one device. Each array keeps the mesh axes of its param.
+    Pass the result as the `out_shardings` of `jax.jit(tx.init)`. The state is then never whole on
+    one device, and each step leaves it where it is. Each array keeps the mesh axes of its param.
 
     Args:
         tx: Any Optax transformation.
@@ -40,6 +40,12 @@ def state_shardings(
         axis_name: The data-parallel axis or axes of that mesh, over which to split masters, sums,
             moments and all other model-sized state too (ZeRO-1). Each array is split along its
             first axis that divides. A warning names those that have none.
+        whole_matrices: For an optimizer that multiplies or factorises its matrices, such as Muon,
+            Shampoo or SOAP. The state of a stack of matrices is then split along the stack, over
+            its param's mesh axes and `axis_name`, so it lies with the device that steps each
+            matrix. If a param is split along two axes, its state stays split along one of them.
+            The state of other matrices, and of a stack with no axis that divides, stays in shards.
+            It changes nothing for the params that need no whole matrix.
         offload: Whether that state lies in the host's memory. The wrappers and `apply_gradients`
             fetch each part when they need it; a plain optimizer's `update` does not.
 
@@ -60,7 +66,8 @@ def state_shardings(
         >>> tuple(optax.tree.get(shardings, "mu").spec)
         ('data', 'model')
     """
-    window = to_stack(tx, "tx").window
+    stack = to_stack(tx, "tx")
+    window = stack.window
     data = arguments.parse_axes("axis_name", axis_name, optional=True)
     memory_kind = "pinned_host" if arguments.parse_boolean("offload", offload) else None
     if window and window.shards_state:
@@ -91,10 +98,13 @@ def state_shardings(
         if math.prod(shape) > 1 and not slot.is_small:
             groups.setdefault((param, is_stacked) if is_alike else name, []).append(name)
 
+    if arguments.parse_boolean("whole_matrices", whole_matrices):
+        specs = give_to_owners(stack, params, arrays, entries, specs, data, mesh)
+
     whole = []
     for members in groups.values():
         if not _split(specs, {name: entries[name].leaf.shape for name in members}, data, mesh):
-            whole += [x for x in members if not fits(1, data)]
+            whole += [x for x in members if not fits(1, data) and _is_worth_a_warning(entries[x])]
     _warn(whole, entries, f"have no axis that divides over {axis_name!r}, and stay whole")
     _warn(crossing, entries, "have 4-bit codes that cross shards, and stay whole. Pass bits=8")
 
@@ -148,6 +158,11 @@ def _split(specs: dict[Name, Spec], shapes: dict[Name, Any], data: Axes, mesh: A
 
 def _as_partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(names[0] if len(names) == 1 else names or None for names in spec))
+
+
+def _is_worth_a_warning(entry: contents.Entry) -> bool:
+    """Whether an array is more than a few of the optimizer's settings, such as Muon's."""
+    return entry.param is not None or entry.leaf.size > 100
 
 
 def _warn(names: list[Name], entries: dict[Name, contents.Entry], problem: str) -> None:

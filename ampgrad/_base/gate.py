@@ -25,6 +25,8 @@ from ampgrad._base.arguments import is_traced
 Carry = TypeVar("Carry")
 Arrays = list[jax.Array]
 
+STAGE = "stage"  # The scope by which a traced program shows a call of `stage`.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Body:
@@ -75,6 +77,7 @@ def select(
     return _run_gated(forms, is_open, body, carry, suspects=len(jax.tree.leaves(carry[0])))
 
 
+@jax.named_scope(STAGE)
 def stage(tree: Carry) -> Carry:
     """Has the CPU compute each leaf in a pass of its own. Elsewhere that would prevent fusion."""
     barriers = functools.partial(jax.tree.map, lax.optimization_barrier)

@@ -14,8 +14,12 @@ from ampgrad._base.trees import Name, Tree
 
 
 def find_owners(state: Tree, params: Collection[Name]) -> dict[Name, Name]:
-    """Returns the name of its param, for each leaf of `state` that has one."""
-    return {root + name: name for root, names in _find_mirrors(state, params) for name in names}
+    """Returns the name of its param, for each leaf of `state` that has one.
+
+    Their order is the same in every process, since it may decide the order of collectives.
+    """
+    mirrors = _find_mirrors(state, params)
+    return {root + name: name for root, names in mirrors for name in sorted(names)}
 
 
 def find_left_out(state: Tree, params: Collection[Name]) -> set[Name]:

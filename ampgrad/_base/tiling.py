@@ -115,11 +115,11 @@ def _count_blocks(size: int, most: int) -> int:
 
     The blocks are equal, unless they would then be less than half as long as they may be.
     """
-    block = _find_divisor(size, most)
+    block = find_divisor(size, most)
     return size // block if block >= most // 2 else math.ceil(size / most)
 
 
-def _find_divisor(size: int, most: int) -> int:
+def find_divisor(size: int, most: int) -> int:
     """Returns the largest divisor of `size` that is at most `most`."""
     return max(factor for factor in range(1, min(size, most) + 1) if size % factor == 0)
 
@@ -129,7 +129,7 @@ def _make_views(shape: Shape, counts: Shape) -> tuple[Shape, Shape, Shape]:
     segments, padded, blocked = [], [], []
     for size, count in zip(shape, counts, strict=True):
         parts, block = math.gcd(size, count), math.ceil(size / count)
-        run = _find_divisor(block, 32)  # The CPU would store the values to reduce a longer axis.
+        run = find_divisor(block, 32)  # The CPU would store the values to reduce a longer axis.
         segments += parts, size // parts
         padded += parts, count // parts * block
         blocked += count, block // run, run

@@ -12,6 +12,7 @@ from ampgrad._api import contents
 from ampgrad._base import trees
 from ampgrad._base.tables import format_bytes, format_table
 from ampgrad._base.trees import Leaves
+from ampgrad._diagnostics import memory_notes
 from ampgrad._forms import compact, shares
 from ampgrad._sharding.layout import Layout, list_axes, read_spec
 from ampgrad._state.slots import Like
@@ -28,10 +29,13 @@ class MemoryReport:
             `"error feedback"`, the params' `"average"`, local SGD's `"anchor"` and
             `"outer optimizer"`, the inner `"optimizer"`, any history that a guard keeps,
             the `"tracked numbers"` of `track`, and the wrappers' `"counters"`.
+        notes: What is printed below the table: the bits of each field of compact state, and what
+            an optimizer that needs whole matrices sends between the devices.
     """
 
     params: int
     parts: dict[str, int]
+    notes: tuple[str, ...] = ()
 
     @property
     def total(self) -> int:
@@ -42,7 +46,7 @@ class MemoryReport:
         both = self.params + self.total
         sizes = {"params": self.params, **self.parts, "State": self.total, "Params and state": both}
         rows = [[name, format_bytes(x), f"{x / max(both, 1):.0%}"] for name, x in sizes.items()]
-        return format_table(["Part", "Per device", "Share"], rows)
+        return "\n\n".join([format_table(["Part", "Per device", "Share"], rows), *self.notes])
 
 
 def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> MemoryReport:
@@ -78,7 +82,8 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
         State             16.00 GB    89%
         Params and state  18.00 GB    100%
     """
-    window = to_stack(tx, "tx").window
+    stack = to_stack(tx, "tx")
+    window = stack.window
     arrays, state, entries = contents.describe(tx, params)
     leaves, count = trees.name_leaves(state), _count_shares(window, arrays)
     coded = {name for pair in compact.pair_codes(leaves).items() for name in pair}
@@ -96,7 +101,9 @@ def memory_report(tx: optax.GradientTransformation, params: optax.Params) -> Mem
         is_split = name in shared and any(size % count == 0 for size in shape)
         parts[slot.label] += math.prod(shape) * leaf.dtype.itemsize // (count if is_split else 1)
     own = (math.prod(_divide_like(x.shape, x)) * x.dtype.itemsize for x in arrays.values())
-    return MemoryReport(sum(own), {x: parts[x] for x in contents.list_labels() if x in parts})
+    ordered = {x: parts[x] for x in contents.list_labels() if x in parts}
+    notes = *memory_notes.list_bits(leaves), *memory_notes.explain_matrices(stack, params, arrays)
+    return MemoryReport(sum(own), ordered, notes)
 
 
 def _count_shares(window: Any, params: Leaves) -> int:

@@ -63,12 +63,16 @@ class Compaction(NamedTuple):
         return blocks.choose_format(leaf.shape, known, possible, self.bits, self.block_size)
 
     def choose_formats(
-        self, init: Callable[[Tree], Tree], arrays: Leaves, params: Tree
+        self,
+        init: Callable[[Tree], Tree],
+        arrays: Leaves,
+        params: Tree,
+        multiplied: Collection[Name] = (),
     ) -> tuple[Tree, dict[Name, blocks.Format], set[Name]]:
         """Returns the abstract `init(params)`, the formats of what to code, and their fields.
 
         A leaf is coded if it has the shape of its param, among the floating `arrays`, and is no
-        copy of it.
+        copy of it. Products magnify rounding noise, so that of a `multiplied` param gets 8 bits.
         """
         traced, state = jax.make_jaxpr(
             lambda x: init(trees.replace_leaves(params, x)), return_shape=True
@@ -79,7 +83,9 @@ class Compaction(NamedTuple):
         for (name, leaf), is_copy in zip(trees.name_leaves(state).items(), are_copies, strict=True):
             param = arrays.get(owned[name]) if name in owned else None
             is_alike = param is not None and jnp.shape(param) == leaf.shape and not is_copy
-            own = self._replace(bits=max(self.bits, least.get(name, 0)))
+            own = self._replace(
+                bits=max(self.bits, least.get(name, 8 * (owned.get(name) in multiplied)))
+            )
             if not is_alike or own.bits not in blocks.BITS:
                 continue
             if form := own.choose_format(leaf, param, owned[name] in annotated):
@@ -263,6 +269,11 @@ def has_bits(tree: Tree, bits: int | None) -> bool:
     leaves = trees.name_leaves(tree)
     found = {blocks.get_bits(leaves[codes]) for codes in pair_codes(leaves)}
     return found <= (set() if bits is None else {bits, max(bits, 8)})
+
+
+def name_field(scales: Name) -> str:
+    """Returns the dotted path of the field that these `scales` belong to, such as `0.mu`."""
+    return scales[scales.index(_SCALES) + 1].partition(".")[2]
 
 
 def get_stored(tree: Tree) -> dict[Name, Stored]:

@@ -5,6 +5,7 @@ carry stays in fp32, and its constants are cast inside the body: their gradients
 fp32.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from ampgrad._base.versions import is_closed, split_body
 from ampgrad._jaxpr.ops import Op, Value
 
 Evaluate: TypeAlias = Callable[..., list[Any]]  # From a body and its inputs to its outputs.
+Run: TypeAlias = Callable[[Sequence[Any]], list[Any]]  # A body, from its inputs to its outputs.
 
 # The parameters that hold each primitive's bodies.
 BODIES = {
@@ -63,23 +65,43 @@ def locate_carries(op: Op) -> range:
     return range(end - count_unstacked(op.results, body.outvars), end)
 
 
-def _bind_with_new_bodies(evaluate: Evaluate, op: Op, arrays: list[Any]) -> Sequence[Any]:
-    """Runs a call, with each of its bodies replaced by what `evaluate` makes of it.
+def bind_resized(op: Op, bodies: Sequence[Run], arrays: list[Any]) -> Sequence[Any]:
+    """Runs a call with new `bodies`, on `arrays` whose shapes and mesh may be new too."""
+    given = dict(zip(op.operands, map(jax.typeof, arrays), strict=True))
 
-    It binds the same primitive again, which keeps every other parameter, whatever its name.
+    def retype(old: Any, operand: Value) -> Any:
+        new, lost = given[operand], len(operand.shape) - old.ndim  # A scan takes the first axis.
+        sharding = new.sharding.update(spec=jax.P())
+        return new.update(shape=new.shape[lost:], sharding=sharding, weak_type=old.weak_type)
+
+    return _bind_anew(op, bodies, arrays, retype)
+
+
+def _bind_with_new_bodies(evaluate: Evaluate, op: Op, arrays: list[Any]) -> Sequence[Any]:
+    """Runs a call, with each of its bodies replaced by what `evaluate` makes of it."""
+
+    def retype(old: Any, x: Value) -> Any:
+        is_new = x.is_float and x.dtype != old.dtype
+        return old.update(dtype=x.dtype, weak_type=False) if is_new else old
+
+    bodies = [functools.partial(evaluate, body) for body, _ in list_bodies(op)]
+    return _bind_anew(op, bodies, arrays, retype)
+
+
+def _bind_anew(
+    op: Op, bodies: Sequence[Run], arrays: list[Any], retype: Callable[[Any, Value], Any]
+) -> Sequence[Any]:
+    """Binds a call's primitive with new `bodies`, and keeps every other parameter.
+
+    `retype` gives the type of a body's input, from its old type and the call's operand.
     """
 
-    def retrace(body: Any, operands: list[Value]) -> Any:
-        avals = [
-            var.aval.update(dtype=x.dtype, weak_type=False)
-            if x.is_float and x.dtype != var.aval.dtype
-            else var.aval
-            for var, x in zip(split_body(body)[0].invars, operands, strict=True)
-        ]
-        closed = _trace_without_constants(lambda *inputs: evaluate(body, inputs), avals)
+    def retrace(run: Run, body: Any, operands: list[Value]) -> Any:
+        pairs = zip(split_body(body)[0].invars, operands, strict=True)
+        closed = _trace_without_constants(lambda *x: run(x), [retype(x.aval, y) for x, y in pairs])
         return closed if is_closed(body) else closed.jaxpr
 
-    new: list[Any] = [retrace(*entry) for entry in list_bodies(op)]
+    new: list[Any] = [retrace(run, *old) for run, old in zip(bodies, list_bodies(op), strict=True)]
     new = [tuple(new)] if op.name == "cond" else new
     # A scan's derivative refers to its inputs, but copies those that are NumPy arrays.
     arrays = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arrays]

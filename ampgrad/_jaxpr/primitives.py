@@ -37,6 +37,10 @@ ELEMENTWISE = (
 REDUCTIONS = parse_names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 )
+# Their last two axes are a matrix's, and any others a batch's.
+FACTORISATIONS = parse_names("""
+    cholesky eig eigh geqrf householder_product lu qr schur svd triangular_solve
+""")
 DRAWS = parse_names("random_bits random_gamma random_poisson")
 SCATTERED_SUMS = parse_names("scatter-add scatter-sub")
 LINEAR_COLLECTIVES = parse_names("""

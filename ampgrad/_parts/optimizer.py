@@ -41,7 +41,7 @@ def update(
     given = leaves.to_gradient_tree(_make_stand_ins(leaves, owned.values()) | grads)
     seen = leaves.to_tree(_widen(params, state)) if leaves.has_params else None
     with jax.named_scope("inner_optimizer"):
-        returned, stepped = _call(tx, (given, trees.clone_keys(state), seen), extra_args)
+        returned, stepped = call(tx, (given, trees.clone_keys(state), seen), extra_args)
     updates = _name_updates(returned, given, grads)
     updates, stepped = trees.cast_like((updates, stepped), (grads, state))
 
@@ -58,7 +58,7 @@ def update(
     return updates, stepped
 
 
-def _call(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) -> Any:
+def call(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) -> Any:
     """Calls `tx.update`, and again without any argument for a wrapper that it rejects.
 
     SAM and the line searches reject extra arguments.
@@ -70,7 +70,12 @@ def _call(tx: Any, args: tuple[Tree, Tree, Tree], extra_args: dict[str, Any]) ->
         rejected = {name for name in OF_WRAPPERS & extra_args.keys() if repr(name) in complaint}
         if not rejected or find_outermost_states(args[1]):  # A hidden wrapper needs them.
             raise
-    return _call(tx, args, {name: x for name, x in extra_args.items() if name not in rejected})
+    return call(tx, args, {name: x for name, x in extra_args.items() if name not in rejected})
+
+
+def find_uncoded(tx: Any) -> Any:
+    """Returns the optimizer within `compact_state`, which is quicker to trace, or else `tx`."""
+    return getattr(getattr(tx.update, "__self__", None), "uncoded", tx)
 
 
 def _name_updates(returned: Tree, given: Tree, grads: Leaves) -> Leaves:

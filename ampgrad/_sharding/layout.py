@@ -1,6 +1,7 @@
 """Where an array with a leading replica axis lives on a mesh."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from ampgrad._base import arguments
 from ampgrad._base.axes import Axes
 from ampgrad._base.trees import Tree
 from ampgrad._sharding import processes
+
+Spec = list[Axes]  # The mesh axes of each axis of an array.
 
 
 class Layout(NamedTuple):
@@ -107,6 +110,25 @@ def replace_empty(operands: Tree) -> Tree:
 def find_hidden_axes(mesh: Any) -> Axes:
     """Returns the mesh axes over which an array may be sharded without its type showing it."""
     return tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1)
+
+
+def has_cpus(meshes: Iterable[Any]) -> bool:
+    """Whether abstract meshes are of CPUs. If none names its devices, the default backend tells."""
+    found = (mesh.abstract_device for mesh in meshes)
+    return next((x.device_kind for x in found if x), jax.default_backend()) == "cpu"
+
+
+def hide_explicit_axes(fn: Callable[..., list[Any]], mesh: Any, like: list[Any]) -> Any:
+    """Has `fn` see only Auto axes, and shards its results `like` these; for `None`, not at all."""
+
+    def run(*arrays: Any) -> Any:
+        shardings = [NamedSharding(mesh, PartitionSpec(*read_spec(x))) for x in like]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(
+                *arrays
+            )
+
+    return run if mesh.explicit_axes else fn
 
 
 def count_explicit_shards(leaf: Any, axis: int) -> int:

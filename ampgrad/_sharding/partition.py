@@ -7,6 +7,7 @@ operands gathered, which is slower but never wrong.
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -29,12 +30,16 @@ _ELEMENTWISE = {
     *("lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "real", "reduce_precision"),
     *("rem", "reshard", "round", "rsqrt", "select_n", "sharding_constraint", "shift_left", "sign"),
     *("shift_right_arithmetic", "shift_right_logical", "sqrt", "square", "stop_gradient", "sub"),
-    *("tanh", "xor"),
+    *("sharding_fence", "tanh", "xor"),
 }
 _REDUCTIONS = {"reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 _ONE_BY_ONE = {"device_put", "optimization_barrier"}
 _COLLECTIVES = {"pmax", "pmin", "psum", "psum_invariant"}
 _CALLS = {"closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "jit": "jaxpr"}
+_BY_SHARES = "by_shares."  # Begins the name of a `jit` that `map_shares` has made.
+
+# The partitioner whose function is being traced.
+_RUNNING: Any = jax.make_user_context(None)
 
 
 class Slice(NamedTuple):
@@ -56,6 +61,9 @@ def resplit(names: axes.Axes, given: Slice, axis: int | None) -> Any:
     array = given.array
     if given.axis == axis:
         return array
+    if given.axis is not None and axis is not None:
+        varying = axes.vary(array, axes.find_tracked(names))
+        return lax.all_to_all(varying, names, axis, given.axis, tiled=True)
     if given.axis is not None:
         array = axes.all_gather(array, names, axis=given.axis, tiled=True)
     if axis is None:
@@ -69,11 +77,35 @@ def run(names: axes.Axes, fn: Callable[..., Tree], *args: Tree) -> Tree:
     given, structure = jax.tree.flatten(args, is_leaf=is_slice)
     given = [Slice(jnp.asarray(x.array), x.axis) for x in given]
     types = jax.make_jaxpr(lambda: [resplit(names, x, None) for x in given])().out_avals
-    traced, results = jax.make_jaxpr(fn, return_shape=True)(*structure.unflatten(types))
+    partitioner = _Partitioner(names, axes.find_tracked(names))
+    with _RUNNING(partitioner):
+        traced, results = jax.make_jaxpr(fn, return_shape=True)(*structure.unflatten(types))
     given = [Slice(_forbid_derivative(x.array), x.axis) for x in given]
     jax.tree.map(_forbid_derivative, traced.consts)
-    partitioner = _Partitioner(names, axes.find_tracked(names))
     return jax.tree.structure(results).unflatten(partitioner.evaluate(traced, given))
+
+
+def count_shares() -> int:
+    """Returns over how many replicas `run` splits the function that is being traced."""
+    return axes.get_size(_RUNNING.value.names) if _RUNNING.value else 1
+
+
+def map_shares(fn: Callable[[Tree, Tree], Tree], shared: Tree, stacks: Tree) -> Tree:
+    """Returns `fn(shared, stacks)`, of which each replica in `run` computes only its share.
+
+    `fn` must treat the entries along the first axis of `stacks` and of its results apart.
+    """
+    if count_shares() == 1:
+        return fn(shared, stacks)
+    leaves, structure = jax.tree.flatten((shared, stacks))
+
+    def on_leaves(*leaves: Any) -> Tree:
+        return fn(*structure.unflatten(leaves))
+
+    mapped = _RUNNING.value.mapped
+    on_leaves.__name__ = f"{_BY_SHARES}{len(mapped)}"
+    mapped[on_leaves.__name__] = on_leaves, len(jax.tree.leaves(shared))
+    return jax.jit(on_leaves)(*leaves)
 
 
 @jax.custom_jvp
@@ -87,11 +119,14 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise ValueError("A step with shard_state=True cannot be differentiated. Leave that out.")
 
 
-class _Partitioner(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Partitioner:
     """Runs the jaxpr of whole arrays on slices, which are split over the mesh axes `names`."""
 
     names: axes.Axes
     tracked: Any  # Those over which a slice must be typed as varying.
+    # The functions of `map_shares` by name, each with the number of its shared arguments.
+    mapped: dict[str, tuple[Callable[..., Tree], int]] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, body: Any, given: Sequence[Slice]) -> Slices:
         jaxpr, consts = versions.split_body(body)
@@ -122,6 +157,8 @@ class _Partitioner(NamedTuple):
     def _run_equation(self, eqn: JaxprEqn, operands: Slices) -> Slices:
         """Runs one equation on slices if that gives the same result, and else on whole arrays."""
         name, split = eqn.primitive.name, [x.axis for x in operands if x.axis is not None]
+        if name == "jit" and eqn.params["name"] in self.mapped:
+            return self._run_shares(eqn, operands)
         if split:
             is_own = name in _COLLECTIVES and not set(self.names).isdisjoint(eqn.params["axes"])
             if name in _CALLS:
@@ -180,11 +217,30 @@ class _Partitioner(NamedTuple):
             for new_axis, size in enumerate(after):
                 if math.prod(after[:new_axis]) == math.prod(before[:axis]) and size % count == 0:
                     return bind(new_axis, new_sizes=divide(after, new_axis))
+        if name == "concatenate" and axis != params["dimension"]:
+            return bind(axis)
         if name == "pad" and not any(params["padding_config"][axis]):
             return bind(axis)
         if name == "slice" and before[axis] == after[axis]:
             return bind(axis, limit_indices=divide(params["limit_indices"], axis))
         return None
+
+    def _run_shares(self, eqn: JaxprEqn, operands: Slices) -> Slices:
+        """Runs a function of `map_shares` on this replica's entries, and sends back the results.
+
+        Each goes where the operand of its shape was, or else where the operands' entries were.
+        """
+        fn, shared = self.mapped[eqn.params["name"]]
+        arrays = [resplit(self.names, x, None) for x in operands[:shared]]
+        arrays += (axes.vary(resplit(self.names, x, 0), self.tracked) for x in operands[shared:])
+        homes = {_read_shape(y): x.axis for x, y in zip(operands, eqn.invars, strict=True)}
+        count, results = axes.get_size(self.names), []
+        for array, variable in zip(jax.tree.leaves(fn(*arrays)), eqn.outvars, strict=True):
+            shape, first = _read_shape(variable), int(0 not in homes.values())
+            fitting = (axis for axis, n in enumerate(shape) if axis >= first and n % count == 0)
+            axis = homes.get(shape, next(fitting, None))
+            results.append(Slice(resplit(self.names, Slice(array, 0), axis), axis))
+        return results
 
     def _run_cond(self, eqn: JaxprEqn, operands: Slices) -> Slices:
         """Runs a `cond`, with each result split along the same axis in all branches."""

@@ -10,7 +10,7 @@ from ampgrad._base import dtypes, models, trees
 from ampgrad._base.arguments import is_traced
 from ampgrad._base.owners import find_owners
 from ampgrad._base.trees import Leaves, Tree
-from ampgrad._sharding import annotations, processes
+from ampgrad._sharding import annotations, processes, ties
 
 
 def place_state(params: Tree, state: Tree) -> Tree:
@@ -37,15 +37,14 @@ def tie_to_param(param: Any, leaf: jax.Array) -> jax.Array:
     """Returns `leaf`, made to depend on `param` where only that carries a sharding over.
 
     Under `jit` on an Auto mesh, `zeros_like(param)` knows nothing of `param`, and would be whole on
-    every device, as it would on an Explicit mesh that is not set. The compiler removes the
-    selection once it has chosen the shardings.
+    every device, as it would on an Explicit mesh that is not set.
     """
     if not (is_traced(param) and dtypes.is_inexact(param) and dtypes.is_inexact(leaf)):
         return leaf
     sharding = jax.typeof(param).sharding
     if not (sharding.mesh.auto_axes or any(sharding.spec)):
         return leaf
-    return jnp.where(jnp.zeros_like(param, bool), param.real.astype(leaf.dtype), leaf)
+    return ties.tie(leaf, param)
 
 
 def tie_state(params: Tree, state: Tree) -> Tree:
@@ -65,10 +64,15 @@ def shard_like_state(grads: Leaves, params: Leaves, state: Tree) -> Leaves:
     """On an Explicit mesh, splits each gradient as its state is, so that the work is split too."""
     if not any(jax.typeof(grad).sharding.mesh.explicit_axes for grad in grads.values()):
         return grads
-    leaves = trees.name_leaves(state)
-    homes = [(param, leaves[name]) for name, param in find_owners(state, params).items()]
-    alike = {n: x for n, x in homes if n in grads and jnp.shape(x) == jnp.shape(grads[n])}
-    return grads | {name: trees.shard_like(grads[name], x) for name, x in alike.items()}
+    homes = find_homes(grads, params, state)
+    return grads | {name: trees.shard_like(grads[name], x) for name, x in homes.items()}
+
+
+def find_homes(leaves: Leaves, params: Leaves, state: Tree) -> Leaves:
+    """Returns an array of state for each of `leaves` whose param has one of that shape."""
+    arrays = trees.name_leaves(state)
+    owned = [(param, arrays[name]) for name, param in find_owners(state, params).items()]
+    return {n: x for n, x in owned if n in leaves and jnp.shape(x) == jnp.shape(leaves[n])}
 
 
 def _move_to_mesh(params: Tree, state: Tree) -> Tree:

@@ -31,7 +31,12 @@ class GatedOptimizer:
     def __init__(self, plan: Plan, start: Start, batch: Batch, whole_state: Tree) -> None:
         stack, states = plan.stack, start.states
         self._plan, self._start, self._batch, self._state = plan, start, batch, states.optimizer
+        # Stacks of matrices travel in their own dtype, and are checked before they leave.
+        given = plan.leaves.trained if plan.steps_on_given else batch.grads
+        sent = plan.matrices.send_to_state(given, plan.leaves.params, whole_state)
+        self._unsent = {name: batch.grads[name] for name in sent}
         self._grads = placement.shard_like_state(batch.grads, start.params, whole_state)
+        self._grads |= {name: x.astype(batch.grads[name].dtype) for name, x in sent.items()}
         self._dither = masters.make_dither(
             stack.masters, states.masters, (states.syncs, self._state)
         )
@@ -44,11 +49,12 @@ class GatedOptimizer:
         )
         self._scope = skipping.choose_scope(plan, self._state, self._partners)
         if is_traced(batch.has_weight) and self._partners():  # It may step for their sake.
-            self._grads = trees.zero_unless(batch.has_weight, self._grads)
+            self._grads, self._unsent = trees.zero_unless(batch.has_weight, self._grads), {}
 
     def judge(self) -> Verdict:
         """Checks the gradients, and asks the guards whether to take the step."""
-        stack, grads, batch, update = self._plan.stack, self._grads, self._batch, self._try_out
+        stack, batch, update = self._plan.stack, self._batch, self._try_out
+        grads = self._grads | self._unsent
         check = checks.Check()
         if Scope.GRADIENTS in self._scope:
             with jax.named_scope("check_finite"):

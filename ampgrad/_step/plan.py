@@ -17,7 +17,8 @@ from ampgrad._parts.window.tracking import Figures
 from ampgrad._sharding import unreduced
 from ampgrad._state.nesting import find_states, get_layer, walk_states
 from ampgrad._state.slots import Place
-from ampgrad._step import callbacks, hidden
+from ampgrad._step import callbacks, hidden, matrices
+from ampgrad._step.matrices import Matrices
 from ampgrad._step.stack import Stack
 from ampgrad._sync.state import LocalSGDState, is_detached
 
@@ -33,11 +34,20 @@ class Plan(NamedTuple):
     rows_are_terms: bool  # Whether stacked gradients add up to one, as unreduced ones do.
     has_batch: bool  # False for a call that only closes the window.
     unmapped_axes: axes.Axes  # Those of a `pmap` that keeps one state for all devices.
+    matrices: Matrices
 
     @property
     def must_not_branch(self) -> bool:
-        """Whether a branch around the optimizer could hang the other replicas."""
-        return optimizer.is_sharded_and_alone(self.stack.reduced_over)
+        """Whether a branch around the optimizer could hang other replicas, or hide its turns."""
+        return self.matrices.needs_flat_gate or optimizer.is_sharded_and_alone(
+            self.stack.reduced_over
+        )
+
+    @property
+    def steps_on_given(self) -> bool:
+        """Whether the optimizer gets the call's own gradients, only widened."""
+        part = self.stack.window
+        return part is None or (part.averages_locally and not part.keeps_sums)
 
     @property
     def borrows_sums(self) -> bool:
@@ -116,7 +126,8 @@ def make_plan(
         extra_args = callbacks.refuse_partial(stack.window, extra_args, grads)
     counts = has_batch and has_weight(state, extra_args)
     call = _has_syncs(state), rows_are_terms, has_batch, _find_unmapped_axes(stack)
-    return Plan(stack, leaves, extra_args, writes_params, counts, *call)
+    stack, found = matrices.prepare(stack, grads if params is None else params, state, extra_args)
+    return Plan(stack, leaves, extra_args, writes_params, counts, *call, found)
 
 
 def has_weight(state: Tree, extra_args: dict[str, Any]) -> Any:

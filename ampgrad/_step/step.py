@@ -33,7 +33,8 @@ def run(plan: Plan, state: Tree) -> tuple[Tree, Tree]:
 
 def take_step(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> Stepped:
     """Runs everything inside the window, whose state is taken apart once and nested once."""
-    start = commit.take_apart(plan.stack, plan.leaves, params, state)
+    sent = plan.matrices.send_to_state(params, params, state)
+    start = commit.take_apart(plan.stack, plan.leaves, params | sent, state)
     batch, syncs = syncing.prepare(plan, start, batch)
     optimizer = optimize.GatedOptimizer(plan, start, batch, state)
 
@@ -41,4 +42,5 @@ def take_step(plan: Plan, batch: Batch, params: Leaves, state: Tree) -> Stepped:
     move, inner, verdict, figures = optimizer.run(verdict, after=syncs.are_ready)
     move, inner = syncs.run(verdict, move, inner)
     values, state = commit.commit(start, move, inner, writes_params=plan.writes_params)
+    values = plan.matrices.bring_back(values, {name: params[name] for name in sent})
     return Stepped(Result(values, move.statistics), state, figures)

@@ -10,9 +10,9 @@ import optax
 from ampgrad._base import callers, gate, memory, trees
 from ampgrad._base.trees import Tree
 from ampgrad._leaves import require_same_structure
-from ampgrad._sharding import unreduced
+from ampgrad._sharding import ties, unreduced
 from ampgrad._state.nesting import find_outermost_states, get_layer
-from ampgrad._step import chains, extras, last_weight, stack, step, trainable
+from ampgrad._step import chains, extras, last_weight, matrices, stack, step, trainable
 from ampgrad._step.plan import check_state, does_nothing, has_weight, make_plan
 from ampgrad._step.stack import Part, Stack
 
@@ -76,7 +76,7 @@ def apply_gradients(
     arrays = jax.tree.map(_drop_settings, grads, params, is_leaf=trees.is_none)
     call = functools.partial(_write if own.kinds else _step_foreign, own, grads, opt_state, arrays)
     with extras.refuse_near_misses(call, extra_args):
-        arrays, opt_state = call(extra_args)
+        arrays, opt_state = ties.move_like(call(extra_args), (arrays, opt_state))
     return trees.fill_from(params, arrays), opt_state
 
 
@@ -93,6 +93,9 @@ def _step_foreign(
             params, states = chains.step_inside(_write, wrapper, link.state, chain)
             return params, callers.join_states(own.optimizer.update, state, states)
 
+    own, found = matrices.prepare(own, params, state, extra_args)
+
+    @found.run_at_state
     def step(carry: tuple[Tree, Tree, Tree]) -> tuple[Tree, Tree, Tree]:
         grads, params, state = carry
         updates, new = own.optimizer.update(grads, memory.fetch(state), params, **extra_args)
@@ -103,7 +106,8 @@ def _step_foreign(
     if find_outermost_states(state):  # The wrappers see to the weight themselves.
         return step((grads, params, state))[1:]
     active, carry = has_weight(state, extra_args), (grads, params, state)
-    _, params, stepped = step(carry) if active is True else gate.select(active, step, carry)
+    gated = step if active is True else functools.partial(gate.select, active, step)
+    params, stepped = found.run_in_turns(lambda: gated(carry)[1:])
     last_weight.record(state, stepped, extra_args.get("weight"), True)
     return params, stepped
 
@@ -118,7 +122,7 @@ def _step(
     plain = jax.tree.map(unreduced.make_plain, trained)
     plan = make_plan(own, own_grads, state, plain, extra_args, writes_params=writes_params)
     with trainable.explain_other_mask(functools.partial(stack.init, own), params, state):
-        results, stepped = step.run(plan, state)
+        results, stepped = plan.matrices.run_in_turns(functools.partial(step.run, plan, state))
     last_weight.record(state, stepped, extra_args.get("weight"), plan.has_batch)
     if own.trainable is not None and not writes_params:
         results = trees.fill_from(trainable.make_zero_updates(params), results)
@@ -159,7 +163,8 @@ class _Transformation:
         call = functools.partial(_step, self.stack, updates, state, params, writes_params=False)
         others = functools.partial(chains.run_others, around)
         with extras.refuse_near_misses(call, extra_args, others):
-            return call(extra_args)
+            new, stepped = call(extra_args)
+        return ties.move_like(new, params), ties.move_like(stepped, state)
 
 
 def wrap(inner: Any, part: Part) -> optax.GradientTransformationExtraArgs:

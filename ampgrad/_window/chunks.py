@@ -15,16 +15,14 @@ from jax.extend import source_info_util
 from ampgrad._jaxpr.graph import sort
 from ampgrad._jaxpr.loops import make_alias, trace_ops
 from ampgrad._jaxpr.ops import Op, Program, Value
+from ampgrad._jaxpr.rows import Places, Rows, is_sum, resize_params
 from ampgrad._sharding.layout import choose_out_sharding
 from ampgrad._window import terms
 from ampgrad._window.editing import widen_type
 from ampgrad._window.notes import CannotRewrite
 from ampgrad._window.regions import HeadRegion
-from ampgrad._window.rows import Places, Rows, is_sum
 
 _MOST_LOOPS = 3
-# The parameter that holds the shape of each primitive's result.
-_SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,32 +176,12 @@ class _ChunkLoop:
             arrays = [env.get(pair, pair[0].literal) for pair in self.stages.place_operands(op)]
             places = self.stages.places[op]
             with op.restore_context(names):
-                results = op.bind(arrays, **self._resize(op, places))
+                results = op.bind(arrays, **resize_params(op, places, self.chunks.rows))
                 if op.name == "pad" and places[0] and places[0] != places[-1]:
                     results = [self._fill_outside(places[0], index, results[0], arrays[1])]
             for value, array in zip(op.results, results, strict=True):
                 store(value, self.stages.made[value], array)
         return env
-
-    def _resize(self, op: Op, places: Places) -> dict[str, Any]:
-        """Returns the params of an op that change when it runs on one chunk."""
-        rows, params, count = places[-1], op.params, self.chunks.rows
-        if rows is None:
-            return {}
-        shape = rows.resize(op.results[0].shape, count)
-
-        def put(name: str, axis: int, entry: Any) -> dict[str, Any]:
-            return {name: (*params[name][:axis], entry, *params[name][axis + 1 :])}
-
-        if op.name == "slice":
-            return put("start_indices", rows.axis, 0) | put(
-                "limit_indices", rows.axis, shape[rows.axis]
-            )
-        if op.name == "pad":
-            return put("padding_config", rows.axis, (0, 0, 0))
-        if op.name == "gather" and places[0] and not places[1]:
-            return put("slice_sizes", places[0].axis, shape[rows.axis])
-        return {_SHAPES[op.name]: shape} if op.name in _SHAPES else {}
 
     def _fill_outside(self, rows: Rows, index: Any, chunk: Any, fill: Any) -> Any:
         """Sets to `fill` the rows of `chunk` that lie outside the whole array."""

@@ -16,9 +16,9 @@ from ampgrad._base import dtypes
 from ampgrad._jaxpr.graph import Graph, replace_ops
 from ampgrad._jaxpr.loops import Loop, make_alias, make_barrier, trace_ops, walk
 from ampgrad._jaxpr.ops import Op, Program, Value
+from ampgrad._jaxpr.rows import Places, Rows, follow_rows, is_sum
 from ampgrad._sharding import layout
 from ampgrad._window.regions import HeadRegion
-from ampgrad._window.rows import Places, Rows, follow_rows, is_sum
 
 
 class RowSharding(NamedTuple):
@@ -49,12 +49,8 @@ def is_on_several(value: Value) -> bool:
 
 
 def is_on_cpu(values: Iterable[Value]) -> bool:
-    """Whether the program of these values is compiled for CPUs.
-
-    A mesh is asked first, since it may name other devices than the default backend's.
-    """
-    found = (x.aval.sharding.mesh.abstract_device for x in values if x.dtype is not None)
-    return next((x.device_kind for x in found if x), jax.default_backend()) == "cpu"
+    """Whether the program of these values is compiled for CPUs."""
+    return layout.has_cpus(x.aval.sharding.mesh for x in values if x.dtype is not None)
 
 
 def count_hidden_shards(value: Value) -> int:

@@ -13,12 +13,12 @@ from ampgrad._jaxpr.graph import Graph
 from ampgrad._jaxpr.loops import Loop, is_barrier
 from ampgrad._jaxpr.ops import Op, Program, Value
 from ampgrad._jaxpr.primitives import MATMULS, REDUCTIONS
+from ampgrad._jaxpr.rows import Rows, follow_rows
 from ampgrad._window import devices
 from ampgrad._window.chunks import Chunks, run_in_chunks
 from ampgrad._window.groups import wrap_in_turn
 from ampgrad._window.notes import CannotRewrite, Notes
 from ampgrad._window.regions import HeadRegion, find_region, remove_barriers
-from ampgrad._window.rows import Rows, follow_rows
 
 # Logits have at least this many classes for each feature, and this many values.
 _CLASSES_PER_FEATURE, _FEWEST_VALUES = 3, 2**18

@@ -6,7 +6,7 @@ from ampgrad._jaxpr.graph import Graph, find_reached
 from ampgrad._jaxpr.loops import Loop, is_barrier, make_alias
 from ampgrad._jaxpr.ops import Op, Program, Value
 from ampgrad._jaxpr.primitives import MATMULS
-from ampgrad._window.rows import HAVE_RULES
+from ampgrad._jaxpr.rows import HAVE_RULES
 
 _MOST_MATMULS = 9  # Of a head, an adapter on it, and a teacher's head.
 

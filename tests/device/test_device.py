@@ -134,11 +134,27 @@ def test_a_codecs_scales_arrive_whole(bits):
 def test_8_bit_matmuls_are_those_of_numpy_and_pass_on_a_nan(format):
     run = jax.jit(eight_bits.run_layer, static_argnums=0)
     x, w, g = normal(0, 512, 256), eight_bits.W, normal(1, 512, 256)
-    for found, near in zip(
-        run(format, x, w, g), eight_bits.run_in_numpy(format, x, w, g), strict=True
+    # By default XLA may skip a rounding to bf16, which moves some codes to their neighbours.
+    strictly = run.lower(format, x, w, g).compile({"xla_allow_excess_precision": False})
+    rounded, exact = eight_bits.run_in_numpy(format, x, w, g), (x @ w, g @ w.T, x.T @ g)
+    for strict, found, near, far in zip(
+        strictly(x, w, g), run(format, x, w, g), rounded, exact, strict=True
     ):
-        assert eight_bits.gap(found, near) < 0.004
+        assert eight_bits.gap(strict, near) < 0.004
+        assert eight_bits.gap(found, far) < 1.05 * eight_bits.gap(near, far)
     x[3, 5] = NAN
     y, _, weight_gradient = run(format, x, w, g)
     assert np.isnan(y[3]).all()
     assert np.isnan(weight_gradient[5]).all()
+
+
+def test_a_jitted_init_and_a_step_keep_the_params_shards():
+    """A GPU's compiler simplifies a program before it chooses the shardings."""
+    mesh, tx = jax.sharding.Mesh(jax.devices(), ("data",)), ampgrad.mixed_precision(optax.adam(0.1))
+    rows = jax.NamedSharding(mesh, jax.P("data"))
+    params = jnp.ones((8 * mesh.size, 8), jnp.bfloat16, device=rows)
+    state = jax.jit(tx.init)(params)
+    stepped = jax.jit(ampgrad.apply_gradients, static_argnums=0)(tx, params, state, params)
+    assert {x.addressable_data(0).shape for x in jax.tree.leaves((state, stepped)) if x.ndim} == {
+        (8, 8)
+    }

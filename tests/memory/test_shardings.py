@@ -33,18 +33,13 @@ def arrays(seed, mesh=None):
     return jax.device_put(tree, mesh and {n: jax.NamedSharding(mesh, x) for n, x in SPECS.items()})
 
 
-def shardings_of(tree):
-    return jax.tree.map(lambda x: x.sharding, tree)
-
-
 def train(tx, mesh=None, direct=True, **placing):
     """The params and the state after two calls, and the compiled step."""
     params, grads = arrays(0, mesh), arrays(1, mesh)
     shardings = mesh and ampgrad.state_shardings(tx, params, **placing)
     state = jax.jit(tx.init, out_shardings=shardings)(params)
     step = functools.partial(stepped, tx, direct=direct)
-    step = jax.jit(step, out_shardings=mesh and (shardings_of(params), shardings))
-    step = step.lower(params, grads, state).compile()
+    step = jax.jit(step).lower(params, grads, state).compile()
     for _ in range(2):
         params, state = step(params, grads, state)
     return params, state, step
@@ -108,6 +103,30 @@ def test_only_the_params_are_gathered(axis_type, platform):
     tx = ampgrad.mixed_precision(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)))
     params, _, step = train(tx, make_mesh((4, 1), (AXIS, "model"), axis_type), axis_name=AXIS)
     assert sum(op.size for op in collectives(step) if op.size > 16) == optax.tree.size(params)
+
+
+@ON_BOTH_MESHES
+@pytest.mark.parametrize(
+    ("tx", "direct"),
+    [
+        (optax.adamw(0.1), True),
+        pytest.param(optax.lamb(0.1), True, marks=pytest.mark.slow),
+        pytest.param(optax.contrib.muon(0.1), True, marks=pytest.mark.slow),
+        pytest.param(ampgrad.mixed_precision(MOMENTUM, every=2), False, marks=pytest.mark.slow),
+    ],
+    ids=["adamw", "lamb", "muon", "update"],
+)
+def test_a_step_keeps_its_shardings_and_compiles_once(tx, direct, axis_type, caplog):
+    params = grads = arrays(0, make_mesh((2, 2), (AXIS, "model"), axis_type))
+    shardings = ampgrad.state_shardings(tx, params, axis_name=AXIS)
+    state = jax.jit(tx.init, out_shardings=shardings)(params)
+    step = jax.jit(functools.partial(stepped, tx, direct=direct))
+    new = step(params, grads, state)
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves((params, state)), strict=True)
+    assert all(x.sharding.is_equivalent_to(old.sharding, x.ndim) for x, old in pairs)
+    with jax.log_compiles():
+        step(new[0], grads, new[1])
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Work on four devices, in one process or several. It returns what each process can read."""
 
+import functools
 import pickle
 import sys
 from pathlib import Path
@@ -15,7 +16,9 @@ from jax.sharding import AxisType
 
 import ampgrad
 from ampgrad.demo import cluster
-from tests.support import AXIS, INF, make_mesh, make_step, normal
+from tests.matrices.optimizers import muon
+from tests.matrices.support import UNEVEN, draw, place
+from tests.support import AXIS, INF, make_mesh, make_step, normal, stepped
 
 PARAMS = {"w": normal(0, 4, 2).astype(jnp.bfloat16), "b": 0.0}
 INNER = optax.adam(0.1)
@@ -93,6 +96,22 @@ def fsdp():
     return gathered(masters) | jax.device_get(ampgrad.metrics(state[1]))
 
 
+def whole_matrices():
+    """Muon on stacks and single matrices. The second gradient overflows on the last process."""
+    tx = ampgrad.mixed_precision(optax.chain(optax.clip_by_global_norm(1.0), muon()))
+    shapes = UNEVEN | {"stack": (4, 16, 32)}
+    params, *grads = (draw(seed, shapes, jnp.bfloat16) for seed in range(4))
+    grads[1]["stack"] = grads[1]["stack"].at[-1, -1, -1].set(INF)
+    mesh = make_mesh((2, 2), ("data", "model"))
+    params, grads = place((params, grads), mesh, mesh.axis_names)
+    shardings = ampgrad.state_shardings(tx, params, whole_matrices=True)
+    state = jax.jit(tx.init, out_shardings=shardings)(params)
+    step = jax.jit(functools.partial(stepped, tx, direct=True))
+    for grad in grads:
+        params, state = step(params, grad, state)
+    return gathered(ampgrad.master_params(state, params))
+
+
 def dropout():
     mesh = make_mesh()
     model = ampgrad.replicate(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), mesh, AXIS)
@@ -115,6 +134,7 @@ def results(folder):
         "all_reduce": replicas("all_reduce", make_mesh(), folder),
         "local_sgd": replicas("local_sgd", make_mesh(axis_type=AxisType.Explicit), folder),
         "fsdp": fsdp(),
+        "whole_matrices": whole_matrices(),
         "dropout": dropout(),
     }
 

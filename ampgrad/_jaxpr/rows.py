@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ampgrad._jaxpr.dot_axes import sort_axes
 from ampgrad._jaxpr.graph import Graph
 from ampgrad._jaxpr.ops import Op, Value
-from ampgrad._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, parse_names
+from ampgrad._jaxpr.primitives import ELEMENTWISE, FACTORISATIONS, REDUCTIONS, parse_names
 
 # An axis of each operand and each result of an op, such that the op maps over them together.
 # If the results have none, it reduces over them.
@@ -20,10 +20,13 @@ _ALONG_ONE_AXIS = {
 HAVE_RULES = (
     ELEMENTWISE
     | REDUCTIONS
+    | FACTORISATIONS
     | _ALONG_ONE_AXIS.keys()
     | parse_names("broadcast_in_dim dot_general gather iota pad reshape scatter scatter-add slice")
-    | parse_names("squeeze transpose")
+    | parse_names("rev squeeze transpose")
 )
+# The parameter that holds the shape of each primitive's result.
+_SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
 
 class Rows(NamedTuple):
@@ -69,7 +72,7 @@ def follow_rows(ops: Collection[Op], graph: Graph, source: Value, rows: Rows) ->
             if op is None or op not in ops or op in found:
                 continue
             values = [*op.operands, *op.results]
-            places = _place(op, values.index(value), own)
+            places = place_rows(op, values.index(value), own)
             if places and all(x is None or (x.start >= 0 and x.stop <= rows.stop) for x in places):
                 found[op] = places
                 for other, place in zip(values, places, strict=True):
@@ -84,7 +87,27 @@ def is_sum(places: Places) -> bool:
     return places[-1] is None
 
 
-def _place(op: Op, known: int, rows: Rows) -> Places | None:
+def resize_params(op: Op, places: Places, count: int) -> dict[str, Any]:
+    """Returns the params of an op that change when it runs on `count` of the rows."""
+    rows, params = places[-1], op.params
+    if rows is None:
+        return {}
+    shape = rows.resize(op.results[0].shape, count)
+
+    def put(name: str, axis: int, entry: Any) -> dict[str, Any]:
+        return {name: (*params[name][:axis], entry, *params[name][axis + 1 :])}
+
+    if op.name == "slice":
+        limit = put("limit_indices", rows.axis, shape[rows.axis])
+        return put("start_indices", rows.axis, 0) | limit
+    if op.name == "pad":
+        return put("padding_config", rows.axis, (0, 0, 0))
+    if op.name == "gather" and places[0] and not places[1]:
+        return put("slice_sizes", places[0].axis, shape[rows.axis])
+    return {_SHAPES[op.name]: shape} if op.name in _SHAPES else {}
+
+
+def place_rows(op: Op, known: int, rows: Rows) -> Places | None:
     """Returns an op's places, given the `rows` of its operand or result number `known`.
 
     It returns `None` if the op may mix the rows.
@@ -101,7 +124,7 @@ def _place(op: Op, known: int, rows: Rows) -> Places | None:
 
 
 def _place_in_reshape(op: Op, known: int, rows: Rows) -> Places | None:
-    """Does `_place` for a reshape, which may merge the rows' axis with others or split it."""
+    """Does `place_rows` for a reshape, which may merge the rows' axis with others or split it."""
     shapes = op.operands[0].shape, op.results[0].shape
     outer, other = math.prod(shapes[known][: rows.axis]) * rows.outer, shapes[1 - known]
     for axis, length in enumerate(other if op.params["dimensions"] is None else ()):
@@ -113,7 +136,7 @@ def _place_in_reshape(op: Op, known: int, rows: Rows) -> Places | None:
 
 
 def _place_in_slice(op: Op, known: int, rows: Rows, places: Places) -> Places | None:
-    """Does `_place` for a slice or a pad, which may drop or add rows at the ends.
+    """Does `place_rows` for a slice or a pad, which may drop or add rows at the ends.
 
     A loss drops the last token so, and its derivative pads that row back.
     """
@@ -151,6 +174,10 @@ def _list_links(op: Op) -> Iterator[_Link]:
         ):
             if operand is not None:
                 yield operand, indices, updates, operand
+    elif name in FACTORISATIONS:
+        yield from ([axis] * len(values) for axis in range(len(values[0].shape) - 2))
+    elif name == "rev":
+        yield from ((axis, axis) for axis in range(len(shape)) if axis not in params["dimensions"])
     elif name == "transpose":
         yield from zip(params["permutation"], range(len(shape)), strict=True)
     elif name == "broadcast_in_dim":
