@@ -20,7 +20,7 @@ import optax
 
 from ampgrad.demo.model import LanguageModel
 from benchmarks import tasks
-from benchmarks.common import optimizers
+from benchmarks.common import optimizers, texts
 from benchmarks.common.formats import format_range
 from benchmarks.common.training import Loop
 from benchmarks.report import Result, print_table
@@ -39,7 +39,8 @@ Train = Callable[[int], Any]  # From a seed to the trained params.
 
 
 def compare_from_scratch(rounds: int, steps: int = 2000) -> list[Result]:
-    return _compare(tasks.prepare_from_scratch(LanguageModel(), steps, 6e-3), rounds)
+    chosen = (tasks.prepare_from_scratch(LanguageModel(), steps, 6e-3, text=x) for x in texts.NAMES)
+    return [result for task in chosen for result in _compare(task, rounds)]
 
 
 def compare_fine_tuning(rounds: int, steps: int = 48) -> list[Result]:

@@ -14,6 +14,7 @@ from benchmarks import (
     eight_bit_loss,
     few_bytes,
     link,
+    muon,
     optimizer_work,
     period,
     soak,
@@ -36,6 +37,7 @@ from tests.support import make_mesh
         (optimizer_work.time_window, {"side": 8}),
         (optimizer_work.time_single_step, {"side": 8}),
         (storage.measure_costs, {"side": 8}),
+        pytest.param(muon.time_on_cpus, {"width": 16, "depth": 4}, marks=pytest.mark.exhaustive),
         pytest.param(compile_time.compare_with_bare, {"leaves": 2}, marks=pytest.mark.exhaustive),
     ],
 )

@@ -3,6 +3,7 @@ import sys
 
 import jax
 
+from benchmarks import muon
 from benchmarks.accelerators import compilers, estimates, memory, overlap, timings
 from benchmarks.report import print_results
 from benchmarks.window import command as window
@@ -16,12 +17,12 @@ def main() -> int:
     )
     parser.add_argument("--timed", action="store_true", help="time the rows on the attached device")
     parser.add_argument("--rounds", type=int, default=15, help="timed rounds (default: 15)")
-    parser.add_argument("--only", choices=["window", *_PARTS], help="one part")
+    parser.add_argument("--only", choices=["window", "muon", *_PARTS], help="one part")
     window.add_flags(parser)
     window.check_flags(flags := parser.parse_args(), parser)
-    parts = [flags.only] if flags.only else ["window", *_PARTS]
+    parts = [flags.only] if flags.only else ["window", "muon", *_PARTS]
     if flags.timed:
-        if flags.only in ("memory", "overlap"):
+        if flags.only in ("memory", "overlap", "muon"):
             parser.error(f"--only {flags.only} is an estimate, so leave out --timed")
         devices = window.claim_devices()
         if devices[0].platform == "cpu" and parts != ["window"]:
@@ -35,6 +36,7 @@ def main() -> int:
             parser.error(f"{error.name} is missing. Run `make accelerators`, which installs it")
         print(f"Estimated by the compilers of JAX {jax.__version__} for {', '.join(targets)}")
         results = window.estimate(flags, targets["H100"]) if "window" in parts else []
+        results += muon.estimate(targets["H100"]) if "muon" in parts else []
         for name, devices in targets.items():
             for part in filter(_PARTS.__contains__, parts):
                 results += _PARTS[part](name, devices if part == "memory" else devices[:4])

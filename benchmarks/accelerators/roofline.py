@@ -119,7 +119,11 @@ def _count_sent(program: Program, op: Instruction, beside: Computation) -> float
 
 
 def _read_group_size(op: Instruction) -> int | None:
-    """Reads the size of a replica group. Groups are either listed, or given as `[count,size]`."""
+    """Reads the size of a replica group. Groups are listed, `[count,size]`, or a mesh's axes."""
+    if found := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", op.attributes):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", found[1]))
+        named = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", found[2])
+        return math.prod(int(part or sizes[name]) for name, part in named)
     if found := re.search(r"replica_groups=(?:\{\{([\d,]+)\}|\[\d+,(\d+)\])", op.attributes):
         return len(found[1].split(",")) if found[1] else int(found[2])
     return None
