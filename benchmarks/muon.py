@@ -19,9 +19,10 @@ import ampgrad
 from benchmarks import steps
 from benchmarks.accelerators import roofline
 from benchmarks.common.program import read_peak, read_program
+from benchmarks.common.shardings import attach_shardings, get_shardings
 from benchmarks.measure import Contender, compare_times, pick_fastest, race
 from benchmarks.report import Result, print_table, print_times
-from benchmarks.window.programs import GPU_OPTIONS, get_shardings
+from benchmarks.window.programs import GPU_OPTIONS
 
 _LAST_TWO = optax.contrib.MuonDimensionNumbers(-2, -1)
 MUON = optax.contrib.muon(
@@ -158,11 +159,8 @@ def _estimate(
     *,
     whole_matrices: bool = True,
 ) -> Estimate:
-    state = jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        jax.eval_shape(tx.init, params),
-        ampgrad.state_shardings(tx, params, whole_matrices=whole_matrices),
-    )
+    shardings = ampgrad.state_shardings(tx, params, whole_matrices=whole_matrices)
+    state = attach_shardings(jax.eval_shape(tx.init, params), shardings)
     return _read(_compile(make_step(tx), (params, state), params, GPU_OPTIONS), params)
 
 

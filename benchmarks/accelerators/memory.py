@@ -15,6 +15,7 @@ import ampgrad
 from benchmarks.accelerators.rows import AXIS, ROWS
 from benchmarks.accelerators.transformer import Transformer
 from benchmarks.common.program import read_peak, read_program
+from benchmarks.common.shardings import attach_shardings, get_shardings
 from benchmarks.measure import Step
 from benchmarks.report import Result, print_table
 from benchmarks.steps import CLIPPED_ADAMW, WINDOW, make_lean, step_by_update, step_directly
@@ -116,8 +117,7 @@ def _measure_data_parallel(params: Any, mesh: Mesh) -> dict[str, Memory]:
 
     tx = ampgrad.mixed_precision(CLIPPED_ADAMW, mesh=mesh, **settings)
     state = _place_state(tx, params, mesh, axis_name=AXIS)
-    shardings = jax.tree.map(lambda x: x.sharding, state)
-    step = jax.jit(step_directly(tx), donate_argnums=0, out_shardings=shardings)
+    step = jax.jit(step_directly(tx), donate_argnums=0, out_shardings=get_shardings(state))
     return found | {"state_shardings": _read(step.lower(state, grads), params, mesh.size)}
 
 
@@ -144,11 +144,7 @@ def _place(tree: Any, mesh: Any) -> Any:
 
 def _place_state(tx: Any, params: Any, mesh: Any, **placing: Any) -> Any:
     shardings = ampgrad.state_shardings(tx, _place(params, mesh), **placing)
-    return _place(params, mesh), jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        jax.eval_shape(tx.init, params),
-        shardings,
-    )
+    return _place(params, mesh), attach_shardings(jax.eval_shape(tx.init, params), shardings)
 
 
 def _read(lowered: Any, params: Any, replicas: int = 1) -> Memory:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from benchmarks.common.shardings import get_shardings
 from benchmarks.steps import WINDOW
 from benchmarks.window import contenders
 from benchmarks.window.attention import Attend
@@ -67,10 +68,6 @@ class Setup:
     def _place(self, x: Any, *spec: str | None) -> jax.ShapeDtypeStruct:
         sharding = jax.NamedSharding(self.mesh, jax.P(*spec))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-
-def get_shardings(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.sharding, tree)
 
 
 def count_device_bytes(tree: Any) -> int:

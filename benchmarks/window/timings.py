@@ -17,12 +17,13 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.common.program import read_peak
+from benchmarks.common.shardings import get_shardings
 from benchmarks.measure import Contender, compare_times, race
 from benchmarks.report import Result, format_milliseconds, print_table
 from benchmarks.window.attention import Attend, attend_with
 from benchmarks.window.cases import Case
 from benchmarks.window.contenders import FP8, INT8, MICROBATCH, ONE_BATCH, PLAIN
-from benchmarks.window.programs import Setup, count_device_bytes, get_shardings
+from benchmarks.window.programs import Setup, count_device_bytes
 
 NOISE = 1.05  # Two runs of one program can differ by this much.
 ROUNDS_ALONE = 5  # Without turns to take, on a card whose times hardly vary.

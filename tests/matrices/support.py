@@ -35,10 +35,6 @@ def place(tree, mesh, spec=("data", None)):
     return jax.device_put(tree, jax.tree.map(sharding, tree))
 
 
-def shardings_of(tree):
-    return jax.tree.map(lambda x: x.sharding, tree)
-
-
 def train(tx, params, grads, direct=True, **placing):
     """The params and the state after a call for each of `grads`, and the compiled step.
 

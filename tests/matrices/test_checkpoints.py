@@ -12,8 +12,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import ampgrad
+from benchmarks.common.shardings import get_shardings
 from tests.matrices import optimizers
-from tests.matrices.support import draw, place, shardings_of, summarize, train
+from tests.matrices.support import draw, place, summarize, train
 from tests.support import ON_BOTH_MESHES, assert_close, make_mesh
 
 SAVED = Path(__file__).parent.resolve() / "saved"
@@ -28,7 +29,7 @@ def resume(source, folder, mesh, whole_matrices):
     shardings = ampgrad.state_shardings(TX, params, whole_matrices=whole_matrices)
     target = params, jax.jit(TX.init, out_shardings=shardings)(params)
     params, state = ampgrad.restore(source, target) if source else target
-    assert shardings_of((params, state)) == shardings_of(target)
+    assert get_shardings((params, state)) == get_shardings(target)
     stepped = jax.jit(functools.partial(ampgrad.apply_gradients, TX))(grads, state, params)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder, stepped)
